@@ -1,0 +1,1 @@
+"""QNN graphs: as plain data, as ops, and as NumPy arithmetic."""

@@ -1,0 +1,122 @@
+"""A QNN graph as plain data: what the backend builds, the rules judge and the twin runs."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from npuc.dialects.encodings import Encoding
+from npuc.ir.weights import Weight
+
+STOCK_PACKAGE = "qti.aisw"
+
+
+class DataType(enum.IntEnum):
+    """QNN's numbers for element types. The `Q` ones are quantized."""
+
+    I8 = 0x008
+    I16 = 0x016
+    I32 = 0x032
+    I64 = 0x064
+    U8 = 0x108
+    U16 = 0x116
+    U32 = 0x132
+    U64 = 0x164
+    F16 = 0x216
+    F32 = 0x232
+    F64 = 0x264
+    QS4 = 0x304
+    QS8 = 0x308
+    QS16 = 0x316
+    QS32 = 0x332
+    QU4 = 0x404
+    QU8 = 0x408
+    QU16 = 0x416
+    QU32 = 0x432
+    BOOL = 0x508
+
+    @property
+    def bits(self) -> int:
+        return int(f"{self & 0xFF:x}")  # the low byte is the width in decimal digits
+
+    @property
+    def is_quantized(self) -> bool:
+        return self >> 8 in (3, 4)
+
+    @property
+    def is_float(self) -> bool:
+        return self >> 8 == 2
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(f"{'iufiuu'[self >> 8]}{max(1, self.bits // 8)}")
+
+
+class Role(enum.IntEnum):
+    """QNN's numbers for what a tensor is to its graph."""
+
+    INPUT = 0
+    OUTPUT = 1
+    INPUT_OUTPUT = 2
+    INNER = 3
+    CONSTANT = 4
+    ABSENT = 5
+
+
+@attrs.frozen
+class Tensor:
+    """A constant's `data` is its stored codes, shaped as `dims`; other tools' dumps have none."""
+
+    name: str
+    role: Role
+    dtype: DataType
+    dims: tuple[int, ...]
+    encoding: Encoding | None = None
+    data: Weight | None = None
+
+
+@attrs.frozen
+class Scalar:
+    dtype: DataType
+    value: bool | int | float
+
+
+@attrs.frozen
+class Node:
+    """One op. A tensor among `params` always has data. `source` is the module it came from."""
+
+    name: str
+    type: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    params: Mapping[str, Scalar | Tensor] = attrs.field(factory=dict)
+    package: str = STOCK_PACKAGE
+    source: str | None = None
+
+    def param(self, name: str, default: Any = None) -> Any:
+        """A parameter as a Python number or nested list."""
+        value = self.params.get(name)
+        if isinstance(value, Scalar):
+            return value.value
+        if value is None or value.data is None:
+            return default
+        return value.data.read().reshape(value.dims).tolist()
+
+
+@attrs.frozen
+class Graph:
+    """Nodes are in the order to add them in, each after those that it reads from."""
+
+    name: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    nodes: tuple[Node, ...]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Every tensor but the parameters, by name: inputs first, then outputs, then by use."""
+        used = (tensor for node in self.nodes for tensor in (*node.inputs, *node.outputs))
+        return {tensor.name: tensor for tensor in (*self.inputs, *self.outputs, *used)}

@@ -1,0 +1,1 @@
+"""Readers that turn checkpoints and other tools' graphs into IR."""

@@ -1,0 +1,1 @@
+"""What every layer shares: diagnostics, weights, text, the interpreter and the pass manager."""

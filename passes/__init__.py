@@ -1,0 +1,1 @@
+"""One pass a file, and the pipelines made of them."""

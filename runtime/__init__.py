@@ -1,0 +1,1 @@
+"""Running a bundle: executors, decoding and scoring."""

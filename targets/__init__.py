@@ -1,0 +1,1 @@
+"""The hardware that npuc emits for, and the bundle that holds the result."""

@@ -1,0 +1,1 @@
+"""The CPU target: kernels in C, and the emitter that calls them."""

@@ -1,0 +1,1 @@
+"""Qualcomm's Hexagon Tensor Processor: its SoCs, its rules and its vendor library."""

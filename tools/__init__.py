@@ -1,0 +1,1 @@
+"""What users call: compile, run, explain and the rest, as Python functions."""

@@ -1,0 +1,1 @@
+"""The `npuc` and `npuc-opt` commands."""
