@@ -1,0 +1,121 @@
+"""Ops that look along an axis: norms, softmax, reductions and ranking.
+
+Sums are in float64, so that the order of their terms (where a cache entry lies, how many rows ran
+together) does not reach the result's codes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from npuc.dialects.qnn.graph import Node
+from npuc.dialects.qnn.semantics.kernels import Builder, Context, Kernel, in_reals, recoder
+from npuc.ir.arrays import Array
+
+
+def _mean(x: Array, axes: tuple[int, ...]) -> Any:
+    total = np.add.reduce(x, axes, np.float64, keepdims=True)
+    return (total * (total.size / x.size)).astype(np.float32)
+
+
+def _norm(centred: bool) -> Builder:
+    def build(node: Node, context: Context) -> Kernel:
+        axes = tuple(node.param("axes"))
+        epsilon = node.param("epsilon", 1e-3 if centred else 1e-6)
+        dims = node.inputs[0].dims
+        shape = [size if axis in axes else 1 for axis, size in enumerate(dims)]
+
+        def normalize(x: Array, gamma: Array | None = None, beta: Array | None = None) -> Any:
+            if centred:
+                x = x - _mean(x, axes)
+            x = x / np.sqrt(_mean(x * x, axes) + epsilon)
+            if gamma is not None:
+                x = x * (gamma.reshape(shape) if gamma.size > 1 else gamma)
+            return x if beta is None else x + (beta.reshape(shape) if beta.size > 1 else beta)
+
+        return in_reals(node, context, normalize)
+
+    return build
+
+
+def _softmax(logarithm: bool) -> Builder:
+    def build(node: Node, context: Context) -> Kernel:
+        axis, beta = node.param("axis", -1), node.param("beta", 1.0)
+
+        def softmax(x: Array) -> Any:
+            x = x if beta == 1 else x * beta
+            x = x - np.maximum.reduce(x, axis, keepdims=True)
+            # Masked entries would otherwise be subnormal numbers, which are slow.
+            powers = np.exp(np.maximum(x, -60))
+            total = np.add.reduce(powers, axis, np.float64, keepdims=True).astype(np.float32)
+            return x - np.log(total) if logarithm else powers / total
+
+        return in_reals(node, context, softmax)
+
+    return build
+
+
+def _reducing(reduce: Callable[[Array, tuple[int, ...]], Any]) -> Builder:
+    def build(node: Node, context: Context) -> Kernel:
+        axes = tuple(node.param("axes") or [node.param("axis")])
+        return in_reals(node, context, lambda x: reduce(x, axes))
+
+    return build
+
+
+def _cumulative_sum(node: Node, context: Context) -> Kernel:
+    axis, reverse, exclusive = (node.param(key, 0) for key in ("axis", "reverse", "exclusive"))
+
+    def accumulate(x: Array) -> Array:
+        x = np.flip(x, axis) if reverse else x
+        sums = np.cumsum(x, axis, np.float64) - (x if exclusive else 0)
+        return np.flip(sums, axis) if reverse else sums
+
+    return in_reals(node, context, accumulate)
+
+
+def _top_k(node: Node, context: Context) -> Kernel:
+    count, sign = node.param("k"), -1.0 if node.param("largest", True) else 1.0
+    recode = recoder(node.inputs[0], node.outputs[0], context)
+
+    def kernel(x: Array) -> tuple[Array, ...]:
+        order = np.argsort(sign * x.astype(np.float64), kind="stable")[..., :count]
+        values = np.take_along_axis(x, order, -1)
+        return recode(values) if recode else values, order.astype(node.outputs[1].dtype.numpy)
+
+    return kernel
+
+
+def _hadamard(node: Node, context: Context) -> Kernel:
+    size = node.inputs[0].dims[-1]
+    factor = node.param("scale", 1.0) / size**0.5
+
+    def transform(x: Array) -> Array:
+        x = x.astype(np.float64)
+        for level in range(size.bit_length() - 1):
+            low, high = x.reshape(-1, 2, 1 << level).swapaxes(0, 1)
+            x = np.stack([low + high, low - high], axis=1)
+        scaled: Array = x * factor
+        return scaled
+
+    return in_reals(node, context, transform)
+
+
+BUILDERS: dict[str, Builder] = {
+    "Argmax": _reducing(lambda x, axes: np.argmax(x, axes[0])),
+    "Argmin": _reducing(lambda x, axes: np.argmin(x, axes[0])),
+    "CumulativeSum": _cumulative_sum,
+    "HadamardTransform": _hadamard,
+    "LayerNorm": _norm(centred=True),
+    "LogSoftmax": _softmax(logarithm=True),
+    "ReduceMax": _reducing(np.max),
+    "ReduceMean": _reducing(_mean),
+    "ReduceMin": _reducing(np.min),
+    "ReduceProd": _reducing(lambda x, axes: np.prod(x, axes, np.float64)),
+    "ReduceSum": _reducing(lambda x, axes: np.sum(x, axes, np.float64)),
+    "ReduceSumSquare": _reducing(lambda x, axes: np.sum(x * x, axes, np.float64)),
+    "RmsNorm": _norm(centred=False),
+    "Softmax": _softmax(logarithm=False),
+    "TopK": _top_k,
+}
