@@ -1,0 +1,106 @@
+"""A checkpoint's settings, from JSON or a GGUF header, read with their types and limits checked."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from npuc.ir.diagnostics import Diagnostic, Excerpt, InputError
+from npuc.ir.files import read_text
+
+LARGEST_SETTINGS_FILE = 16 << 20
+
+
+@attrs.frozen
+class Settings:
+    """Named values, and the file to blame for them. A null counts as absent."""
+
+    values: Mapping[str, Any]
+    source: Path
+
+    @staticmethod
+    def read(path: Path) -> "Settings":
+        return Settings(read_json_object(path), path)
+
+    @staticmethod
+    def read_if_present(path: Path) -> "Settings":
+        return Settings.read(path) if path.exists() else Settings({}, path)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def count(self, key: str, limit: int, default: int | None = None) -> int:
+        value = self._required(key, default)
+        if type(value) is not int or value < 1:
+            raise self.wrong(key, "must be a positive whole number")
+        if value > limit:
+            raise self.wrong(key, f"is past npuc's limit of {limit}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self._required(key, default)
+        if type(value) not in (int, float) or not 0 < value < 1e30 or math.isnan(value):
+            raise self.wrong(key, "must be a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            raise self.wrong(key, "must be true or false")
+        return value
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self._required(key, default)
+        if not isinstance(value, str):
+            raise self.wrong(key, "must be a string")
+        return value
+
+    def section(self, key: str) -> "Settings":
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.wrong(key, "must be an object")
+        return Settings(value, self.source)
+
+    def wrong(self, key: str, complaint: str, help: str | None = None) -> InputError:
+        shown = json.dumps(self.values.get(key), default=str)
+        shown = shown if len(shown) <= 120 else f"{shown[:120]}…"
+        return self.error(f"{key} = {shown} {complaint}", help)
+
+    def error(self, message: str, help: str | None = None) -> InputError:
+        return InputError(Diagnostic(message, place=str(self.source), help=(help,) if help else ()))
+
+    def _required(self, key: str, default: Any) -> Any:
+        value = self.get(key, default)
+        if value is None:
+            raise self.error(f"the setting {key} is missing")
+        return value
+
+
+def read_limited_text(path: Path, limit: int = LARGEST_SETTINGS_FILE) -> str:
+    if path.is_file() and path.stat().st_size > limit:
+        raise InputError(f"{path} is larger than npuc's limit of {limit >> 20} MiB")
+    return read_text(path)
+
+
+def read_json_object(path: Path, limit: int = LARGEST_SETTINGS_FILE) -> dict[str, Any]:
+    text = read_limited_text(path, limit)
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        line = text.split("\n")[error.lineno - 1]
+        raise InputError(
+            Diagnostic(
+                f"{path.name} is not valid JSON: {error.msg}",
+                place=f"{path}:{error.lineno}:{error.colno}",
+                excerpt=Excerpt(line, error.colno - 1),
+            )
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path} is nested too deeply or holds too long a number") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return document

@@ -1,0 +1,38 @@
+"""Warnings and remarks: diagnostics that don't stop the work.
+
+Unless a front end collects them, warnings go to standard error and remarks are dropped.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from npuc.ir.diagnostics import Diagnostic
+
+
+def show_warnings(diagnostic: Diagnostic) -> None:
+    if diagnostic.severity != "remark":
+        print(diagnostic.render(), file=sys.stderr)
+
+
+_receiver = ContextVar[Callable[[Diagnostic], None]]("receiver", default=show_warnings)
+
+
+@contextmanager
+def receiving(receiver: Callable[[Diagnostic], None]) -> Iterator[None]:
+    """Send the block's warnings and remarks to `receiver`."""
+    token = _receiver.set(receiver)
+    try:
+        yield
+    finally:
+        _receiver.reset(token)
+
+
+def report(diagnostic: Diagnostic) -> None:
+    _receiver.get()(diagnostic)
+
+
+def warn(message: str, help: str | None = None) -> None:
+    """Tell the user of something that may not be what they meant."""
+    report(Diagnostic(message, "warning", help=(help,) if help else ()))
