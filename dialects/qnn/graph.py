@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ class DataType(enum.IntEnum):
     U64 = 0x164
     F16 = 0x216
     F32 = 0x232
+    BF16 = 0x226
     F64 = 0x264
     QS4 = 0x304
     QS8 = 0x308
@@ -41,7 +43,8 @@ class DataType(enum.IntEnum):
 
     @property
     def bits(self) -> int:
-        return int(f"{self & 0xFF:x}")  # the low byte is the width in decimal digits
+        # The low byte is the width in decimal digits.
+        return 16 if self is DataType.BF16 else int(f"{self & 0xFF:x}")
 
     @property
     def is_quantized(self) -> bool:
@@ -53,7 +56,13 @@ class DataType(enum.IntEnum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(f"{'iufiuu'[self >> 8]}{max(1, self.bits // 8)}")
+        """How an element is stored. NumPy has no bfloat16, so that is its bits."""
+        return _STORAGE[self]
+
+
+_STORAGE = {
+    dtype: np.dtype(f"{'iufiuu'[dtype >> 8]}{max(1, dtype.bits // 8)}") for dtype in DataType
+} | {DataType.BF16: np.dtype("u2")}
 
 
 class Role(enum.IntEnum):
@@ -67,6 +76,16 @@ class Role(enum.IntEnum):
     ABSENT = 5
 
 
+class EncodingKind(enum.IntEnum):
+    """QNN's numbers for the kinds of encoding."""
+
+    PER_TENSOR = 0
+    PER_AXIS = 1
+    NARROW_PER_AXIS = 3
+    BLOCKWISE = 5
+    UNDEFINED = 0x7FFFFFFF
+
+
 @attrs.frozen
 class Tensor:
     """A constant's `data` is its stored codes, shaped as `dims`; other tools' dumps have none."""
@@ -77,6 +96,14 @@ class Tensor:
     dims: tuple[int, ...]
     encoding: Encoding | None = None
     data: Weight | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.dims)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.numpy.itemsize
 
 
 @attrs.frozen
@@ -120,3 +147,17 @@ class Graph:
         """Every tensor but the parameters, by name: inputs first, then outputs, then by use."""
         used = (tensor for node in self.nodes for tensor in (*node.inputs, *node.outputs))
         return {tensor.name: tensor for tensor in (*self.inputs, *self.outputs, *used)}
+
+
+def literal(values: Any, dtype: DataType) -> Weight:
+    """A weight that holds a number or nested list itself, however long."""
+
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    return Weight("values", (dtype.numpy.name, frozen(np.asarray(values, dtype.numpy).tolist())))
+
+
+def tensor_param(values: Any, dtype: DataType = DataType.U32) -> Tensor:
+    """A node's parameter that is a list, such as `perm`. Parameters need no name."""
+    return Tensor("", Role.CONSTANT, dtype, np.shape(values), None, literal(values, dtype))
