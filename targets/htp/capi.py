@@ -43,21 +43,22 @@ class GraphOption(enum.IntEnum):
     OPTIMIZATION = 1
     VTCM_MB = 3
     HVX_THREADS = 6
+    FINALIZE_SETTING = 7
 
 
 FINALIZE_LEVEL = 3  # the kind of GraphOption.OPTIMIZATION that sets the level
 
 
 class Event(enum.IntEnum):
-    """The entries of finalize's detailed profile that hold the vendor's estimate."""
+    """The entries of finalize's detailed profile that are the fields of an `Estimate`."""
 
     CYCLES = 2006
     CYCLES_LOW = 2007
     CYCLES_HIGH = 2008
-    INPUT_FILL = 2011
-    INNER_FILL = 2012
-    INNER_SPILL = 2013
-    OUTPUT_SPILL = 2016
+    INPUT_FILL_BYTES = 2011
+    INNER_FILL_BYTES = 2012
+    INNER_SPILL_BYTES = 2013
+    OUTPUT_SPILL_BYTES = 2016
     UNCOSTED_OPS = 2017
     MICROSECONDS = 2019
 
@@ -164,10 +165,21 @@ class CustomConfig(Structure):
     ]
 
 
+class FinalizeSetting(Structure):
+    """The HTP option that gives finalize a named number."""
+
+    _fields_ = [
+        ("option", c_uint32),
+        ("key", c_char_p),
+        ("value", Scalar),
+        ("_largest_member", c_uint64 * 16),
+    ]
+
+
 class Config(Structure):
     """A device's, context's or graph's configuration. Option 0 means a backend's own."""
 
-    _fields_ = [("option", c_uint32), ("custom", POINTER(CustomConfig))]
+    _fields_ = [("option", c_uint32), ("custom", c_void_p)]
 
 
 class EventData(Structure):

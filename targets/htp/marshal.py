@@ -154,7 +154,8 @@ def op_config(
     )
 
 
-def config_list(*options: capi.CustomConfig) -> Any:
+def config_list(*options: ctypes.Structure) -> Any:
     """The null-terminated list of pointers that QNN's `create` functions take."""
-    pointers = [ctypes.pointer(capi.Config(0, ctypes.pointer(option))) for option in options]
+    customs = [ctypes.cast(ctypes.pointer(option), ctypes.c_void_p) for option in options]
+    pointers = [ctypes.pointer(capi.Config(0, custom)) for custom in customs]
     return (ctypes.POINTER(capi.Config) * (len(pointers) + 1))(*pointers)

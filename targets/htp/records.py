@@ -11,11 +11,15 @@ Stage = Literal["validate", "addNode", "finalize"]
 
 @attrs.frozen
 class GraphOptions:
-    """`vtcm_mb` defaults to all that the SoC has, and `hvx_threads` to the vendor's choice."""
+    """`vtcm_mb` defaults to all that the SoC has, and `hvx_threads` to the vendor's choice.
+
+    `schedule` picks one of the vendor's alternative schedulers, which it calls P points.
+    """
 
     optimization_level: int = 3
     vtcm_mb: int | None = None
     hvx_threads: int | None = None
+    schedule: int | None = None
 
 
 @attrs.frozen
@@ -58,13 +62,17 @@ class Estimate:
 
 @attrs.frozen
 class Compiled:
-    """A context binary that was written. `seconds` includes the vendor's `finalize_seconds`."""
+    """A context binary that was written. `seconds` includes the vendor's `finalize_seconds`.
+
+    `estimates` has each graph's by name, on the SoCs that have an estimator.
+    """
 
     size: int
     sdk: str
     seconds: float
     finalize_seconds: float
     peak_memory_bytes: int
+    estimates: dict[str, Estimate]
 
 
 @attrs.frozen

@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from npuc.dialects.qnn.graph import Graph, Node, Scalar, Tensor
+from npuc.dialects.qnn.graph import DataType, Graph, Node, Scalar, Tensor
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.targets.htp import capi, marshal, metadata
@@ -69,44 +69,31 @@ class Session:
                 self._finalize(handle)
 
     def estimate(self, graph: Graph, options: GraphOptions) -> Estimate:
-        profile = self._qnn.create("profileCreate", self._backend, capi.PROFILE_DETAILED)
-        try:
-            with self._context() as context:
-                self._finalize(self._build(context, graph, options, fill=True), profile=profile)
-                totals: Counter[int] = Counter()
-                for event in self._events("getEvents", profile):
-                    totals[event.type] += event.value
-        finally:
-            self._qnn.call("profileFree", profile)
-        if capi.Event.CYCLES not in totals:
+        with self._context() as context:
+            estimate = self._finalize(self._build(context, graph, options, fill=True))
+        if estimate is None:
             raise InputError(f"Qualcomm's compiler {self.sdk()} gave no estimate for {self._soc}")
-        return Estimate(
-            cycles=totals[capi.Event.CYCLES],
-            cycles_low=totals[capi.Event.CYCLES_LOW],
-            cycles_high=totals[capi.Event.CYCLES_HIGH],
-            microseconds=totals[capi.Event.MICROSECONDS],
-            input_fill_bytes=totals[capi.Event.INPUT_FILL],
-            inner_fill_bytes=totals[capi.Event.INNER_FILL],
-            inner_spill_bytes=totals[capi.Event.INNER_SPILL],
-            output_spill_bytes=totals[capi.Event.OUTPUT_SPILL],
-            uncosted_ops=totals[capi.Event.UNCOSTED_OPS],
-        )
+        return estimate
 
     def compile(
         self, graphs: Sequence[Graph], options: Sequence[GraphOptions], path: Path
     ) -> Compiled:
-        start, finalize_seconds = time.perf_counter(), 0.0
+        start, finalize_seconds, estimates = time.perf_counter(), 0.0, {}
         with self._context(share_weights=len(graphs) > 1) as context:
             for index, graph in enumerate(graphs):
                 handle = self._build(context, graph, options[index], fill=False, index=index)
-                finalize_seconds += self._finalize(handle, index)
+                built = time.perf_counter()
+                if estimate := self._finalize(handle, index):
+                    estimates[graph.name] = estimate
+                finalize_seconds += time.perf_counter() - built
             size = ctypes.c_uint64()
             self._qnn.call("getBinarySize", context, ctypes.byref(size))
             binary = np.empty(size.value, np.uint8)
             self._qnn.call("getBinary", context, binary.ctypes.data, size, ctypes.byref(size))
             path.write_bytes(binary[: size.value].data)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        return Compiled(size.value, self.sdk(), time.perf_counter() - start, finalize_seconds, peak)
+        seconds = time.perf_counter() - start
+        return Compiled(size.value, self.sdk(), seconds, finalize_seconds, peak, estimates)
 
     def read_metadata(self, path: Path) -> BinaryInfo:
         contents = metadata.map_binary(path)
@@ -151,12 +138,15 @@ class Session:
 
     def _graph_configs(self, options: GraphOptions) -> Any:
         option, level = capi.GraphOption, options.optimization_level
-        configs = [
+        configs: list[ctypes.Structure] = [
             capi.CustomConfig(option.VTCM_MB, value=options.vtcm_mb or self._soc.vtcm_mb),
             capi.CustomConfig(option.OPTIMIZATION, value=capi.FINALIZE_LEVEL, amount=level),
         ]
         if options.hvx_threads:
             configs.append(capi.CustomConfig(option.HVX_THREADS, value=options.hvx_threads))
+        if options.schedule is not None:
+            point = capi.Scalar(DataType.U32, options.schedule)
+            configs.append(capi.FinalizeSetting(option.FINALIZE_SETTING, b"P", point))
         return marshal.config_list(*configs)
 
     def _build(
@@ -199,11 +189,17 @@ class Session:
                     live.pop(tensor.name, None)
         return handle
 
-    def _finalize(self, handle: Any, index: int = 0, profile: Any = None) -> float:
+    def _finalize(self, handle: Any, index: int = 0) -> Estimate | None:
         self._report(index, "finalize", None)
-        start = time.perf_counter()
-        self._qnn.call("finalize", handle, profile, None)
-        return time.perf_counter() - start
+        if not self._soc.has_estimate:
+            self._qnn.call("finalize", handle, None, None)
+            return None
+        profile = self._qnn.create("profileCreate", self._backend, capi.PROFILE_DETAILED)
+        try:
+            self._qnn.call("finalize", handle, profile, None)
+            return _estimate(self._events("getEvents", profile))
+        finally:
+            self._qnn.call("profileFree", profile)
 
     def _events(self, function: str, parent: Any) -> Iterator[capi.EventData]:
         ids, count = ctypes.POINTER(ctypes.c_uint64)(), ctypes.c_uint32()
@@ -213,6 +209,15 @@ class Session:
             self._qnn.call("getEventData", event_id, ctypes.byref(event))
             yield event
             yield from self._events("getSubEvents", event_id)
+
+
+def _estimate(events: Iterator[capi.EventData]) -> Estimate | None:
+    totals: Counter[int] = Counter()
+    for event in events:
+        totals[event.type] += event.value
+    if capi.Event.CYCLES not in totals:
+        return None
+    return Estimate(**{event.name.lower(): totals[event] for event in capi.Event})
 
 
 def _with_ids(tensors: Sequence[Tensor], recorded: Any) -> list[CTensor]:

@@ -18,7 +18,8 @@ _NO_REASON = re.compile(
 
 
 def lines(output: str) -> tuple[str, ...]:
-    return tuple(line for line in output.splitlines() if not _HARMLESS.search(line))
+    kept = (line for line in output.splitlines() if not _HARMLESS.search(line))
+    return tuple(line.lstrip() if line.startswith(" <") else line for line in kept)
 
 
 def reasons(log: Iterable[str]) -> tuple[str, ...]:
