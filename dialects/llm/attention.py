@@ -1,0 +1,150 @@
+"""Grouped-query attention, before and after it is bound to a KV cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr
+from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, var_operand_def
+
+from npuc.dialects.llm.layers import expect_axes, expect_shape
+from npuc.dialects.llm.primitives import softmax
+from npuc.dialects.qdq import QuantizedType
+from npuc.ir.arrays import Array
+from npuc.ir.interpreter import Context
+from npuc.ir.ops import TensorOp, require
+from npuc.ir.tensors import OPEN, Shape, element_of, from_real, shape_of
+
+
+class AttendingOp(TensorOp):
+    """What both forms of attention share.
+
+    `scale` multiplies the scores, and is 1/√size unless given. `scores` is the quantized type of
+    the scaled scores. `layer` says which cache holds this op's keys and values.
+    """
+
+    query = operand_def()
+    key = operand_def()
+    value = operand_def()
+    scale = opt_attr_def(FloatAttr)
+    scores = opt_attr_def(QuantizedType)
+    layer = opt_attr_def(IntegerAttr)
+
+    @property
+    def score_scale(self) -> float:
+        return float(self.option("scale", shape_of(self.query)[-1] ** -0.5))
+
+    def _query_shape(self, kv_heads: int) -> Shape:
+        shape = expect_axes("query", self.query, "rows", "heads", "size")
+        require(OPEN not in (*shape[1:], kv_heads), "the heads and their size cannot be open")
+        require(
+            shape[1] % kv_heads == 0,
+            f"{shape[1]} query heads do not divide among {kv_heads} key and value heads",
+        )
+        return shape
+
+    def _attend(
+        self, query: Array, keys: Array, values: Array, visible: Array, context: Context
+    ) -> list[Array]:
+        """Keys and values are `[kv_heads, tokens, size]`, and `visible` is `[rows, tokens]`."""
+        rows, heads, size = query.shape
+        grouped = query.transpose(1, 0, 2).reshape(len(keys), -1, rows, size)
+        result = np.empty_like(grouped)
+        # A KV head at a time, so that a long context's scores stay small.
+        for head, group in enumerate(grouped):
+            scores = (group * np.float32(self.score_scale)) @ keys[head].T
+            if context.on_inner:
+                context.on_inner(self, "scores", scores[:, visible])
+            if self.scores is not None:
+                scores = self.scores.to_real(self.scores.from_real(scores))
+            result[head] = softmax(np.where(visible, scores, -np.inf)) @ values[head]
+        return [from_real(result.reshape(heads, rows, size).transpose(1, 0, 2), self.result)]
+
+
+@irdl_op_definition
+class AttentionOp(AttendingOp):
+    """Causal attention: each row attends to itself and the rows before it.
+
+    The query is `[rows, heads, size]`; keys and values are `[rows, kv_heads, size]`, each head
+    serving a run of `heads / kv_heads` query heads. `scale` multiplies the scores, and is 1/√size
+    unless given. `scores` is their quantized type, and `layer` names the KV cache to bind.
+
+    ```mlir
+    %y = llm.attention %query, %key, %value {layer = 0} : tensor<?x2x4xf32>
+    ```
+    """
+
+    name = "llm.attention"
+
+    def result_shape(self) -> Shape:
+        _, kv_heads, _ = expect_axes("keys", self.key, "rows", "kv_heads", "size")
+        rows, heads, size = self._query_shape(kv_heads)
+        expect_shape("keys", self.key, (rows, kv_heads, size))
+        expect_shape("values", self.value, (rows, kv_heads, size))
+        return (rows, heads, size)
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        query, key, value = self.real_operands(inputs)
+        causal = np.tri(len(query), dtype=bool)
+        return self._attend(query, key.swapaxes(0, 1), value.swapaxes(0, 1), causal, context)
+
+
+@irdl_op_definition
+class CachedAttentionOp(AttendingOp):
+    """Attention over a KV cache's entries, then this step's, as far as a mask allows.
+
+    The operands are the query, the new keys and values, the mask, and the past keys and values
+    unless there are none. Keys and values are in the cache's layout: `[kv_heads, tokens, size]`
+    where `key_axis` or `value_axis` is 1, and `[kv_heads, size, tokens]` where it is 2. The mask
+    is `[rows, past + rows]`: 0 where a row may attend, and negative elsewhere.
+
+    ```mlir
+    %y = llm.cached_attention %query, %key, %value, %mask, %past_keys, %past_values
+        {key_axis = 2, value_axis = 1} : tensor<?x2x4xf32>
+    ```
+    """
+
+    name = "llm.cached_attention"
+    mask = operand_def()
+    past = var_operand_def()
+    key_axis = attr_def(IntegerAttr)
+    value_axis = attr_def(IntegerAttr)
+
+    @property
+    def token_axes(self) -> tuple[int, int]:
+        """The axis that counts tokens, in the keys and in the values."""
+        return self.option("key_axis"), self.option("value_axis")
+
+    def result_shape(self) -> Shape:
+        require(set(self.token_axes) <= {1, 2}, "key_axis and value_axis must be 1 or 2")
+        require(len(self.past) in (0, 2), "give both the past keys and the past values, or neither")
+        kv_heads = expect_axes("keys", self.key, "kv_heads", "tokens or size", "size or tokens")[0]
+        rows, heads, size = self._query_shape(kv_heads)
+        past = 0
+        if self.past:
+            past = expect_axes("past keys", self.past[0], "kv_heads", "…", "…")[self.token_axes[0]]
+        for index, role in enumerate(("keys", "values")):
+            new, axis = self.operands[1 + index], self.token_axes[index]
+            expect_shape(role, new, cache_shape(kv_heads, rows, size, axis))
+            if self.past:
+                old = self.past[index]
+                expect_shape(f"past {role}", old, cache_shape(kv_heads, past, size, axis))
+                require(
+                    element_of(old) == element_of(new),
+                    f"the new and the past {role} must have one element type",
+                )
+        expect_shape("mask", self.mask, (rows, OPEN if OPEN in (rows, past) else past + rows))
+        return (rows, heads, size)
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        query, key, value, mask, *past = self.real_operands(inputs)
+        keys, values = (
+            np.moveaxis(np.concatenate([*past[index : index + 1], new], axis), axis, 1)
+            for index, (new, axis) in enumerate(zip((key, value), self.token_axes, strict=True))
+        )
+        return self._attend(query, keys, values, mask >= 0, context)
+
+
+def cache_shape(heads: int, tokens: int, size: int, token_axis: int) -> Shape:
+    return (heads, tokens, size) if token_axis == 1 else (heads, size, tokens)

@@ -1,0 +1,160 @@
+"""The layers of a decoder, other than attention."""
+
+from __future__ import annotations
+
+import numpy as np
+from xdsl.dialects.builtin import FloatAttr
+from xdsl.ir import SSAValue
+from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_operand_def
+
+from npuc.dialects.llm.primitives import sigmoid
+from npuc.ir.arrays import Array
+from npuc.ir.ops import TensorOp, require
+from npuc.ir.tensors import Shape, describe, is_integer, shape_of
+
+
+def expect_shape(role: str, value: SSAValue, wanted: Shape) -> None:
+    found = shape_of(value)
+    require(
+        found == wanted, f"the {role} must have shape {describe(wanted)}, not {describe(found)}"
+    )
+
+
+def expect_axes(role: str, value: SSAValue, *axes: str) -> Shape:
+    """The value's shape, which must have these axes."""
+    found = shape_of(value)
+    require(
+        len(found) == len(axes), f"the {role} must be [{', '.join(axes)}], not {describe(found)}"
+    )
+    return found
+
+
+@irdl_op_definition
+class EmbeddingOp(TensorOp):
+    """The rows of a `[vocabulary, width]` table that the tokens name.
+
+    ```mlir
+    %x = llm.embedding %table, %tokens : tensor<?x8xf32>
+    ```
+    """
+
+    name = "llm.embedding"
+    table = operand_def()
+    tokens = operand_def()
+
+    def result_shape(self) -> Shape:
+        _, width = expect_axes("table", self.table, "vocabulary", "width")
+        require(is_integer(self.tokens), f"the tokens must be integers, not {self.tokens.type}")
+        return (*shape_of(self.tokens), width)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return np.asarray(inputs[0][inputs[1]])
+
+
+@irdl_op_definition
+class LinearOp(TensorOp):
+    """x · weightᵀ + bias over the last axis. The weight is `[outputs, inputs]`.
+
+    ```mlir
+    %y = llm.linear %x, %weight, %bias : tensor<?x16xf32>
+    ```
+    """
+
+    name = "llm.linear"
+    input = operand_def()
+    weight = operand_def()
+    bias = opt_operand_def()
+
+    def result_shape(self) -> Shape:
+        outputs, inputs = expect_axes("weight", self.weight, "outputs", "inputs")
+        shape = shape_of(self.input)
+        require(
+            shape[-1:] == (inputs,),
+            f"the weight takes {inputs} inputs, but the operand has shape {describe(shape)}",
+        )
+        if self.bias is not None:
+            expect_shape("bias", self.bias, (outputs,))
+        return (*shape[:-1], outputs)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        x, weight, *bias = inputs
+        return np.asarray(x @ weight.T + bias[0] if bias else x @ weight.T)
+
+
+@irdl_op_definition
+class RmsNormOp(TensorOp):
+    """x / √(mean(x²) + epsilon) over the last axis, times the weight if there is one.
+
+    ```mlir
+    %y = llm.rms_norm %x, %weight {epsilon = 1.0e-05} : tensor<?x8xf32>
+    ```
+    """
+
+    name = "llm.rms_norm"
+    input = operand_def()
+    weight = opt_operand_def()
+    epsilon = attr_def(FloatAttr)
+
+    def result_shape(self) -> Shape:
+        shape = shape_of(self.input)
+        require(shape, "the operand needs an axis to normalize")
+        require(self.option("epsilon") >= 0, "epsilon cannot be negative")
+        if self.weight is not None:
+            expect_shape("weight", self.weight, shape[-1:])
+        return shape
+
+    def evaluate(self, *inputs: Array) -> Array:
+        x, *weight = inputs
+        normal = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self.option("epsilon"))
+        return np.asarray(normal * weight[0] if weight else normal)
+
+
+@irdl_op_definition
+class RopeOp(TensorOp):
+    """Rotary position embedding of `[rows, heads, size]`: element i turns with i + size/2.
+
+    The cosines and sines are `[rows, size/2]`, as `step.rope_table` gives them.
+
+    ```mlir
+    %turned = llm.rope %query, %cos, %sin : tensor<?x2x4xf32>
+    ```
+    """
+
+    name = "llm.rope"
+    input = operand_def()
+    cos = operand_def()
+    sin = operand_def()
+
+    def result_shape(self) -> Shape:
+        rows, heads, size = expect_axes("operand", self.input, "rows", "heads", "size")
+        require(size > 0 and size % 2 == 0, f"the head size must be even, not {size}")
+        expect_shape("cosines", self.cos, (rows, size // 2))
+        expect_shape("sines", self.sin, (rows, size // 2))
+        return (rows, heads, size)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        low, high = np.split(inputs[0], 2, axis=-1)
+        cos, sin = inputs[1][:, None], inputs[2][:, None]
+        return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+
+
+@irdl_op_definition
+class SwiGluOp(TensorOp):
+    """gate × sigmoid(gate) × up, element by element.
+
+    ```mlir
+    %y = llm.swiglu %gate, %up : tensor<?x16xf32>
+    ```
+    """
+
+    name = "llm.swiglu"
+    gate = operand_def()
+    up = operand_def()
+
+    def result_shape(self) -> Shape:
+        expect_shape("second operand", self.up, shape_of(self.gate))
+        return shape_of(self.gate)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        gate, up = inputs
+        return np.asarray(gate * sigmoid(gate) * up)

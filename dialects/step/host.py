@@ -1,0 +1,113 @@
+"""The host's half of a step: its rows, their mask and rotations, and the KV cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import attrs
+import numpy as np
+
+from npuc.dialects.step.program import Buffer, CacheBuffer
+from npuc.ir.arrays import Array
+
+FLOAT_MASK = -16384.0
+"""Finite, so that it can be quantized or held in float16 with a score added."""
+
+
+@attrs.frozen
+class Rows:
+    """The tokens of one step, as a tree.
+
+    A row attends to the `past` cached tokens, its ancestors and itself. `parents` holds an earlier
+    row's number, or -1. `wanted` names the rows whose logits are needed.
+    """
+
+    tokens: Sequence[int]
+    positions: Sequence[int]
+    parents: Sequence[int]
+    wanted: Sequence[int]
+    past: int
+
+    @staticmethod
+    def in_line(tokens: Sequence[int], past: int, wanted: Sequence[int]) -> Rows:
+        """Tokens that simply follow one another."""
+        count = len(tokens)
+        return Rows(tokens, range(past, past + count), range(-1, count - 1), wanted, past)
+
+    def extent(self) -> Array:
+        return np.array([len(self.tokens), self.past, len(self.wanted)], np.int32)
+
+    def mask(self, buffer: Buffer) -> Array:
+        """`[rows, cached + rows]`. Spare rows attend to themselves, so that no row is empty."""
+        rows, width = buffer.shape
+        new = np.eye(rows, dtype=bool)
+        for row, parent in enumerate(self.parents):
+            if parent >= 0:
+                new[row] |= new[parent]
+        visible = np.zeros(buffer.shape, bool)
+        visible[: len(self.tokens), : self.past] = True
+        visible[:, width - rows :] = new
+        attend, hide = buffer.holding(np.array([0, -np.inf if buffer.encoding else FLOAT_MASK]))
+        return np.where(visible, attend, hide)
+
+
+def padded(values: Sequence[int], buffer: Buffer, filler: int = 0) -> Array:
+    """A list with an entry for each row, filled out to a graph's rows."""
+    array = np.full(max(len(values), buffer.shape[0]), filler, np.int32)
+    array[: len(values)] = values
+    return array
+
+
+def rope_table(positions: Array, frequencies: Array) -> tuple[Array, Array]:
+    # The angle is a float32 product because that is what models were trained with.
+    angles = np.outer(positions.astype(np.float32), frequencies.astype(np.float32))
+    wide = angles.astype(np.float64)
+    return np.cos(wide).astype(np.float32), np.sin(wide).astype(np.float32)
+
+
+def call_by_rows(
+    call: Callable[[list[Array]], Sequence[Array]], inputs: Sequence[Array], batch: int
+) -> list[Array]:
+    """Apply a graph of `batch` rows to any number of rows, at least one."""
+    pieces = []
+    for start in range(0, len(inputs[0]), batch):
+        taken = np.minimum(np.arange(start, start + batch), len(inputs[0]) - 1)
+        outputs = call([array[taken] for array in inputs])
+        pieces.append([np.array(output).reshape(batch, -1) for output in outputs])
+    return [np.concatenate(parts)[: len(inputs[0])] for parts in zip(*pieces, strict=True)]
+
+
+class KvCache:
+    """The keys and values of the tokens so far, and those that the last step proposed."""
+
+    def __init__(self, buffers: Iterable[CacheBuffer]) -> None:
+        self.length = 0
+        self.proposed: dict[str, Array] = {}
+        self._buffers = {buffer.name: buffer for buffer in buffers}
+        self._arrays = {
+            name: np.zeros(buffer.type.shape, buffer.type.dtype)
+            for name, buffer in self._buffers.items()
+        }
+
+    @property
+    def capacity(self) -> int:
+        return min((buffer.capacity for buffer in self._buffers.values()), default=0)
+
+    def read(self, name: str, tokens: int) -> Array:
+        """A view of the first `tokens` entries. Those past `length` are stale: mask them."""
+        array = self._arrays[name]
+        return array[:, :tokens] if self._buffers[name].token_axis == 1 else array[:, :, :tokens]
+
+    def commit(self, rows: Sequence[int]) -> None:
+        """Append these rows of the last step's entries."""
+        if self.length + len(rows) > self.capacity:
+            raise ValueError(f"the cache holds only {self.capacity} tokens")
+        target = slice(self.length, self.length + len(rows))
+        source = slice(len(rows)) if list(rows) == list(range(len(rows))) else list(rows)
+        for name, entries in self.proposed.items():
+            if self._buffers[name].token_axis == 1:
+                self._arrays[name][:, target] = entries[:, source]
+            else:
+                self._arrays[name][:, :, target] = entries[:, :, source]
+        self.length += len(rows)
+        self.proposed = {}

@@ -1,0 +1,462 @@
+"""The ops that the host runs around graphs: masks, rotations, the KV cache and calls.
+
+A step is a function of the tokens and their positions that returns logits. Once `outline` has moved
+its arithmetic into graphs, only these ops are left in it, and it is the step's program.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import attrs
+import numpy as np
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    FloatAttr,
+    IntegerAttr,
+    StringAttr,
+    SymbolRefAttr,
+    TensorType,
+    i32,
+)
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, Dialect, SSAValue
+from xdsl.irdl import (
+    attr_def,
+    irdl_op_definition,
+    operand_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import Pure, SymbolOpInterface
+from xdsl.utils.exceptions import VerifyException
+
+from npuc.dialects.encodings import PerTensor
+from npuc.dialects.llm.layers import expect_axes, expect_shape
+from npuc.dialects.qdq import QuantizedType
+from npuc.dialects.step import host
+from npuc.dialects.step.program import Buffer, CacheBuffer
+from npuc.ir import tensors
+from npuc.ir.arrays import Array
+from npuc.ir.interpreter import Context, Runnable, run_function
+from npuc.ir.ops import PlainOp, check_tensor_type, require
+from npuc.ir.symbols import lookup
+from npuc.ir.syntax import to_attribute
+from npuc.ir.tensors import OPEN, describe, element_of, shape_of
+
+
+@attrs.frozen
+class Running:
+    """The interpreter's `Context.host` during a step."""
+
+    rows: host.Rows
+    cache: host.KvCache
+
+
+def _running(context: Context) -> Running:
+    if not isinstance(context.host, Running):
+        raise ValueError("it runs only within a step, which takes tokens and positions")
+    return context.host
+
+
+def buffer_of(value: SSAValue | Attribute) -> Buffer:
+    element = element_of(value)
+    encoding = element.encoding if isinstance(element, QuantizedType) else None
+    if encoding is not None and not isinstance(encoding, PerTensor):
+        raise VerifyException("a tensor that the host holds must have a single scale")
+    return Buffer(tensors.dtype_of(element).name, shape_of(value), encoding)
+
+
+class HostOp(PlainOp, Runnable):
+    """An op that stays in the step's program."""
+
+    @classmethod
+    def make(cls, *operands: SSAValue, types: Sequence[Attribute] = (), **attributes: Any) -> Self:
+        named = {key: to_attribute(value) for key, value in attributes.items()}
+        return cls.create(operands=operands, result_types=types, attributes=named)
+
+    def instruction_options(self) -> dict[str, Any]:
+        """What its instruction needs to know beyond its buffers."""
+        return {}
+
+    def verify_(self) -> None:
+        for result in self.results:
+            check_tensor_type(result)
+            buffer_of(result)
+
+
+class _WithSymbol(PlainOp):
+    """Written with a symbol first: `name @symbol(%operands)`."""
+
+    symbol_attribute: ClassVar[str]
+
+    @property
+    def symbol(self) -> str:
+        attribute = self.attributes[self.symbol_attribute]
+        assert isinstance(attribute, SymbolRefAttr)
+        return attribute.string_value()
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        symbol = SymbolRefAttr(parser.parse_symbol_name())
+        operands = parser.parse_optional_comma_separated_list(
+            parser.Delimiter.PAREN, parser.parse_operand
+        )
+        attributes = {cls.symbol_attribute: symbol, **parser.parse_optional_attr_dict()}
+        types = cls.parse_results(parser) if cls.get_irdl_definition().results else []
+        return cls.create(operands=operands or [], result_types=types, attributes=attributes)
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_symbol_name(self.symbol)
+        if self.operands:
+            printer.print_operands(self.operands)
+        self.print_tail(printer, self.symbol_attribute)
+
+
+@irdl_op_definition
+class CacheOp(PlainOp):
+    """A static buffer for one layer's keys or values, shared by every step.
+
+    Its type gives the encoding and the layout: `[kv_heads, context, size]` where `token_axis` is
+    1, and `[kv_heads, size, context]` where it is 2.
+
+    ```mlir
+    step.cache @key.0 {layer = 0, holds = "key", token_axis = 2} : tensor<1x4x32xf32>
+    ```
+    """
+
+    name = "step.cache"
+    sym_name = attr_def(StringAttr)
+    layer = attr_def(IntegerAttr)
+    holds = attr_def(StringAttr)
+    token_axis = attr_def(IntegerAttr)
+    type = attr_def(TensorType)
+    traits = traits_def(SymbolOpInterface())
+
+    def describe(self) -> CacheBuffer:
+        plain = (self.option(key) for key in ("sym_name", "layer", "holds", "token_axis"))
+        return CacheBuffer(*plain, type=buffer_of(self.type))  # type: ignore[misc]
+
+    def holding(self, tokens: int) -> TensorType[Attribute]:
+        """The type of so many of its entries."""
+        shape = list(shape_of(self.type))
+        shape[self.option("token_axis")] = tokens
+        return tensors.tensor(shape, element_of(self.type))
+
+    def verify_(self) -> None:
+        require(self.option("holds") in ("key", "value"), 'holds must be "key" or "value"')
+        require(self.option("token_axis") in (1, 2), "token_axis must be 1 or 2")
+        shape = shape_of(self.type)
+        require(len(shape) == 3 and OPEN not in shape, "a cache has three axes of fixed sizes")
+        check_tensor_type(self.type)
+        buffer_of(self.type)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        attributes = {"sym_name": parser.parse_symbol_name(), **parser.parse_optional_attr_dict()}
+        parser.parse_punctuation(":", " and the cache's type")
+        return cls.create(attributes={**attributes, "type": parser.parse_type()})
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_symbol_name(self.sym_name)
+        self.print_tail(printer, "sym_name", "type")
+        printer.print_string(" : ")
+        printer.print_attribute(self.type)
+
+
+class CacheAccessOp(_WithSymbol, HostOp):
+    """Reads or writes a `step.cache`."""
+
+    symbol_attribute = "cache"
+    cache = attr_def(SymbolRefAttr)
+
+    @property
+    def buffer(self) -> CacheOp:
+        return lookup(self, self.symbol, CacheOp)
+
+    def tokens_in(self, entries: SSAValue) -> int:
+        shape = expect_axes("entries", entries, "kv_heads", "tokens or size", "size or tokens")
+        return int(shape[self.buffer.option("token_axis")])
+
+    def _check(self, entries: SSAValue) -> None:
+        tokens, capacity = self.tokens_in(entries), self.buffer.describe().capacity
+        expected = self.buffer.holding(tokens)
+        require(entries.type == expected, f"entries of @{self.symbol} must be {expected}")
+        require(tokens <= capacity, f"@{self.symbol} holds {capacity} tokens, not {tokens}")
+
+    def instruction_options(self) -> dict[str, Any]:
+        return {"cache": self.symbol}
+
+
+@irdl_op_definition
+class CacheReadOp(CacheAccessOp):
+    """A cache's first entries: as many as the type says, or all that are filled if that is open.
+
+    ```mlir
+    %past_keys = step.cache_read @key.0 : tensor<1x4x?xf32>
+    ```
+    """
+
+    name = "step.cache_read"
+    result = result_def()
+    traits = traits_def(Pure())  # a step never changes the cache: it only proposes entries
+
+    def verify_(self) -> None:
+        self._check(self.result)
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        cache, tokens = _running(context).cache, self.tokens_in(self.result)
+        return [cache.read(self.symbol, cache.length if tokens == OPEN else tokens)]
+
+
+@irdl_op_definition
+class CacheWriteOp(CacheAccessOp):
+    """Proposes an entry for each row. The runtime then commits the rows that it accepts.
+
+    ```mlir
+    step.cache_write @key.0(%new_keys)
+    ```
+    """
+
+    name = "step.cache_write"
+    entries = operand_def()
+
+    def verify_(self) -> None:
+        self._check(self.entries)
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        _running(context).cache.proposed[self.symbol] = inputs[0]
+        return []
+
+
+@irdl_op_definition
+class MaskOp(HostOp):
+    """`[rows, past + rows]`: 0 where a row may attend, and the type's lowest value elsewhere.
+
+    A row attends to the filled part of the cache, its ancestors in this step, and itself. In a
+    float type the lowest value is -16384.
+
+    ```mlir
+    %mask = step.mask : tensor<?x?xf32>
+    ```
+    """
+
+    name = "step.mask"
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        super().verify_()
+        rows, width = expect_axes("mask", self.result, "rows", "past + rows")
+        require(OPEN in (rows, width) or rows <= width, "a mask has a column for each of its rows")
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        rows, buffer = _running(context).rows, buffer_of(self.result)
+        if OPEN in buffer.shape:
+            buffer = attrs.evolve(buffer, shape=(len(rows.tokens), rows.past + len(rows.tokens)))
+        return [rows.mask(buffer)]
+
+
+@irdl_op_definition
+class RopeTableOp(HostOp):
+    """The cosine and sine of each position times each frequency, for `llm.rope`.
+
+    ```mlir
+    %cos, %sin = step.rope_table %positions {frequencies = [1.0, 0.01]}
+        : tensor<?x2xf32>, tensor<?x2xf32>
+    ```
+    """
+
+    name = "step.rope_table"
+    positions = operand_def()
+    frequencies = attr_def(ArrayAttr[FloatAttr])
+    cos = result_def()
+    sin = result_def()
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        super().verify_()
+        (rows,) = expect_axes("positions", self.positions, "rows")
+        require(tensors.is_integer(self.positions), "the positions must be integers")
+        expect_shape("cosines", self.cos, (rows, len(self.frequencies)))
+        expect_shape("sines", self.sin, (rows, len(self.frequencies)))
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        table = host.rope_table(inputs[0], np.array(self.option("frequencies")))
+        return [tensors.from_real(*pair) for pair in zip(table, self.results, strict=True)]
+
+    def instruction_options(self) -> dict[str, Any]:
+        return {"frequencies": self.option("frequencies")}
+
+
+class _RowFactsOp(HostOp):
+    """A list of integers about the step's rows."""
+
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        expect_axes("result", self.result, "count")
+        require(element_of(self.result) == i32, "the result's elements must be i32")
+
+
+@irdl_op_definition
+class ParentsOp(_RowFactsOp):
+    """Each row's parent among this step's rows, or -1. Spare rows have -1.
+
+    ```mlir
+    %parents = step.parents : tensor<4xi32>
+    ```
+    """
+
+    name = "step.parents"
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        return [host.padded(_running(context).rows.parents, buffer_of(self.result), -1)]
+
+
+@irdl_op_definition
+class WantedOp(_RowFactsOp):
+    """The numbers of the rows whose logits are wanted, then zeros.
+
+    ```mlir
+    %wanted = step.wanted : tensor<4xi32>
+    ```
+    """
+
+    name = "step.wanted"
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        return [host.padded(_running(context).rows.wanted, buffer_of(self.result))]
+
+
+@irdl_op_definition
+class ExtentOp(_RowFactsOp):
+    """Three counts: the rows in use, the tokens in the cache, and the wanted rows.
+
+    ```mlir
+    %extent = step.extent : tensor<3xi32>
+    ```
+    """
+
+    name = "step.extent"
+
+    def verify_(self) -> None:
+        super().verify_()
+        expect_shape("result", self.result, (3,))
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        return [_running(context).rows.extent()]
+
+
+@irdl_op_definition
+class WantedRowsOp(HostOp):
+    """The rows of a tensor whose logits are wanted. What follows it runs for those alone.
+
+    An NPU graph that takes them is built for `batch` rows, and is called as often as it takes.
+
+    ```mlir
+    %sampled = step.wanted_rows %x {batch = 1} : tensor<?x8xf32>
+    ```
+    """
+
+    name = "step.wanted_rows"
+    input = operand_def()
+    batch = attr_def(IntegerAttr)
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        super().verify_()
+        _, width = expect_axes("operand", self.input, "rows", "width")
+        expected = tensors.tensor((OPEN, width), element_of(self.input))
+        require(self.result.type == expected, f"the result must be {expected}")
+        require(self.option("batch") > 0, "batch must be at least 1")
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        return [inputs[0][list(_running(context).rows.wanted)]]
+
+
+@irdl_op_definition
+class CallOp(_WithSymbol, HostOp):
+    """Runs a graph. Buffers are flat, so a shape need only have as many elements as the graph's.
+
+    Operands with open rows go through the graph `batch` rows at a time.
+
+    ```mlir
+    %y = step.call @graph(%x) : tensor<4x8xf32>
+    ```
+    """
+
+    name = "step.call"
+    symbol_attribute = "callee"
+    callee = attr_def(SymbolRefAttr)
+    inputs = var_operand_def()
+    outputs = var_result_def()
+
+    @property
+    def graph(self) -> FuncOp:
+        return lookup(self, self.symbol, FuncOp)
+
+    def verify_(self) -> None:
+        super().verify_()
+        graph = self.graph
+        require(
+            graph.body.blocks and not any(isinstance(op, CallOp) for op in graph.body.ops),
+            f"@{self.symbol} is not a graph: it must have a body, and call nothing",
+        )
+        batch = self.option("batch", OPEN)
+        require(isinstance(batch, int) and batch != 0, "batch must be a count of rows")
+        for role, values, types in (
+            ("operands", self.inputs, graph.function_type.inputs),
+            ("results", self.outputs, graph.function_type.outputs),
+        ):
+            require(len(values) == len(types), f"@{self.symbol} has {len(types)} {role}")
+            for value, type_ in zip(values, types, strict=True):
+                shape = [batch if size == OPEN else size for size in shape_of(value)]
+                if element_of(value) != element_of(type_):
+                    raise VerifyException(f"@{self.symbol} has {type_} where this has {value.type}")
+                require(
+                    math.prod(shape) == math.prod(shape_of(type_)),
+                    f"shape {describe(shape)} does not fill {describe(shape_of(type_))}",
+                )
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        graph = self.graph
+
+        def call(arrays: Sequence[Array]) -> list[Array]:
+            pairs = zip(arrays, graph.args, strict=True)
+            return run_function(graph, [a.reshape(shape_of(arg)) for a, arg in pairs], context)
+
+        batch = self.option("batch")
+        outputs = host.call_by_rows(call, inputs, batch) if batch else call(inputs)
+        return [a.reshape(shape_of(value)) for a, value in zip(outputs, self.outputs, strict=True)]
+
+    def instruction_options(self) -> dict[str, Any]:
+        batch = {"batch": self.option("batch")} if "batch" in self.attributes else {}
+        return {"graph": self.symbol, **batch}
+
+
+DIALECT = Dialect(
+    "step",
+    [
+        CacheOp,
+        CacheReadOp,
+        CacheWriteOp,
+        MaskOp,
+        RopeTableOp,
+        ParentsOp,
+        WantedOp,
+        ExtentOp,
+        WantedRowsOp,
+        CallOp,
+    ],
+)

@@ -1,0 +1,82 @@
+"""Step programs as plain data: the form that a bundle's manifest holds and executors interpret."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypeAlias
+
+import attrs
+import numpy as np
+
+from npuc.dialects.encodings import PerTensor, dequantize, quantize
+from npuc.ir.arrays import Array
+
+Kind: TypeAlias = Literal["prefill", "decode", "verify"]
+
+
+@attrs.frozen
+class Buffer:
+    """The type of a tensor that the host holds. A first size of -1 is the count of wanted rows."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    encoding: PerTensor | None = None
+
+    def holding(self, real: Array) -> Array:
+        if self.encoding is None:
+            return np.asarray(real, self.dtype)
+        return quantize(real, self.encoding, np.dtype(self.dtype))
+
+    def real(self, stored: Array) -> Array:
+        if self.encoding is None:
+            return np.array(stored, np.float32)
+        return dequantize(stored, self.encoding)
+
+
+@attrs.frozen
+class CacheBuffer:
+    """One layer's keys or values, with room for `shape[token_axis]` tokens."""
+
+    name: str
+    layer: int
+    holds: Literal["key", "value"]
+    token_axis: int
+    type: Buffer
+
+    @property
+    def capacity(self) -> int:
+        return self.type.shape[self.token_axis]
+
+
+@attrs.frozen
+class Instruction:
+    """A `step` op by its short name, with its operands and results as numbers of buffers."""
+
+    op: str
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+    options: dict[str, Any] = attrs.field(factory=dict)
+
+
+@attrs.frozen
+class Program:
+    """Computes up to `rows` tokens after at most `past` cached ones, `context` in all."""
+
+    name: str
+    kind: Kind
+    rows: int
+    past: int
+    context: int
+    buffers: tuple[Buffer, ...]
+    instructions: tuple[Instruction, ...]
+
+    def fits(self, cached: int, rows: int) -> bool:
+        return rows <= self.rows and cached <= self.past and cached + rows <= self.context
+
+    def graphs(self, with_logits: bool = True) -> list[str]:
+        """The graphs that it calls, in order. Those on the wanted rows run only for logits."""
+        return [
+            instruction.options["graph"]
+            for instruction in self.instructions
+            if instruction.op == "call"
+            and (with_logits or self.buffers[instruction.outputs[0]].shape[0] >= 0)
+        ]

@@ -1,0 +1,109 @@
+"""What the attributes of functions and ops say about steps, graphs and placement."""
+
+from __future__ import annotations
+
+from typing import get_args
+
+import attrs
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, i32
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
+
+from npuc.dialects.step import ops as step
+from npuc.dialects.step.program import Kind
+from npuc.ir.diagnostics import Diagnostic, InputError
+from npuc.ir.locations import source_of
+from npuc.ir.rewriting import functions
+from npuc.ir.syntax import to_attribute, to_python
+from npuc.ir.tensors import element_of, shape_of
+
+VARIANT = "step.variant"
+TARGET = "target"
+"""On an op or a function: "npu", which is the default, or "cpu"."""
+PART = "part"
+"""On an op: a number. Ops of different parts go to different graphs."""
+BINARY = "binary"
+"""On an op or a graph: the number of the context binary that holds it, from 0."""
+IO_NAME = "io.name"
+"""On a graph's arguments and results: their outside names."""
+
+
+@attrs.frozen
+class Variant:
+    """One static shape of a step: `rows` tokens at a time, within `context` tokens."""
+
+    kind: Kind = attrs.field(validator=attrs.validators.in_(get_args(Kind)))
+    rows: int = attrs.field(validator=[attrs.validators.instance_of(int), attrs.validators.gt(0)])
+    context: int = attrs.field(validator=attrs.validators.instance_of(int))
+
+    def mark(self, function: FuncOp) -> None:
+        function.attributes[VARIANT] = to_attribute(attrs.asdict(self))
+
+
+def variant_of(function: FuncOp) -> Variant | None:
+    if VARIANT not in function.attributes:
+        return None
+    try:
+        return Variant(**to_python(function.attributes[VARIANT]))
+    except (TypeError, ValueError):
+        example = '{kind = "prefill", rows = 128, context = 1024}'
+        raise InputError(
+            Diagnostic(
+                f"the {VARIANT} of @{function.sym_name.data} is malformed",
+                place=source_of(function),
+                help=(f"write it like {example}; the kinds are {', '.join(get_args(Kind))}",),
+            )
+        ) from None
+
+
+def target_of(op: Operation) -> str:
+    """Where the op runs: its own `target`, or else its function's."""
+    for holder in (op, op.parent_op()):
+        if holder is not None and TARGET in holder.attributes:
+            return str(to_python(holder.attributes[TARGET]))
+    return "npu"
+
+
+def takes_tokens(function: FuncOp) -> bool:
+    """Whether it is a language model: from tokens and positions to one tensor of logits."""
+    kinds = [(element_of(arg), len(shape_of(arg))) for arg in function.args]
+    return kinds == [(i32, 1)] * 2 and len(function.function_type.outputs) == 1
+
+
+def is_step(function: FuncOp) -> bool:
+    """Whether the host runs it. Any other function is a graph."""
+    return VARIANT in function.attributes or any(
+        isinstance(op, step.HostOp) for op in function.body.ops
+    )
+
+
+def graphs(module: ModuleOp, target: str | None = None) -> list[FuncOp]:
+    """The functions that a device runs."""
+    return [f for f in functions(module) if not is_step(f) and target in (None, target_of(f))]
+
+
+def caches(module: ModuleOp) -> list[step.CacheOp]:
+    return [op for op in module.ops if isinstance(op, step.CacheOp)]
+
+
+def most_past(function: FuncOp) -> int:
+    """The most cached tokens that a specialized step can attend to."""
+    reads = (op for op in function.body.ops if isinstance(op, step.CacheReadOp))
+    return min((read.tokens_in(read.result) for read in reads), default=0)
+
+
+def io_names(function: FuncOp) -> tuple[list[str], list[str]]:
+    """A graph's outside names for its inputs and outputs. Unassigned ones are numbered."""
+
+    def names(assigned: ArrayAttr[DictionaryAttr] | None, count: int, stem: str) -> list[str]:
+        found = [entry.data.get(IO_NAME) for entry in assigned] if assigned else [None] * count
+        return [
+            name.data if isinstance(name, StringAttr) else f"{stem}_{index}"
+            for index, name in enumerate(found)
+        ]
+
+    signature = function.function_type
+    return (
+        names(function.arg_attrs, len(signature.inputs), "input"),
+        names(function.res_attrs, len(signature.outputs), "output"),
+    )

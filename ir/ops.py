@@ -1,0 +1,130 @@
+"""The base of ops on tensors: one syntax, inferred shapes, and semantics on real numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from xdsl.dialects.builtin import f32
+from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import IRDLOperation, result_def, traits_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import Pure
+from xdsl.utils.exceptions import VerifyException
+
+from npuc.ir import tensors
+from npuc.ir.arrays import Array
+from npuc.ir.interpreter import Context, Runnable
+from npuc.ir.syntax import print_attributes, to_attribute, to_python
+from npuc.ir.tensors import QuantizedElement, Shape, describe, element_of, shape_of
+
+
+def require(condition: object, message: str) -> None:
+    """State a rule of a verifier."""
+    if not condition:
+        raise VerifyException(message)
+
+
+def check_tensor_type(value: SSAValue | Attribute) -> None:
+    element, shape = element_of(value), shape_of(value)
+    tensors.dtype_of(element)
+    require(0 not in shape, f"shape {describe(shape)} has no elements")
+    if isinstance(element, QuantizedElement):
+        element.check_shape(shape)
+
+
+class PlainOp(IRDLOperation):
+    """An op written `%r = name %a, %b {attributes} : result types`."""
+
+    def option(self, name: str, default: Any = None) -> Any:
+        """An attribute as a Python number, string or list."""
+        return to_python(self.attributes[name]) if name in self.attributes else default
+
+    @classmethod
+    def parse_operands(cls, parser: Parser) -> list[SSAValue]:
+        if (first := parser.parse_optional_operand()) is None:
+            return []
+        operands = [first]
+        while parser.parse_optional_punctuation(","):
+            operands.append(parser.parse_operand())
+        return operands
+
+    @classmethod
+    def parse_results(cls, parser: Parser) -> list[Attribute]:
+        parser.parse_punctuation(":", " and the result's type")
+        return [*parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)]
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        operands = cls.parse_operands(parser)
+        attributes = parser.parse_optional_attr_dict()
+        types = cls.parse_results(parser) if cls.get_irdl_definition().results else []
+        return cls.create(operands=operands, result_types=types, attributes=attributes)
+
+    def print_tail(self, printer: Printer, *shown: str) -> None:
+        """The attributes other than those `shown` already, and the result types."""
+        print_attributes(printer, {k: v for k, v in self.attributes.items() if k not in shown})
+        if self.results:
+            printer.print_string(" : ")
+            printer.print_list(self.result_types, printer.print_attribute)
+
+    def print(self, printer: Printer) -> None:
+        if self.operands:
+            printer.print_string(" ")
+            printer.print_list(self.operands, printer.print_operand)
+        self.print_tail(printer)
+
+
+class TensorOp(PlainOp, Runnable):
+    """A pure op with one result. A subclass gives `result_shape` and `evaluate`.
+
+    Element types may be quantized: the op then dequantizes its operands, evaluates, and quantizes
+    to its result's type.
+    """
+
+    result = result_def()
+    traits = traits_def(Pure())
+
+    @classmethod
+    def make(
+        cls,
+        *operands: SSAValue,
+        shape: Sequence[int] | None = None,
+        element: Attribute | None = None,
+        **attributes: Any,
+    ) -> Self:
+        """The op, with its result's shape inferred and by default its first operand's element."""
+        element = element or (element_of(operands[0]) if operands else f32)
+        named = {key: to_attribute(value) for key, value in attributes.items() if value is not None}
+        op = cls.create(
+            operands=operands, result_types=[tensors.tensor(shape or (), element)], attributes=named
+        )
+        if (inferred := op.result_shape()) == shape_of(op.result):
+            return op
+        op.drop_all_references()
+        return cls.create(
+            operands=operands, result_types=[tensors.tensor(inferred, element)], attributes=named
+        )
+
+    def result_shape(self) -> Shape:
+        """The shape that the operands imply. Use `require` to refuse those that don't fit."""
+        return shape_of(self.operands[0])
+
+    def evaluate(self, *inputs: Array) -> Array:
+        """The result for these real operands."""
+        raise ValueError("it does not define `evaluate`")
+
+    def real_operands(self, inputs: Sequence[Array]) -> list[Array]:
+        return [tensors.to_real(*pair) for pair in zip(inputs, self.operands, strict=True)]
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        return [tensors.from_real(self.evaluate(*self.real_operands(inputs)), self.result)]
+
+    def verify_(self) -> None:
+        check_tensor_type(self.result)
+        expected, declared = self.result_shape(), shape_of(self.result)
+        require(
+            expected == declared,
+            f"the result must have shape {describe(expected)}, not {describe(declared)}",
+        )

@@ -1,0 +1,121 @@
+"""Building and rewriting ops so that locations and names survive."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import attrs
+from xdsl.dialects.builtin import LocationAttr, ModuleOp, UnknownLoc
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.pattern_rewriter import (
+    GreedyRewritePatternApplier,
+    PatternRewriter,
+    PatternRewriteWalker,
+    RewritePattern,
+)
+from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.traits import Pure
+
+from npuc.ir.ops import TensorOp
+
+_Op = TypeVar("_Op", bound=Operation)
+
+
+def set_name(value: SSAValue, name: str | None) -> None:
+    """Name a tensor as closely to `name` as SSA names allow."""
+    if name is not None:
+        name = re.sub(r"[^A-Za-z0-9_$.-]", "_", name)
+        # xDSL takes a final `_7` for its own numbering, and would drop it.
+        name = re.sub(r"(_\d+)+$", lambda end: end[0].replace("_", "."), name)
+        name = name if re.match(r"\D", name) else f"t{name}"
+    value.name_hint = name
+
+
+@attrs.define
+class Build:
+    """Adds ops at one place, under one location: `y = build(llm.MulOp, x, x, name="square")`."""
+
+    point: InsertPoint
+    location: LocationAttr = attrs.Factory(UnknownLoc)
+
+    @staticmethod
+    def before(op: Operation) -> Build:
+        return Build(InsertPoint.before(op), op.location)
+
+    @staticmethod
+    def after(op: Operation) -> Build:
+        return Build(InsertPoint.after(op), op.location)
+
+    @staticmethod
+    def at_end(block: Block) -> Build:
+        return Build(InsertPoint.at_end(block))
+
+    def insert(self, op: _Op) -> _Op:
+        op.location = self.location
+        Rewriter.insert_op(op, self.point)
+        return op
+
+    def __call__(
+        self, kind: type[TensorOp], *operands: SSAValue, name: str | None = None, **options: Any
+    ) -> SSAValue:
+        result = self.insert(kind.make(*operands, **options)).result
+        set_name(result, name)
+        return result
+
+
+def replace(op: Operation, *values: SSAValue) -> None:
+    """Erase `op`, and give its uses to `values`. Those with no name take its results' names."""
+    for old, new in zip(op.results, values, strict=True):
+        new.name_hint = new.name_hint or old.name_hint
+        old.replace_all_uses_with(new)
+    Rewriter.erase_op(op)
+
+
+def retype(value: SSAValue, type_: Attribute) -> SSAValue:
+    """The same result or argument with another type. `value` itself is stale afterwards."""
+    return value if value.type == type_ else Rewriter.replace_value_with_new_type(value, type_)
+
+
+def functions(module: ModuleOp) -> Iterator[FuncOp]:
+    """The module's functions that have a body, as they stand now."""
+    return iter([op for op in module.ops if isinstance(op, FuncOp) and op.body.blocks])
+
+
+def returned(function: FuncOp) -> ReturnOp:
+    last = function.body.block.last_op
+    assert isinstance(last, ReturnOp), "the verifier requires it"
+    return last
+
+
+def erase_unused(function: FuncOp) -> None:
+    """Erase the pure ops whose results nothing needs."""
+    for op in reversed(list(function.body.block.ops)):
+        if all(result.first_use is None for result in op.results) and op.has_trait(Pure):
+            Rewriter.erase_op(op)
+
+
+@attrs.frozen
+class _KeepingLocations(RewritePattern):
+    pattern: RewritePattern
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        location = op.location
+
+        def locate(inserted: Operation) -> None:
+            if isinstance(inserted.location, UnknownLoc):
+                inserted.location = location
+
+        rewriter.operation_insertion_handler.append(locate)
+        try:
+            self.pattern.match_and_rewrite(op, rewriter)
+        finally:
+            rewriter.operation_insertion_handler.remove(locate)
+
+
+def apply_patterns(module: ModuleOp, patterns: Sequence[RewritePattern]) -> None:
+    """Rewrite until nothing matches. New ops take the location of the op that matched."""
+    applier = GreedyRewritePatternApplier(list(patterns))
+    PatternRewriteWalker(_KeepingLocations(applier)).rewrite_module(module)
