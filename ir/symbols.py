@@ -27,7 +27,7 @@ def lookup(user: Operation, name: str, kind: type[_Op]) -> _Op:
         module = module.parent_op()
     if module is None:
         raise VerifyException(f"@{name} is used outside any module")
-    found = _tables.get(module, {}).get(name)
+    found = _tables[module].get(name) if module in _tables else None
     if found is None or found.parent_op() is not module or symbol_name(found) != name:
         named = {key: op for op in module.ops if (key := symbol_name(op)) is not None}
         _tables[module] = weakref.WeakValueDictionary(named)

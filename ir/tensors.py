@@ -85,10 +85,10 @@ def agree(first: Sequence[int], second: Sequence[int]) -> bool:
     )
 
 
-_FLOATS: dict[Attribute, str] = {
-    builtin.f16: "float16",
-    builtin.f32: "float32",
-    builtin.f64: "float64",
+_FLOATS: dict[Attribute, np.dtype[Any]] = {
+    builtin.f16: np.dtype("float16"),
+    builtin.f32: np.dtype("float32"),
+    builtin.f64: np.dtype("float64"),
 }
 
 
@@ -98,14 +98,17 @@ def dtype_of(element: Attribute) -> np.dtype[Any]:
         return element.storage
     if isinstance(element, IntegerType) and element.bitwidth in (1, 8, 16, 32, 64):
         unsigned = element.signedness.data == Signedness.UNSIGNED or element.bitwidth == 1
-        name: str = f"{'u' if unsigned else 'i'}{max(1, element.bitwidth // 8)}"
-        return np.dtype(name)
+        whole: np.dtype[Any] = np.dtype(
+            f"{'u' if unsigned else 'i'}{max(1, element.bitwidth // 8)}"
+        )
+        return whole
     if element in _FLOATS:
-        return np.dtype(_FLOATS[element])
+        return _FLOATS[element]
     if element == builtin.bf16:
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        brain: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return brain
     raise VerifyException(
         f"{element} is not an element type: use f32, f16, bf16, an integer type or !qdq.q"
     )

@@ -67,7 +67,7 @@ def parse_module(text: str, context: Context, name: str = "<stdin>") -> ModuleOp
         parser = _LocatingParser(context, text, name)
         module = parser.parse_module()
     except ParseError as error:
-        raise InputError(at_span(error.span, error.msg)) from None  # type: ignore[arg-type]
+        raise InputError(at_span(error.span, error.msg)) from None
     except VerifyException as error:
         assert parser is not None
         raise InputError(at_span(parser._current_token.span, str(error))) from None

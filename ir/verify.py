@@ -38,7 +38,7 @@ def verify(module: ModuleOp) -> None:
     problems = []
     for op in module.walk(region_first=True):
         try:
-            op.verify(verify_nested_ops=False)
+            op.verify_()
         except VerifyException as error:
             problems.append(at_op(op, f"{op.name}: {error}"))
     if problems:

@@ -136,6 +136,7 @@ FUNCTIONS: dict[str, Callable[..., Any] | str] = {
     "reshape": lambda array, shape: np.reshape(array, shape),
     "transpose": lambda array, order: np.transpose(array, order),
     "slice": _slice,
+    "take": lambda array, axis, indices: np.take(array, indices, axis),
     "concat": lambda axis, *parts: np.concatenate(parts, axis),
 }
 

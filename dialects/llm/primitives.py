@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from itertools import zip_longest
 from typing import ClassVar
 
@@ -38,7 +37,7 @@ def softmax(x: Array, axis: int = -1) -> Array:
 class BinaryOp(TensorOp):
     """Elementwise on two operands, which broadcast as in NumPy."""
 
-    function: ClassVar[np.ufunc]
+    FUNCTION: ClassVar[np.ufunc]
     left = operand_def()
     right = operand_def()
 
@@ -46,7 +45,7 @@ class BinaryOp(TensorOp):
         return broadcast(shape_of(self.left), shape_of(self.right))
 
     def evaluate(self, *inputs: Array) -> Array:
-        return np.asarray(self.function(*inputs))
+        return np.asarray(self.FUNCTION(*inputs))
 
 
 class UnaryOp(TensorOp):
@@ -75,14 +74,14 @@ class AxisOp(TensorOp):
 class ReductionOp(AxisOp):
     """Reduces one axis to size 1."""
 
-    function: ClassVar[Callable[..., Array]]
+    METHOD: ClassVar[str]
     input = operand_def()
 
     def result_shape(self) -> Shape:
         return self._with_size(1)
 
     def evaluate(self, *inputs: Array) -> Array:
-        return type(self).function(inputs[0], axis=self.along, keepdims=True)
+        return np.asarray(getattr(inputs[0], self.METHOD)(self.along, keepdims=True))
 
 
 @irdl_op_definition
@@ -95,7 +94,7 @@ class AddOp(BinaryOp):
     """
 
     name = "llm.add"
-    function = np.add
+    FUNCTION: ClassVar = np.add
 
 
 @irdl_op_definition
@@ -108,7 +107,7 @@ class SubOp(BinaryOp):
     """
 
     name = "llm.sub"
-    function = np.subtract
+    FUNCTION: ClassVar = np.subtract
 
 
 @irdl_op_definition
@@ -121,7 +120,7 @@ class MulOp(BinaryOp):
     """
 
     name = "llm.mul"
-    function = np.multiply
+    FUNCTION: ClassVar = np.multiply
 
 
 @irdl_op_definition
@@ -134,7 +133,7 @@ class DivOp(BinaryOp):
     """
 
     name = "llm.div"
-    function = np.divide
+    FUNCTION: ClassVar = np.divide
 
 
 @irdl_op_definition
@@ -147,7 +146,7 @@ class PowOp(BinaryOp):
     """
 
     name = "llm.pow"
-    function = np.power
+    FUNCTION: ClassVar = np.power
 
 
 @irdl_op_definition
@@ -235,7 +234,7 @@ class MeanOp(ReductionOp):
     """
 
     name = "llm.mean"
-    function = np.mean
+    METHOD: ClassVar = "mean"
 
 
 @irdl_op_definition
@@ -248,7 +247,7 @@ class SumOp(ReductionOp):
     """
 
     name = "llm.sum"
-    function = np.sum
+    METHOD: ClassVar = "sum"
 
 
 @irdl_op_definition
@@ -261,7 +260,7 @@ class MaxOp(ReductionOp):
     """
 
     name = "llm.max"
-    function = np.max
+    METHOD: ClassVar = "max"
 
 
 @irdl_op_definition

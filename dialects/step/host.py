@@ -48,7 +48,7 @@ class Rows:
         visible[: len(self.tokens), : self.past] = True
         visible[:, width - rows :] = new
         attend, hide = buffer.holding(np.array([0, -np.inf if buffer.encoding else FLOAT_MASK]))
-        return np.where(visible, attend, hide)
+        return np.asarray(np.where(visible, attend, hide))
 
 
 def padded(values: Sequence[int], buffer: Buffer, filler: int = 0) -> Array:

@@ -94,13 +94,13 @@ class HostOp(PlainOp, Runnable):
 class _WithSymbol(PlainOp):
     """Written with a symbol first: `name @symbol(%operands)`."""
 
-    symbol_attribute: ClassVar[str]
+    SYMBOL_ATTRIBUTE: ClassVar[str]
 
     @property
     def symbol(self) -> str:
-        attribute = self.attributes[self.symbol_attribute]
+        attribute = self.attributes[self.SYMBOL_ATTRIBUTE]
         assert isinstance(attribute, SymbolRefAttr)
-        return attribute.string_value()
+        return attribute.root_reference.data
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -108,7 +108,7 @@ class _WithSymbol(PlainOp):
         operands = parser.parse_optional_comma_separated_list(
             parser.Delimiter.PAREN, parser.parse_operand
         )
-        attributes = {cls.symbol_attribute: symbol, **parser.parse_optional_attr_dict()}
+        attributes = {cls.SYMBOL_ATTRIBUTE: symbol, **parser.parse_optional_attr_dict()}
         types = cls.parse_results(parser) if cls.get_irdl_definition().results else []
         return cls.create(operands=operands or [], result_types=types, attributes=attributes)
 
@@ -117,7 +117,7 @@ class _WithSymbol(PlainOp):
         printer.print_symbol_name(self.symbol)
         if self.operands:
             printer.print_operands(self.operands)
-        self.print_tail(printer, self.symbol_attribute)
+        self.print_tail(printer, self.SYMBOL_ATTRIBUTE)
 
 
 @irdl_op_definition
@@ -175,7 +175,7 @@ class CacheOp(PlainOp):
 class CacheAccessOp(_WithSymbol, HostOp):
     """Reads or writes a `step.cache`."""
 
-    symbol_attribute = "cache"
+    SYMBOL_ATTRIBUTE: ClassVar = "cache"
     cache = attr_def(SymbolRefAttr)
 
     @property
@@ -397,7 +397,7 @@ class CallOp(_WithSymbol, HostOp):
     """
 
     name = "step.call"
-    symbol_attribute = "callee"
+    SYMBOL_ATTRIBUTE: ClassVar = "callee"
     callee = attr_def(SymbolRefAttr)
     inputs = var_operand_def()
     outputs = var_result_def()
