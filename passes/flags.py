@@ -1,0 +1,37 @@
+"""Options that are both a field of a Python class and a flag of `npuc compile`."""
+
+from collections.abc import Collection
+from typing import Any
+
+import attrs
+
+from npuc.ir.diagnostics import InputError, unknown_name
+
+
+def flag_name(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
+
+
+def flag(
+    default: Any,
+    help: str,
+    *,
+    choices: Collection[Any] | None = None,
+    metavar: str | None = None,
+    least: int | None = None,
+) -> Any:
+    """A field whose annotation gives the flag's type: int, float, str, Path, bool or a tuple.
+
+    A tuple makes a flag that can be repeated, and a bool that is true by default makes `--no-NAME`.
+    """
+
+    def check(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
+        if value is None:
+            return
+        if choices is not None and value not in choices:
+            raise unknown_name(flag_name(field.name), str(value), map(str, choices))
+        if least is not None and value < least:
+            raise InputError(f"{flag_name(field.name)} must be at least {least}, not {value}")
+
+    metadata = {"help": help, "choices": choices, "metavar": metavar}
+    return attrs.field(default=default, validator=check, metadata=metadata)

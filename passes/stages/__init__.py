@@ -1,0 +1,1 @@
+"""The stages of the compile pipeline, each with its options."""
