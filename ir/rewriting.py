@@ -24,14 +24,16 @@ from npuc.ir.ops import TensorOp
 _Op = TypeVar("_Op", bound=Operation)
 
 
+def valid_name(name: str) -> str:
+    """The nearest to `name` that an SSA name can be."""
+    name = re.sub(r"[^A-Za-z0-9_$.-]", "_", name)
+    # xDSL takes a final `_7` for its own numbering, and would drop it.
+    name = re.sub(r"(_\d+)+$", lambda end: end[0].replace("_", "."), name)
+    return f"t{name}" if name[:1].isdigit() else name
+
+
 def set_name(value: SSAValue, name: str | None) -> None:
-    """Name a tensor as closely to `name` as SSA names allow."""
-    if name is not None:
-        name = re.sub(r"[^A-Za-z0-9_$.-]", "_", name)
-        # xDSL takes a final `_7` for its own numbering, and would drop it.
-        name = re.sub(r"(_\d+)+$", lambda end: end[0].replace("_", "."), name)
-        name = name if re.match(r"\D", name) else f"t{name}"
-    value.name_hint = name
+    value.name_hint = valid_name(name) if name else None
 
 
 @attrs.define

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import get_args
 
 import attrs
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, i32
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from npuc.dialects.step import ops as step
 from npuc.dialects.step.program import Kind
@@ -107,3 +108,8 @@ def io_names(function: FuncOp) -> tuple[list[str], list[str]]:
         names(function.arg_attrs, len(signature.inputs), "input"),
         names(function.res_attrs, len(signature.outputs), "output"),
     )
+
+
+def has_another_role(value: SSAValue, outputs: Collection[SSAValue]) -> bool:
+    """Whether it is an input, a constant or already an output, and so can't be made an output."""
+    return not isinstance(value, OpResult) or not value.op.operands or value in outputs

@@ -1,0 +1,161 @@
+"""`bind-kv-cache`: attention's state becomes static buffers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr, f16, f32
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint
+
+from npuc.dialects import llm, qdq
+from npuc.dialects.llm.attention import cache_shape
+from npuc.dialects.llm.model import ModelInfo
+from npuc.dialects.step import ops as step
+from npuc.dialects.step.variants import TARGET, caches
+from npuc.ir import remarks
+from npuc.ir.diagnostics import InputError
+from npuc.ir.rewriting import Build, functions, replace, set_name
+from npuc.ir.syntax import to_attribute
+from npuc.ir.tensors import OPEN, QuantizedElement, element_of, is_quantized, shape_of, tensor
+from npuc.ir.verify import at_op
+
+LONGEST_CONTEXT = 131_072
+# Genie writes 65535 to attend and 0 not to. Here those mean 0 and about -1024.
+_QUANTIZED_MASK = qdq.per_tensor("u16", 1 / 64, -65535)
+_TOKEN_AXIS = {"rows": 1, "columns": 2}
+_HOLDS = ("key", "value")
+
+
+@dataclass(frozen=True)
+class BindKvCachePass(ModulePass):
+    """Gives each layer's attention a static buffer for its keys, and one for its values.
+
+    A function then reads the cached entries and a mask, and proposes only its new entries. A buffer
+    takes the quantized type of the keys or values that go into it, or else `float-type`. `keys` and
+    `values` say whether tokens are its rows or its columns. Attention of one `layer` in several
+    functions shares one cache. A function whose rows are fixed is left as it is.
+
+    ```mlir
+    %y = llm.attention %q, %k, %v : tensor<?x2x4xf32>
+    // becomes
+    step.cache_write @key.0(%new_keys)
+    %past_keys = step.cache_read @key.0 : tensor<1x4x?xf32>
+    %y = llm.cached_attention %q, %new_keys, %new_values, %mask, %past_keys, %past_values
+        {key_axis = 2, value_axis = 1} : tensor<?x2x4xf32>
+    ```
+    """
+
+    name = "bind-kv-cache"
+
+    context: int = 1024
+    keys: Literal["rows", "columns"] = "columns"
+    values: Literal["rows", "columns"] = "rows"
+    float_type: Literal["f32", "f16"] = "f32"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        unbound = {f: layers for f in functions(op) if (layers := _attention_by_layer(f))}
+        if not unbound:
+            return
+        check_context(self.context, ModelInfo.of(op))
+        buffers = {(c.option("layer"), c.option("holds")): c for c in caches(op)}
+        declare = Build(InsertPoint.before(next(functions(op))))
+        everywhere = [entry for layers in unbound.values() for entry in layers.items()]
+        # Quantized attention goes first, since a shared cache has its types.
+        for layer, attention in sorted(
+            everywhere, key=lambda entry: not is_quantized(entry[1].key)
+        ):
+            for holds, entries in zip(_HOLDS, attention.operands[1:], strict=True):
+                if (layer, holds) not in buffers:
+                    buffers[layer, holds] = declare.insert(self._buffer(layer, holds, entries))
+        for function, layers in unbound.items():
+            mask = _mask(function, next(iter(layers.values())))
+            for layer, attention in layers.items():
+                _bind(attention, [buffers[layer, holds] for holds in _HOLDS], mask)
+
+    def _buffer(self, layer: int, holds: str, entries: SSAValue) -> step.CacheOp:
+        _, heads, size = shape_of(entries)
+        axis = _TOKEN_AXIS[self.keys if holds == "key" else self.values]
+        floats = f16 if self.float_type == "f16" else f32
+        element = element_of(entries) if is_quantized(entries) else floats
+        fields = {
+            "sym_name": f"{holds}.{layer}",
+            "layer": layer,
+            "holds": holds,
+            "token_axis": axis,
+            "type": tensor(cache_shape(heads, self.context, size, axis), element),
+        }
+        return step.CacheOp.create(attributes={k: to_attribute(v) for k, v in fields.items()})
+
+
+def check_context(context: int, model: ModelInfo) -> None:
+    if not 1 <= context <= LONGEST_CONTEXT:
+        raise InputError(f"the context must be from 1 to {LONGEST_CONTEXT} tokens, not {context}")
+    if model.sliding_window is not None and context > model.sliding_window:
+        raise InputError(
+            f"the model sets sliding_window = {model.sliding_window}, which is not implemented, "
+            f"and a context of {context} would reach past it",
+            help=f"use --context {model.sliding_window} or less, where the window changes nothing",
+        )
+    if model.longest_context is not None and context > model.longest_context:
+        remarks.warn(
+            f"a context of {context} is longer than the model's own, {model.longest_context}",
+            help=f"expect worse text past that point, or use --context {model.longest_context}",
+        )
+
+
+def _attention_by_layer(function: FuncOp) -> dict[int, llm.AttentionOp]:
+    found = [op for op in function.body.ops if isinstance(op, llm.AttentionOp)]
+    layers: dict[int, llm.AttentionOp] = {}
+    for number, op in enumerate(op for op in found if shape_of(op.query)[0] == OPEN):
+        if layers.setdefault(layer := op.option("layer", number), op) is not op:
+            raise InputError(at_op(op, f"another attention in this function is layer {layer} too"))
+    return layers
+
+
+def _mask(function: FuncOp, attention: llm.AttentionOp) -> SSAValue:
+    element = _QUANTIZED_MASK if is_quantized(attention.query) else element_of(attention.query)
+    build = Build(InsertPoint.at_start(function.body.block))
+    mask = build.insert(step.MaskOp.make(types=[tensor([OPEN, OPEN], element)])).result
+    set_name(mask, "mask")
+    return mask
+
+
+def _bind(attention: llm.AttentionOp, buffers: list[step.CacheOp], mask: SSAValue) -> None:
+    build, new, past = Build.before(attention), [], []
+    placement = {TARGET: attention.option(TARGET)}
+    for buffer, entries in zip(buffers, attention.operands[1:], strict=True):
+        symbol, name = SymbolRefAttr(buffer.sym_name), buffer.sym_name.data
+        order = [1, 0, 2] if buffer.option("token_axis") == 1 else [1, 2, 0]
+        entries = _converted(build, entries, element_of(buffer.type), placement)
+        new.append(build(llm.TransposeOp, entries, order=order, name=f"new_{name}", **placement))
+        if new[-1].type != buffer.holding(OPEN):
+            raise InputError(at_op(attention, f"this attention does not fit the cache @{name}"))
+        build.insert(step.CacheWriteOp.make(new[-1], cache=symbol))
+        read = build.insert(step.CacheReadOp.make(types=[buffer.holding(OPEN)], cache=symbol))
+        set_name(read.result, f"past_{name}")
+        past.append(read.result)
+    key_axis, value_axis = (buffer.option("token_axis") for buffer in buffers)
+    bound = llm.CachedAttentionOp.make(
+        attention.query,
+        *new,
+        mask,
+        *past,
+        element=element_of(attention.result),
+        key_axis=key_axis,
+        value_axis=value_axis,
+    )
+    bound.attributes = attention.attributes | bound.attributes
+    replace(attention, build.insert(bound).result)
+
+
+def _converted(
+    build: Build, value: SSAValue, element: Attribute, placement: dict[str, str | None]
+) -> SSAValue:
+    if element_of(value) == element:
+        return value
+    sides = (is_quantized(value), isinstance(element, QuantizedElement))
+    kind = qdq.conversion(*sides) if any(sides) else llm.CastOp
+    return build(kind, value, element=element, **placement)

@@ -1,0 +1,173 @@
+"""`specialize`: one function with open rows becomes a static one for each kind of step."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.utils.exceptions import VerifyException
+
+from npuc.dialects import llm, qdq
+from npuc.dialects.step import ops as step
+from npuc.dialects.step.program import Kind
+from npuc.dialects.step.variants import Variant, is_step, variant_of
+from npuc.ir.diagnostics import InputError, unknown_name
+from npuc.ir.ops import TensorOp
+from npuc.ir.rewriting import Build, erase_unused, functions, returned, retype, set_name
+from npuc.ir.symbols import symbol_name
+from npuc.ir.tensors import OPEN, Shape, element_of, is_static, shape_of, tensor
+from npuc.ir.verify import at_op
+
+MOST_ROWS = 4096
+_DEFAULT_CHUNK = 128
+_ROW_BY_ROW = (llm.LinearOp, llm.RmsNormOp, qdq.QuantizeOp, qdq.DequantizeOp, qdq.ConvertOp)
+
+
+@dataclass(frozen=True)
+class SpecializePass(ModulePass):
+    """Replaces each function that has open rows with static clones over the same weights and cache.
+
+    `prefill`, `decode` and `verify` list shapes as `ROWS` or `ROWSxCONTEXT`, where the context is
+    by default the cache's. With none of them, it makes `prefill=128 decode=1`. A step of N rows and
+    context C reads C − N cached entries. With `head-rows`, a prefill step computes its final norm
+    and logits only for the wanted rows, that many at a time. `function` picks one function.
+
+    ```mlir
+    func.func @forward(%tokens: tensor<?xi32>, %positions: tensor<?xi32>)
+    // becomes, with prefill=8 decode=1 and a cache of 32
+    func.func @prefill_8x32(%tokens: tensor<8xi32>, %positions: tensor<8xi32>)
+    func.func @decode_1x32(%tokens: tensor<1xi32>, %positions: tensor<1xi32>)
+    ```
+    """
+
+    name = "specialize"
+
+    prefill: tuple[str, ...] = ()
+    decode: tuple[str, ...] = ()
+    verify: tuple[str, ...] = ()
+    head_rows: int = 0
+    function: str | None = None
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if not 0 <= self.head_rows <= MOST_ROWS:
+            raise InputError(f"head-rows must be from 0 to {MOST_ROWS}, not {self.head_rows}")
+        sources = {f.sym_name.data: f for f in functions(op) if _has_open_rows(f)}
+        if self.function is not None:
+            if self.function not in sources:
+                raise unknown_name("function with open rows", self.function, sources)
+            sources = {self.function: sources[self.function]}
+        taken = {symbol_name(each) for each in op.ops}
+        for name, source in sources.items():
+            for variant in dict.fromkeys(self._variants(_capacity(source))):
+                clone = _static_clone(source, variant, self.head_rows)
+                title = f"{variant.kind}_{variant.rows}x{variant.context}"
+                clone.sym_name = StringAttr(f"{name}_{title}" if title in taken else title)
+                taken.add(title)
+                Rewriter.insert_op(clone, InsertPoint.before(source))
+                _fix_shapes(clone, variant)
+            Rewriter.erase_op(source)
+
+    def _variants(self, capacity: int | None) -> Iterator[Variant]:
+        lists: dict[Kind, tuple[str, ...]]
+        lists = {"prefill": self.prefill, "decode": self.decode, "verify": self.verify}
+        if not any(lists.values()):
+            chunk = min(_DEFAULT_CHUNK, capacity or _DEFAULT_CHUNK)
+            lists = {"prefill": (str(chunk),), "decode": ("1",)}
+        for kind, shapes in lists.items():
+            yield from (_parse_shape(kind, shape, capacity) for shape in shapes)
+
+
+def _has_open_rows(function: FuncOp) -> bool:
+    return variant_of(function) is None and not all(map(is_static, function.args))
+
+
+def _capacity(function: FuncOp) -> int | None:
+    uses = (op for op in function.body.ops if isinstance(op, step.CacheAccessOp))
+    return min((use.buffer.describe().capacity for use in uses), default=None)
+
+
+def _parse_shape(kind: Kind, shape: str, capacity: int | None) -> Variant:
+    if not (match := re.fullmatch(r"(\d{1,9})(?:x(\d{1,9}))?", shape)):
+        raise InputError(f"'{shape}' is not a {kind} shape", help="write ROWS or ROWSxCONTEXT")
+    rows = int(match[1])
+    context = int(match[2] or capacity or rows)
+    if not 1 <= rows <= MOST_ROWS:
+        raise InputError(f"a {kind} step takes from 1 to {MOST_ROWS} rows, not {rows}")
+    if rows > context:
+        raise InputError(f"a {kind} step of {rows} rows does not fit a context of {context}")
+    if capacity is None and context > rows:
+        message = f"a context of {context} for {rows} rows needs a KV cache"
+        raise InputError(message, help="run bind-kv-cache before specialize")
+    if capacity is not None and context > capacity:
+        raise InputError(f"a context of {context} is more than the cache's {capacity} tokens")
+    return Variant(kind, rows, context)
+
+
+def _static_clone(source: FuncOp, variant: Variant, head_rows: int) -> FuncOp:
+    clone = source.clone()
+    if is_step(source) or llm.EmbeddingOp in map(type, source.body.ops):
+        variant.mark(clone)
+    if variant.context == variant.rows:
+        for op in clone.body.ops:
+            if isinstance(op, llm.CachedAttentionOp):
+                op.operands = [op.query, op.key, op.value, op.mask]
+        erase_unused(clone)
+    if head_rows and variant.kind == "prefill" and (head := _head_start(clone)):
+        hidden = head.operands[0]
+        wanted = step.WantedRowsOp.make(hidden, types=[hidden.type], batch=head_rows)
+        head.operands[0] = Build.before(head).insert(wanted).result
+        set_name(wanted.result, "wanted_rows")
+    return clone
+
+
+def _head_start(function: FuncOp) -> Operation | None:
+    """The final norm, if only row-by-row ops lead from it to the logits."""
+    frontier, norms = list(returned(function).operands), set()
+    while frontier:
+        op = frontier.pop().owner
+        if isinstance(op, llm.RmsNormOp):
+            norms.add(op)
+        elif isinstance(op, _ROW_BY_ROW):
+            frontier.append(op.operands[0])
+        elif isinstance(op, llm.ConcatOp) and op.along > 0:
+            frontier += op.operands
+        else:
+            return None
+    return norms.pop() if len(norms) == 1 else None
+
+
+def _fix_shapes(function: FuncOp, variant: Variant) -> None:
+    for argument in function.args:
+        _reshape(argument, _with_rows(argument, variant.rows))
+    for op in function.body.ops:
+        try:
+            for result in op.results:
+                _reshape(result, _static_shape(result, variant))
+        except VerifyException as error:
+            raise InputError(at_op(op, f"with {variant.rows} rows, {op.name}: {error}")) from None
+    function.update_function_type()
+
+
+def _static_shape(result: OpResult, variant: Variant) -> Shape:
+    op = result.op
+    if isinstance(op, TensorOp):
+        return op.result_shape()
+    if isinstance(op, step.MaskOp):
+        return (variant.rows, variant.context)
+    if isinstance(op, step.CacheReadOp):
+        return _with_rows(result, variant.context - variant.rows)
+    return _with_rows(result, OPEN if isinstance(op, step.WantedRowsOp) else variant.rows)
+
+
+def _with_rows(value: SSAValue, rows: int) -> Shape:
+    return tuple(rows if size == OPEN else size for size in shape_of(value))
+
+
+def _reshape(value: SSAValue, shape: Shape) -> None:
+    if shape != shape_of(value):
+        retype(value, tensor(shape, element_of(value)))
