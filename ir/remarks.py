@@ -3,12 +3,18 @@
 Unless a front end collects them, warnings go to standard error and remarks are dropped.
 """
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 from npuc.ir.diagnostics import Diagnostic
+
+if TYPE_CHECKING:
+    from xdsl.ir import Operation
 
 
 def show_warnings(diagnostic: Diagnostic) -> None:
@@ -36,3 +42,10 @@ def report(diagnostic: Diagnostic) -> None:
 def warn(message: str, help: str | None = None) -> None:
     """Tell the user of something that may not be what they meant."""
     report(Diagnostic(message, "warning", help=(help,) if help else ()))
+
+
+def remark(op: Operation, message: str) -> None:
+    """Say what a pass did to an op, or why it declined. `npuc-opt --remarks` shows these."""
+    from npuc.ir.verify import at_op  # xDSL is slow to import, and the runtime never needs it
+
+    report(at_op(op, message, "remark"))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import io
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import attrs
@@ -11,43 +14,23 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import (
     ArrayAttr,
     DictionaryAttr,
-    FileLineColLoc,
-    IntAttr,
     ModuleOp,
     NameLoc,
     StringAttr,
-    UnknownLoc,
 )
-from xdsl.ir import Attribute, Data, Operation, ParametrizedAttribute
-from xdsl.parser import Parser
-from xdsl.utils.exceptions import ParseError, VerifyException
+from xdsl.ir import Attribute, Block, Data, Operation, ParametrizedAttribute, Region
+from xdsl.utils.exceptions import ParseError
 
-from npuc.ir import blobs
-from npuc.ir.diagnostics import InputError
+from npuc.ir import blobs, registry
+from npuc.ir.diagnostics import InputError, NpucError
 from npuc.ir.files import read_text, replacing
+from npuc.ir.parser import ModuleParser
 from npuc.ir.syntax import AliasingPrinter
-from npuc.ir.verify import at_span, spans, verify
+from npuc.ir.verify import at_span, verify
 from npuc.ir.weights import Weight
 
-
-class _LocatingParser(Parser):
-    """Remembers where each op stands, and locates there those that give no location."""
-
-    _counted = 0
-    _line = 1
-
-    def parse_operation(self) -> Operation:
-        span, text = self._current_token.span, self.lexer.input.content
-        self._line += text.count("\n", self._counted, span.start)
-        self._counted, line = span.start, self._line
-        op = super().parse_operation()
-        spans[op] = span
-        if isinstance(op.location, UnknownLoc):
-            column = span.start - text.rfind("\n", 0, span.start)
-            op.location = FileLineColLoc(
-                StringAttr(span.input.name), IntAttr(line), IntAttr(column)
-            )
-        return op
+_ONLY_COMMENTS = re.compile(r"(?:\s++|//[^\n]*+)*+")
+_REWORDED = {"Could not parse entire input!": "expected an op, such as func.func"}
 
 
 class _Printer(AliasingPrinter):
@@ -60,24 +43,44 @@ class _Printer(AliasingPrinter):
             self.print_attribute(op.location)
 
 
-def parse_module(text: str, context: Context, name: str = "<stdin>") -> ModuleOp:
-    """A verified module."""
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Parsing makes many objects and no garbage, so looking for some only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def parse_module(text: str, context: Context | None = None, name: str = "<stdin>") -> ModuleOp:
+    """A verified module. `name` is the file that errors name and relative paths start from."""
+    if _ONLY_COMMENTS.fullmatch(text):
+        return ModuleOp(Region(Block()))
     parser = None
     try:
-        parser = _LocatingParser(context, text, name)
-        module = parser.parse_module()
+        with _without_collection():
+            parser = ModuleParser(context or registry.current().context(), text, name)
+            module = parser.parse_module()
     except ParseError as error:
-        raise InputError(at_span(error.span, error.msg)) from None
-    except VerifyException as error:
+        message = _REWORDED.get(error.msg, error.msg[:1].lower() + error.msg[1:].rstrip("!."))
+        raise InputError(at_span(error.span, message)) from None
+    except NpucError:
+        raise
+    except Exception as error:
+        # xDSL and the dialects build attributes as they parse, and fail there in many ways.
         assert parser is not None
-        raise InputError(at_span(parser._current_token.span, str(error))) from None
+        reason = " ".join(str(error).split())[:300] or type(error).__name__
+        raise InputError(at_span(parser.here, f"malformed text before here: {reason}")) from None
     verify(module)
     return module
 
 
-def print_module(module: Operation, generic: bool = False) -> str:
+def print_module(module: Operation, generic: bool = False, locations: bool = False) -> str:
     body, head = io.StringIO(), io.StringIO()
-    printer = _Printer(body, print_generic_format=generic)
+    printer = _Printer(body, print_generic_format=generic, print_debuginfo=locations)
     printer.print_op(module)
     for path, alias in printer.files.items():
         head.write(f"{alias} = {StringAttr(str(path))}\n")
@@ -86,19 +89,30 @@ def print_module(module: Operation, generic: bool = False) -> str:
 
 def weights_folder(path: Path) -> Path:
     """Where the blobs of the IR file at `path` are kept."""
-    return path.with_suffix(".weights")
+    return path.parent / f"{path.stem}.weights"
 
 
-def load_module(path: Path, context: Context) -> ModuleOp:
+def load_module(path: Path, context: Context | None = None) -> ModuleOp:
+    text = read_text(path)
     blobs.search_in(weights_folder(path))
-    return parse_module(read_text(path), context, str(path))
+    return parse_module(text, context, str(path))
 
 
-def save_module(module: ModuleOp, path: Path, generic: bool = False) -> None:
-    """Write the text, with its blobs beside it."""
+def save_module(module: ModuleOp, path: Path, generic: bool = False, header: str = "") -> None:
+    """Write the text, under a comment if there is a `header`, with its blobs beside it."""
+    comment = "".join(f"// {line}\n" for line in header.splitlines())
+    save_text(comment + print_module(module, generic), blob_names(module), path)
+
+
+def save_text(text: str, blobs_named: Iterable[str], path: Path) -> None:
+    if path.is_char_device() or path.is_fifo():
+        path.write_text(text, encoding="utf-8")
+        return
+    if path.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
     with replacing(path) as partial:
-        partial.write_text(print_module(module, generic), encoding="utf-8")
-        blobs.export(blob_names(module), weights_folder(path))
+        partial.write_text(text, encoding="utf-8")
+        blobs.export(blobs_named, weights_folder(path))
 
 
 def weights_in(root: Operation) -> set[Weight]:

@@ -3,43 +3,122 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
+from itertools import islice
 
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
+import attrs
+from xdsl.dialects.builtin import ModuleOp, UnregisteredOp
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Block, ErasedSSAValue, Operation, SSAValue
+from xdsl.traits import IsolatedFromAbove
 from xdsl.utils.exceptions import VerifyException
 from xdsl.utils.lexer import Span
 
-from npuc.ir.diagnostics import Diagnostic, Excerpt, InputError
+from npuc.ir.diagnostics import Diagnostic, Excerpt, InputError, NpucError, Severity
 from npuc.ir.locations import module_path, source_of
+from npuc.ir.symbols import symbol_name
 
-spans: weakref.WeakKeyDictionary[Operation, Span[str]] = weakref.WeakKeyDictionary()
-"""Where each parsed op stands in its text."""
+_MOST_ERRORS = 20
+
+positions: weakref.WeakKeyDictionary[Operation, tuple[Span[str], int]] = weakref.WeakKeyDictionary()
+"""Where each parsed op stands in its text, and on which line."""
 
 
-def at_span(span: Span[str], message: str, notes: tuple[str, ...] = ()) -> Diagnostic:
+def at_span(span: Span[str], message: str, line: int | None = None) -> Diagnostic:
+    """An error that shows a place in a text. Further lines of `message` are its remedies."""
     text = span.input.content
-    start = text.rfind("\n", 0, span.start) + 1
-    line, number = text[start:].partition("\n")[0], text.count("\n", 0, start) + 1
-    column = span.start - start
-    place = f"{span.input.name}:{number + span.line_offset}:{column + 1}"
-    return Diagnostic(message, place=place, excerpt=Excerpt(line, column, span.len), notes=notes)
+    position = min(span.start, len(text.rstrip()) if span.start >= len(text) else span.start)
+    start, stop = text.rfind("\n", 0, position) + 1, text.find("\n", position)
+    line = line or text.count("\n", 0, start) + 1
+    headline, *remedies = message.split("\n")
+    return Diagnostic(
+        headline,
+        place=f"{span.input.name}:{line}:{position - start + 1}",
+        excerpt=Excerpt(
+            text[start : stop if stop >= 0 else None].rstrip(), position - start, span.len
+        ),
+        help=tuple(remedies),
+    )
 
 
-def at_op(op: Operation, message: str) -> Diagnostic:
-    """An error that points at the op: in its text if it was parsed, or else at its source."""
-    if op not in spans:
-        return Diagnostic(message, place=source_of(op))
-    path = module_path(op)
-    return at_span(spans[op], message, (f"the op comes from {path}",) if path else ())
+def at_op(op: Operation, message: str, severity: Severity = "error") -> Diagnostic:
+    """A diagnostic that points at the op: in its text if it was parsed, or else at its source."""
+    if op not in positions:
+        return Diagnostic(message, severity, place=source_of(op))
+    span, line = positions[op]
+    notes = (f"the op comes from {path}",) if (path := module_path(op)) else ()
+    return attrs.evolve(at_span(span, "", line), message=message, severity=severity, notes=notes)
 
 
 def verify(module: ModuleOp) -> None:
-    """Raise `InputError` with every op that breaks a rule."""
-    problems = []
-    for op in module.walk(region_first=True):
-        try:
+    """Raise `InputError` with the ops that break a rule."""
+    faults = islice(_faults(module, set()), _MOST_ERRORS)
+    if problems := [at_op(op, f"{op.name}: {fault}") for op, fault in faults]:
+        raise InputError(*problems)
+
+
+def _faults(op: Operation, defined: set[SSAValue]) -> Iterator[tuple[Operation, str]]:
+    """One fault at most for each op. `defined` holds the values that `op` may use."""
+    if fault := _operand_fault(op, defined) or _structure_fault(op) or _own_fault(op):
+        yield op, fault
+    for region in op.regions:
+        visible = (
+            set() if op.has_trait(IsolatedFromAbove, value_if_unregistered=False) else {*defined}
+        )
+        for block in region.blocks:
+            visible.update(block.args)
+            for inner in block.ops:
+                yield from _faults(inner, visible)
+                visible.update(inner.results)
+            if isinstance(op, ModuleOp):
+                yield from _repeated_symbols(block)
+
+
+def _operand_fault(op: Operation, defined: set[SSAValue]) -> str | None:
+    for number, operand in enumerate(op.operands):
+        if isinstance(operand, ErasedSSAValue):
+            return f"operand {number} is the result of an op that was erased"
+        if operand not in defined:
+            name = f" (%{operand.name_hint})" if operand.name_hint else ""
+            return f"operand {number}{name} is not defined earlier in this function"
+    return None
+
+
+def _structure_fault(op: Operation) -> str | None:
+    if isinstance(op, FuncOp) and len(op.regions) == 1 and op.regions[0].blocks:
+        if len(op.body.blocks) > 1:
+            return "a function must be a single block"
+        if not isinstance(op.body.block.last_op, ReturnOp):
+            return "a function must end with func.return"
+    elif isinstance(op, ReturnOp):
+        if not isinstance(function := op.parent_op(), FuncOp) or op.next_op is not None:
+            return "it must be the last op of a function"
+        declared = getattr(function.properties.get("function_type"), "outputs", None)
+        if declared is not None and declared.data != tuple(op.operand_types):
+            given, wanted = (
+                ", ".join(map(str, t)) or "nothing" for t in (op.operand_types, declared)
+            )
+            return f"it returns {given}, but the function declares {wanted}"
+    return None
+
+
+def _own_fault(op: Operation) -> str | None:
+    try:
+        if not isinstance(op, UnregisteredOp):
             op.verify_()
-        except VerifyException as error:
-            problems.append(at_op(op, f"{op.name}: {error}"))
-    if problems:
-        raise InputError(*problems[:20])
+    except VerifyException as error:
+        return " ".join(str(error).split())
+    except NpucError as error:
+        return error.diagnostics[0].message
+    except Exception as error:
+        # A verifier may trip over a malformed neighbour before that is itself verified.
+        return f"it is malformed ({type(error).__name__}: {error})"
+    return None
+
+
+def _repeated_symbols(block: Block) -> Iterator[tuple[Operation, str]]:
+    seen = set()
+    for op in block.ops:
+        if (name := symbol_name(op)) is not None and name in seen:
+            yield op, f"@{name} is already defined"
+        seen.add(name)

@@ -1,0 +1,115 @@
+"""What a plugin can define, and how its definitions are found in its module."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import attrs
+from xdsl.ir import Dialect
+from xdsl.passes import ModulePass
+
+from npuc.ir.diagnostics import Diagnostic, Excerpt, InputError
+from npuc.ir.options import Option, options_of
+
+
+@attrs.frozen
+class NamedPipeline:
+    """A name that stands for other passes: `NamedPipeline("tidy", lambda: "cse,dce")`.
+
+    The function's parameters are the pipeline's options. If its one parameter is a dataclass or an
+    attrs class, that class's fields are. Its docstring is the pipeline's help.
+    """
+
+    name: str
+    function: Callable[..., str]
+
+    @property
+    def options(self) -> list[Option]:
+        return options_of(self._options_class or self.function)
+
+    def text(self, **options: Any) -> str:
+        kind = self._options_class
+        return self.function(kind(**options)) if kind else self.function(**options)
+
+    @property
+    def _options_class(self) -> type | None:
+        kinds = [option.type for option in options_of(self.function)]
+        is_record = len(kinds) == 1 and (dataclasses.is_dataclass(kinds[0]) or attrs.has(kinds[0]))
+        return kinds[0] if is_record else None
+
+
+@attrs.frozen
+class Importer:
+    """A source of models. `accepts` says whether a file or folder is its kind, and must be quick.
+
+    `load` gives a `Checkpoint`, from which npuc builds the IR, or a module with `@forward`.
+    """
+
+    name: str
+    accepts: Callable[[Path], bool]
+    load: Callable[[Path], Any]
+
+
+Definition: TypeAlias = type[ModulePass] | NamedPipeline | Dialect | Importer
+
+
+def is_definition(value: object) -> bool:
+    if inspect.isclass(value):
+        return issubclass(value, ModulePass) and hasattr(value, "name")
+    return isinstance(value, NamedPipeline | Dialect | Importer)
+
+
+def definitions_in(module: ModuleType) -> Iterator[Definition]:
+    """What the module defines, or imports from its own package."""
+    package = module.__name__.partition(".")[0]
+    own = [value for value in vars(module).values() if is_definition(value)]
+    for value in {id(value): value for value in own}.values():
+        home = _home_of(value)
+        if home == module.__name__ or (package != "npuc" and home.partition(".")[0] == package):
+            yield value
+
+
+def _home_of(definition: Definition) -> str:
+    if isinstance(definition, Dialect):
+        members = (*definition.operations, *definition.attributes)
+        return members[0].__module__ if members else ""
+    if isinstance(definition, NamedPipeline):
+        return definition.function.__module__
+    return (definition.load if isinstance(definition, Importer) else definition).__module__
+
+
+def crash_error(headline: str, error: BaseException) -> InputError:
+    """An unforeseen exception as a diagnostic that points at the line of Python to look at."""
+    reason = (str(error).strip().splitlines() or [""])[0][:300]
+    place = excerpt = None
+    if isinstance(error, SyntaxError) and error.filename:
+        reason, place = error.msg, f"{error.filename}:{error.lineno}"
+        excerpt = Excerpt((error.text or "").rstrip(), max(0, (error.offset or 1) - 1))
+    elif frame := _culprit(traceback.extract_tb(error.__traceback__)):
+        place = f"{frame.filename}:{frame.lineno}, in {frame.name}"
+        excerpt = Excerpt(frame.line, 0, len(frame.line)) if frame.line else None
+    message = f"{headline}: {type(error).__name__}{f': {reason}' if reason else ''}"
+    return InputError(Diagnostic(message, place=place, excerpt=excerpt))
+
+
+def _culprit(frames: traceback.StackSummary) -> traceback.FrameSummary | None:
+    """The innermost frame of a plugin, or failing that of npuc, rather than of a library."""
+    libraries = [sys.modules[name].__path__[0] for name in ("xdsl", "numpy") if name in sys.modules]
+    standard = Path(inspect.__file__).parent
+    ours = str(Path(__file__).parent)
+
+    def is_foreign(frame: traceback.FrameSummary) -> bool:
+        file = frame.filename
+        in_standard = file.startswith(str(standard)) and "site-packages" not in file
+        return in_standard or file.startswith(("<", ours, *libraries))
+
+    return next((frame for frame in reversed(frames) if not is_foreign(frame)), None) or (
+        frames[-1] if frames else None
+    )

@@ -1,0 +1,266 @@
+"""The passes, pipelines, dialects and importers that names stand for.
+
+Built-ins are imported only when named: the pass `foo-bar` is whatever `passes/foo_bar.py` defines,
+and the dialect `foo` is the `DIALECT` of `dialects/foo`, or of `dialects/foo/ops.py`.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import importlib.metadata
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import TypeAlias
+
+import attrs
+from xdsl.context import Context
+from xdsl.dialects import get_all_dialects
+from xdsl.ir import Dialect
+from xdsl.passes import ModulePass
+
+from npuc.ir import remarks
+from npuc.ir.diagnostics import InputError, NpucError
+from npuc.ir.plugins import (
+    Definition,
+    Importer,
+    NamedPipeline,
+    crash_error,
+    definitions_in,
+    is_definition,
+)
+
+ENTRY_POINTS = "npuc.plugins"
+_XDSL_ENTRY_POINTS = "xdsl.universe"
+_PIPELINES = "npuc.passes.pipelines"
+_DIALECTS = ("llm", "qdq", "qnn", "step", "cpu")
+# xDSL's other passes are for its own dialects, and their names are left free for plugins.
+_XDSL_PASSES = ("canonicalize", "cse", "dce")
+
+Step: TypeAlias = type[ModulePass] | NamedPipeline
+
+
+@attrs.define
+class Registry:
+    """The built-ins, and the plugins added so far. Of two with one name, the first is kept."""
+
+    files: list[Path] = attrs.Factory(list)
+    """What `--load` named, for another process to load too."""
+    _definitions: dict[tuple[str, str], tuple[Definition, str]] = attrs.Factory(dict)
+    _sources: list[Path] = attrs.Factory(list)
+
+    def find_step(self, name: str) -> Step | None:
+        found = self._plugins("pass").get(name)
+        assert not isinstance(found, Dialect | Importer)
+        return found or _builtin_step(name) or _xdsl_pass(name)
+
+    def step_names(self) -> list[str]:
+        return sorted({*_builtin_step_names(), *self._plugins("pass"), *_XDSL_PASSES})
+
+    def plugin_passes(self) -> list[type[ModulePass]]:
+        return [step for step in self._plugins("pass").values() if isinstance(step, type)]
+
+    def origin(self, name: str) -> str | None:
+        """The plugin that a pass or pipeline comes from."""
+        return self._definitions.get(("pass", name), (None, None))[1]
+
+    def dialects(self) -> dict[str, Callable[[], Dialect]]:
+        """Ours and the plugins', each loaded when called."""
+        ours = {
+            name: functools.partial(_builtin_dialect, name)
+            for name in _DIALECTS
+            if name in _module_names("npuc.dialects")
+        }
+        added = (found for found in self._plugins("dialect").values() if isinstance(found, Dialect))
+        return {**ours, **{d.name: functools.partial(lambda same: same, d) for d in added}}
+
+    def context(self) -> Context:
+        context = Context()
+        for name, load in (get_all_dialects() | self.dialects()).items():
+            context.register_dialect(name, load)
+        context.load_registered_dialect("builtin")
+        return context
+
+    def importer_for(self, path: Path) -> Importer | None:
+        for importer in self._plugins("importer").values():
+            assert isinstance(importer, Importer)
+            try:
+                if importer.accepts(path):
+                    return importer
+            except Exception as error:
+                _warn_of(crash_error(f"the importer '{importer.name}' is skipped", error))
+        return None
+
+    def fingerprint(self) -> str:
+        """Changes when any plugin's code does."""
+        digest = hashlib.sha256()
+        for source in self._sources:
+            digest.update(source.read_bytes())
+        return digest.hexdigest()
+
+    def add(self, definition: Definition, origin: str) -> None:
+        kind = {Dialect: "dialect", Importer: "importer"}.get(type(definition), "pass")
+        key = (kind, definition.name)
+        earlier, holder = self._definitions.get(key, (None, None))
+        if earlier is definition:
+            return
+        if holder or _is_builtin(*key):
+            remarks.warn(
+                f"the {kind} '{definition.name}' of {origin} is ignored: "
+                f"{holder or 'npuc'} has one of that name",
+                help="rename it",
+            )
+        else:
+            self._definitions[key] = (definition, origin)
+
+    def load_file(self, path: Path) -> None:
+        """Run a Python file, and add what it defines."""
+        if path.resolve() in self.files:
+            return
+        definitions = list(definitions_in(_run_file(path)))
+        if not definitions:
+            raise InputError(
+                f"{path} defines no pass, pipeline, dialect or importer",
+                help='a pass is a subclass of ModulePass, with a `name = "my-pass"` and an `apply`',
+            )
+        self.files.append(path.resolve())
+        self._sources.append(path.resolve())
+        for definition in definitions:
+            self.add(definition, f"the plugin {path}")
+
+    def load_installed(self) -> None:
+        """Add every installed package's plugins. A broken one gets a warning."""
+        entries = importlib.metadata.entry_points()
+        for group in (ENTRY_POINTS, _XDSL_ENTRY_POINTS):
+            for entry in sorted(entries.select(group=group), key=lambda entry: entry.name):
+                if entry.module.partition(".")[0] != "xdsl":
+                    self._load_entry(entry)
+
+    def _load_entry(self, entry: importlib.metadata.EntryPoint) -> None:
+        origin = f"the plugin '{entry.name}' ({entry.value})"
+        try:
+            definitions = list(_definitions_of(entry.load()))
+        except (Exception, SystemExit) as error:
+            _warn_of(crash_error(f"{origin} is broken, and is skipped", error))
+            return
+        if not definitions:
+            remarks.warn(f"{origin} defines no pass, pipeline, dialect or importer")
+        package = sys.modules[entry.module.partition(".")[0]]
+        folders = getattr(package, "__path__", ())
+        files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
+        self._sources += files or [Path(str(package.__file__))]
+        for definition in definitions:
+            self.add(definition, origin)
+
+    def _plugins(self, wanted: str) -> dict[str, Definition]:
+        entries = self._definitions.items()
+        return {name: found for (kind, name), (found, _) in entries if kind == wanted}
+
+
+_registries: list[Registry] = []
+
+
+def current() -> Registry:
+    """The process's registry. Installed plugins are loaded on first use."""
+    if not _registries:
+        _registries.append(Registry())
+        _registries[0].load_installed()
+    return _registries[-1]
+
+
+@contextmanager
+def loaded(files: Iterable[Path]) -> Iterator[Registry]:
+    """Have the plugins in these Python files for the length of the block."""
+    outer = current()
+    inner = Registry([*outer.files], dict(outer._definitions), [*outer._sources])
+    _registries.append(inner)
+    try:
+        for file in files:
+            inner.load_file(Path(file))
+        yield inner
+    finally:
+        _registries.pop()
+
+
+def _warn_of(error: NpucError) -> None:
+    for diagnostic in error.diagnostics:
+        remarks.report(attrs.evolve(diagnostic, severity="warning"))
+
+
+def _run_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"cannot load the plugin {path}: there is no such file")
+    name = f"npuc_plugin_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
+    module = ModuleType(name)
+    module.__file__ = str(path)
+    # Dataclasses look their module up by name.
+    sys.modules[name] = module
+    try:
+        # Compiled afresh: cached bytecode would miss an edit made within the same second.
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        raise crash_error(f"cannot load the plugin {path}", error) from error
+    return module
+
+
+def _definitions_of(target: object) -> Iterator[Definition]:
+    """An entry point names a module, a definition, a list of them, or an xDSL `Universe`."""
+    if isinstance(target, ModuleType):
+        yield from definitions_in(target)
+    elif hasattr(target, "all_passes") and hasattr(target, "all_dialects"):
+        yield from (load() for load in (*target.all_passes.values(), *target.all_dialects.values()))
+    else:
+        yield from filter(is_definition, target if isinstance(target, list | tuple) else [target])
+
+
+@functools.cache
+def _module_names(package: str) -> frozenset[str]:
+    folders = importlib.import_module(package).__path__
+    return frozenset(module.name for module in pkgutil.iter_modules(folders))
+
+
+@functools.cache
+def _steps_in(module: str) -> dict[str, Step]:
+    if module.rpartition(".")[2] not in _module_names("npuc.passes"):
+        return {}
+    values = vars(importlib.import_module(module)).values()
+    return {v.name: v for v in filter(is_definition, values) if not isinstance(v, Dialect)}
+
+
+def _builtin_pass(name: str) -> Step | None:
+    return None if "." in name else _steps_in(f"npuc.passes.{name.replace('-', '_')}").get(name)
+
+
+def _builtin_step(name: str) -> Step | None:
+    return _builtin_pass(name) or _steps_in(_PIPELINES).get(name)
+
+
+def _builtin_step_names() -> list[str]:
+    names = (module.replace("_", "-") for module in _module_names("npuc.passes"))
+    return [*filter(_builtin_pass, names), *_steps_in(_PIPELINES)]
+
+
+def _xdsl_pass(name: str) -> type[ModulePass] | None:
+    from xdsl.transforms import get_all_passes
+
+    return get_all_passes()[name]() if name in _XDSL_PASSES else None
+
+
+def _builtin_dialect(name: str) -> Dialect:
+    # A package that the runtime imports keeps its ops, and so xDSL, in a module of their own.
+    module = importlib.import_module(f"npuc.dialects.{name}")
+    if not hasattr(module, "DIALECT"):
+        module = importlib.import_module(f"npuc.dialects.{name}.ops")
+    dialect: Dialect = module.DIALECT
+    return dialect
+
+
+def _is_builtin(kind: str, name: str) -> bool:
+    if kind == "dialect":
+        return name in (*_DIALECTS, "builtin", "func")
+    return kind == "pass" and (name in _XDSL_PASSES or _builtin_step(name) is not None)

@@ -1,0 +1,245 @@
+"""`npuc-opt`: run passes on textual IR."""
+
+import argparse
+import difflib
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from npuc import __version__
+from npuc.ir import blobs, registry, remarks
+from npuc.ir.diagnostics import Diagnostic, InputError, NpucError, RefusalError, nearest
+from npuc.ir.files import cache_root, read_text
+from npuc.ir.pass_manager import Observer, Reproducing, run_pipeline
+from npuc.ir.pipeline import parse_pipeline, pipeline_text
+from npuc.ir.text import blob_names, parse_module, print_module, save_text, weights_folder
+from npuc.tools.opt import expectations, reference
+from npuc.tools.opt.observers import EVERY_PASS, IrPrinter, Statistics
+
+_SEPARATOR = "// -----"
+_STANDARD_STREAM = Path("-")
+
+
+def argument_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="npuc-opt",
+        description="Run passes on textual IR. A pass can also be given as a flag: --fuse-rmsnorm.",
+        epilog="Flags may be spelled as for mlir-opt, with one dash or an mlir- prefix.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("input", nargs="?", type=Path, default=_STANDARD_STREAM, help="default: standard input")
+    add("-o", "--output", type=Path, default=_STANDARD_STREAM, help="default: standard output")
+    add(
+        *("--pipeline", "-p", "--passes", "--pass-pipeline"),
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="the passes to run, as in 'first,second{option=1}'",
+    )
+    add("--load", type=Path, action="append", default=[], metavar="FILE.py", help="add a plugin")
+    add("--version", action="version", version=f"npuc-opt {__version__}")
+
+    add = parser.add_argument_group("looking things up").add_argument
+    flag = functools.partial(add, action="store_true")
+    flag("--list-passes", help="list the passes and pipelines, with their options")
+    add("--help-pass", metavar="NAME", help="describe one of them, with an example")
+    flag("--print-pipeline", "--dump-pass-pipeline", help="spell the pipeline out, and stop")
+
+    add = parser.add_argument_group("watching the passes, on standard error").add_argument
+    flag = functools.partial(add, action="store_true")
+    for when in ("before", "after"):
+        names: dict[str, Any] = {"dest": when, "default": []}
+        add(f"--print-ir-{when}", **names, action="extend", type=_names, metavar="PASS,…")
+        add(f"--print-ir-{when}-all", **names, action="append_const", const=EVERY_PASS)
+    flag("--print-ir-after-change", help="print the IR only after passes that change it")
+    flag("--print-ir-diff", help="print only the lines that each pass changes")
+    flag("--timing", "--statistics", "--pass-statistics", help="each pass's time and op counts")
+    flag("--remarks", help="say why rewrites were declined")
+    flag("--check-results", help="run the module after each pass; name the first to change it")
+    add("--tolerance", type=float, metavar="X", help="the relative change to allow in that")
+    add("--reproducer", type=Path, metavar="FILE", help="where a failing pass leaves its input")
+
+    add = parser.add_argument_group("text and tests").add_argument
+    flag = functools.partial(add, action="store_true")
+    add("--verify-each", action=argparse.BooleanOptionalAction, default=True)
+    flag("--split-input-file", help=f"treat the parts between '{_SEPARATOR}' lines separately")
+    flag("--verify-diagnostics", help="check diagnostics against expected-error comments")
+    flag("--print-op-generic", help="print MLIR's generic form")
+    flag("--print-debuginfo", help="print every op's location")
+    flag("--allow-unregistered-dialect", help="accept unknown ops in generic form")
+    return parser
+
+
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _respelled(words: Sequence[str], flags: Sequence[str]) -> Iterator[str]:
+    """The arguments, with mlir-opt's spellings turned into ours."""
+    for word in words:
+        match = re.fullmatch(r"--?(?:mlir-)?([a-z][\w-]+)(?:=(.*))?", word, re.DOTALL)
+        if not match:
+            yield word
+        elif match[1] == "verify-each" and match[2] is not None:
+            yield "--no-verify-each" if match[2] in ("0", "false") else "--verify-each"
+        elif f"--{match[1]}" in flags:
+            yield f"--{match[1]}" if match[2] is None else f"--{match[1]}={match[2]}"
+        elif flag := nearest(match[1], (flag[2:] for flag in flags if _is_slip(match[1], flag))):
+            raise InputError(f"unknown option '{word}'", help=f"did you mean '--{flag}'?")
+        else:
+            yield f"--pipeline={match[1]}{{{(match[2] or '').strip('{}')}}}"
+
+
+def _is_slip(name: str, flag: str) -> bool:
+    return difflib.SequenceMatcher(None, name, flag[2:]).ratio() > 0.85
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        parser = argument_parser()
+        words = _respelled(sys.argv[1:] if argv is None else argv, [*parser._option_string_actions])
+        args = parser.parse_args(list(words))
+        with registry.loaded(args.load):
+            return run(args)
+    except NpucError as error:
+        print(error, file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        sys.stdout = None
+        return 141
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.list_passes or args.help_pass:
+        print(reference.describe_step(args.help_pass) if args.help_pass else reference.list_steps())
+        return 0
+    passes = [step for text in args.pipeline for step in parse_pipeline(text)]
+    if args.print_pipeline:
+        print(pipeline_text(passes))
+        return 0
+    _check_watched([*args.before, *args.after], passes)
+    name, text = _read(args.input)
+    modules, failures = [], []
+    for part in _parts(text) if args.split_input_file else [text]:
+        try:
+            transform = _transform_expecting if args.verify_diagnostics else _transform
+            modules += transform(part, name, passes, args)
+        except NpucError as error:
+            failures.append(error)
+    if not failures or (args.split_input_file and args.output == _STANDARD_STREAM):
+        _write(modules, args)
+    if failures:
+        print(*failures, sep="\n\n", file=sys.stderr)
+    return max((error.exit_status for error in failures), default=0)
+
+
+def _check_watched(names: list[str], passes: list[ModulePass]) -> None:
+    running = [step.name for step in passes]
+    for name in names:
+        if name != EVERY_PASS and name not in running:
+            match = nearest(name, running)
+            message = f"cannot print the IR around '{name}': it is not in the pipeline"
+            raise InputError(message, help=match and f"did you mean '{match}'?")
+
+
+def _read(path: Path) -> tuple[str, str]:
+    if path != _STANDARD_STREAM:
+        blobs.search_in(weights_folder(path))
+        return str(path), read_text(path)
+    if sys.stdin.isatty():
+        print("npuc-opt: reading IR from the terminal; end it with Ctrl-D", file=sys.stderr)
+    try:
+        return "<stdin>", sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"standard input is not UTF-8 text (byte {error.start})") from None
+
+
+def _parts(text: str) -> Iterator[str]:
+    """Each part, after enough blank lines to keep its line numbers."""
+    lines_before = 0
+    for part in re.split(rf"(?m)^[ \t]*{_SEPARATOR}[ \t\r]*$", text):
+        yield "\n" * lines_before + part
+        lines_before += part.count("\n")
+
+
+def _renderer(args: argparse.Namespace) -> Callable[[ModuleOp], str]:
+    return functools.partial(
+        print_module, generic=args.print_op_generic, locations=args.print_debuginfo
+    )
+
+
+def _transform(
+    text: str,
+    name: str,
+    passes: list[ModulePass],
+    args: argparse.Namespace,
+    receiver: Callable[[Diagnostic], None] | None = None,
+) -> list[ModuleOp]:
+    context = registry.current().context()
+    context.allow_unregistered = args.allow_unregistered_dialect
+    module = parse_module(text, context, name)
+    statistics = Statistics()
+    observers = [*_observers(args), *([statistics] if args.timing else [])]
+    keep = not args.verify_diagnostics
+    reproducing = Reproducing(crashes=keep, refusals=keep, path=args.reproducer)
+    shown = functools.cache(_show if args.remarks else remarks.show_warnings)
+    with remarks.receiving(receiver or shown):
+        run_pipeline(
+            module, passes, observers, verify_each=args.verify_each, reproducing=reproducing
+        )
+    if args.timing:
+        print(statistics.table(), file=sys.stderr)
+    return [module]
+
+
+def _show(diagnostic: Diagnostic) -> None:
+    print(diagnostic.render(), file=sys.stderr)
+
+
+def _observers(args: argparse.Namespace) -> Iterator[Observer]:
+    comparing = args.print_ir_after_change or args.print_ir_diff
+    after = args.after or ([EVERY_PASS] if comparing else [])
+    yield IrPrinter(_renderer(args), args.before, after, comparing, args.print_ir_diff)
+    if args.check_results:
+        from npuc.tools.opt.results import ResultChecker
+
+        yield ResultChecker(args.tolerance)
+
+
+def _transform_expecting(
+    text: str, name: str, passes: list[ModulePass], args: argparse.Namespace
+) -> list[ModuleOp]:
+    modules, produced = [], list[Diagnostic]()
+    try:
+        modules = _transform(text, name, passes, args, produced.append)
+    except NpucError as error:
+        produced += error.diagnostics
+    if problems := expectations.mismatches(text, name, list(dict.fromkeys(produced))):
+        raise RefusalError(*problems)
+    return modules
+
+
+def _write(modules: list[ModuleOp], args: argparse.Namespace) -> None:
+    text = f"\n{_SEPARATOR}\n".join(map(_renderer(args), modules))
+    names = {name for module in modules for name in blob_names(module)}
+    if args.output != _STANDARD_STREAM:
+        save_text(text, names, args.output)
+        return
+    # The next command in a pipe can't know the input's folder, but it does look in the cache.
+    beside = weights_folder(args.input)
+    blobs.export([n for n in names if (beside / f"{n}.npy").is_file()], cache_root() / "blobs")
+    sys.stdout.write(text)
+    sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

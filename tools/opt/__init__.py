@@ -1,0 +1,1 @@
+"""What `npuc-opt` is made of, and the test helpers that are built on it."""

@@ -1,0 +1,81 @@
+"""Watching a pipeline: the IR around each pass, and each pass's time and ops."""
+
+import difflib
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection
+
+import attrs
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from npuc.ir.pass_manager import Observer
+
+EVERY_PASS = "*"
+_MOST_KINDS_SHOWN = 6
+
+
+@attrs.define
+class IrPrinter(Observer):
+    """Writes the IR to standard error, before or after the passes named."""
+
+    render: Callable[[ModuleOp], str]
+    before_passes: Collection[str] = ()
+    after_passes: Collection[str] = ()
+    only_if_changed: bool = False
+    as_diff: bool = False
+    _earlier: str = ""
+
+    def before(self, index: int, step: ModulePass, module: ModuleOp) -> None:
+        if _among(step, self.before_passes):
+            _dump("Before", step, self.render(module))
+        if _among(step, self.after_passes) and (self.only_if_changed or self.as_diff):
+            self._earlier = self.render(module)
+
+    def after(self, index: int, step: ModulePass, module: ModuleOp, seconds: float) -> None:
+        if not _among(step, self.after_passes) or (text := self.render(module)) == self._earlier:
+            return
+        if self.as_diff:
+            lines = difflib.unified_diff(self._earlier.splitlines(True), text.splitlines(True), n=1)
+            text = "".join(list(lines)[2:])
+        _dump("After", step, text)
+
+
+def _among(step: ModulePass, names: Collection[str]) -> bool:
+    return EVERY_PASS in names or step.name in names
+
+
+def _dump(when: str, step: ModulePass, text: str) -> None:
+    print(f"// -----// IR Dump {when} {step.name} //----- //\n{text}", file=sys.stderr)
+
+
+@attrs.define
+class Statistics(Observer):
+    """Each pass's time, the ops left after it, and the kinds whose numbers it changed most."""
+
+    _rows: list[tuple[str, float, int, str]] = attrs.Factory(list)
+    _counts: Counter[str] = attrs.Factory(Counter)
+
+    def before(self, index: int, step: ModulePass, module: ModuleOp) -> None:
+        if index == 0:
+            self._counts = _count_ops(module)
+
+    def after(self, index: int, step: ModulePass, module: ModuleOp, seconds: float) -> None:
+        earlier, self._counts = self._counts, _count_ops(module)
+        changes = {kind: self._counts[kind] - earlier[kind] for kind in earlier | self._counts}
+        kinds = sorted(filter(changes.get, changes), key=lambda kind: (-abs(changes[kind]), kind))
+        shown = [f"{changes[kind]:+} {kind}" for kind in kinds[:_MOST_KINDS_SHOWN]]
+        summary = ", ".join(shown + ["…"] * (len(kinds) > len(shown)))
+        self._rows.append((step.name, seconds, self._counts.total(), summary))
+
+    def table(self) -> str:
+        total = ("total", sum(row[1] for row in self._rows), self._counts.total(), "")
+        width = max(len(row[0]) for row in (*self._rows, total))
+        lines = [f"{'pass':{width}}  seconds      ops  change"]
+        for name, seconds, ops, summary in (*self._rows, total):
+            lines.append(f"{name:{width}}  {seconds:7.3f}  {ops:7}  {summary}".rstrip())
+        return "\n".join(lines)
+
+
+def _count_ops(module: ModuleOp) -> Counter[str]:
+    return Counter(op.name for op in module.body.walk())
