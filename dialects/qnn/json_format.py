@@ -26,6 +26,7 @@ from npuc.dialects.qnn.graph import (
     Tensor,
     literal,
 )
+from npuc.ir import blobs
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.files import read_text, replacing
 from npuc.ir.weights import Weight
@@ -44,6 +45,12 @@ _LARGEST_DIMENSION = 2**32 - 1
 def read_graph(path: Path) -> Graph:
     """The graph in a file. Its name is the file's, unless the file gives one."""
     return from_document(read_document(path), path.stem, str(path))
+
+
+def search_weights_near(path: Path) -> None:
+    """Find a graph's blobs in its own `.weights` folder, or in that of the bundle that holds it."""
+    for folder in (*path.absolute().parent.parent.glob("*.weights"), path.with_suffix(".weights")):
+        blobs.search_in(folder)
 
 
 def write_graph(graph: Graph, path: Path, origin: Json | None = None) -> None:
@@ -142,9 +149,8 @@ def _encoding(params: Json, dims: tuple[int, ...]) -> Encoding | None:
     kind = params.get("encoding", EncodingKind.UNDEFINED)
     if kind == EncodingKind.PER_TENSOR:
         pair = params["scale_offset"]
-        return PerTensor(
-            float(pair["scale"]), _whole(pair["offset"], "its offset", -(2**31), 2**31)
-        )
+        offset = _whole(pair["offset"], "its offset", -(2**31), 2**31 - 1)
+        return PerTensor(float(pair["scale"]), offset)
     if kind not in _DETAIL_KEYS:
         return None
     # Most dumps give only the kind. Channels are then taken to be the last axis.
@@ -167,7 +173,7 @@ def _scalar(typed: Json) -> Scalar:
     dtype = DataType(int(number))
     if dtype is DataType.BOOL:
         return Scalar(dtype, bool(value))
-    return Scalar(dtype, float(value) if dtype.is_float else int(value))
+    return Scalar(dtype, np.array(value, dtype.numpy).item())
 
 
 def _node(name: str, spec: Json, tensors: Mapping[str, Tensor]) -> Node:
@@ -222,6 +228,7 @@ def _merged(graph: Graph, tensors: Json, nodes: Json, origin: Json) -> Json:
         if node.name in nodes:
             was, now = _node_spec(node), nodes[node.name]
             changes = {key: value for key, value in now.items() if was.get(key) != value}
+            changes.pop("source", None)  # a place in some IR file on the way is no news
             nodes[node.name] = body["nodes"][node.name] | changes
     if list(nodes) == [node.name for node in before.nodes]:
         nodes = {name: nodes[name] for name in body["nodes"]}

@@ -1,7 +1,7 @@
 """Qualcomm's HTP compiler and emulator, behind a worker process.
 
 with Backend("SM8650") as backend:
-    backend.compile([prefill, decode], path)
+    backend.compile([prefill, decode], path, share_weights=False)
     backend.load(path)
     outputs = backend.run("decode", inputs)
 """
@@ -115,10 +115,12 @@ class Backend:
         graphs: Sequence[Graph],
         path: Path,
         options: GraphOptions | Sequence[GraphOptions] = _DEFAULT_OPTIONS,
+        share_weights: bool = True,
     ) -> Compiled:
-        """Write one context binary, whole or not at all, whose graphs share equal weights.
+        """Write one context binary, whole or not at all.
 
-        `options` are for all the graphs, or for each.
+        `options` are for all the graphs, or for each. With `share_weights`, a constant that several
+        graphs have is stored once; a phone loads such a binary, but the emulator does not.
         """
         each = [options] * len(graphs) if isinstance(options, GraphOptions) else options
         each = [self._checked(choice) for choice in each]
@@ -134,7 +136,7 @@ class Backend:
 
             try:
                 compiled: Compiled = self._request(
-                    "compile", graphs, each, partial.absolute(), watch=show
+                    "compile", graphs, each, partial.absolute(), share_weights, watch=show
                 )
             except _StoppedError as stop:
                 raise self._refusal(stop, graphs) from None
@@ -151,7 +153,13 @@ class Backend:
 
     def load(self, path: Path) -> BinaryInfo:
         """Make a binary's graphs ready to `run`, beside those loaded before."""
-        info: BinaryInfo = self._ask(f"load {path}", "load", path.absolute())
+        info = self.read_metadata(path)
+        if info.shares_weights:
+            raise InputError(
+                f"Qualcomm's emulator cannot load {path}, as its graphs share weights",
+                help="compile it with --no-share-weights",
+            )
+        self._ask(f"load {path}", "load", path.absolute())
         self._loaded |= {graph.name: graph for graph in info.graphs}
         return info
 

@@ -98,3 +98,7 @@ class BinaryInfo:
     soc_model: int | None
     arch: int | None
     graphs: tuple[GraphInfo, ...]
+
+    @property
+    def shares_weights(self) -> bool:
+        return any(graph.memory_bytes.get("shared_weight") for graph in self.graphs)

@@ -76,10 +76,10 @@ class Session:
         return estimate
 
     def compile(
-        self, graphs: Sequence[Graph], options: Sequence[GraphOptions], path: Path
+        self, graphs: Sequence[Graph], options: Sequence[GraphOptions], path: Path, share: bool
     ) -> Compiled:
         start, finalize_seconds, estimates = time.perf_counter(), 0.0, {}
-        with self._context(share_weights=len(graphs) > 1) as context:
+        with self._context(share_weights=share and len(graphs) > 1) as context:
             for index, graph in enumerate(graphs):
                 handle = self._build(context, graph, options[index], fill=False, index=index)
                 built = time.perf_counter()
@@ -100,7 +100,7 @@ class Session:
         with metadata.raw_metadata(path, contents) as raw:
             return metadata.describe(raw, contents.size)
 
-    def load(self, path: Path) -> BinaryInfo:
+    def load(self, path: Path) -> None:
         contents, context = metadata.map_binary(path), ctypes.c_void_p()
         with metadata.raw_metadata(path, contents) as raw:
             info = metadata.describe(raw, contents.size)
@@ -114,7 +114,6 @@ class Session:
                     (graph.inputs, graph.outputs),
                 )
         self._mapped.append(contents)
-        return info
 
     def run(self, name: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
         graph = self._loaded[name]

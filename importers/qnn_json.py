@@ -1,0 +1,31 @@
+"""Another tool's QNN JSON graph as a module, which can be written back without loss."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+
+from npuc.dialects.llm.weight import WeightAttr
+from npuc.dialects.qnn import json_format
+from npuc.dialects.qnn.convert import function_of, graph_of
+from npuc.ir import blobs, weights
+
+ORIGIN = "qnn.origin"
+"""On a function: the document that it was read from, for the keys that npuc has no use for."""
+
+
+def import_qnn_json(path: Path) -> ModuleOp:
+    json_format.search_weights_near(path)
+    document = json_format.read_document(path)
+    function = function_of(json_format.from_document(document, path.stem, str(path)))
+    text = np.frombuffer(json.dumps(document).encode(), np.uint8)
+    function.attributes[ORIGIN] = WeightAttr(weights.Weight("blob", (blobs.store(text),)))
+    return ModuleOp([function])
+
+
+def export_qnn_json(function: FuncOp, path: Path) -> None:
+    kept = function.attributes.get(ORIGIN)
+    origin = json.loads(kept.data.read().tobytes()) if isinstance(kept, WeightAttr) else None
+    json_format.write_graph(graph_of(function), path, origin)
