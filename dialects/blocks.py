@@ -85,7 +85,7 @@ def choose_scales(blocks: Array, format: str) -> Array:
         codes -= columns
         errors = _dot(codes, codes)
         best, least = np.where(errors < least, scales, best), np.minimum(errors, least)
-    return best.reshape(blocks.shape[:-1])
+    return np.asarray(best.reshape(blocks.shape[:-1]))
 
 
 def _dot(left: Array, right: Array) -> Array:
@@ -94,7 +94,7 @@ def _dot(left: Array, right: Array) -> Array:
 
 def encode(codes: Array, scales: Array, format: str) -> Array:
     """GGUF's bytes, `[rows, bytes]`, for codes `[rows, blocks, 32]` and scales `[rows, blocks]`."""
-    body = np.asarray(codes, np.int8).reshape(*scales.shape, BLOCK).view(np.uint8)
+    body: Array = np.asarray(codes, np.int8).reshape(*scales.shape, BLOCK).view(np.uint8)
     if format == "q4_0":
         body = body + np.uint8(8)
         body = body[..., : BLOCK // 2] | body[..., BLOCK // 2 :] << 4

@@ -28,7 +28,7 @@ def test_gguf_reads_our_blocks_and_we_read_its(format):
         np.testing.assert_array_equal(blocks.encode(*blocks.decode(packed, format), format), packed)
 
 
-@pytest.mark.parametrize(("format", "share"), [("q8_0", 0.8), ("q4_0", 0.92)])
+@pytest.mark.parametrize(("format", "share"), [("q8_0", 0.85), ("q4_0", 0.92)])
 def test_the_scale_search_errs_less_than_llama_cpps_rounding(format, share):
     matrix = normal(1, 64, 256)
     ours = blocks.from_blocks(blocks.to_blocks(matrix, format), format, 256)
