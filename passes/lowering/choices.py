@@ -1,0 +1,32 @@
+"""The ways in which the same arithmetic can be written for the NPU."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The defaults suit graphs of many rows. docs/speed.md says what each choice gains."""
+
+    attention: Literal["head", "group", "batched"] = "head"
+    """One product for each query head, for each KV head's group of them, or for all at once."""
+    keys: Literal["concat", "apart"] = "concat"
+    """Join the new keys to the cached ones, or score each apart and join the scores."""
+    mask: Literal["select", "add"] = "select"
+    """The backend fuses a selecting mask into its softmax. An added one is an op of its own."""
+    scale: Literal["query", "scores", "softmax"] = "query"
+    """What takes attention's scale. On an encoding or as softmax's beta, it rounds nothing."""
+    projections: Literal["head", "whole", "joined"] = "joined"
+    """One projection for each head, one each for q, k and v, or one for q and k together."""
+    rope: Literal["halves", "split", "swap"] = "split"
+    """Slice each head in two, project the halves apart, or add a copy with its halves swapped."""
+    norm: Literal["native", "mirror"] = "native"
+    """RmsNorm, or the backend's quicker LayerNorm over x and −x, whose mean is zero."""
+    norm_pieces: int = 2
+    """Cut a norm's rows into up to this many runs, which the backend spreads over threads."""
+    mlp_pieces: int = 1
+    """Cut the gate and up projections into this many runs of channels."""
+    height: int = 16
+    """Fold the rows into an image this high, as the NPU's tiles are 8 high and 4 wide."""
+    order: Literal["stage", "head"] = "stage"
+    """Add all of a layer's queries before its scores, or each just before it is used."""
