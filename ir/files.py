@@ -8,6 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
+from npuc.ir import progress
 from npuc.ir.diagnostics import InputError
 
 
@@ -38,3 +39,21 @@ def replacing(path: Path) -> Iterator[Path]:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(key: str) -> Iterator[None]:
+    """Wait until no other process or thread holds `key`. A killed one holds nothing."""
+    from filelock import FileLock, Timeout  # slow to import, and most commands never lock
+
+    (cache_root() / "locks").mkdir(parents=True, exist_ok=True)
+    lock = FileLock(cache_root() / "locks" / f"{key}.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        with progress.stage("wait for another compile of the same thing"):
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -71,7 +71,7 @@ class _Port:
 
 @dataclass(frozen=True)
 class AssignIoPass(ModulePass):
-    """Gives each graph's tensors their roles, and its inputs and outputs an order and outside names.
+    """Gives each graph's tensors their roles, their order and their outside names.
 
     A graph's arguments are its inputs and its results its outputs, weights are constants, and the
     rest are inner. QNN allows a tensor one role, so an output that is also an input, a constant or

@@ -1,6 +1,6 @@
 """`outline`: a step's arithmetic moves into graphs, and its program is what remains."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -123,7 +123,7 @@ def _batch(function: FuncOp, op: Operation) -> int:
 
 
 def _graph(
-    region: list[Operation], inputs: list[SSAValue], outputs: list[SSAValue], batch: int
+    region: list[Operation], inputs: Sequence[SSAValue], outputs: Sequence[SSAValue], batch: int
 ) -> FuncOp:
     def fixed(value: SSAValue) -> Attribute:
         if batch == OPEN:

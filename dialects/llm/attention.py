@@ -97,7 +97,7 @@ class CachedAttentionOp(AttendingOp):
     The operands are the query, the new keys and values, the mask, and the past keys and values
     unless there are none. Keys and values are in the cache's layout: `[kv_heads, tokens, size]`
     where `key_axis` or `value_axis` is 1, and `[kv_heads, size, tokens]` where it is 2. The mask
-    is `[rows, past + rows]`: 0 where a row may attend, and negative elsewhere.
+    is `[rows, past + rows]`: 0 where a row may attend, and elsewhere what `step.mask` writes.
 
     ```mlir
     %y = llm.cached_attention %query, %key, %value, %mask, %past_keys, %past_values

@@ -84,19 +84,16 @@ class KvCache:
         self.length = 0
         self.proposed: dict[str, Array] = {}
         self._buffers = {buffer.name: buffer for buffer in buffers}
+        self.capacity = min((buffer.capacity for buffer in self._buffers.values()), default=0)
         self._arrays = {
             name: np.zeros(buffer.type.shape, buffer.type.dtype)
             for name, buffer in self._buffers.items()
         }
 
-    @property
-    def capacity(self) -> int:
-        return min((buffer.capacity for buffer in self._buffers.values()), default=0)
-
     def read(self, name: str, tokens: int) -> Array:
         """A view of the first `tokens` entries. Those past `length` are stale: mask them."""
         array = self._arrays[name]
-        return array[:, :tokens] if self._buffers[name].token_axis == 1 else array[:, :, :tokens]
+        return array[:, :tokens] if self._buffers[name].token_axis == 1 else array[..., :tokens]
 
     def commit(self, rows: Sequence[int]) -> None:
         """Append these rows of the last step's entries."""

@@ -59,24 +59,40 @@ class Instruction:
 
 @attrs.frozen
 class Program:
-    """Computes up to `rows` tokens after at most `past` cached ones, `context` in all."""
+    """Computes up to `rows` tokens after at most `past` cached ones, `context` in all.
+
+    `target` is "npu" if it calls any NPU graph, and "cpu" if not.
+    """
 
     name: str
     kind: Kind
     rows: int
     past: int
     context: int
+    target: Literal["npu", "cpu"]
     buffers: tuple[Buffer, ...]
     instructions: tuple[Instruction, ...]
 
     def fits(self, cached: int, rows: int) -> bool:
         return rows <= self.rows and cached <= self.past and cached + rows <= self.context
 
+    def cost(self, rows: int) -> float:
+        """Rough time for so many rows, where reading the weights once takes 1.
+
+        The NPU computes every row of its graph, and the CPU only those in use. The factors are
+        fitted to the vendor's cycle estimates and to timings of the CPU kernels.
+        """
+        if self.target == "cpu":
+            return 1 + 0.12 * (rows - 1)
+        return 1 + self.rows * (0.0055 + 4e-6 * self.context)
+
     def graphs(self, with_logits: bool = True) -> list[str]:
         """The graphs that it calls, in order. Those on the wanted rows run only for logits."""
         return [
             instruction.options["graph"]
             for instruction in self.instructions
-            if instruction.op == "call"
-            and (with_logits or self.buffers[instruction.outputs[0]].shape[0] >= 0)
+            if instruction.op == "call" and (with_logits or not self.is_on_wanted_rows(instruction))
         ]
+
+    def is_on_wanted_rows(self, instruction: Instruction) -> bool:
+        return any(self.buffers[slot].shape[:1] == (-1,) for slot in instruction.outputs)

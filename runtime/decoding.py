@@ -1,0 +1,122 @@
+"""Generating tokens: prefill what the cache lacks, then step, with or without drafts."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import Literal
+
+import attrs
+import numpy as np
+
+from npuc.ir import progress
+from npuc.ir.arrays import Array
+from npuc.ir.diagnostics import InputError
+from npuc.ir.drafts import Draft, Drafter
+from npuc.runtime.sampling import Sampler
+from npuc.runtime.speculation import Speculator, follow, path_to
+from npuc.runtime.stepper import Stepper
+
+
+@attrs.define
+class Record:
+    """What a generation has done so far. Times leave out what the caller does between tokens."""
+
+    tokens: list[int] = attrs.Factory(list)
+    """The generated ids, with the stop token if one came."""
+    stop: Literal["stop_token", "max_tokens", "context"] | None = None
+    prefilled: int = 0
+    prefill_graphs: list[str] = attrs.Factory(list)
+    first_token_s: float = 0.0
+    step_rows: list[int] = attrs.Factory(list)
+    """The rows in each step after the first token."""
+    decode_s: float = 0.0
+
+
+def check_prompt(prompt: Sequence[int], context: int, vocabulary: int) -> None:
+    if not prompt:
+        raise InputError("the prompt is empty")
+    if len(prompt) > context:
+        raise InputError(
+            f"the prompt has {len(prompt)} tokens, but the context holds {context}",
+            help="shorten it, or compile with a larger --context",
+        )
+    if outside := [token for token in prompt if not 0 <= token < vocabulary]:
+        raise InputError(f"token {outside[0]} is outside the model's vocabulary of {vocabulary}")
+
+
+class Decoder:
+    """Generates from a stepper, and remembers which tokens its cache holds."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self.stepper = stepper
+        self._cached: list[int] = []
+
+    def generate(
+        self,
+        prompt: Sequence[int],
+        record: Record,
+        *,
+        max_tokens: int,
+        sample: Sampler,
+        stop_tokens: Collection[int] = (),
+        drafter: Drafter | None = None,
+    ) -> Iterator[int]:
+        """Yields each token as it is chosen. Every token is sampled from the model's own logits,
+        and a draft only saves steps where it guessed the same."""
+        stepper, text = self.stepper, list(prompt)
+        check_prompt(prompt, stepper.context, stepper.vocabulary)
+        speculator = Speculator(drafter, stepper) if drafter else None
+
+        def take(token: int) -> None:
+            text.append(token)
+            record.tokens.append(token)
+            if token in stop_tokens:
+                record.stop = "stop_token"
+            elif len(record.tokens) == max_tokens:
+                record.stop = "max_tokens"
+            elif len(text) > stepper.context:
+                record.stop = "context"
+
+        if max_tokens == 0:
+            record.stop = "max_tokens"
+            return
+        started = time.perf_counter()
+        take(sample(self._prefill(prompt, record)))
+        record.first_token_s = time.perf_counter() - started
+        yield text[-1]
+        while record.stop is None:
+            started, known = time.perf_counter(), len(text)
+            wanted = max_tokens - len(record.tokens)
+            draft = speculator.propose(text, wanted) if speculator else Draft([text[-1]])
+            positions = [stepper.cached + depth for depth in draft.depths()]
+            logits = stepper.step(draft.tokens, positions, draft.parents, range(len(draft)))
+            rows = [0]
+            while rows and record.stop is None:
+                last = rows[0]
+                take(sample(logits[last]))
+                rows = follow(draft, rows, text[-1])
+            stepper.commit(path_to(draft, last))
+            self._cached += text[known - 1 : -1]
+            if speculator:
+                speculator.observe(text[:known], logits, text[known])
+            record.step_rows.append(len(draft))
+            record.decode_s += time.perf_counter() - started
+            yield from text[known:]
+
+    def _prefill(self, prompt: Sequence[int], record: Record) -> Array:
+        """The logits after the prompt. Its last token is always run, since logits aren't kept."""
+        stepper, shared = self.stepper, 0
+        for held, token in zip(self._cached, prompt[:-1], strict=False):
+            if held != token:
+                break
+            shared += 1
+        stepper.rewind(shared)
+        del self._cached[shared:]
+        stepper.calls.clear()
+        record.prefilled = len(prompt) - shared
+        with progress.stage("read the prompt"):
+            logits = stepper.prefill(prompt[shared:], record.prefilled - 1)
+        self._cached = list(prompt)
+        record.prefill_graphs = list(stepper.calls)
+        return np.asarray(logits[0])

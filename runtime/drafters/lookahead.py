@@ -1,0 +1,95 @@
+"""Lookahead decoding (Fu, Bailis, Stoica and Zhang, 2024)."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import attrs
+
+from npuc.ir.arrays import Array
+from npuc.ir.diagnostics import InputError
+from npuc.ir.drafts import Draft, Drafter
+
+
+@attrs.frozen
+class LookaheadShape:
+    """`window` n-grams are grown side by side, and up to `gcap` earlier ones are checked."""
+
+    ngram: int = 3
+    window: int = 2
+    gcap: int = 2
+
+    def __attrs_post_init__(self) -> None:
+        for name, least in (("ngram", 2), ("window", 1), ("gcap", 1)):
+            if (value := getattr(self, name)) < least:
+                raise InputError(f"--{name} must be at least {least}, not {value}")
+
+    @property
+    def rows(self) -> int:
+        return (self.window + self.gcap) * (self.ngram - 1)
+
+    @property
+    def graph_rows(self) -> int:
+        return 1 << (self.rows - 1).bit_length()
+
+    def __str__(self) -> str:
+        return f"(window {self.window} + gcap {self.gcap}) × (ngram {self.ngram} − 1) = {self.rows}"
+
+
+class Lookahead(Drafter):
+    """Runs Jacobi iteration on a window of future tokens, and guesses from the n-grams it leaves.
+
+    The window has `ngram - 1` levels, the oldest first. The oldest is a chain that starts at the
+    text's last token, and each later level's token follows the one above it, so it is a tree.
+    """
+
+    name = "lookahead"
+
+    def __init__(self, shape: LookaheadShape) -> None:
+        self._shape = shape
+        self._levels: list[list[int]] = []
+        self._pool: defaultdict[int, dict[tuple[int, ...], None]] = defaultdict(dict)
+        self._pooled = 0
+        self._newest_rows: list[int] = []
+
+    def draft(self, text: Sequence[int], rows: int) -> Draft:
+        shape, draft = self._shape, Draft([text[-1]])
+        for start in range(self._pooled, len(text) - shape.ngram + 1):
+            self._remember(text[start : start + shape.ngram])
+            self._pooled = start + 1
+        self._newest_rows = []
+        if rows < shape.rows:
+            return draft
+        self._levels = self._levels or [
+            [text[(level + column - shape.window) % len(text)] for column in range(shape.window)]
+            for level in range(shape.ngram - 1)
+        ]
+        self._levels[0][0] = text[-1]
+        above = [0]
+        for token in self._levels[0][1:]:
+            above.append(draft.add(token, above[-1]))
+        for level in self._levels[1:]:
+            above = [draft.add(token, row) for token, row in zip(level, above, strict=True)]
+        self._newest_rows = above
+        for guess in self._pool[text[-1]]:
+            row = 0
+            for token in guess:
+                row = draft.add(token, row)
+        return draft
+
+    def observe(self, text: Sequence[int], checked: Draft, logits: Array) -> None:
+        if not self._newest_rows or self._newest_rows[-1] >= len(checked):
+            return
+        newest = [int(logits[row].argmax()) for row in self._newest_rows]
+        for ngram in zip(*self._levels, newest, strict=True):
+            self._remember(ngram)
+        self._levels = [*self._levels[1:], newest]
+
+    def _remember(self, ngram: Sequence[int]) -> None:
+        """Keep the `gcap` most recent continuations of each token."""
+        guesses, guess = self._pool[ngram[0]], tuple(ngram[1:])
+        guesses.pop(guess, None)
+        guesses[guess] = None
+        if len(guesses) > self._shape.gcap:
+            del guesses[next(iter(guesses))]

@@ -1,0 +1,1 @@
+"""Bundles: the folder that a compile writes and a run reads."""

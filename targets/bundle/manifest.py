@@ -1,0 +1,181 @@
+"""A bundle's `manifest.json`, and opening a bundle with its files checked."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import attrs
+import cattrs
+import numpy as np
+
+from npuc.dialects.step.program import CacheBuffer, Program
+from npuc.ir.diagnostics import InputError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+IR_FILE = "model.mlir"
+WEIGHTS = "model.weights"
+_LARGEST_MANIFEST = 64 << 20
+_converter = cattrs.Converter()
+
+
+@attrs.frozen
+class FileCheck:
+    size: int
+    crc32: int
+
+    @staticmethod
+    def of(path: Path) -> FileCheck:
+        crc = 0
+        with path.open("rb") as file:
+            while piece := file.read(1 << 22):
+                crc = zlib.crc32(piece, crc)
+            return FileCheck(file.tell(), crc)
+
+
+@attrs.frozen
+class GraphEntry:
+    """A graph that steps call. An NPU graph has a QNN JSON `file`, and lives in a `binary`."""
+
+    target: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    input_shapes: tuple[tuple[int, ...], ...]
+    file: str | None = None
+    binary: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Manifest:
+    """docs/bundles.md describes each field."""
+
+    format_version: int = FORMAT_VERSION
+    npuc_version: str
+    model: str | None = None
+    soc: str | None = None
+    sdk: str | None = None
+    vtcm_mb: int | None = None
+    lookahead: dict[str, int] | None = None
+    reports: dict[str, Any] = attrs.Factory(dict)
+    binaries: tuple[str, ...] = ()
+    cpu: dict[str, Any] | None = None
+    graphs: dict[str, GraphEntry]
+    caches: tuple[CacheBuffer, ...]
+    steps: tuple[Program, ...]
+    files: dict[str, FileCheck] = attrs.Factory(dict)
+
+    @property
+    def context(self) -> int:
+        return max((step.context for step in self.steps), default=0)
+
+    @property
+    def vocabulary(self) -> int:
+        step = self.steps[0]
+        return step.buffers[step.instructions[-1].inputs[0]].shape[-1]
+
+    def write(self, folder: Path) -> None:
+        """Write it beside the bundle's other files, with a size and a checksum for each."""
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        files = {p.relative_to(folder).as_posix(): FileCheck.of(p) for p in paths}
+        files.pop(MANIFEST, None)
+        document = _converter.unstructure(attrs.evolve(self, files=files))
+        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
+        (folder / MANIFEST).write_text("{\n " + ",\n ".join(lines) + "\n}\n", encoding="utf-8")
+
+
+def is_bundle(path: Path) -> bool:
+    """Whether it is a folder that npuc wrote, whole or not."""
+    return ((path / IR_FILE).is_file() and (path / WEIGHTS).is_dir()) or _has_our_manifest(path)
+
+
+def _has_our_manifest(path: Path) -> bool:
+    try:
+        with (path / MANIFEST).open("rb") as file:
+            return b'"format_version"' in (head := file.read(4096)) and b'"npuc_version"' in head
+    except OSError:
+        return False
+
+
+@attrs.frozen
+class Bundle:
+    """A compiled model's folder."""
+
+    path: Path
+    manifest: Manifest = attrs.field(repr=False)
+
+    @staticmethod
+    def open(path: Path | str) -> Bundle:
+        """Read the manifest. Use `check` on the files that you go on to read."""
+        path = Path(path)
+        if not (path / MANIFEST).is_file():
+            cause = f"it has no {MANIFEST}" if path.exists() else "there is no such folder"
+            raise InputError(f"{path} is not a bundle: {cause}", help="`npuc compile` makes one")
+        if (path / MANIFEST).stat().st_size > _LARGEST_MANIFEST:
+            raise damaged(path, f"{MANIFEST} is larger than {_LARGEST_MANIFEST >> 20} MB")
+        try:
+            document = json.loads((path / MANIFEST).read_bytes())
+            _check_version(path, document["format_version"])
+            manifest = _converter.structure(document, Manifest)
+            _check_references(manifest)
+        except cattrs.BaseValidationError as error:
+            raise damaged(path, f"{MANIFEST} has {cattrs.transform_error(error)[0]}") from None
+        except KeyError as error:
+            raise damaged(path, f"{MANIFEST} lacks {error}") from None
+        except (ValueError, TypeError, RecursionError) as error:
+            raise damaged(path, f"{MANIFEST} is malformed: {error}") from None
+        return Bundle(path, manifest)
+
+    def check(self, names: Iterable[str], contents: bool = True) -> None:
+        """Refuse the bundle unless these files are as they were written."""
+        for name in names:
+            path, expected = self.path / name, self.manifest.files.get(name)
+            if expected is None or not path.is_file():
+                raise damaged(self.path, f"{name} is missing")
+            if (size := path.stat().st_size) != expected.size:
+                raise damaged(self.path, f"{name} has {size:,} bytes, not {expected.size:,}")
+            if contents and FileCheck.of(path) != expected:
+                raise damaged(self.path, f"{name} does not match its checksum")
+
+    def files_under(self, *folders: str) -> list[str]:
+        return [name for name in self.manifest.files if name.partition("/")[0] in folders]
+
+
+def damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"the bundle {path} is damaged: {cause}", help="copy or compile it again")
+
+
+def _check_version(path: Path, version: object) -> None:
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"the bundle {path} has format version {version}, and this npuc reads {FORMAT_VERSION}",
+            help="upgrade npuc, or compile the model again with this one",
+        )
+
+
+def _check_references(manifest: Manifest) -> None:
+    """Raise ValueError or KeyError unless every name and number in it leads somewhere."""
+    named = [*manifest.binaries, *(g.file for g in manifest.graphs.values() if g.file)]
+    for name in (*manifest.files, *named):
+        if PurePosixPath(name).is_absolute() or ".." in name or "\\" in name or ":" in name:
+            raise ValueError(f"the file '{name}' lies outside the bundle")
+    caches = {cache.name: cache for cache in manifest.caches}
+    for buffer in (cache.type for cache in manifest.caches):
+        np.dtype(buffer.dtype)
+    for step in manifest.steps:
+        if [(last.op, len(last.inputs)) for last in step.instructions[-1:]] != [("logits", 1)]:
+            raise ValueError(f"the step {step.name} does not end with its logits")
+        for buffer in step.buffers:
+            np.dtype(buffer.dtype)
+        for instruction in step.instructions:
+            if not all(
+                0 <= i < len(step.buffers) for i in instruction.inputs + instruction.outputs
+            ):
+                raise ValueError(f"the step {step.name} uses a buffer that it does not have")
+            if instruction.op == "call":
+                manifest.graphs[instruction.options["graph"]]
+            elif instruction.op.startswith("cache_"):
+                caches[instruction.options["cache"]]

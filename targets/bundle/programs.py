@@ -1,0 +1,43 @@
+"""Copies the IR's step functions into the plain programs of a manifest."""
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import SSAValue
+
+from npuc.dialects.step import ops as step
+from npuc.dialects.step.program import Instruction, Program
+from npuc.dialects.step.variants import Variant, most_past, takes_tokens, target_of, variant_of
+from npuc.ir.diagnostics import InputError
+from npuc.ir.rewriting import functions
+from npuc.ir.verify import at_op
+
+
+def step_programs(module: ModuleOp) -> tuple[Program, ...]:
+    models = ((f, variant_of(f)) for f in functions(module) if takes_tokens(f))
+    return tuple(_program(function, variant) for function, variant in models if variant)
+
+
+def _program(function: FuncOp, variant: Variant) -> Program:
+    numbers: dict[SSAValue, int] = {value: index for index, value in enumerate(function.args)}
+    instructions = [Instruction("tokens", (), (0,)), Instruction("positions", (), (1,))]
+    for op in function.body.ops:
+        inputs = tuple(numbers[operand] for operand in op.operands)
+        outputs = tuple(numbers.setdefault(result, len(numbers)) for result in op.results)
+        if isinstance(op, ReturnOp):
+            instructions.append(Instruction("logits", inputs))
+        elif isinstance(op, step.HostOp):
+            name = op.name.removeprefix("step.")
+            instructions.append(Instruction(name, inputs, outputs, op.instruction_options()))
+        else:
+            raise InputError(at_op(op, f"{op.name} is still in a step: run `outline` first"))
+    calls = (op for op in function.body.ops if isinstance(op, step.CallOp))
+    return Program(
+        name=function.sym_name.data,
+        kind=variant.kind,
+        rows=variant.rows,
+        past=most_past(function),
+        context=variant.context,
+        target="npu" if any(target_of(call.graph) == "npu" for call in calls) else "cpu",
+        buffers=tuple(step.buffer_of(value) for value in numbers),
+        instructions=tuple(instructions),
+    )
