@@ -192,9 +192,39 @@ class ConvertOp(_Conversion):
         return self._shape_if(quantized_input=True, quantized_result=True)
 
 
+@irdl_op_definition
+class DequantizeAddOp(TensorOp):
+    """DequantizeAdd: the floats that codes stand for, plus a float bias along the last axis.
+
+    ```mlir
+    %y = qdq.dequantize_add %codes, %bias : tensor<4x8xf32>
+    ```
+    """
+
+    name = "qdq.dequantize_add"
+    input = operand_def()
+    bias = operand_def()
+
+    def result_shape(self) -> Shape:
+        shape = shape_of(self.input)
+        require(is_quantized(self.input), f"the operand must be quantized, not {self.input.type}")
+        require(
+            not is_quantized(self.bias) and not is_quantized(self.result),
+            "the bias and the result must be float",
+        )
+        require(
+            shape and shape_of(self.bias) == shape[-1:],
+            f"the bias must have shape {describe(shape[-1:])}",
+        )
+        return shape
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return np.asarray(inputs[0] + inputs[1])
+
+
 def conversion(from_quantized: bool, to_quantized: bool) -> type[TensorOp]:
     """The op that changes an element type, at least one side being quantized."""
     return QuantizeOp if not from_quantized else ConvertOp if to_quantized else DequantizeOp
 
 
-DIALECT = Dialect("qdq", [QuantizeOp, DequantizeOp, ConvertOp], [QuantizedType])
+DIALECT = Dialect("qdq", [QuantizeOp, DequantizeOp, ConvertOp, DequantizeAddOp], [QuantizedType])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -19,6 +20,8 @@ Argument: TypeAlias = "Weight | int | float | str | Path | tuple[Argument, ...]"
 
 # Arrays up to this size are written out in the text, where people can read and edit them.
 _LARGEST_LITERAL = 8
+MOST_MADE_ELEMENTS = 2**28
+"""The limit on an array that the text asks for by its shape alone."""
 
 
 @attrs.frozen(cache_hash=True)
@@ -110,9 +113,15 @@ def _from_json(value: Any) -> Argument:
     raise ValueError(f"{value!r} is not a weight's argument")
 
 
+def _made(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if math.prod(shape) > MOST_MADE_ELEMENTS:
+        raise ValueError(f"shape {list(shape)} has more than {MOST_MADE_ELEMENTS:,} elements")
+    return shape
+
+
 def _random(seed: int, shape: tuple[int, ...], deviation: float = 1.0, mean: float = 0.0) -> Array:
     # RandomState's stream is frozen, so saved IR means the same under every NumPy.
-    return np.random.RandomState(seed).normal(mean, deviation, shape).astype(np.float32)
+    return np.random.RandomState(seed).normal(mean, deviation, _made(shape)).astype(np.float32)
 
 
 def _slice(array: Array, axis: int, start: int, stop: int) -> Array:
@@ -124,11 +133,10 @@ FUNCTIONS: dict[str, Callable[..., Any] | str] = {
     "stored": "npuc.ir.stored:read_stored",
     "to_blocks": "npuc.dialects.blocks:to_blocks",
     "from_blocks": "npuc.dialects.blocks:from_blocks",
-    "pack_panels": "npuc.dialects.cpu.panels:pack",
-    "interleave_rows": "npuc.dialects.cpu.panels:interleave_rows",
+    "rotate": "npuc.ir.hadamard:rotate",
     "blob": blobs.load,
     "values": lambda dtype, values: np.array(values, dtype),
-    "full": lambda shape, value: np.full(shape, value, np.float32),
+    "full": lambda shape, value: np.full(_made(shape), value, np.float32),
     "random": _random,
     "add": lambda left, right: np.add(left, right),
     "mul": lambda left, right: np.multiply(left, right),

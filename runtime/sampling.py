@@ -13,7 +13,7 @@ from npuc.ir.diagnostics import InputError, RefusalError
 
 @attrs.frozen(kw_only=True)
 class Sampling:
-    """Temperature, then top-k, then top-p. A temperature of 0 is greedy, and a top-k of 0 is off."""
+    """Temperature, then top-k, then top-p. Temperature 0 is greedy, and top-k 0 is off."""
 
     temperature: float = 0.0
     top_k: int = 0

@@ -106,6 +106,10 @@ class CachedAttentionOp(AttendingOp):
     """
 
     name = "llm.cached_attention"
+    # xDSL puts a subclass's operands before its base's, so these are named again to stay first.
+    query = operand_def()
+    key = operand_def()
+    value = operand_def()
     mask = operand_def()
     past = var_operand_def()
     key_axis = attr_def(IntegerAttr)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -19,7 +20,7 @@ from npuc.ir.ops import TensorOp, require
 from npuc.ir.rewriting import Build
 from npuc.ir.syntax import parse_weight, print_weight
 from npuc.ir.tensors import Shape, describe, element_of, shape_of
-from npuc.ir.weights import Weight
+from npuc.ir.weights import MOST_MADE_ELEMENTS, Weight
 
 
 @irdl_attr_definition
@@ -70,7 +71,7 @@ class WeightOp(TensorOp):
     def stored(self) -> Array:
         """The values as the result's type holds them: codes, if it is quantized."""
         values, shape = self.weight.read(), shape_of(self.result)
-        if values.ndim == 0:
+        if values.ndim == 0 and math.prod(shape) <= MOST_MADE_ELEMENTS:
             values = np.broadcast_to(values, shape)
         if values.shape != shape:
             raise ValueError(

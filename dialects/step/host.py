@@ -93,6 +93,8 @@ class KvCache:
     def read(self, name: str, tokens: int) -> Array:
         """A view of the first `tokens` entries. Those past `length` are stale: mask them."""
         array = self._arrays[name]
+        if tokens == self._buffers[name].capacity:
+            return array
         return array[:, :tokens] if self._buffers[name].token_axis == 1 else array[..., :tokens]
 
     def commit(self, rows: Sequence[int]) -> None:
