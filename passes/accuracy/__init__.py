@@ -1,0 +1,1 @@
+"""What the quantization passes share: sample inputs, number formats and the mathematics."""

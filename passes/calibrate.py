@@ -1,0 +1,121 @@
+"""Measure the range of every tensor."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from npuc.dialects import llm
+from npuc.ir.arrays import Array
+from npuc.ir.diagnostics import Diagnostic, InputError
+from npuc.ir.locations import source_of
+from npuc.passes.accuracy import ranges
+from npuc.passes.accuracy.precision import precision_of
+from npuc.passes.accuracy.ranges import Range, is_float
+from npuc.passes.accuracy.samples import Sample, SamplingPass, npu_functions
+from npuc.passes.accuracy.statistics import typical_size
+from npuc.passes.accuracy.sweep import Sweep, is_only_returned
+
+_LEAST_HEADROOM, _MOST_HEADROOM = 1.25, 2.5
+_WIDEST_SPAN = 512  # times a typical value, which then still spans 64 codes
+_LOGIT_STRIDE = 16
+
+
+@dataclass(frozen=True)
+class Calibrate(SamplingPass):
+    """Runs the model on sample text, and records on each op the range of its result.
+
+    `range` is for 16 bits: the values seen, with 1.25 to 2.5 times as much room. A tensor that may
+    be held in 8 bits also gets `range8`, the range with the least squared error, in which a clipped
+    value counts `clip-cost` times. Attention gets `scores_range`, and a function `range.N` for its
+    float argument N. A function that takes no text is run on seeded random inputs.
+
+    ```mlir
+    %y = llm.linear %x, %w : tensor<?x8xf32>
+    // becomes
+    %y = llm.linear %x, %w {range = [-3.25, 4.5]} : tensor<?x8xf32>
+    ```
+    """
+
+    name = "calibrate"
+    clip_cost: float = 4.0
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in npu_functions(op):
+            self._calibrate(function, self.samples(op, function))
+
+    def _calibrate(self, function: FuncOp, samples: list[Sample]) -> None:
+        for argument in filter(is_float, function.args):
+            seen = _Seen()
+            for sample in samples:
+                seen.add(sample[argument.index])
+            seen.with_headroom().record(function, ranges.argument_key(argument.index))
+        sweep = Sweep(function, samples)
+        for op in sweep.ops():
+            self._measure(op, sweep)
+
+    def _measure(self, op: Operation, sweep: Sweep) -> None:
+        seen = defaultdict[str, _Seen](_Seen)
+
+        def observe(_: Operation, tensor: str, values: Array) -> None:
+            seen[f"{tensor}_{ranges.FULL}"].add(values)
+
+        narrowed = [result for result in op.results if _may_be_narrowed(result)]
+        if is_only_returned(op) and not narrowed:
+            if isinstance(op, llm.LinearOp):  # logits have bits to spare, and are costly
+                sweep[op.input] = [x[::_LOGIT_STRIDE] if x.ndim > 1 else x for x in sweep[op.input]]
+            arrays = (array for results in sweep.results(op, observe) for array in results)
+        else:
+            sweep.run(op, observe)
+            arrays = (array for result in op.results for array in sweep[result])
+        for array in arrays:
+            seen[ranges.FULL].add(array)
+        if not any(map(is_float, op.results)):
+            return
+        whole = seen[ranges.FULL].range
+        _require_finite(op, whole)
+        for key, found in seen.items():
+            found.with_headroom().record(op, key)
+        for result in narrowed:
+            best = ranges.least_error_range(sweep[result], whole, self.clip_cost)
+            best.record(op, ranges.NARROW)
+
+
+class _Seen:
+    def __init__(self) -> None:
+        self.range, self._sizes = Range(), list[float]()
+
+    def add(self, values: Array) -> None:
+        self.range = self.range.including(values)
+        if len(self._sizes) < 2:
+            self._sizes.append(typical_size(values))
+
+    def with_headroom(self) -> Range:
+        """Room for text that calibration didn't see: more, where ordinary values can spare it."""
+        affordable = _WIDEST_SPAN * min(self._sizes) / max(self.range.peak, 1e-30)
+        return self.range.widened(min(max(affordable, _LEAST_HEADROOM), _MOST_HEADROOM))
+
+
+def _may_be_narrowed(value: SSAValue) -> bool:
+    def is_8_bit(op: object) -> bool:
+        return isinstance(op, llm.LinearOp) and precision_of(op).activation_bits == 8
+
+    return is_8_bit(value.owner) or any(
+        is_8_bit(use.operation) or (isinstance(use.operation, llm.AttentionOp) and use.index > 0)
+        for use in value.uses
+    )
+
+
+def _require_finite(op: Operation, seen: Range) -> None:
+    if not math.isfinite(seen.high - seen.low):
+        raise InputError(
+            Diagnostic(
+                f"{op.name} gives infinite or NaN values in calibration, so it has no range",
+                place=source_of(op),
+                help=("check its weights, and that its operands are ones that it is defined for",),
+            )
+        )
