@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -140,10 +141,12 @@ class Attention:
         mask = self._mask(scores.dtype)
         if self.queries.rows > 1:
             mask = to.concat([mask] * stack, 2, f"{mask.name}.stacked")
-        # An added mask must take the highest score to the lowest code.
-        deep_enough = Element.of(mask).range[0] <= same.range[0] - same.range[1]
-        if to.choices.mask == "add" and deep_enough:
+        deepest = Element.of(mask).range[0]
+        if to.choices.mask == "add" and scores.encoding and -np.inf < deepest < 0:
+            # The mask must be deep enough to take the highest score to the lowest code.
+            shortfall = (same.range[0] - same.range[1]) / deepest
             mask = to.stored_as(mask, scores.dtype)
+            mask = to.times(mask, 2.0 ** max(0, math.ceil(math.log2(shortfall))), "deeper_mask")
             return to.binary("Add", scores, mask, f"{name}.masked", same)
         # The backend knows exactly this chain, and computes it inside its softmax.
         zero = to.array("attend", np.zeros(1), Element.of(mask))

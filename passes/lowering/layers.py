@@ -20,7 +20,8 @@ _LOWEST_SILU = -0.28
 
 def lower_embedding(to: Lowering, op: llm.EmbeddingOp, name: str) -> Tensor:
     table, result = to.whole(op.table), element(op.result)
-    image = to.image(math.prod(shape_of(op.tokens)))
+    # Looked up as a taller image, the backend would first copy the whole table.
+    image = (1, 1, math.prod(shape_of(op.tokens)))
     tokens = to.reshape(to.cast(to.whole(op.tokens), Element(DataType.I32)), image)
 
     def gather(source: Tensor, name: str) -> Tensor:
