@@ -7,14 +7,13 @@ from npuc.importers.config import EMBEDDING, LM_HEAD, DecoderConfig
 from npuc.importers.contents import Checkpoint, check_tensors
 from npuc.importers.settings import Settings
 from npuc.ir.diagnostics import InputError
-from npuc.ir.stored import open_safetensors
+from npuc.ir.stored import FLOAT_TYPES, stored_tensors
 from npuc.ir.weights import stored
 
 CONFIG = "config.json"
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 ALL_FILES = (CONFIG, "model*.safetensors", _INDEX, *hf_tokenizer.FILES)
-_FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 
 
 def folder_of(path: Path) -> Path:
@@ -113,18 +112,16 @@ def _read_headers(files: list[Path]) -> tuple[dict[str, Path], dict[str, tuple[i
     homes: dict[str, Path] = {}
     shapes: dict[str, tuple[int, ...]] = {}
     for path in files:
-        with open_safetensors(path) as file:
-            for name in file.keys():  # noqa: SIM118  (it isn't a dict)
-                # Old checkpoints store RoPE's frequencies, which follow from the configuration.
-                if name.endswith("rotary_emb.inv_freq"):
-                    continue
-                if name in homes:
-                    raise InputError(f"the tensor {name} is in both {homes[name]} and {path}")
-                header = file.get_slice(name)
-                if header.get_dtype() not in _FLOAT_TYPES:
-                    raise InputError(
-                        f"the tensor {name} in {path} has the type {header.get_dtype()}",
-                        help="npuc reads float32, float16 and bfloat16, and quantizes by itself",
-                    )
-                homes[name], shapes[name] = path, tuple(header.get_shape())
+        for name, tensor in stored_tensors(path).items():
+            # Old checkpoints store RoPE's frequencies, which follow from the configuration.
+            if name.endswith("rotary_emb.inv_freq"):
+                continue
+            if name in homes:
+                raise InputError(f"the tensor {name} is in both {homes[name]} and {path}")
+            if tensor.type not in FLOAT_TYPES:
+                raise InputError(
+                    f"the tensor {name} in {path} has the type {tensor.type}",
+                    help="npuc reads float32, float16 and bfloat16, and quantizes by itself",
+                )
+            homes[name], shapes[name] = path, tensor.shape
     return homes, shapes

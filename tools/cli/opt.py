@@ -18,6 +18,7 @@ from npuc.ir.diagnostics import Diagnostic, InputError, NpucError, RefusalError,
 from npuc.ir.files import cache_root, read_text
 from npuc.ir.pass_manager import Observer, Reproducing, run_pipeline
 from npuc.ir.pipeline import parse_pipeline, pipeline_text
+from npuc.ir.rewriting import functions
 from npuc.ir.text import blob_names, parse_module, print_module, save_text, weights_folder
 from npuc.tools.opt import expectations, reference
 from npuc.tools.opt.observers import EVERY_PASS, IrPrinter, Statistics
@@ -34,8 +35,8 @@ def argument_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("input", nargs="?", type=Path, default=_STANDARD_STREAM, help="default: standard input")
-    add("-o", "--output", type=Path, default=_STANDARD_STREAM, help="default: standard output")
+    add("input", nargs="?", type=Path, default=_STANDARD_STREAM, help="IR or QNN JSON")
+    add("-o", "--output", type=Path, default=_STANDARD_STREAM, help="the same")
     add(
         *("--pipeline", "-p", "--passes", "--pass-pipeline"),
         action="append",
@@ -152,6 +153,8 @@ def _check_watched(names: list[str], passes: list[ModulePass]) -> None:
 
 
 def _read(path: Path) -> tuple[str, str]:
+    if path.suffix == ".json":
+        return str(path), ""
     if path != _STANDARD_STREAM:
         blobs.search_in(weights_folder(path))
         return str(path), read_text(path)
@@ -177,6 +180,16 @@ def _renderer(args: argparse.Namespace) -> Callable[[ModuleOp], str]:
     )
 
 
+def _parse(text: str, name: str, args: argparse.Namespace) -> ModuleOp:
+    if args.input.suffix == ".json":
+        from npuc.importers.qnn_json import import_qnn_json
+
+        return import_qnn_json(args.input)
+    context = registry.current().context()
+    context.allow_unregistered = args.allow_unregistered_dialect
+    return parse_module(text, context, name)
+
+
 def _transform(
     text: str,
     name: str,
@@ -184,9 +197,7 @@ def _transform(
     args: argparse.Namespace,
     receiver: Callable[[Diagnostic], None] | None = None,
 ) -> list[ModuleOp]:
-    context = registry.current().context()
-    context.allow_unregistered = args.allow_unregistered_dialect
-    module = parse_module(text, context, name)
+    module = _parse(text, name, args)
     statistics = Statistics()
     observers = [*_observers(args), *([statistics] if args.timing else [])]
     keep = not args.verify_diagnostics
@@ -228,7 +239,20 @@ def _transform_expecting(
     return modules
 
 
+def _write_graph(modules: list[ModuleOp], path: Path) -> None:
+    from npuc.importers.qnn_json import export_qnn_json
+
+    graphs = [function for module in modules for function in functions(module)]
+    if len(graphs) != 1:
+        message = f"{path} can hold one QNN graph, but there are {len(graphs)} functions"
+        raise InputError(message, help="`npuc emit` writes each graph of a model")
+    export_qnn_json(graphs[0], path)
+
+
 def _write(modules: list[ModuleOp], args: argparse.Namespace) -> None:
+    if args.output.suffix == ".json":
+        _write_graph(modules, args.output)
+        return
     text = f"\n{_SEPARATOR}\n".join(map(_renderer(args), modules))
     names = {name for module in modules for name in blob_names(module)}
     if args.output != _STANDARD_STREAM:

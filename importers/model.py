@@ -1,0 +1,46 @@
+"""Importing whatever a user names: a checkpoint, a GGUF file, IR, or a plugin's own format."""
+
+from pathlib import Path
+
+from xdsl.dialects.builtin import ModuleOp
+
+from npuc.importers.checkpoint import Checkpoint, open_checkpoint
+from npuc.importers.decoder import import_checkpoint
+from npuc.ir import registry
+from npuc.ir.diagnostics import InputError, NpucError
+from npuc.ir.plugins import Importer, crash_error
+from npuc.ir.text import load_module
+from npuc.ir.verify import verify
+
+
+def open_model(model: str | Path) -> Checkpoint | ModuleOp:
+    """The model as its importer gives it. Plugins' importers are asked first."""
+    path = Path(model).expanduser()
+    if path.exists() and (importer := registry.current().importer_for(path)):
+        return _load_with(importer, path.absolute())
+    return load_module(path) if path.suffix == ".mlir" else open_checkpoint(model)
+
+
+def import_model(model: str | Path) -> ModuleOp:
+    """The model as IR. A checkpoint's weights are read once, to refuse NaN and infinity."""
+    opened = open_model(model)
+    if isinstance(opened, ModuleOp):
+        return opened
+    opened.check_values()
+    is_local = Path(model).expanduser().exists()
+    return import_checkpoint(opened, str(opened.path if is_local else model))
+
+
+def _load_with(importer: Importer, path: Path) -> Checkpoint | ModuleOp:
+    try:
+        loaded: object = importer.load(path)
+    except NpucError:
+        raise
+    except Exception as error:
+        raise crash_error(f"the importer '{importer.name}' failed on {path}", error) from error
+    if isinstance(loaded, ModuleOp):
+        verify(loaded)
+    elif not isinstance(loaded, Checkpoint):
+        kind = type(loaded).__name__
+        raise InputError(f"the importer '{importer.name}' gave a {kind}, not a Checkpoint or IR")
+    return loaded

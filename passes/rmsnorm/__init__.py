@@ -1,0 +1,1 @@
+"""Recognizing RMSNorm written out in primitives, in the `llm` dialect and in QNN graphs."""
