@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+FEW_ROWS = 32
+"""Graphs of up to this many rows wait for their weights rather than for arithmetic."""
+
 
 @dataclass(frozen=True)
 class Choices:

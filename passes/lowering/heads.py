@@ -159,7 +159,7 @@ class Heads:
             with to.at(rope) as name:
                 tables = to.rows(rope.cos), to.rows(rope.sin)
                 working, (low, high, *narrow) = to.unified(result, *halves, *tables)
-                cos, sin = (to.concat([x] * count, 3, f"{x.name}.repeated") for x in narrow)
+                cos, sin = (to.repeated(x, count) for x in narrow)
                 parts = turned(to, low, high, cos, sin, name + suffix, working)
         for place, (member, index) in enumerate(heads):
             with to.at(member.steps[0]):

@@ -12,6 +12,7 @@ from npuc.dialects.encodings import PerTensor
 from npuc.dialects.qnn.graph import DataType, Node, Role, Scalar, Tensor, tensor_param
 from npuc.ir.arrays import Array
 from npuc.ir.weights import Weight, from_array
+from npuc.passes.lowering.choices import FEW_ROWS
 from npuc.passes.lowering.elements import Element, working_type
 
 _SCALAR_TYPES = {bool: DataType.BOOL, int: DataType.U32, float: DataType.F32}
@@ -145,6 +146,25 @@ class Nodes:
             return parts[0]
         dims = with_size(parts[0].dims, axis, sum(part.dims[axis] for part in parts))
         return self.add("Concat", parts, name, dims, axis=axis)
+
+    def convolve(self, inputs: Sequence[Tensor], name: str, element: Element) -> Tensor:
+        """A 1×1 convolution of an image, a filter and perhaps a bias."""
+        dims = (*inputs[0].dims[:3], inputs[1].dims[3])
+        plain = {"stride": [1, 1], "pad_amount": [[0, 0], [0, 0]], "dilation": [1, 1], "group": 1}
+        return self.add("Conv2d", inputs, name, dims, element, **plain)
+
+    def repeated(self, image: Tensor, count: int) -> Tensor:
+        """An image's channels `count` times over.
+
+        The backend sees through a Concat or a Tile, and cuts every op that reads one into narrow
+        pieces. Over many rows that costs a quarter of a layer, so a convolution copies them.
+        """
+        name, (_, height, width, channels) = f"{image.name}.repeated", image.dims
+        if count == 1 or height * width <= FEW_ROWS or not image.dtype.is_quantized:
+            return self.concat([image] * count, 3, name)
+        copies = np.tile(np.eye(channels), count)[None, None]
+        weight = self.array("copies", copies, Element(DataType.QS8, PerTensor(1 / 64)))
+        return self.convolve([image, weight], name, Element.of(image))
 
     def cast(self, x: Tensor, element: Element, name: str | None = None) -> Tensor:
         """The nearest values of another element type."""

@@ -118,17 +118,7 @@ class Projection:
         if bias := self.bias:
             operands.append(to.constant(f"{name}.bias", bias.data, bias.shape, bias.element))
         working = result.stored_as(self.input.dtype)
-        y = to.add(
-            "Conv2d",
-            operands,
-            name if working == result else f"{name}.sum",
-            (*self.input.dims[:3], outputs),
-            working,
-            stride=[1, 1],
-            pad_amount=[[0, 0], [0, 0]],
-            dilation=[1, 1],
-            group=1,
-        )
+        y = to.convolve(operands, name if working == result else f"{name}.sum", working)
         return to.cast(y, result, name)
 
 

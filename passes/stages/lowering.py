@@ -7,10 +7,7 @@ import attrs
 from npuc.ir.pipeline import pipeline_text
 from npuc.passes.flags import flag
 from npuc.passes.lower_to_qnn import LowerToQnnPass
-from npuc.passes.lowering.choices import Choices
-
-FEW_ROWS = 32
-"""Graphs of up to this many rows wait for their weights rather than for arithmetic."""
+from npuc.passes.lowering.choices import FEW_ROWS, Choices
 
 BASELINE = Choices(
     mask="add", scale="scores", projections="head", rope="halves", norm_pieces=1, height=1
