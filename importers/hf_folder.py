@@ -7,7 +7,7 @@ from npuc.importers.config import EMBEDDING, LM_HEAD, DecoderConfig
 from npuc.importers.contents import Checkpoint, check_tensors
 from npuc.importers.settings import Settings
 from npuc.ir.diagnostics import InputError
-from npuc.ir.stored import FLOAT_TYPES, stored_tensors
+from npuc.ir.stored import open_stored, require_dequantizable
 from npuc.ir.weights import stored
 
 CONFIG = "config.json"
@@ -112,16 +112,12 @@ def _read_headers(files: list[Path]) -> tuple[dict[str, Path], dict[str, tuple[i
     homes: dict[str, Path] = {}
     shapes: dict[str, tuple[int, ...]] = {}
     for path in files:
-        for name, tensor in stored_tensors(path).items():
+        for name, tensor in open_stored(path).tensors.items():
             # Old checkpoints store RoPE's frequencies, which follow from the configuration.
             if name.endswith("rotary_emb.inv_freq"):
                 continue
             if name in homes:
                 raise InputError(f"the tensor {name} is in both {homes[name]} and {path}")
-            if tensor.type not in FLOAT_TYPES:
-                raise InputError(
-                    f"the tensor {name} in {path} has the type {tensor.type}",
-                    help="npuc reads float32, float16 and bfloat16, and quantizes by itself",
-                )
+            require_dequantizable(path, name)
             homes[name], shapes[name] = path, tensor.shape
     return homes, shapes

@@ -6,9 +6,11 @@ from typing import Any
 from npuc.importers.settings import Settings, read_limited_text
 from npuc.importers.tokenizer import LARGEST_DEFINITION, Tokenizer
 
-VOCABULARY_FILES = ("tokenizer.json",)
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "merges.txt")
 FILES = (
     *VOCABULARY_FILES,
+    "vocab.json",
+    "added_tokens.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "generation_config.json",
@@ -18,18 +20,28 @@ FILES = (
 
 
 def read_tokenizer(folder: Path, model: Settings) -> Tokenizer | None:
-    if not (folder / "tokenizer.json").exists():
+    source = next((folder / name for name in VOCABULARY_FILES if (folder / name).exists()), None)
+    if source is None:
         return None
     settings = Settings.read_if_present(folder / "tokenizer_config.json")
     generation = Settings.read_if_present(folder / "generation_config.json")
     special_tokens = _special_tokens(Settings.read_if_present(folder / "special_tokens_map.json"))
+    special_tokens |= _special_tokens(settings)
     return Tokenizer(
-        read_limited_text(folder / "tokenizer.json", LARGEST_DEFINITION),
+        _definition(source, settings, special_tokens),
         chat_template=_chat_template(folder, settings),
-        special_tokens=special_tokens | _special_tokens(settings),
+        special_tokens=special_tokens,
         end_tokens=_end_tokens(generation) or _end_tokens(model),
-        source=str(folder / "tokenizer.json"),
+        source=str(source),
     )
+
+
+def _definition(source: Path, settings: Settings, special_tokens: dict[str, str]) -> str:
+    if source.name == "tokenizer.json":
+        return read_limited_text(source, LARGEST_DEFINITION)
+    from npuc.importers import hf_slow_tokenizer  # seldom needed
+
+    return hf_slow_tokenizer.definition(source, settings, special_tokens)
 
 
 def _special_tokens(settings: Settings) -> dict[str, str]:

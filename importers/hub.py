@@ -7,12 +7,16 @@ from pathlib import Path
 from npuc.ir import progress
 from npuc.ir.diagnostics import InputError, nearest
 
-_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?", re.ASCII)
+_HUB_NAME = re.compile(
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>(\w[\w.-]*/)*\w[\w.-]*\.gguf))?"
+    r"(@(?P<revision>\w[\w.-]*(/\w[\w.-]*)*))?",
+    re.ASCII,
+)
 _HUB_URL = re.compile(r"^(https://(huggingface\.co|hf\.co)/|hf://|hf\.co/)")
 
 
 def locate(model: str | Path, patterns: Sequence[str], is_whole: Callable[[Path], bool]) -> Path:
-    """The file or folder of a model: `path`, `owner/name` or `owner/name@revision`.
+    """The file or folder of a path, `owner/name[@revision]` or `owner/name/file.gguf`.
 
     The files that match `patterns` are downloaded, unless a cached folder already `is_whole`.
     """
@@ -20,13 +24,30 @@ def locate(model: str | Path, patterns: Sequence[str], is_whole: Callable[[Path]
     if path.exists():
         return path.absolute()
     name = _HUB_NAME.fullmatch(_HUB_URL.sub("", str(model)).rstrip("/"))
-    if not name or path.suffix in (".gguf", ".safetensors", ".json"):
+    if not name or name["repository"].endswith((".gguf", ".safetensors", ".json", ".mlir")):
         raise _no_such_path(path)
     repository, revision = name["repository"], name["revision"] or "main"
     cached = _cached_snapshot(repository, revision)
+    if file := name["file"]:
+        if cached and all(part.is_file() for part in gguf_parts(cached / file)):
+            return cached / file
+        wanted = [part.as_posix() for part in gguf_parts(Path(file))]
+        found = _download(repository, revision, wanted) / file
+        if not found.is_file():
+            raise InputError(f"the model {repository} has no file {file}")
+        return found
     if cached and is_whole(cached):
         return cached
     return _download(repository, revision, patterns)
+
+
+def gguf_parts(path: Path) -> list[Path]:
+    """The files of a GGUF model. A split one is named `NAME-00001-of-00003.gguf`."""
+    split = re.fullmatch(r"(.*)-\d{5}-of-(00\d{3})\.gguf", path.name)
+    if not split:
+        return [path]
+    numbers = range(1, max(int(split[2]), 1) + 1)
+    return [path.with_name(f"{split[1]}-{number:05}-of-{split[2]}.gguf") for number in numbers]
 
 
 def _cached_snapshot(repository: str, revision: str) -> Path | None:

@@ -1,0 +1,167 @@
+"""Building a `tokenizer.json` from a bare vocabulary: byte-level BPE, or SentencePiece's BPE."""
+
+import enum
+import json
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import attrs
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_LONGEST_PIECE = 256
+
+
+def _words(digits: str) -> str:
+    contractions = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+    return (
+        rf"{contractions}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@attrs.frozen
+class Splitting:
+    """How a byte-level tokenizer cuts text into words: by each pattern in turn."""
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False
+    """A word that is in the vocabulary skips the merges."""
+    usually_starts: bool = False
+    """Unless the file says otherwise, a start token is added."""
+
+
+_LLAMA3 = Splitting((_words(r"\p{N}{1,3}"),), whole_words=True, usually_starts=True)
+# By the names that llama.cpp's converter gives them.
+SPLITTINGS = {
+    "default": Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    "gpt-2": Splitting((_GPT2,)),
+    "tekken": Splitting((_TEKKEN,), whole_words=True, usually_starts=True),
+    "deepseek-coder": Splitting(
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
+    ),
+    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "falcon3"), _LLAMA3),
+    **dict.fromkeys(("dbrx", "smaug-bpe"), Splitting(_LLAMA3.patterns)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting((_words(r"\p{N}"),))),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), Splitting((r"\p{N}", _GPT2))),
+}
+
+
+class Kind(enum.IntEnum):
+    """The kinds of token, as SentencePiece and GGUF both number them."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+@attrs.frozen
+class Vocabulary:
+    """Tokens in the order of their ids. `start` and `end` are ids to put around every text."""
+
+    tokens: Sequence[str]
+    kinds: Sequence[int]
+    start: int | None = None
+    end: int | None = None
+
+    def byte_level(self, merges: Sequence[str], splitting: Splitting, nfc: bool = False) -> str:
+        """`merges` are in order of priority, each two tokens with a space between them."""
+        as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+        splits = [
+            {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
+            for regex in splitting.patterns
+        ]
+        steps = [*splits, as_bytes | {"use_regex": False}]
+        return self._definition(
+            {"merges": merges, "ignore_merges": splitting.whole_words},
+            normalizer={"type": "NFC"} if nfc else None,
+            pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
+            decoder=as_bytes,
+        )
+
+    def sentencepiece(
+        self, scores: Sequence[float], space_prefix: Literal["always", "first", "never"]
+    ) -> str:
+        """`space_prefix` says which of the stretches between special tokens gain a space."""
+        marks = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
+        if space_prefix == "always":
+            marks.insert(0, {"type": "Prepend", "prepend": _SPACE})
+        at_start = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first"}
+        decoders: list[dict[str, Any]] = [
+            {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+        ]
+        if space_prefix != "never":
+            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        pairs = zip(self.tokens, self.kinds, strict=True)
+        model = {
+            "merges": self._merges_by_score(scores),
+            "unk_token": next((token for token, kind in pairs if kind == Kind.UNKNOWN), None),
+            "fuse_unk": True,
+            "byte_fallback": Kind.BYTE in self.kinds,
+        }
+        only_first = space_prefix == "first"
+        return self._definition(
+            model,
+            normalizer=None if only_first else {"type": "Sequence", "normalizers": marks},
+            pre_tokenizer=at_start | {"split": False} if only_first else None,
+            decoder={"type": "Sequence", "decoders": decoders},
+        )
+
+    def _merges_by_score(self, scores: Sequence[float]) -> list[tuple[str, str]]:
+        """SentencePiece joins whichever neighbours make the best piece: so list every such pair."""
+        entries = zip(self.tokens, self.kinds, scores, strict=True)
+        pieces = {token: score for token, kind, score in entries if kind == Kind.NORMAL}
+        # Among equal scores it joins the leftmost pair, so a long run grows from its left.
+        ranked = sorted(
+            (-score, -cut, piece[:cut], piece[cut:])
+            for piece, score in pieces.items()
+            for cut in range(1, min(len(piece), _LONGEST_PIECE))
+            if piece[:cut] in pieces and piece[cut:] in pieces
+        )
+        return [(left, right) for _, _, left, right in ranked]
+
+    def _definition(self, model: dict[str, Any], **steps: Any) -> str:
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        ids = {token: number for number, token in enumerate(self.tokens)}
+        added = [
+            {"id": number, "content": token, **flags, "special": kind != Kind.USER_DEFINED}
+            for token, number in ids.items()
+            if token
+            and (kind := self.kinds[number]) in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+        ]
+        definition = {
+            "version": "1.0",
+            "added_tokens": added,
+            **steps,
+            "post_processor": self._surrounding(),
+            "model": {"type": "BPE", "vocab": ids, **model},
+        }
+        return json.dumps(definition, ensure_ascii=False)
+
+    def _surrounding(self) -> dict[str, Any] | None:
+        around = {self.tokens[n]: n for n in (self.start, self.end) if n is not None}
+
+        def piece(number: int | None) -> list[dict[str, Any]]:
+            named = [] if number is None else [self.tokens[number]]
+            return [{"SpecialToken": {"id": token, "type_id": 0}} for token in named]
+
+        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        template = {
+            "type": "TemplateProcessing",
+            "single": [*piece(self.start), first, *piece(self.end)],
+            "pair": [*piece(self.start), first, second, *piece(self.end)],
+            "special_tokens": {t: {"id": t, "ids": [n], "tokens": [t]} for t, n in around.items()},
+        }
+        return template if around else None
