@@ -52,6 +52,10 @@ class Weight:
     def blob_names(self) -> set[str]:
         return {str(part.arguments[0]) for part in self.walk() if part.function == "blob"}
 
+    def files(self) -> set[Path]:
+        """The checkpoint files that it reads."""
+        return {Path(str(part.arguments[0])) for part in self.walk() if part.function == "stored"}
+
     def __add__(self, other: Weight | float) -> Weight:
         return Weight("add", (self, other))
 

@@ -1,3 +1,41 @@
-"""A compiler that puts language models on Qualcomm's Hexagon NPU."""
+"""A compiler that puts language models on Qualcomm's Hexagon NPU.
+
+The names here and in `npuc.plugin` are the public API. Everything else may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from npuc.ir.diagnostics import InputError, NpucError, RefusalError
+    from npuc.tools.compile import compile
+    from npuc.tools.evaluate import Evaluation, evaluate
+    from npuc.tools.model import Model, Reply, load
 
 __version__ = "0.1.0"
+__all__ = [
+    "Evaluation",
+    "InputError",
+    "Model",
+    "NpucError",
+    "RefusalError",
+    "Reply",
+    "compile",
+    "evaluate",
+    "load",
+]
+
+# Imported on first use, so that running a bundle never loads the compiler.
+_HOMES = {
+    "npuc.ir.diagnostics": ("InputError", "NpucError", "RefusalError"),
+    "npuc.tools.compile": ("compile",),
+    "npuc.tools.evaluate": ("Evaluation", "evaluate"),
+    "npuc.tools.model": ("Model", "Reply", "load"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'npuc' has no attribute '{name}'")

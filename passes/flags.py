@@ -35,3 +35,9 @@ def flag(
 
     metadata = {"help": help, "choices": choices, "metavar": metavar}
     return attrs.field(default=default, validator=check, metadata=metadata)
+
+
+def flags_of(kind: type) -> dict[str, "attrs.Attribute[Any]"]:
+    """The fields of an options class that are flags."""
+    fields = attrs.fields_dict(attrs.resolve_types(kind))
+    return {name: field for name, field in fields.items() if "help" in field.metadata}

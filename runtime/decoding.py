@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from typing import Literal
 
 import attrs
@@ -31,6 +31,15 @@ class Record:
     step_rows: list[int] = attrs.Factory(list)
     """The rows in each step after the first token."""
     decode_s: float = 0.0
+
+    @property
+    def prefill_rate(self) -> float:
+        return self.prefilled / self.first_token_s if self.first_token_s else 0.0
+
+    @property
+    def decode_rate(self) -> float:
+        """Tokens a second, after the first."""
+        return (len(self.tokens) - 1) / self.decode_s if self.decode_s else 0.0
 
 
 def check_prompt(prompt: Sequence[int], context: int, vocabulary: int) -> None:
@@ -61,7 +70,7 @@ class Decoder:
         sample: Sampler,
         stop_tokens: Collection[int] = (),
         drafter: Drafter | None = None,
-    ) -> Iterator[int]:
+    ) -> Generator[int, None, None]:
         """Yields each token as it is chosen. Every token is sampled from the model's own logits,
         and a draft only saves steps where it guessed the same."""
         stepper, text = self.stepper, list(prompt)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Protocol
 
+from npuc.dialects.qnn.graph import Graph
 from npuc.dialects.qnn.json_format import read_graph
 from npuc.ir import blobs
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import unknown_name
-from npuc.targets.bundle.manifest import WEIGHTS, Bundle
+from npuc.targets.bundle.manifest import GRAPHS, WEIGHTS, Bundle
 from npuc.targets.htp.socs import find_soc
 
 NPU_EXECUTORS = ("twin", "emulator")
@@ -34,14 +35,17 @@ def open_executors(
     return executors
 
 
+def graph_loader(bundle: Bundle) -> Callable[[str], Graph]:
+    """Reads the bundle's NPU graphs by name."""
+    bundle.check(bundle.files_under(GRAPHS, WEIGHTS))
+    blobs.search_in(bundle.path / WEIGHTS)
+    return lambda name: read_graph(bundle.path / str(bundle.manifest.graphs[name].file))
+
+
 def _twin(bundle: Bundle) -> Executor:
     from npuc.runtime.twin import Twin
 
-    bundle.check(bundle.files_under("graphs", WEIGHTS))
-    blobs.search_in(bundle.path / WEIGHTS)
-    graphs = bundle.manifest.graphs
-    version = find_soc(str(bundle.manifest.soc)).arch
-    return Twin(lambda name: read_graph(bundle.path / str(graphs[name].file)), version)
+    return Twin(graph_loader(bundle), find_soc(str(bundle.manifest.soc)).arch)
 
 
 def _emulator(bundle: Bundle, stack: ExitStack) -> Executor:
@@ -49,4 +53,4 @@ def _emulator(bundle: Bundle, stack: ExitStack) -> Executor:
 
     bundle.check(bundle.manifest.binaries)
     binaries = [bundle.path / name for name in bundle.manifest.binaries]
-    return stack.enter_context(closing(Emulator(find_soc(str(bundle.manifest.soc)), binaries)))
+    return stack.enter_context(Emulator(str(bundle.manifest.soc), binaries, graph_loader(bundle)))

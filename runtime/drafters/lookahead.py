@@ -5,36 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-import attrs
-
+from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.ir.arrays import Array
-from npuc.ir.diagnostics import InputError
 from npuc.ir.drafts import Draft, Drafter
-
-
-@attrs.frozen
-class LookaheadShape:
-    """`window` n-grams are grown side by side, and up to `gcap` earlier ones are checked."""
-
-    ngram: int = 3
-    window: int = 2
-    gcap: int = 2
-
-    def __attrs_post_init__(self) -> None:
-        for name, least in (("ngram", 2), ("window", 1), ("gcap", 1)):
-            if (value := getattr(self, name)) < least:
-                raise InputError(f"--{name} must be at least {least}, not {value}")
-
-    @property
-    def rows(self) -> int:
-        return (self.window + self.gcap) * (self.ngram - 1)
-
-    @property
-    def graph_rows(self) -> int:
-        return 1 << (self.rows - 1).bit_length()
-
-    def __str__(self) -> str:
-        return f"(window {self.window} + gcap {self.gcap}) × (ngram {self.ngram} − 1) = {self.rows}"
 
 
 class Lookahead(Drafter):

@@ -12,11 +12,13 @@ import attrs
 import cattrs
 import numpy as np
 
+from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.dialects.step.program import CacheBuffer, Program
 from npuc.ir.diagnostics import InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+GRAPHS = "graphs"
 IR_FILE = "model.mlir"
 WEIGHTS = "model.weights"
 _LARGEST_MANIFEST = 64 << 20
@@ -59,7 +61,7 @@ class Manifest:
     soc: str | None = None
     sdk: str | None = None
     vtcm_mb: int | None = None
-    lookahead: dict[str, int] | None = None
+    lookahead: LookaheadShape | None = None
     reports: dict[str, Any] = attrs.Factory(dict)
     binaries: tuple[str, ...] = ()
     cpu: dict[str, Any] | None = None

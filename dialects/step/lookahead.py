@@ -1,0 +1,30 @@
+"""The settings of lookahead decoding, which a compile and a run must agree on."""
+
+import attrs
+
+from npuc.ir.diagnostics import InputError
+
+
+@attrs.frozen
+class LookaheadShape:
+    """`window` n-grams are grown side by side, and up to `gcap` earlier ones are checked."""
+
+    ngram: int = 3
+    window: int = 2
+    gcap: int = 2
+
+    def __attrs_post_init__(self) -> None:
+        for name, least in (("ngram", 2), ("window", 1), ("gcap", 1)):
+            if (value := getattr(self, name)) < least:
+                raise InputError(f"--{name} must be at least {least}, not {value}")
+
+    @property
+    def rows(self) -> int:
+        return (self.window + self.gcap) * (self.ngram - 1)
+
+    @property
+    def graph_rows(self) -> int:
+        return 1 << (self.rows - 1).bit_length()
+
+    def __str__(self) -> str:
+        return f"(window {self.window} + gcap {self.gcap}) × (ngram {self.ngram} − 1) = {self.rows}"

@@ -1,0 +1,39 @@
+"""Compile a model into a bundle."""
+
+import argparse
+from pathlib import Path
+
+from npuc.ir.diagnostics import InputError
+from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags
+from npuc.tools.cli.support.summary import print_bundles
+from npuc.tools.compile import ALL_OPTIONS, compile_all, describe_pipeline, requests_for
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", help="a hub name, a checkpoint, a GGUF file or IR")
+    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="the bundle to write")
+    parser.add_argument(
+        "--soc",
+        dest="socs",
+        metavar="SOC",
+        action="append",
+        default=[],
+        help="the chip, such as SM8650 or 8gen3; with several, DIR gets a bundle for each",
+    )
+    parser.add_argument("--print-pipeline", action="store_true", help="print the passes, and stop")
+    add_format(parser)
+    add_flags(parser, ALL_OPTIONS, "options", skip=["soc"])
+
+
+def run(args: argparse.Namespace) -> int:
+    socs = [soc for listed in args.socs for soc in listed.split(",")]
+    requests = requests_for(socs, args.output or Path("bundle"), **given_flags(args, ALL_OPTIONS))
+    if args.print_pipeline:
+        print(*map(describe_pipeline, requests.values()), sep="\n")
+        return 0
+    if args.model is None:
+        raise InputError("no model is named", help="npuc compile MODEL --soc SOC -o DIR")
+    if args.output is None:
+        raise InputError("there is nowhere to put the bundle", help="add -o DIR")
+    print_bundles(compile_all(args.model, requests), args.format)
+    return 0

@@ -1,0 +1,31 @@
+"""Write lowered IR as a bundle: the last step of `compile`."""
+
+import argparse
+from pathlib import Path
+
+from npuc.ir import registry
+from npuc.ir.text import load_module
+from npuc.targets.bundle.folder import check_destination
+from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags
+from npuc.tools.cli.support.summary import print_bundles
+from npuc.tools.compile import emit
+from npuc.tools.jobs import JobOptions
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ir", type=Path, metavar="FILE.mlir")
+    parser.add_argument("-o", "--output", type=Path, metavar="DIR", required=True)
+    parser.add_argument("--soc", help="the chip, if the IR does not name one")
+    parser.add_argument(
+        "--load", type=Path, action="append", default=[], metavar="FILE", help="a plugin's file"
+    )
+    add_format(parser)
+    add_flags(parser, [JobOptions], "use of the host")
+
+
+def run(args: argparse.Namespace) -> int:
+    host = JobOptions(**given_flags(args, [JobOptions]))
+    check_destination(args.output)
+    with registry.loaded(args.load):
+        print_bundles([emit(load_module(args.ir), args.output, host, args.soc)], args.format)
+    return 0

@@ -1,0 +1,27 @@
+"""Write a model as textual IR: the first step of `compile`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from npuc.importers.model import import_model
+from npuc.ir import registry
+from npuc.ir.text import print_module, save_module
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a hub name, a checkpoint or a GGUF file")
+    parser.add_argument("-o", "--output", metavar="FILE.mlir", help="by default, standard output")
+    parser.add_argument(
+        "--load", type=Path, action="append", default=[], metavar="FILE", help="a plugin's file"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    with registry.loaded(args.load):
+        module = import_model(args.model)
+    if args.output in (None, "-"):
+        sys.stdout.write(print_module(module))
+    else:
+        save_module(module, Path(args.output))
+    return 0

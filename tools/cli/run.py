@@ -1,0 +1,144 @@
+"""Generate text from a bundle, or from a model that is compiled first. With no prompt, chat."""
+
+import argparse
+import sys
+from typing import Any
+
+import attrs
+
+from npuc.ir import registry, remarks
+from npuc.ir.diagnostics import InputError
+from npuc.runtime.executors import NPU_EXECUTORS
+from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags, print_json
+from npuc.tools.compile import ALL_OPTIONS
+from npuc.tools.model import DEFAULT_MAX_TOKENS, Model, Reply, Settings, bundle_for
+
+_LOOKAHEAD_FLAGS = ("ngram", "window", "gcap")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="DIR|MODEL", help="a bundle, or a hub name, a checkpoint or a GGUF file")
+    add("--prompt", metavar="TEXT", help="without it, each line that you type is a turn of a chat")
+    add("--system", metavar="TEXT", help="a system message, in place of the template's own")
+    add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
+    add("--on", choices=NPU_EXECUTORS, default="twin", help="what runs NPU graphs (default twin)")
+    add("--threads", type=int, metavar="N", help="for the CPU's kernels")
+    add(
+        "--max-tokens",
+        type=int,
+        default=DEFAULT_MAX_TOKENS,
+        metavar="N",
+        help="default %(default)s",
+    )
+    add("--temperature", type=float, default=0.0, metavar="T", help="default 0, which is greedy")
+    add("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
+    add("--top-p", type=float, default=1.0, metavar="P", help="sample among the likeliest up to P")
+    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    add("--speculate", metavar="DRAFTER", help="none, lookahead, retrieval, or a plugin's drafter")
+    add_format(parser)
+    add_flags(parser, ALL_OPTIONS, "compile options, for a MODEL")
+
+
+def run(args: argparse.Namespace) -> int:
+    options = given_flags(args, ALL_OPTIONS)
+    names = attrs.fields_dict(Settings)
+    settings = {name: value for name, value in vars(args).items() if name in names}
+    Settings(**settings)
+    if options.get("mode") != "lookahead":
+        options = {name: value for name, value in options.items() if name not in _LOOKAHEAD_FLAGS}
+    if args.prompt is None and (args.format == "json" or args.raw):
+        raise InputError(f"{'--raw' if args.raw else '--format json'} needs --prompt")
+    if args.system is not None and args.raw:
+        raise InputError("--system is part of the chat template, which --raw leaves out")
+    messages = [] if args.system is None else [{"role": "system", "content": args.system}]
+    with registry.loaded(options.get("load", ())):
+        bundle = bundle_for(args.model, args.on, options)
+        with Model(bundle, args.on, args.threads) as model:
+            if args.prompt is None:
+                return _chat(model, messages, settings)
+            turn = {"role": "user", "content": args.prompt}
+            reply = model.stream([*messages, turn] if messages else args.prompt, **settings)
+            if args.format == "json":
+                print_json(_document(model, reply.finish()))
+            else:
+                _show(reply)
+                print(_speed(model, reply, args.on), file=sys.stderr)
+            if reply.stop == "context":
+                remarks.warn(
+                    f"the context of {model.context} tokens is full, so the reply ends here"
+                )
+    return 0
+
+
+def _show(reply: Reply) -> None:
+    try:
+        for piece in reply:
+            print(piece, end="", flush=True)
+    finally:
+        print(flush=True)
+
+
+def _document(model: Model, reply: Reply) -> dict[str, Any]:
+    record, graphs = reply.record, model.bundle.manifest.graphs
+    return {
+        "text": reply.text,
+        "tokens": reply.tokens,
+        "stop": reply.stop,
+        "steps": reply.steps,
+        "prompt_tokens": record.prefilled,
+        "prefill_graphs": [graphs[g].file for g in record.prefill_graphs if graphs[g].file],
+        "bundle": str(model.bundle.path),
+        "load_s": model.load_seconds,
+        "first_token_s": record.first_token_s,
+        "prefill_tokens_per_s": record.prefill_rate,
+        "decode_tokens_per_s": record.decode_rate,
+    }
+
+
+def _speed(model: Model, reply: Reply, on: str) -> str:
+    record = reply.record
+    parts = [f"{record.prefilled} prompt tokens in {record.first_token_s:.2f} s"]
+    if record.decode_rate:
+        parts.append(f"{len(reply.tokens)} generated at {record.decode_rate:.1f} a second")
+    if reply.steps and reply.steps != len(reply.tokens) - 1:
+        parts.append(f"{(len(reply.tokens) - 1) / reply.steps:.2f} a step")
+    if model.bundle.manifest.binaries:
+        parts.append(f"on the {on}: this is not a phone's speed")
+    return f"[{', '.join(parts)}]"
+
+
+def _chat(model: Model, opening: list[dict[str, str]], settings: dict[str, Any]) -> int:
+    """Each turn runs only the tokens that the cache does not already hold."""
+    if model.tokenizer is None or model.tokenizer.chat_template is None:
+        raise InputError("the model has no chat template", help="use --prompt with --raw")
+    at_terminal, messages = sys.stdin.isatty(), list(opening)
+    if at_terminal:
+        print("Type a message. /clear starts again, and Ctrl-D leaves.", file=sys.stderr)
+    while True:
+        try:
+            line = input("> " if at_terminal else "").strip()
+        except EOFError:
+            return 0
+        if line == "/clear":
+            messages = list(opening)
+        elif line and (full := _take_turn(model, messages, line, settings)):
+            if not at_terminal:
+                raise InputError(full, help="compile with a larger --context")
+            print(f"[{full}. Type /clear to start again.]", file=sys.stderr)
+
+
+def _take_turn(
+    model: Model, messages: list[dict[str, str]], line: str, settings: dict[str, Any]
+) -> str | None:
+    """Answer and extend `messages`. If the context is full, returns a sentence that says so."""
+    assert model.tokenizer is not None
+    turn = {"role": "user", "content": line}
+    if (needed := len(model.tokenizer.encode_chat([*messages, turn]))) > model.context:
+        return f"the context is full: this turn needs {needed} tokens, and it holds {model.context}"
+    reply = model.stream([*messages, turn], **settings)
+    _show(reply)
+    messages += [turn, {"role": "assistant", "content": reply.text}]
+    if reply.stop == "context":
+        return f"the context is full at {model.context} tokens, so that reply was cut short"
+    return None

@@ -1,0 +1,76 @@
+"""Context binaries built on a Dask cluster, whose machines need npuc but no shared disk."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import attrs
+
+from npuc.ir import blobs
+from npuc.ir.diagnostics import InputError
+from npuc.ir.files import replacing
+from npuc.targets.bundle.binaries import BinaryJob, Builder, build_here, sdk_digest
+from npuc.targets.htp.records import Compiled
+
+_CONNECT_SECONDS = 10
+
+
+@contextmanager
+def cluster_builder(address: str) -> Iterator[tuple[Builder, int]]:
+    """A builder that sends each job to the cluster, and the number of its workers."""
+    try:
+        from distributed import Client, KilledWorker
+    except ImportError:
+        raise InputError("--cluster needs Dask", help="install npuc's `cluster` extra") from None
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+
+    def build(job: BinaryJob, path: Path) -> Compiled:
+        files = [*job.graphs, *map(blobs.find, job.blobs)]
+        (parcel,) = client.scatter([_Parcel({f.name: f.read_bytes() for f in files})], hash=False)
+        try:
+            task = client.submit(_build_from, job, parcel, sdk_digest(), pure=False)
+            compiled, contents = task.result()
+        except KilledWorker:
+            message = f"the cluster's workers died while compiling {job.output.name}"
+            raise InputError(
+                message, help="give them more memory, or lower --max-shard-size"
+            ) from None
+        with replacing(path) as partial:
+            partial.write_bytes(contents)
+        assert isinstance(compiled, Compiled)
+        return compiled
+
+    with client:
+        if not (workers := len(client.nthreads())):
+            raise InputError(f"the Dask scheduler at {address} has no workers")
+        yield build, workers
+
+
+@attrs.frozen
+class _Parcel:
+    """A job's files by name. Dask would take a bare dictionary apart."""
+
+    files: dict[str, bytes]
+
+
+def _build_from(job: BinaryJob, parcel: _Parcel, versions: str) -> tuple[Compiled, bytes]:
+    """Runs on a worker."""
+    if versions != sdk_digest():
+        raise InputError(
+            "a worker of the cluster has another version of npuc or of Qualcomm's libraries",
+            help="install the same ones everywhere",
+        )
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for file, contents in parcel.files.items():
+            (folder / file).write_bytes(contents)
+        blobs.search_in(folder)
+        here = attrs.evolve(job, graphs=tuple(folder / path.name for path in job.graphs))
+        compiled = build_here(here, folder / "binary")
+        return compiled, (folder / "binary").read_bytes()

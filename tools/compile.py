@@ -1,0 +1,201 @@
+"""Compiling: import, a pipeline, and the emitter."""
+
+from __future__ import annotations
+
+import gc
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import attrs
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from npuc.importers.contents import Checkpoint
+from npuc.importers.decoder import import_checkpoint
+from npuc.importers.model import open_model
+from npuc.ir import cache, progress, registry
+from npuc.ir.diagnostics import InputError
+from npuc.ir.files import locked
+from npuc.ir.pass_manager import run_pipeline
+from npuc.ir.pipeline import fingerprint, parse_pipeline, pass_text, pipeline_text, with_plugins
+from npuc.passes.flags import flag, flags_of
+from npuc.passes.options import OPTION_CLASSES, CompileOptions
+from npuc.passes.pipelines import compile_pipeline
+from npuc.targets.bundle.binaries import sdk_digest
+from npuc.targets.bundle.emitter import begin_bundle
+from npuc.targets.bundle.folder import check_destination, replacing_folder
+from npuc.targets.bundle.manifest import Bundle, is_bundle
+from npuc.targets.bundle.settings import TARGET, Target, read_setting
+from npuc.targets.htp.socs import find_soc
+from npuc.tools.jobs import JobOptions, run_jobs
+from npuc.tools.staging import content_key, run_cached
+
+
+@attrs.frozen
+class PipelineOptions:
+    """Changes to the pipeline that the other options describe."""
+
+    pipeline: str | None = flag(None, "run these passes instead", metavar="TEXT")
+    load: tuple[Path, ...] = flag(
+        (), "take the plugins that this Python file defines", metavar="FILE"
+    )
+    add_pass: tuple[str, ...] = flag((), "add passes where they ask to run", metavar="PIPELINE")
+    before: tuple[str, ...] = flag((), "add passes before a named one", metavar="PASS=PIPELINE")
+    after: tuple[str, ...] = flag((), "add passes after a named one", metavar="PASS=PIPELINE")
+
+
+ALL_OPTIONS = (*OPTION_CLASSES, PipelineOptions, JobOptions)
+
+
+@attrs.frozen
+class Request:
+    """A compile's options, sorted by what they affect."""
+
+    options: CompileOptions
+    edits: PipelineOptions
+    host: JobOptions
+
+    @staticmethod
+    def from_flags(**flags: Any) -> Request:
+        def take(kind: type) -> Any:
+            return kind(**{name: flags.pop(name) for name in flags_of(kind) if name in flags})
+
+        edits, host = take(PipelineOptions), take(JobOptions)
+        return Request(CompileOptions.from_flags(**flags), edits, host)
+
+    def passes(self) -> list[ModulePass]:
+        """Call it with the plugins loaded."""
+        edits = self.edits
+        text = compile_pipeline(self.options) if edits.pipeline is None else edits.pipeline
+        passes = with_plugins(parse_pipeline(text), edits.add_pass, edits.before, edits.after)
+        if (
+            self.options.soc
+            and all(each.name != "set-target" for each in passes)
+            and edits.pipeline
+        ):
+            passes += parse_pipeline(pass_text("set-target", soc=self.options.chip.name))
+        return passes
+
+
+@attrs.frozen
+class _Source:
+    """An imported model, whose values have not been read yet."""
+
+    module: ModuleOp
+    checkpoint: Checkpoint | None
+    key: str
+
+    @staticmethod
+    def open(model: str | Path) -> _Source:
+        if is_bundle(Path(model)):
+            raise InputError(
+                f"{model} is a compiled bundle", help="name the model that it came from"
+            )
+        with progress.stage("import"):
+            opened = open_model(model)
+            if isinstance(opened, ModuleOp):
+                return _Source(opened, None, content_key(opened))
+            name = opened.path if Path(model).expanduser().exists() else model
+            module = import_checkpoint(opened, str(name))
+            return _Source(module, opened, content_key(module))
+
+    def check_values(self) -> None:
+        passed = cache.folder("digests") / f"{self.key}.finite"
+        if self.checkpoint and not passed.exists():
+            self.checkpoint.check_values()
+            passed.touch()
+
+
+def compile(model: str | Path, output: str | Path, **options: Any) -> Bundle:
+    """Compile a hub name, a checkpoint, a GGUF file or IR into the bundle folder `output`.
+
+    The options are the flags of `npuc compile`, as in `soc="SM8650", context=2048`.
+    """
+    (bundle,) = compile_all(model, {Path(output): Request.from_flags(**options)})
+    return bundle
+
+
+def requests_for(socs: Sequence[str], output: Path, **flags: Any) -> dict[Path, Request]:
+    """One request for each SoC. With several, each gets a folder of its name within `output`."""
+    names = list(dict.fromkeys(find_soc(soc).name for soc in socs))
+    if len(names) > 1:
+        if is_bundle(output):
+            raise InputError(f"{output} is a bundle, and cannot hold a folder for each SoC")
+        return {output / name: Request.from_flags(soc=name, **flags) for name in names}
+    return {output: Request.from_flags(soc=next(iter(names), None), **flags)}
+
+
+def compile_all(model: str | Path, requests: dict[Path, Request]) -> list[Bundle]:
+    """Several bundles of one model, which share the stages that they have in common."""
+    first = next(iter(requests.values()))
+    with registry.loaded(first.edits.load):
+        pipelines = {output: request.passes() for output, request in requests.items()}
+        for output in requests:
+            check_destination(output)
+        return _build(_Source.open(model), pipelines, first.host)
+
+
+def compile_cached(model: str | Path, request: Request) -> Bundle:
+    """The model's bundle from the cache, compiled now if it is not there."""
+    with registry.loaded(request.edits.load):
+        passes, source = request.passes(), _Source.open(model)
+        on_npu = any(each.name == "set-target" for each in passes)
+        key = cache.key_of(source.key, fingerprint(passes), sdk_digest() if on_npu else "")
+        output = cache.folder("bundles") / key
+        with locked(key):
+            try:
+                bundle = Bundle.open(output)
+                bundle.check(bundle.manifest.files)
+            except InputError:
+                shutil.rmtree(output, ignore_errors=True)
+                (bundle,) = _build(source, {output: passes}, request.host)
+        return bundle
+
+
+def describe_pipeline(request: Request) -> str:
+    with registry.loaded(request.edits.load):
+        return pipeline_text(request.passes())
+
+
+def emit(module: ModuleOp, output: Path, host: JobOptions, soc: str | None = None) -> Bundle:
+    """Write a module that has been through the pipeline as a bundle."""
+    target = read_setting(module, TARGET, Target)
+    if soc and target is None:
+        run_pipeline(module, pass_text("set-target", soc=soc))
+    elif soc and target and find_soc(soc) != find_soc(target.soc):
+        raise InputError(
+            f"the IR was prepared for {target.soc}, not {find_soc(soc).name}",
+            help="run the pipeline again for that SoC",
+        )
+    (bundle,) = _emit({output: lambda: module}, host)
+    return bundle
+
+
+def _build(
+    source: _Source, pipelines: dict[Path, list[ModulePass]], host: JobOptions
+) -> list[Bundle]:
+    source.check_values()
+
+    def lowered(passes: list[ModulePass]) -> Callable[[], ModuleOp]:
+        return lambda: run_cached(source.module.clone(), passes, source.key)
+
+    return _emit({output: lowered(passes) for output, passes in pipelines.items()}, host)
+
+
+def _emit(modules: dict[Path, Callable[[], ModuleOp]], host: JobOptions) -> list[Bundle]:
+    """Modules are made one at a time, and are gone before the vendor's compiler starts."""
+    with ExitStack() as stack:
+        folders = [stack.enter_context(replacing_folder(output)) for output in sorted(modules)]
+        begun = [
+            begin_bundle(modules[output](), folder)
+            for output, folder in zip(sorted(modules), folders, strict=True)
+        ]
+        gc.collect()
+        results = iter(run_jobs([job for each in begun for job in each.jobs], host))
+        with progress.stage("write the manifest"):
+            for each in begun:
+                each.finish([next(results) for _ in each.jobs])
+    return [Bundle.open(output) for output in modules]
