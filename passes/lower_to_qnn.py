@@ -33,7 +33,7 @@ class LowerToQnnPass(Choices, ModulePass):
     The choices change a graph's speed, and not its results: `attention` (head, group, batched),
     `keys` (concat, apart), `mask` (select, add), `scale` (query, scores, softmax), `projections`
     (head, whole, joined), `rope` (halves, split, swap), `norm` (native, mirror), `norm-pieces`,
-    `mlp-pieces`, `height` and `order` (stage, head). docs/speed.md explains each.
+    `mlp-pieces`, `logit-pieces`, `height` and `order` (stage, head). docs/speed.md explains each.
 
     ```mlir
     %y = llm.linear %x, %w : tensor<4x16xf32>
@@ -49,7 +49,7 @@ class LowerToQnnPass(Choices, ModulePass):
     max_rows: int | None = None
 
     def __post_init__(self) -> None:
-        for option in ("norm_pieces", "mlp_pieces", "height"):
+        for option in ("norm_pieces", "mlp_pieces", "logit_pieces", "height"):
             if not 1 <= getattr(self, option) <= _MOST_PIECES:
                 raise ValueError(f"{option.replace('_', '-')} must be from 1 to {_MOST_PIECES}")
 

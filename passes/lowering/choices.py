@@ -29,6 +29,8 @@ class Choices:
     """Cut a norm's rows into up to this many runs, which the backend spreads over threads."""
     mlp_pieces: int = 1
     """Cut the gate and up projections into this many runs of channels."""
+    logit_pieces: int = 6
+    """Cut a projection that gives the graph's one row of output into up to this many runs."""
     height: int = 16
     """Fold the rows into an image this high, as the NPU's tiles are 8 high and 4 wide."""
     order: Literal["stage", "head"] = "stage"

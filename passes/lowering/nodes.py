@@ -9,7 +9,7 @@ import numpy as np
 from xdsl.ir import Operation
 
 from npuc.dialects.encodings import PerTensor
-from npuc.dialects.qnn.graph import DataType, Node, Role, Scalar, Tensor, tensor_param
+from npuc.dialects.qnn.graph import DataType, Node, Role, Scalar, Tensor, literal, tensor_param
 from npuc.ir.arrays import Array
 from npuc.ir.weights import Weight, from_array
 from npuc.passes.lowering.choices import FEW_ROWS
@@ -200,8 +200,9 @@ class Nodes:
         return result.stored_as(dtype), [self.stored_as(x, dtype) for x in operands]
 
     def ones(self, size: int, dtype: DataType) -> Tensor:
+        """Written out in full, since the backend drops a gamma that it sees to be all ones."""
         element = Element(dtype).spanning(0, 1)
-        return self.array("ones", np.ones(size), element)
+        return self.constant("ones", literal(element.encode(np.ones(size)), dtype), [size], element)
 
     def needed_for(self, results: Sequence[Tensor]) -> list[tuple[Node, Operation]]:
         needed, kept = {tensor.name for tensor in results}, []

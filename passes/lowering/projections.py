@@ -6,15 +6,18 @@ from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
+from xdsl.dialects.func import ReturnOp
+from xdsl.ir import SSAValue
 
 from npuc.dialects import llm
 from npuc.dialects.encodings import Blockwise, Encoding, PerAxis, PerTensor
 from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.ir import weights
+from npuc.ir.graphs import users
 from npuc.ir.weights import Weight
 from npuc.passes.lowering.elements import Element, working_type
 from npuc.passes.lowering.nodes import real_values
-from npuc.passes.lowering.state import Lowering, element
+from npuc.passes.lowering.state import TILE_DEPTH, Lowering, element
 
 
 @attrs.frozen
@@ -151,10 +154,34 @@ def projection(to: Lowering, op: llm.LinearOp, x: Tensor | None = None) -> Proje
     return Projection(to.stored_as(x, dtype), Channels.of(weight), offsets)
 
 
+def _only_leaves(value: SSAValue) -> bool:
+    return all(
+        isinstance(user, ReturnOp)
+        or (isinstance(user, llm.ReshapeOp) and _only_leaves(user.result))
+        for user in users(value)
+    )
+
+
+def _in_pieces(to: Lowering, layer: Projection, name: str, result: Element) -> Tensor:
+    """One row of outputs in runs, each written to memory while the next one's weights arrive.
+
+    They are joined along the batch, since the backend would merge runs of channels again.
+    """
+    outputs, most = layer.weight.shape[0], to.choices.logit_pieces
+    count = next((n for n in range(most, 1, -1) if outputs % (n * TILE_DEPTH) == 0), 1)
+    if count == 1:
+        return layer.emit(to, name, result)
+    pieces = [layer.piece(at, count).emit(to, f"{name}.p{at}", result) for at in range(count)]
+    return to.concat(pieces, 0, name)
+
+
 def lower_linear(to: Lowering, op: llm.LinearOp, name: str) -> Tensor:
     result = element(op.result)
     if has_constant_weights(op):
-        return projection(to, op).emit(to, name, result)
+        layer = projection(to, op)
+        if layer.input.dims[:3] == (1, 1, 1) and _only_leaves(op.result):
+            return _in_pieces(to, layer, name, result)
+        return layer.emit(to, name, result)
     operands = [to.rows(op.input), to.shaped(op.weight, 4), *map(to.shaped, op.operands[2:])]
     working, (x, weight, *bias) = to.unified(result, *operands)
     dims = (*x.dims[:3], weight.dims[2])

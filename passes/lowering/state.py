@@ -16,7 +16,7 @@ from npuc.passes.lowering.choices import Choices
 from npuc.passes.lowering.elements import Element
 from npuc.passes.lowering.nodes import Nodes
 
-TILE_HEIGHT, TILE_WIDTH = 8, 4
+TILE_HEIGHT, TILE_WIDTH, TILE_DEPTH = 8, 4, 32
 
 
 def element(value: SSAValue) -> Element:

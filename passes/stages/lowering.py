@@ -10,11 +10,17 @@ from npuc.passes.lower_to_qnn import LowerToQnnPass
 from npuc.passes.lowering.choices import FEW_ROWS, Choices
 
 BASELINE = Choices(
-    mask="add", scale="scores", projections="head", rope="halves", norm_pieces=1, height=1
+    mask="add",
+    scale="scores",
+    projections="head",
+    rope="halves",
+    norm_pieces=1,
+    logit_pieces=1,
+    height=1,
 )
 """The usual lowering by hand, which is ExecuTorch's."""
 PREFILL = Choices()
-DECODE = replace(PREFILL, attention="group")
+DECODE = replace(PREFILL, attention="group", mask="add")
 
 
 @attrs.frozen
