@@ -9,7 +9,8 @@ from npuc.importers.decoder import import_checkpoint
 from npuc.ir import registry
 from npuc.ir.diagnostics import InputError, NpucError
 from npuc.ir.plugins import Importer, crash_error
-from npuc.ir.text import load_module
+from npuc.ir.stored import FLOAT_TYPES, open_stored
+from npuc.ir.text import load_module, weights_in
 from npuc.ir.verify import verify
 
 
@@ -29,6 +30,14 @@ def import_model(model: str | Path) -> ModuleOp:
     opened.check_values()
     is_local = Path(model).expanduser().exists()
     return import_checkpoint(opened, str(opened.path if is_local else model))
+
+
+def block_types(module: ModuleOp) -> list[str]:
+    """The quantized GGUF types, such as Q4_K, that the module's weights are read from."""
+    leaves = (part for weight in weights_in(module) for part in weight.walk())
+    places = {leaf.arguments[:2] for leaf in leaves if leaf.function == "stored"}
+    tensors = (open_stored(Path(str(file))).tensors.get(str(name)) for file, name in places)
+    return sorted({tensor.type for tensor in tensors if tensor} - FLOAT_TYPES.keys())
 
 
 def _load_with(importer: Importer, path: Path) -> Checkpoint | ModuleOp:

@@ -6,7 +6,7 @@ import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -38,10 +38,8 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The text's tokens, after a start token if the model's tokenizer adds one."""
         try:
-            encoding = self._compiled.encode(
-                text, add_special_tokens=add_special_tokens, padding=None, truncation=None
-            )
-        except (ValueError, TypeError) as error:
+            encoding = self._compiled.encode(text, add_special_tokens=add_special_tokens)
+        except Exception as error:
             raise InputError(f"cannot tokenize the text: {error}") from None
         return encoding.ids
 
@@ -126,10 +124,23 @@ class Tokenizer:
     @functools.cached_property
     def _compiled(self) -> tokenizers.CompiledTokenizer:
         try:
-            return tokenizers.Tokenizer.from_str(self.definition).compile()
-        except ValueError as error:
+            return _compile(self.definition)
+        except Exception as error:
             message = f"the tokenizer {self.source} is damaged: {error}"
             raise InputError(message, help="download or copy it again") from None
+
+
+def _compile(definition: str) -> tokenizers.CompiledTokenizer:
+    """A file's own padding and truncation are for training, and would cut prompts short."""
+    tokenizer = tokenizers.Tokenizer.from_str(definition)
+    if hasattr(tokenizer, "compile"):
+        tokenizer.padding = tokenizer.truncation = None
+        return tokenizer.compile()
+    # Before 1.0, which transformers still holds its users to, there is only the one class.
+    older: Any = tokenizer
+    older.no_padding()
+    older.no_truncation()
+    return cast("tokenizers.CompiledTokenizer", older)
 
 
 def _from_settings(definition: str, settings: Settings, source: str) -> Tokenizer:

@@ -16,6 +16,7 @@ from xdsl.ir import Dialect
 from xdsl.passes import ModulePass
 
 from npuc.ir.diagnostics import Diagnostic, Excerpt, InputError
+from npuc.ir.drafts import Drafter
 from npuc.ir.options import Option, options_of
 
 
@@ -57,19 +58,26 @@ class Importer:
     load: Callable[[Path], Any]
 
 
-Definition: TypeAlias = type[ModulePass] | NamedPipeline | Dialect | Importer
+Definition: TypeAlias = type[ModulePass] | NamedPipeline | Dialect | Importer | type[Drafter]
 
 
-def is_definition(value: object) -> bool:
+_CLASSES = {ModulePass: "pass", Drafter: "drafter"}
+# A pipeline is named wherever a pass is, so the two share their names.
+_INSTANCES = {NamedPipeline: "pass", Dialect: "dialect", Importer: "importer"}
+
+
+def kind_of(value: object) -> str | None:
+    """The kind of definition that `value` is, if it is one."""
     if inspect.isclass(value):
-        return issubclass(value, ModulePass) and hasattr(value, "name")
-    return isinstance(value, NamedPipeline | Dialect | Importer)
+        kinds = (kind for base, kind in _CLASSES.items() if issubclass(value, base))
+        return next(kinds, None) if isinstance(getattr(value, "name", None), str) else None
+    return next((kind for base, kind in _INSTANCES.items() if isinstance(value, base)), None)
 
 
 def definitions_in(module: ModuleType) -> Iterator[Definition]:
     """What the module defines, or imports from its own package."""
     package = module.__name__.partition(".")[0]
-    own = [value for value in vars(module).values() if is_definition(value)]
+    own = [value for value in vars(module).values() if kind_of(value)]
     for value in {id(value): value for value in own}.values():
         home = _home_of(value)
         if home == module.__name__ or (package != "npuc" and home.partition(".")[0] == package):

@@ -1,4 +1,4 @@
-"""The passes, pipelines, dialects and importers that names stand for.
+"""The passes, pipelines, dialects, importers and drafters that names stand for.
 
 Built-ins are imported only when named: the pass `foo-bar` is whatever `passes/foo_bar.py` defines,
 and the dialect `foo` is the `DIALECT` of `dialects/foo`, or of `dialects/foo/ops.py`.
@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 from xdsl.context import Context
@@ -26,19 +26,21 @@ from xdsl.passes import ModulePass
 
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError, NpucError
+from npuc.ir.drafts import Drafter
 from npuc.ir.plugins import (
     Definition,
     Importer,
     NamedPipeline,
     crash_error,
     definitions_in,
-    is_definition,
+    kind_of,
 )
 
 ENTRY_POINTS = "npuc.plugins"
 _XDSL_ENTRY_POINTS = "xdsl.universe"
 _PIPELINES = "npuc.passes.pipelines"
 _DIALECTS = ("llm", "qdq", "qnn", "step", "cpu")
+_DRAFTERS = ("none", "lookahead", "retrieval")
 # xDSL's other passes are for its own dialects, and their names are left free for plugins.
 _XDSL_PASSES = ("canonicalize", "cse", "dce")
 
@@ -55,15 +57,16 @@ class Registry:
     _sources: list[Path] = attrs.Factory(list)
 
     def find_step(self, name: str) -> Step | None:
-        found = self._plugins("pass").get(name)
-        assert not isinstance(found, Dialect | Importer)
-        return found or _builtin_step(name) or _xdsl_pass(name)
+        return self._plugins("pass").get(name) or _builtin_step(name) or _xdsl_pass(name)
 
     def step_names(self) -> list[str]:
         return sorted({*_builtin_step_names(), *self._plugins("pass"), *_XDSL_PASSES})
 
     def plugin_passes(self) -> list[type[ModulePass]]:
         return [step for step in self._plugins("pass").values() if isinstance(step, type)]
+
+    def drafters(self) -> dict[str, type[Drafter]]:
+        return self._plugins("drafter")
 
     def origin(self, name: str) -> str | None:
         """The plugin that a pass or pipeline comes from."""
@@ -76,7 +79,7 @@ class Registry:
             for name in _DIALECTS
             if name in _module_names("npuc.dialects")
         }
-        added = (found for found in self._plugins("dialect").values() if isinstance(found, Dialect))
+        added = self._plugins("dialect").values()
         return {**ours, **{d.name: functools.partial(lambda same: same, d) for d in added}}
 
     def context(self) -> Context:
@@ -87,8 +90,8 @@ class Registry:
         return context
 
     def importer_for(self, path: Path) -> Importer | None:
-        for importer in self._plugins("importer").values():
-            assert isinstance(importer, Importer)
+        importers: dict[str, Importer] = self._plugins("importer")
+        for importer in importers.values():
             try:
                 if importer.accepts(path):
                     return importer
@@ -104,7 +107,7 @@ class Registry:
         return digest.hexdigest()
 
     def add(self, definition: Definition, origin: str) -> None:
-        kind = {Dialect: "dialect", Importer: "importer"}.get(type(definition), "pass")
+        kind = str(kind_of(definition))
         key = (kind, definition.name)
         earlier, holder = self._definitions.get(key, (None, None))
         if earlier is definition:
@@ -125,7 +128,7 @@ class Registry:
         definitions = list(definitions_in(_run_file(path)))
         if not definitions:
             raise InputError(
-                f"{path} defines no pass, pipeline, dialect or importer",
+                f"{path} defines no pass or other extension",
                 help='a pass is a subclass of ModulePass, with a `name = "my-pass"` and an `apply`',
             )
         self.files.append(path.resolve())
@@ -149,7 +152,7 @@ class Registry:
             _warn_of(crash_error(f"{origin} is broken, and is skipped", error))
             return
         if not definitions:
-            remarks.warn(f"{origin} defines no pass, pipeline, dialect or importer")
+            remarks.warn(f"{origin} defines no pass or other extension")
         package = sys.modules[entry.module.partition(".")[0]]
         folders = getattr(package, "__path__", ())
         files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
@@ -157,7 +160,7 @@ class Registry:
         for definition in definitions:
             self.add(definition, origin)
 
-    def _plugins(self, wanted: str) -> dict[str, Definition]:
+    def _plugins(self, wanted: str) -> dict[str, Any]:
         entries = self._definitions.items()
         return {name: found for (kind, name), (found, _) in entries if kind == wanted}
 
@@ -215,7 +218,7 @@ def _definitions_of(target: object) -> Iterator[Definition]:
     elif hasattr(target, "all_passes") and hasattr(target, "all_dialects"):
         yield from (load() for load in (*target.all_passes.values(), *target.all_dialects.values()))
     else:
-        yield from filter(is_definition, target if isinstance(target, list | tuple) else [target])
+        yield from filter(kind_of, target if isinstance(target, list | tuple) else [target])
 
 
 @functools.cache
@@ -229,7 +232,7 @@ def _steps_in(module: str) -> dict[str, Step]:
     if module.rpartition(".")[2] not in _module_names("npuc.passes"):
         return {}
     values = vars(importlib.import_module(module)).values()
-    return {v.name: v for v in filter(is_definition, values) if not isinstance(v, Dialect)}
+    return {value.name: value for value in values if kind_of(value) == "pass"}
 
 
 def _builtin_pass(name: str) -> Step | None:
@@ -263,4 +266,6 @@ def _builtin_dialect(name: str) -> Dialect:
 def _is_builtin(kind: str, name: str) -> bool:
     if kind == "dialect":
         return name in (*_DIALECTS, "builtin", "func")
+    if kind == "drafter":
+        return name in _DRAFTERS
     return kind == "pass" and (name in _XDSL_PASSES or _builtin_step(name) is not None)

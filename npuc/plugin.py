@@ -9,6 +9,7 @@ from npuc.importers.checkpoint import Checkpoint, DecoderConfig, open_checkpoint
 from npuc.importers.model import import_model
 from npuc.importers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError
+from npuc.ir.drafts import Draft, Drafter
 from npuc.ir.graphs import users
 from npuc.ir.interpreter import run_function
 from npuc.ir.locations import module_path
@@ -29,6 +30,8 @@ __all__ = [
     "Checkpoint",
     "Context",
     "DecoderConfig",
+    "Draft",
+    "Drafter",
     "Importer",
     "InputError",
     "ModuleOp",

@@ -1,0 +1,71 @@
+"""Records what transformers or llama.cpp computes on the small models, for the ordinary tests.
+
+python -m tests.importers.record transformers
+python -m tests.importers.record llama.cpp      (needs llama-cpp-python)
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from tests.checkpoints import FAMILIES, write_checkpoint
+from tests.importers.cases import MODELS, RECORDED, ROWS, TEXTS, TOKENS
+from tests.importers.gguf_files import TOKENIZERS, write_gguf
+
+
+def transformers_logits(folder):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([TOKENS])).logits[0].numpy()
+
+
+def llama_cpp_logits(path):
+    import llama_cpp
+
+    float32 = {"type_k": 0, "type_v": 0}
+    model = llama_cpp.Llama(str(path), n_threads=1, logits_all=True, verbose=False, **float32)
+    model.eval(TOKENS)
+    return np.array(model.scores[: len(TOKENS)])
+
+
+def llama_cpp_tokenizer(path):
+    import llama_cpp
+
+    model = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+    return lambda text: model.tokenize(text.encode(), add_bos=True, special=True)
+
+
+def write_with_tokenizer(folder, name):
+    checkpoint = write_checkpoint(folder / "wide", vocab_size=512, num_hidden_layers=1)
+    return write_gguf(folder / f"{name}.gguf", checkpoint, tokenizer=name)
+
+
+def record_transformers(scratch):
+    folders = {name: write_checkpoint(scratch / name, **case) for name, case in MODELS.items()}
+    logits = {name: transformers_logits(folder)[ROWS] for name, folder in folders.items()}
+    np.savez(RECORDED / "transformers.npz", **logits)
+
+
+def record_llama_cpp(scratch):
+    logits = {}
+    for family in FAMILIES:
+        path = write_gguf(scratch / f"{family}.gguf", write_checkpoint(scratch / family, family))
+        logits[family] = llama_cpp_logits(path)[ROWS]
+    np.savez(RECORDED / "llama_cpp.npz", **logits)
+    lines = []
+    for name in TOKENIZERS:
+        encode = llama_cpp_tokenizer(write_with_tokenizer(scratch, name))
+        lines.append(f'"{name}": {json.dumps([encode(text) for text in TEXTS])}')
+    (RECORDED / "llama_cpp_tokens.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    record = {"transformers": record_transformers, "llama.cpp": record_llama_cpp}[sys.argv[1]]
+    with tempfile.TemporaryDirectory() as folder:
+        record(Path(folder))
