@@ -53,6 +53,18 @@ def _is_copied(op: Operation) -> bool:
     return isinstance(op, llm.WeightOp) and not any(map(_stays, users(op.result)))
 
 
+def _spread_binaries(function: FuncOp) -> None:
+    """An NPU op that was made after `shard` goes where the one before it did."""
+    ops = [op for op in function.body.ops if not _stays(op) and not _is_copied(op)]
+    binary = next((op.attributes[BINARY] for op in ops if BINARY in op.attributes), None)
+    if binary is None:
+        return
+    for op in ops:
+        binary = op.attributes.setdefault(BINARY, binary)
+        if target_of(op) != "npu":
+            del op.attributes[BINARY]
+
+
 def _group(op: Operation) -> Hashable:
     if _stays(op):
         return op
@@ -67,6 +79,7 @@ class _Outliner:
 
     def outline(self, function: FuncOp) -> None:
         erase_unused(function)
+        _spread_binaries(function)
         block, end = function.body.block, InsertPoint.before(returned(function))
         # Host ops that wait for no graph come first, so that they never split one.
         early: dict[Operation, None] = {}

@@ -46,6 +46,7 @@ def _steps(options: CompileOptions) -> list[str]:
     shape = options.lookahead
     return [
         pass_text("bind-kv-cache", context=context),
+        pass_text("shard", max_size=options.max_shard_size),
         "name-tensors",
         specialize,
         *([pass_text("set-lookahead", **attrs.asdict(shape))] if shape else []),

@@ -1,0 +1,52 @@
+"""How large weights are, and how large a shard may be."""
+
+from __future__ import annotations
+
+import math
+
+import attrs
+
+from npuc.dialects import llm, qdq
+from npuc.dialects.encodings import Blockwise, PerAxis
+from npuc.ir.sizes import parse_size
+from npuc.ir.tensors import shape_of, size_in_bytes
+
+GRAPH_LIMIT = 2 << 30
+"""Qualcomm's compiler is reported to fail on a graph with more constants than this."""
+CONTEXT_LIMIT = 4 * 10**9
+"""The NPU's addresses have 32 bits, so a binary and its buffers must fit in this."""
+MOST_HANDED = 600 * 10**6
+"""Well under both, since the vendor's compiler needs several times a shard's size on the host."""
+
+
+@attrs.frozen
+class Size:
+    """Bytes as the phone holds them, and as the vendor's compiler is handed them: a byte a code."""
+
+    packed: int = 0
+    handed: int = 0
+
+    def __add__(self, other: Size) -> Size:
+        return Size(self.packed + other.packed, self.handed + other.handed)
+
+    def share_of(self, limit: Size) -> float:
+        return max(self.packed / limit.packed, self.handed / limit.handed)
+
+
+def shard_limit(max_size: str | None) -> Size:
+    """The default limit, or the user's, which may be anything up to the NPU's own."""
+    if max_size is None:
+        return Size(MOST_HANDED, MOST_HANDED)
+    return Size(min(parse_size(max_size, "the shard size"), GRAPH_LIMIT), GRAPH_LIMIT)
+
+
+def size_by_type(weight: llm.WeightOp) -> Size:
+    encoding, shape = qdq.encoding_of(weight.result), shape_of(weight.result)
+    handed = packed = size_in_bytes(weight.result)
+    if isinstance(encoding, PerAxis | Blockwise):
+        channels = shape[encoding.axis]
+        bits, blocks = (
+            (4, encoding.blocks) if isinstance(encoding, Blockwise) else (encoding.bits, 0)
+        )
+        packed = (math.prod(shape) * bits // 8 if bits else handed) + channels * (4 + blocks)
+    return Size(packed, handed)
