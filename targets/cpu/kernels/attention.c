@@ -1,0 +1,105 @@
+/* Attention over a cache and a tree of new rows. vector_attention.inc has the arithmetic. */
+#include "internal.h"
+
+enum {
+    /* Up to this many rows, threads share out the chunks: there are too few heads to go round. */
+    MOST_SPLIT_ROWS = 16,
+    /* Rows that share the work of decoding a chunk to floats. */
+    TASK_ROWS = 32,
+};
+
+typedef struct {
+    const npuc_variant *variant;
+    uint8_t *entries;
+    int capacity, rows, heads;
+    bool are_keys;
+    row_job first_head;
+    uint8_t *scratch; /* for each thread, a head's keys before they are transposed */
+} entries_job;
+
+INLINE void transpose(uint8_t *to, int capacity, const uint8_t *from, int rows, int size,
+                      size_t bytes) {
+    for (size_t element = 0; element < (size_t)size; element++)
+        for (size_t row = 0; row < (size_t)rows; row++)
+            memcpy(to + (element * capacity + row) * bytes, from + (row * size + element) * bytes,
+                   bytes);
+}
+
+static void make_some_entries(const void *argument, int task, int thread) {
+    const entries_job *job = argument;
+    row_job part = job->first_head;
+    size_t first = (size_t)task * TASK_ROWS, bytes = storage_bytes(part.encoding.storage);
+    int size = part.width, rows = smaller(TASK_ROWS, job->rows - (int)first);
+    uint8_t *scratch = job->scratch + (size_t)thread * TASK_ROWS * size * bytes;
+    for (size_t head = 0; head < (size_t)job->heads; head++) {
+        uint8_t *entries = job->entries + head * size * job->capacity * bytes;
+        part.x = (const float *)job->first_head.x + first * part.stride + head * size;
+        part.y = job->are_keys ? scratch : entries + first * size * bytes;
+        job->variant->encode(&part, 0, rows);
+        if (!job->are_keys) continue;
+        if (bytes == 1) transpose(entries + first, job->capacity, scratch, rows, size, 1);
+        else if (bytes == 2) transpose(entries + first * 2, job->capacity, scratch, rows, size, 2);
+        else transpose(entries + first * 4, job->capacity, scratch, rows, size, 4);
+    }
+}
+
+void npuc_cache_entries(npuc_context *context, void *entries, int capacity, npuc_encoding encoding,
+                        bool are_keys, const float *x, int stride, int rows, int heads, int size) {
+    size_t scratch = (size_t)context->threads * TASK_ROWS * size * sizeof(float);
+    entries_job job = {context->variant, entries, capacity, rows, heads, are_keys,
+                       {.x = x, .stride = stride, .width = size, .encoding = encoding},
+                       npuc_workspace(context, scratch)};
+    if (job.scratch)
+        npuc_pool_run(context->pool, make_some_entries, &job, divide_up(rows, TASK_ROWS));
+}
+
+/* Fills in the job's depths. Returns the greatest, or -1 if the parents are not a forest. */
+static int measure_tree(attention_job *job, int32_t *depths) {
+    int deepest = 0;
+    job->depths = depths;
+    job->is_chain = true;
+    for (int row = 0; row < job->rows; row++) {
+        int parent = job->parents[row];
+        if (parent < -1 || parent >= row) return -1;
+        depths[row] = parent < 0 ? 0 : depths[parent] + 1;
+        deepest = larger(deepest, depths[row]);
+        job->is_chain &= parent == row - 1;
+    }
+    return deepest;
+}
+
+void npuc_attention(npuc_context *context, float *y, const float *queries, int stride,
+                    npuc_entries cache, npuc_entries fresh, const int32_t *parents,
+                    npuc_heads heads, int rows, int past) {
+    if (past < 0 || past > cache.capacity || rows > fresh.capacity) {
+        npuc_fail(context, NPUC_BAD_EXTENT);
+        return;
+    }
+    if (rows <= 0) return;
+    attention_job job = {.y = y, .queries = queries, .stride = stride, .rows = rows, .past = past,
+                         .cache = cache, .fresh = fresh, .heads = heads, .parents = parents,
+                         .padded_size = round_up(heads.size, SUM_LANES),
+                         .is_split = rows <= MOST_SPLIT_ROWS, .task_rows = TASK_ROWS};
+
+    size_t partial = partial_floats(job.padded_size);
+    size_t task_queries = (size_t)TASK_ROWS * (heads.heads / heads.kv_heads);
+    size_t row_chunks = job.is_split ? (size_t)rows * divide_up(past + rows, CHUNK) : 0;
+    /* A chunk's keys and values, and each query with its result so far and for this chunk. */
+    job.scratch_floats = 2 * (size_t)CHUNK * job.padded_size + 3 * task_queries * partial;
+    size_t scratch = job.scratch_floats * context->threads;
+    size_t partials = row_chunks * heads.heads * partial;
+    job.scratch = npuc_workspace(context, (scratch + partials + rows) * sizeof(float));
+    if (!job.scratch) return;
+    job.partials = job.scratch + scratch;
+
+    int deepest = measure_tree(&job, (int32_t *)(job.partials + partials));
+    if (deepest < 0) {
+        npuc_fail(context, NPUC_BAD_TREE);
+        return;
+    }
+    job.tasks_per_head =
+        job.is_split ? divide_up(past + deepest + 1, CHUNK) : divide_up(rows, TASK_ROWS);
+    npuc_pool_run(context->pool, context->variant->attend, &job,
+                  heads.kv_heads * job.tasks_per_head);
+    if (job.is_split) npuc_pool_run(context->pool, context->variant->merge_row, &job, rows);
+}

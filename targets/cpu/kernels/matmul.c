@@ -1,0 +1,52 @@
+/* The kernels that read packed weights. */
+#include "internal.h"
+
+static void multiply(npuc_context *context, matmul_job job) {
+    if (job.rows > 0)
+        npuc_pool_run(context->pool, context->variant->matmul_panel, &job,
+                      divide_up(job.matrix.outputs, PANEL));
+}
+
+void npuc_matmul(npuc_context *context, float *y, const void *x, npuc_matrix matrix,
+                 const float *bias, int rows) {
+    multiply(context, (matmul_job){y, x, matrix, bias, rows, matrix.outputs, .swiglu = false});
+}
+
+void npuc_matmul_swiglu(npuc_context *context, float *y, const void *x, npuc_matrix matrix,
+                        int rows, int width) {
+    multiply(context, (matmul_job){y, x, matrix, NULL, rows, width, .swiglu = true});
+}
+
+static float weight_at(const uint8_t *panel, npuc_format format, int output, int input) {
+    if (format == NPUC_WEIGHTS_F32) return ((const float *)panel)[input * PANEL + output];
+    bool is_q8 = format == NPUC_WEIGHTS_Q8_0;
+    const uint8_t *tile = panel + (size_t)(input / BLOCK) * (is_q8 ? Q8_TILE_BYTES : Q4_TILE_BYTES);
+    const uint8_t *codes = tile + SCALE_BYTES + output * 4 + input % 4;
+    int group = input % BLOCK / 4;
+    int code = is_q8 ? (codes[group * PANEL * 4] ^ 128) - 128
+                     : ((codes[group / 2 * PANEL * 4] >> group % 2 * 4 & 15) ^ 8) - 8;
+    return float_from_half(((const uint16_t *)tile)[output]) * (float)code;
+}
+
+typedef struct {
+    float *y;
+    npuc_matrix table;
+    const int32_t *tokens;
+} embedding_job;
+
+static void embed_row(const void *argument, int row, int thread) {
+    (void)thread;
+    const embedding_job *job = argument;
+    npuc_matrix table = job->table;
+    int token = job->tokens[row];
+    const uint8_t *panel = table.panels + (size_t)(token / PANEL) * panel_bytes(table);
+    float *y = job->y + (size_t)row * table.inputs;
+    for (int input = 0; input < table.inputs; input++)
+        y[input] = weight_at(panel, table.format, token % PANEL, input);
+}
+
+void npuc_embedding(npuc_context *context, float *y, npuc_matrix table, const int32_t *tokens,
+                    int rows) {
+    if (npuc_check_indices(context, tokens, rows, table.outputs))
+        npuc_pool_run(context->pool, embed_row, &(embedding_job){y, table, tokens}, rows);
+}

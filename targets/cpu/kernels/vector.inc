@@ -1,0 +1,86 @@
+/* The arithmetic of every kernel, written once over a variant's vectors.
+ *
+ * A variant defines these, and then includes this file:
+ *   VARIANT, VARIANT_NAME  its table's symbol and name
+ *   vec, LANES             a vector of floats, and its length, which divides SUM_LANES
+ *   vec_*                  see variant_portable.c, where each is plain C
+ *   REGISTERS              how many vectors the CPU holds
+ *   TILE_ROWS              the most rows that `multiply_blocks` takes; even
+ *   multiply_blocks        the integer kernel of the matrix products
+ */
+
+enum { SUM_VECTORS = SUM_LANES / LANES };
+
+/* The first `count` floats at `from`, and zeros after them. */
+INLINE vec vec_load_some(const float *from, int count) {
+    if (count >= LANES) return vec_load(from);
+    float lanes[LANES] = {0};
+    if (count > 0) memcpy(lanes, from, (size_t)count * sizeof(float));
+    return vec_load(lanes);
+}
+
+INLINE void vec_store_some(float *to, vec value, int count) {
+    if (count >= LANES) {
+        vec_store(to, value);
+    } else if (count > 0) {
+        float lanes[LANES];
+        vec_store(lanes, value);
+        memcpy(to, lanes, (size_t)count * sizeof(float));
+    }
+}
+
+/* Adds the upper half to the lower until one lane is left, as `vec_sum` does within a vector. */
+INLINE float sum_of_lanes(vec parts[SUM_VECTORS]) {
+    for (int half = SUM_VECTORS / 2; half > 0; half /= 2)
+        for (int part = 0; part < half; part++)
+            parts[part] = vec_add(parts[part], parts[part + half]);
+    return vec_sum(parts[0]);
+}
+
+INLINE vec vec_clamp(vec x, float least, float most) {
+    return vec_min(vec_max(x, vec_splat(least)), vec_splat(most));
+}
+
+/* Floats near this are 1 apart, so adding it rounds to even and leaves the integer in the low bits. */
+#define ROUNDER 0x1.8p23f
+
+INLINE vec vec_round(vec x) { return vec_sub(vec_add(x, vec_splat(ROUNDER)), vec_splat(ROUNDER)); }
+
+/* exp(x) = 2^n * exp(r), with |r| <= ln(2) / 2, to 3 parts in 10^7. Exactly 0 from -88 down. */
+INLINE vec vec_exp(vec x) {
+    x = vec_clamp(x, -88.0f, 88.0f);
+    vec biased = vec_fma(x, vec_splat(1.44269504f), vec_splat(ROUNDER + 127));
+    vec n = vec_sub(biased, vec_splat(ROUNDER + 127));
+    vec r = vec_fma(n, vec_splat(-0x1.62e4p-1f), x); /* ln(2) in two parts */
+    r = vec_fma(n, vec_splat(-0x1.7f7d1cp-20f), r);
+    vec series = vec_fma(r, vec_splat(1.0f / 720), vec_splat(1.0f / 120));
+    series = vec_fma(r, series, vec_splat(1.0f / 24));
+    series = vec_fma(r, series, vec_splat(1.0f / 6));
+    series = vec_fma(r, series, vec_splat(0.5f));
+    series = vec_fma(r, series, vec_splat(1.0f));
+    series = vec_fma(r, series, vec_splat(1.0f));
+    return vec_mul(series, vec_shift_to_exponent(biased));
+}
+
+INLINE vec vec_swiglu(vec gate, vec up) {
+    vec decay = vec_exp(vec_sub(vec_splat(0), gate));
+    return vec_div(vec_mul(gate, up), vec_add(decay, vec_splat(1)));
+}
+
+#include "vector_codes.inc"
+#include "vector_rows.inc"
+#include "vector_matmul.inc"
+#include "vector_attention.inc"
+
+const npuc_variant VARIANT = {
+    .name = VARIANT_NAME,
+    .matmul_panel = matmul_panel,
+    .attend = attend,
+    .merge_row = merge_row,
+    .quantize_rows = quantize_rows,
+    .rms_norm = rms_norm_rows,
+    .rope = rope_rows,
+    .swiglu = swiglu_rows,
+    .encode = encode_rows,
+    .decode = decode_rows,
+};
