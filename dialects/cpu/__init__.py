@@ -1,0 +1,79 @@
+"""Calls of the CPU's kernels. Each op but `cpu.view` is one call in the emitted C.
+
+Operands and results are float32 unless an op says otherwise. `plan-buffers` gives each result its
+place in the function's arena, `at`. `skip-spare-rows` marks with `live` the ops that compute only
+the rows that a step uses.
+"""
+
+from xdsl.ir import Dialect
+
+from npuc.dialects.cpu.attention import AttentionOp, CacheEntriesOp, WantedRowsOp
+from npuc.dialects.cpu.base import KernelOp, RowOp, ViewOp
+from npuc.dialects.cpu.products import (
+    BlocksType,
+    EmbeddingOp,
+    MatMulOp,
+    MatMulSwiGluOp,
+    QuantizeRowsOp,
+)
+from npuc.dialects.cpu.rows import (
+    AddOp,
+    AddRmsNormOp,
+    DequantizeAddOp,
+    DequantizeOp,
+    QuantizeOp,
+    RmsNormOp,
+    RopeOp,
+    SwiGluOp,
+)
+from npuc.dialects.cpu.strided import ConcatOp, StridedOp
+
+__all__ = [
+    "DIALECT",
+    "AddOp",
+    "AddRmsNormOp",
+    "AttentionOp",
+    "BlocksType",
+    "CacheEntriesOp",
+    "ConcatOp",
+    "DequantizeAddOp",
+    "DequantizeOp",
+    "EmbeddingOp",
+    "KernelOp",
+    "MatMulOp",
+    "MatMulSwiGluOp",
+    "QuantizeOp",
+    "QuantizeRowsOp",
+    "RmsNormOp",
+    "RopeOp",
+    "RowOp",
+    "StridedOp",
+    "SwiGluOp",
+    "ViewOp",
+    "WantedRowsOp",
+]
+
+DIALECT = Dialect(
+    "cpu",
+    [
+        ViewOp,
+        EmbeddingOp,
+        QuantizeRowsOp,
+        MatMulOp,
+        MatMulSwiGluOp,
+        RmsNormOp,
+        AddOp,
+        AddRmsNormOp,
+        RopeOp,
+        SwiGluOp,
+        QuantizeOp,
+        DequantizeOp,
+        DequantizeAddOp,
+        CacheEntriesOp,
+        AttentionOp,
+        WantedRowsOp,
+        StridedOp,
+        ConcatOp,
+    ],
+    [BlocksType],
+)
