@@ -1,0 +1,1 @@
+"""What the passes that place ops and lower them for the CPU share."""

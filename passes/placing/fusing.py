@@ -1,0 +1,23 @@
+"""What the CPU's fusions ask of the ops that they join."""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from xdsl.dialects.builtin import ModuleOp, f32
+from xdsl.ir import Operation
+
+from npuc.dialects.step.variants import graphs
+from npuc.ir.tensors import element_of, is_static
+
+_Op = TypeVar("_Op", bound=Operation)
+
+
+def is_plain(op: Operation) -> bool:
+    """Whether all its tensors are float32 and of fixed sizes, as the kernels need."""
+    return all(element_of(v) == f32 and is_static(v) for v in (*op.operands, *op.results))
+
+
+def candidates(module: ModuleOp, kind: type[_Op]) -> Iterator[_Op]:
+    """The plain ops of this kind in CPU functions. The caller may rewrite as it goes."""
+    ops = [op for function in graphs(module, "cpu") for op in function.body.ops]
+    return (op for op in ops if isinstance(op, kind) and op.parent and is_plain(op))
