@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 
 from npuc.dialects.qnn.graph import Node
 from npuc.dialects.qnn.semantics.kernels import Builder, Context, Kernel, in_reals
+from npuc.dialects.qnn.semantics.rounding import SIGMOID_SHORTFALL
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 
@@ -80,7 +82,6 @@ _OTHERS: dict[str, _Function] = {
     "Convert": lambda x: x,
     "Quantize": lambda x: x,
     "Dequantize": lambda x: x,
-    "Cast": lambda x: x,
 }
 
 
@@ -88,8 +89,14 @@ def _applying(function: _Function) -> Builder:
     return lambda node, context: in_reals(node, context, function)
 
 
-def _neuron(function: Callable[[Node, Array], Any]) -> Builder:
-    return lambda node, context: in_reals(node, context, lambda x: function(node, x))
+def _neuron(function: Callable[[Node, Array], Any], lean: float) -> Builder:
+    return lambda node, context: in_reals(node, context, lambda x: function(node, x), lean)
+
+
+def _cast(node: Node, context: Context) -> Kernel:
+    """It sees only the codes of a quantized tensor."""
+    encode = context.encoder(attrs.evolve(node.outputs[0], encoding=None))
+    return lambda x: (encode(x),)
 
 
 def _by_operation(builders: dict[str, Builder]) -> Builder:
@@ -107,13 +114,17 @@ def _by_operation(builders: dict[str, Builder]) -> Builder:
 
 _BINARY_OPS = {f"ElementWise{name}": _applying(function) for name, function in _BINARY.items()}
 _UNARY_OPS = {f"ElementWise{name}": _applying(function) for name, function in _UNARY.items()}
-_NEURON_OPS = {name: _neuron(function) for name, function in _NEURONS.items()}
+_NEURON_OPS = {
+    name: _neuron(function, SIGMOID_SHORTFALL if name == "Sigmoid" else 0)
+    for name, function in _NEURONS.items()
+}
 
 BUILDERS: dict[str, Builder] = {
     **_BINARY_OPS,
     **_UNARY_OPS,
     **_NEURON_OPS,
     **{name: _applying(function) for name, function in _OTHERS.items()},
+    "Cast": _cast,
     "ElementWiseBinary": _by_operation(_BINARY_OPS),
     "ElementWiseUnary": _by_operation(_UNARY_OPS),
     "ElementWiseNeuron": _by_operation(_NEURON_OPS),

@@ -34,12 +34,21 @@ class Context:
         steps = self._steps(tensor)
         return lambda codes: codes * steps
 
-    def encoder(self, tensor: Tensor) -> Coder:
-        """From real numbers to the tensor's nearest codes, saturating."""
+    def encoder(self, tensor: Tensor, lean: float = 0) -> Coder:
+        """From real numbers to the tensor's nearest codes, saturating.
+
+        `lean` is how many 16-bit codes the HTP's result lies above the true one.
+        """
         if not isinstance(tensor.encoding, PerAxis | Blockwise):
-            return _encoder(tensor.dtype, tensor.encoding)
+            return _encoder(tensor.dtype, tensor.encoding, lean if self.is_16_bit(tensor) else 0)
         steps, finish = self._steps(tensor), rounder(tensor.dtype, 0)
         return lambda real: finish(real / steps)
+
+    def is_16_bit(self, tensor: Tensor) -> bool:
+        """Whether the tensor is subject to the HTP's 16-bit fixed-point rounding."""
+        return (
+            self.htp_version is not None and tensor.dtype.is_quantized and tensor.dtype.bits == 16
+        )
 
     def channel_scales(self, tensor: Tensor) -> Array:
         assert isinstance(tensor.encoding, PerAxis | Blockwise)
@@ -80,8 +89,8 @@ def per_tensor(tensor: Tensor) -> PerTensor | None:
     return tensor.encoding if is_simple else None  # type: ignore[return-value]
 
 
-@functools.cache
-def rounder(dtype: DataType, offset: int) -> Coder:
+@functools.lru_cache(maxsize=8192)
+def rounder(dtype: DataType, offset: float) -> Coder:
     """From a number of steps, which it overwrites, to the nearest code."""
     storage, real = dtype.numpy, _real_type(dtype)
     low, high = (np.array(bound, real) for bound in code_range(dtype))
@@ -121,20 +130,21 @@ def _decoder(dtype: DataType, encoding: PerTensor | None) -> Coder:
 
 
 @functools.lru_cache(maxsize=8192)
-def _encoder(dtype: DataType, encoding: PerTensor | None) -> Coder:
+def _encoder(dtype: DataType, encoding: PerTensor | None, lean: float) -> Coder:
     storage = dtype.numpy
     if dtype == DataType.BOOL:
         return lambda values: (values != 0).astype(storage)
     if not dtype.is_quantized or encoding is None:
         return lambda values: values.astype(storage, copy=False)
-    scale, finish = np.array(encoding.scale, _real_type(dtype)), rounder(dtype, encoding.offset)
+    scale = np.array(encoding.scale, _real_type(dtype))
+    finish = rounder(dtype, encoding.offset - lean)
     return lambda values: finish(np.asarray(values / scale))
 
 
-def in_reals(node: Node, context: Context, function: Callable[..., Any]) -> Kernel:
+def in_reals(node: Node, context: Context, function: Callable[..., Any], lean: float = 0) -> Kernel:
     """The kernel that decodes its inputs, applies `function` and encodes the one result."""
     decoders = [context.decoder(tensor) for tensor in node.inputs]
-    encode, dims = context.encoder(node.outputs[0]), node.outputs[0].dims
+    encode, dims = context.encoder(node.outputs[0], lean), node.outputs[0].dims
     if len(decoders) == 2:  # most of a graph's nodes, so worth sparing the loop
         left, right = decoders
         return lambda a, b: (encode(function(left(a), right(b))).reshape(dims),)

@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from npuc.dialects.encodings import Blockwise, PerAxis
-from npuc.dialects.qnn.graph import Node, Tensor
+from npuc.dialects.qnn.graph import DataType, Node, Tensor
 from npuc.dialects.qnn.semantics.kernels import (
     Builder,
+    Coder,
     Context,
     Kernel,
     in_reals,
     per_tensor,
     rounder,
 )
+from npuc.dialects.qnn.semantics.rounding import sum_scaler
 from npuc.ir.arrays import Array
 
 # Weights are widened a block at a time: one that stays in the cache, unless many rows share it.
@@ -60,7 +62,7 @@ def _product(
     arrange_right: Callable[[Array], Array],
 ) -> Kernel:
     """The kernel for `left @ right + bias`. The weight's `column_axis` is the result's last."""
-    x, weight, *biases = node.inputs
+    x, weight = node.inputs[:2]
     result = node.outputs[0]
     x_encoding, result_encoding = per_tensor(x), per_tensor(result)
     if not (x_encoding and result_encoding and _scaled_by_column(weight, column_axis)):
@@ -77,23 +79,38 @@ def _product(
     scales = np.array(weight_encoding.scale) if weight_encoding else context.channel_scales(weight)
     gain = scales.astype(np.float64) * (x_encoding.scale / result_encoding.scale)
     multipliers = context.multipliers(weight) if isinstance(weight.encoding, Blockwise) else None
-    decode_bias = context.decoder(biases[0]) if biases else np.asarray
+    scale_sums = sum_scaler(context.htp_version, x.dtype, gain, -result_encoding.offset)
     x_offset, dims = np.array(float(x_encoding.offset)), result.dims
     finish = rounder(result.dtype, result_encoding.offset)
+    # The HTP multiplies the codes as they are, and what it drops depends on their last byte.
+    stray = x_encoding.offset % 256 if context.htp_version and x.dtype.bits == 16 else 0
+    bias_as_sums = _bias_reader(node, context, gain * result_encoding.scale)
+
+    def sums_of(left: Array, right: Array) -> Array:
+        sums = _multiply(left, right, multipliers)
+        if weight_offset:
+            sums += weight_offset * np.add.reduce(left, -1, keepdims=True)
+        return sums
 
     def kernel(left: Array, right: Array, bias: Array | None = None) -> tuple[Array, ...]:
         left = left.astype(np.float64)
         left += x_offset
-        left = arrange_left(left)
-        sums = _multiply(left, arrange_right(right), multipliers)
-        if weight_offset:
-            sums += weight_offset * np.add.reduce(left, -1, keepdims=True)
-        sums *= gain
-        if bias is not None:
-            sums += decode_bias(bias) / result_encoding.scale
-        return (finish(sums).reshape(dims),)
+        left, right = arrange_left(left), arrange_right(right)
+        sums, constant = sums_of(left, right), None if bias is None else bias_as_sums(bias)
+        if stray:
+            part = sums_of(np.full((1, left.shape[-1]), float(stray)), right)
+            sums, constant = sums - part, part if constant is None else part + constant
+        return (finish(scale_sums(sums, constant)).reshape(dims),)
 
     return kernel
+
+
+def _bias_reader(node: Node, context: Context, unit: Array) -> Coder:
+    """From a bias's codes to the units of the sums."""
+    if len(node.inputs) < 3 or (context.htp_version and node.inputs[2].dtype == DataType.QS32):
+        return lambda codes: codes.astype(np.float64)  # the HTP ignores such a bias's own scale
+    decode = context.decoder(node.inputs[2])
+    return lambda codes: decode(codes) / unit
 
 
 def _matmul(node: Node, context: Context) -> Kernel:

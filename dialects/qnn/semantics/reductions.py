@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from npuc.dialects.qnn.graph import Node
-from npuc.dialects.qnn.semantics.kernels import Builder, Context, Kernel, in_reals, recoder
+from npuc.dialects.qnn.semantics.kernels import (
+    Builder,
+    Context,
+    Kernel,
+    in_reals,
+    per_tensor,
+    recoder,
+)
+from npuc.dialects.qnn.semantics.rounding import POWER_STEPS, ROUNDS_DOWN
 from npuc.ir.arrays import Array
 
 
@@ -34,7 +42,7 @@ def _norm(centred: bool) -> Builder:
                 x = x * (gamma.reshape(shape) if gamma.size > 1 else gamma)
             return x if beta is None else x + (beta.reshape(shape) if beta.size > 1 else beta)
 
-        return in_reals(node, context, normalize)
+        return in_reals(node, context, normalize, 0 if centred else ROUNDS_DOWN)
 
     return build
 
@@ -42,16 +50,19 @@ def _norm(centred: bool) -> Builder:
 def _softmax(logarithm: bool) -> Builder:
     def build(node: Node, context: Context) -> Kernel:
         axis, beta = node.param("axis", -1), node.param("beta", 1.0)
+        is_fixed_point = context.is_16_bit(node.outputs[0]) and not logarithm
 
         def softmax(x: Array) -> Any:
             x = x if beta == 1 else x * beta
             x = x - np.maximum.reduce(x, axis, keepdims=True)
             # Masked entries would otherwise be subnormal numbers, which are slow.
             powers = np.exp(np.maximum(x, -60))
+            if is_fixed_point:
+                np.floor(np.multiply(powers, POWER_STEPS, powers), powers)
             total = np.add.reduce(powers, axis, np.float64, keepdims=True).astype(np.float32)
             return x - np.log(total) if logarithm else powers / total
 
-        return in_reals(node, context, softmax)
+        return in_reals(node, context, softmax, ROUNDS_DOWN if is_fixed_point else 0)
 
     return build
 
@@ -90,14 +101,16 @@ def _top_k(node: Node, context: Context) -> Kernel:
 def _hadamard(node: Node, context: Context) -> Kernel:
     size = node.inputs[0].dims[-1]
     factor = node.param("scale", 1.0) / size**0.5
+    limit = np.inf
+    if context.htp_version and (encoding := per_tensor(node.inputs[0])):
+        limit = encoding.scale * 2 ** (node.inputs[0].dtype.bits - 1)  # it keeps the input's scale
 
     def transform(x: Array) -> Array:
         x = x.astype(np.float64)
         for level in range(size.bit_length() - 1):
             low, high = x.reshape(-1, 2, 1 << level).swapaxes(0, 1)
             x = np.stack([low + high, low - high], axis=1)
-        scaled: Array = x * factor
-        return scaled
+        return np.asarray(np.clip(x * factor, -limit, limit))
 
     return in_reals(node, context, transform)
 
