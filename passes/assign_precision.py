@@ -1,7 +1,6 @@
 """Choose the precision of projections."""
 
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -13,12 +12,13 @@ from npuc.ir.locations import module_path
 from npuc.ir.remarks import remark
 from npuc.ir.tensors import shape_of
 from npuc.passes.accuracy.precision import precision_named
+from npuc.passes.accuracy.recipes import matches
 from npuc.passes.accuracy.samples import npu_functions
 
 
 @dataclass(frozen=True)
 class AssignPrecision(ModulePass):
-    """Marks projections with a `precision`, for the passes that smooth, calibrate and quantize.
+    """Marks projections and embeddings with a `precision`, for the quantization passes to follow.
 
     `modules` is a pattern with `*` and `[…]` that matches a module's path or any dotted part of it,
     such as `down_proj`, `layers.3` or `model.layers.*.mlp`. A later run overrides an earlier one.
@@ -40,8 +40,8 @@ class AssignPrecision(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         precision = precision_named(self.precision)
         ops = [each for function in npu_functions(op) for each in function.body.block.ops]
-        projections = [each for each in ops if isinstance(each, llm.LinearOp)]
-        chosen = [each for each in projections if self._matches(module_path(each) or "")]
+        projections = [each for each in ops if isinstance(each, llm.LinearOp | llm.EmbeddingOp)]
+        chosen = [each for each in projections if matches(module_path(each) or "", self.modules)]
         if not chosen and self.modules != "*":
             paths = [path for each in projections if (path := module_path(each))]
             match = nearest(self.modules, [*paths, *(path.split(".")[-1] for path in paths)])
@@ -49,11 +49,10 @@ class AssignPrecision(ModulePass):
                 f"no projection's module matches '{self.modules}'",
                 help=f"did you mean '{match}'?" if match else f"the first are {paths[:7]}",
             )
-        for projection in chosen:
-            inputs = shape_of(projection.weight)[1]
-            if (fitting := precision.fitting(inputs)) != precision:
-                remark(projection, f"{fitting.name}: {precision.block} does not divide {inputs}")
-            fitting.assign(projection)
-
-    def _matches(self, path: str) -> bool:
-        return fnmatchcase(f".{path}.", f"*.{self.modules}.*")
+        for each in chosen:
+            precision.assign(each)
+            if isinstance(each, llm.LinearOp):
+                inputs = shape_of(each.weight)[1]
+                if (fitting := precision.fitting(inputs)) != precision:
+                    remark(each, f"{fitting.name}: {precision.block} does not divide {inputs}")
+                    fitting.assign(each)

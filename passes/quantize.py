@@ -1,29 +1,33 @@
 """Give every tensor a quantized type."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, f32
+from xdsl.dialects.builtin import ModuleOp, StringAttr, f32
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from npuc.dialects import llm, qdq
-from npuc.dialects.encodings import PerAxis, PerTensor
+from npuc.dialects.encodings import Blockwise, PerAxis, PerTensor
 from npuc.dialects.qdq import QuantizedType
 from npuc.dialects.step.ops import RopeTableOp
 from npuc.ir import progress
+from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.locations import source_of
-from npuc.ir.rewriting import Build, erase_unused, replace, retype
+from npuc.ir.rewriting import Build, erase_unused, replace, retype, set_name
 from npuc.ir.tensors import element_of, is_quantized, shape_of, tensor
 from npuc.ir.weights import from_array
 from npuc.passes.accuracy import ranges
 from npuc.passes.accuracy.constants import finite_values, set_constant
-from npuc.passes.accuracy.grids import choose_grid
+from npuc.passes.accuracy.gains import make_gains_exact, with_exact_gain
+from npuc.passes.accuracy.grids import npu_grid, table_grid
 from npuc.passes.accuracy.precision import forget_precision, precision_of
 from npuc.passes.accuracy.ranges import Range, is_float
+from npuc.passes.accuracy.rounding import GridMaker, round_to_nearest
 from npuc.passes.accuracy.samples import npu_functions
 
 _SIGMOID = qdq.per_tensor("u16", 2**-16, 0)  # the HTP's own, for sigmoid and softmax
@@ -67,25 +71,32 @@ class _Quantizer:
         for argument in list(filter(is_float, function.args)):
             seen = _needed(function, ranges.argument_key(argument.index))
             self._narrow[_with_element(argument, _wide(argument, seen))] = seen
+        for op in function.body.block.ops:
+            if isinstance(op, llm.AttentionOp):
+                _share_query_and_key_ranges(op)
         for op in progress.track(list(function.body.block.ops)):
             if not isinstance(op, llm.WeightOp):
                 self._convert_op(op)
         erase_unused(function)
-        function.update_function_type()  # type: ignore[no-untyped-call]
+        function.update_function_type()
 
     def _convert_op(self, op: Operation) -> None:
         if isinstance(op, llm.LinearOp):
             self._convert_projection(op)
+            return
+        if isinstance(op, llm.EmbeddingOp):
+            _round_matrix(op, 0, partial(table_grid, precision_of(op)))
+            forget_precision(op)
         elif isinstance(op, llm.AttentionOp):
             self._convert_attention(op)
+        on_cpu = op.attributes.get("target") == StringAttr("cpu")
         for index, operand in enumerate(op.operands):
-            if is_float(operand) and isinstance(operand.owner, llm.WeightOp):
+            if is_float(operand) and isinstance(operand.owner, llm.WeightOp) and not on_cpu:
                 _round_constant(op, index)
         if isinstance(op, llm.CastOp | qdq.DequantizeOp | qdq.QuantizeOp):
             self._convert_cast(op)
         elif not isinstance(op, ReturnOp):
             self._convert_results(op)
-        forget_precision(op)
 
     def _convert_results(self, op: Operation) -> None:
         if not any(map(is_float, op.results)):
@@ -101,8 +112,8 @@ class _Quantizer:
     def _result_element(self, op: Operation, result: SSAValue, seen: Range) -> Attribute:
         if isinstance(op, llm.ReshapeOp | llm.TransposeOp | llm.SliceOp):
             return element_of(op.operands[0])
-        if isinstance(op, llm.EmbeddingOp) and _is_16_bit(op.table):
-            return element_of(op.table)
+        if isinstance(op, llm.AttentionOp):
+            return with_exact_gain(_wide(result, seen), op.value)
         if isinstance(op, llm.SigmoidOp | llm.SoftmaxOp):
             return _SIGMOID
         return _COSINE if isinstance(op, RopeTableOp) else _wide(result, seen)
@@ -111,12 +122,21 @@ class _Quantizer:
         precision = precision_of(op)
         if precision.activation_bits == 8 and op.input in self._narrow:
             self._convert_operand(op, 0, self._narrow[op.input].element(8))
-        if is_float(op.weight) and isinstance(op.weight.owner, llm.WeightOp):
-            weight = finite_values(op.weight.owner)
-            grid = choose_grid(weight, precision)
-            set_constant(op, 1, from_array(grid.nearest(weight)), grid.element())
-        if op.bias is not None and is_float(op.bias) and isinstance(op.bias.owner, llm.WeightOp):
-            _round_bias(op, op.bias.owner)
+        if is_float(op.input) and isinstance(op.input.owner, llm.WeightOp):
+            _round_constant(op, 0)
+        _round_matrix(op, 1, partial(npu_grid, precision))
+        bias = op.bias.owner if op.bias is not None and is_float(op.bias) else None
+        if isinstance(bias, llm.WeightOp) and not _bias_fits(op, finite_values(bias)):
+            addition = _split_bias(op, finite_values(bias))
+            self._convert_projection(op)
+            self._convert_op(addition)
+            return
+        self._convert_results(op)
+        make_gains_exact(op)
+        if isinstance(bias, llm.WeightOp):
+            element = QuantizedType.of("s32", PerAxis(0, from_array(_units_of_sums(op))))
+            set_constant(op, 2, from_array(element.from_real(finite_values(bias))), element)
+        forget_precision(op)
 
     def _convert_attention(self, op: llm.AttentionOp) -> None:
         if op.scores is None:
@@ -168,11 +188,6 @@ def _wide(value: SSAValue, seen: Range) -> QuantizedType:
     return seen.element(16, _wants_centre(value))
 
 
-def _is_16_bit(value: SSAValue) -> bool:
-    element = element_of(value)
-    return isinstance(element, QuantizedType) and element.storage_name == "u16"
-
-
 def _convert_all_uses(value: SSAValue, element: Attribute) -> SSAValue:
     assert isinstance(value.owner, Operation)
     kind = qdq.conversion(is_quantized(value), to_quantized=True)
@@ -195,6 +210,23 @@ def _wants_centre(value: SSAValue) -> bool:
     )
 
 
+def _share_query_and_key_ranges(attention: llm.AttentionOp) -> None:
+    """One convolution can then make queries and keys together."""
+    query, key = attention.query.owner, attention.key.owner
+    if not (isinstance(query, llm.RopeOp) and isinstance(key, llm.RopeOp)):
+        return
+    ranges.share(query, key)
+    splits = [rope.input.owner for rope in (query, key)]
+    sources = [split.input.owner for split in splits if isinstance(split, llm.ReshapeOp)]
+    if len(projections := [op for op in sources if isinstance(op, llm.LinearOp)]) == 2:
+        ranges.share(*projections)
+
+
+def _round_matrix(op: Operation, index: int, make_grid: GridMaker) -> None:
+    if is_float(matrix := op.operands[index]) and isinstance(matrix.owner, llm.WeightOp):
+        set_constant(op, index, *round_to_nearest(finite_values(matrix.owner), make_grid).stored())
+
+
 def _round_constant(op: Operation, index: int) -> None:
     constant = op.operands[index].owner
     assert isinstance(constant, llm.WeightOp)
@@ -207,12 +239,33 @@ def _round_constant(op: Operation, index: int) -> None:
     set_constant(op, index, from_array(element.from_real(values)), element)
 
 
-def _round_bias(op: llm.LinearOp, bias: llm.WeightOp) -> None:
-    """A bias is counted in the units of the sum that it joins, unless that would overflow."""
-    values = finite_values(bias)
-    scales = np.maximum(np.abs(values), 1e-20) / 2**30
+def _units_of_sums(op: llm.LinearOp) -> Array:
+    """The HTP takes a bias's codes in these, whatever its scale says. Zero if they are unknown."""
     x, weight = qdq.encoding_of(op.input), qdq.encoding_of(op.weight)
-    if isinstance(x, PerTensor) and weight and not isinstance(weight, PerTensor) and weight.scales:
-        scales = np.maximum(scales, x.scale * weight.scales.read())
-    element = QuantizedType.of("s32", PerAxis(0, from_array(scales.astype(np.float32))))
-    set_constant(op, 2, from_array(element.from_real(values)), element)
+    units = np.zeros(shape_of(op.weight)[0], np.float32)
+    if isinstance(x, PerTensor) and isinstance(weight, PerTensor):
+        units += x.scale * weight.scale
+    elif isinstance(x, PerTensor) and isinstance(weight, PerAxis | Blockwise) and weight.scales:
+        units += x.scale * weight.scales.read()
+    return units
+
+
+def _bias_fits(op: llm.LinearOp, bias: Array) -> bool:
+    return bool((np.abs(bias) < _units_of_sums(op) * 2**30).all())
+
+
+def _split_bias(op: llm.LinearOp, bias: Array) -> Operation:
+    """Give the bias an addition of its own, which is returned."""
+    assert op.bias is not None
+    name, whole, biases = op.result.name_hint, _needed(op, ranges.FULL), Range().including(bias)
+    total = Build.after(op)(llm.AddOp, op.result, op.bias, name=name)
+    op.result.replace_uses_with_if(total, lambda use: use.operation is not total.owner)
+    set_name(op.result, name and f"{name}.product")
+    op.operands = op.operands[:2]
+    addition = total.owner
+    assert isinstance(addition, Operation)
+    whole.record(addition, ranges.FULL)
+    Range(whole.low - biases.high, whole.high - biases.low).record(op, ranges.FULL)
+    if narrow := Range.taken_from(op, ranges.NARROW):
+        narrow.record(addition, ranges.NARROW)
+    return addition

@@ -17,10 +17,14 @@ from npuc.ir.weights import Weight
 def finite_values(constant: llm.WeightOp) -> Array:
     (stored,) = run_op(constant, [], Context())
     values = np.asarray(to_real(stored, constant.result), np.float32)
+    return require_finite(constant, values, "value")
+
+
+def require_finite(op: Operation, values: Array, role: str) -> Array:
     if not np.isfinite(values).all():
-        message = "cannot quantize a weight that holds infinite or NaN values"
-        remedy = "if it is a mask, use a finite value such as -100"
-        raise InputError(Diagnostic(message, place=source_of(constant), help=(remedy,)))
+        message = f"cannot quantize {op.name}: its {role} holds infinities or NaNs"
+        remedy = "check the weights; for a mask, use a finite value such as -100"
+        raise InputError(Diagnostic(message, place=source_of(op), help=(remedy,)))
     return values
 
 

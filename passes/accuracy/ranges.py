@@ -47,9 +47,11 @@ class Range:
         if centred or self.peak < 1e-30:
             scale = self.peak / (middle - 1) if self.peak >= 1e-30 else 1 / middle
             return per_tensor(f"u{bits}", scale, -middle)
-        # One code is spare, so that rounding the offset cuts off neither end.
-        scale = (self.high - self.low) / (2**bits - 1 - (self.low < 0 < self.high))
-        return per_tensor(f"u{bits}", scale, max(math.floor(self.low / scale), 1 - 2**bits))
+        # The HTP's products work a byte at a time, so a 16-bit offset is kept to a whole high byte.
+        # That many codes are spare, so that rounding the offset cuts off neither end.
+        unit, top = 2 ** (bits - 8), 2**bits - 1
+        scale = (self.high - self.low) / (top - (unit if self.low < 0 else 0))
+        return per_tensor(f"u{bits}", scale, math.floor(self.low / scale / unit) * unit)
 
     def record(self, op: Operation, key: str) -> None:
         op.attributes[key] = to_attribute([float(f"{end:.6g}") for end in (self.low, self.high)])
@@ -64,6 +66,14 @@ class Range:
                 return Range(min(low, 0.0), max(high, 0.0))
         message = f"the {key} of {op.name} must be two finite numbers, the lower one first"
         raise InputError(Diagnostic(message, place=source_of(op)))
+
+
+def share(first: Operation, second: Operation) -> None:
+    """Widen the ranges of both ops to hold either's."""
+    if FULL in first.attributes and FULL in second.attributes and first is not second:
+        found = [Range.taken_from(op, FULL) or Range() for op in (first, second)]
+        for op in (first, second):
+            Range(min(r.low for r in found), max(r.high for r in found)).record(op, FULL)
 
 
 def is_float(value: SSAValue) -> bool:

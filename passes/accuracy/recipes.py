@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tomllib
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import attrs
 
 from npuc.ir.diagnostics import InputError, NpucError, unknown_name
 from npuc.ir.files import read_text
-from npuc.passes.accuracy.precision import PRECISIONS, precision_named
+from npuc.passes.accuracy.precision import PRECISIONS, Precision, precision_named
 
 AUTO = "auto"
 NAMES = (*PRECISIONS, AUTO)
@@ -30,6 +31,16 @@ class Recipe:
     def has_4_bit_weights(self) -> bool:
         names = (self.base, *(name for _, name in self.overrides))
         return any(name == AUTO or precision_named(name).weight_bits == 4 for name in names)
+
+    def precision_at(self, path: str) -> Precision:
+        """For `auto`, where no override decides, it is the narrowest that might be chosen."""
+        names = [name for pattern, name in self.overrides if matches(path, pattern)]
+        return precision_named(names[-1] if names else self.base.replace(AUTO, "w4a16"))
+
+
+def matches(path: str, pattern: str) -> bool:
+    """Whether the pattern matches a module's path, or a run of its dotted parts."""
+    return fnmatchcase(f".{path}.", f"*.{pattern}.*")
 
 
 def find_recipe(name: str) -> Recipe:
