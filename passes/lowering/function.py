@@ -20,12 +20,13 @@ from npuc.passes.lowering import layers, primitives
 from npuc.passes.lowering.attention import Attention
 from npuc.passes.lowering.choices import Choices
 from npuc.passes.lowering.elements import CannotLowerError
+from npuc.passes.lowering.embedding import lower_embedding
 from npuc.passes.lowering.projections import lower_linear
 from npuc.passes.lowering.state import Lowering, element, name_of
 
 _RULES: dict[type[Operation], primitives.Rule] = {
     **primitives.RULES,  # type: ignore[dict-item]
-    llm.EmbeddingOp: layers.lower_embedding,
+    llm.EmbeddingOp: lower_embedding,
     llm.LinearOp: lower_linear,
     llm.RmsNormOp: layers.lower_rms_norm,
     llm.RopeOp: layers.lower_rope,

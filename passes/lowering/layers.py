@@ -1,4 +1,4 @@
-"""Embeddings, norms, RoPE and SwiGLU as QNN nodes."""
+"""Norms, RoPE and SwiGLU as QNN nodes."""
 
 from __future__ import annotations
 
@@ -8,44 +8,13 @@ from typing import TypeGuard
 from xdsl.ir import Block, Operation
 
 from npuc.dialects import llm
-from npuc.dialects.encodings import PerAxis, PerTensor
-from npuc.dialects.qnn.graph import DataType, Scalar, Tensor
+from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.ir.tensors import shape_of
-from npuc.passes.lowering.elements import Element, working_type
+from npuc.passes.lowering.elements import Element
 from npuc.passes.lowering.projections import has_constant_weights, projection
 from npuc.passes.lowering.state import TILE_WIDTH, Lowering, element, has_one_use
 
 _LOWEST_SILU = -0.28
-
-
-def lower_embedding(to: Lowering, op: llm.EmbeddingOp, name: str) -> Tensor:
-    table, result = to.whole(op.table), element(op.result)
-    # Looked up as a taller image, the backend would first copy the whole table.
-    image = (1, 1, math.prod(shape_of(op.tokens)))
-    tokens = to.reshape(to.cast(to.whole(op.tokens), Element(DataType.I32)), image)
-
-    def gather(source: Tensor, name: str) -> Tensor:
-        dims = (*image, source.dims[1])
-        return to.add("Gather", [source, tokens], name, dims, axis=Scalar(DataType.I32, 0))
-
-    encoding = table.encoding
-    if isinstance(encoding, PerTensor | None):
-        table = to.reshape(table, shape_of(op.table))
-        same = Element.of(table) == result
-        return to.cast(gather(table, name if same else f"{name}.codes"), result, name)
-    if not (isinstance(encoding, PerAxis) and encoding.axis == 0 and table.dtype is DataType.QS8):
-        return gather(to.cast(table, result), name)
-    # Gather takes one scale a tensor, so look up each token's codes and its scale apart.
-    assert table.data is not None and encoding.scales is not None  # noqa: PT018
-    unit = Element(table.dtype, PerTensor(1.0))
-    codes = gather(
-        to.constant(f"{table.name}.codes", table.data, table.dims, unit), f"{name}.codes"
-    )
-    dtype = working_type(result.dtype, DataType.QU16)
-    scales = encoding.scales.read().reshape(-1, 1)
-    by_token = to.array(f"{table.name}.scales", scales, Element(dtype).spanning(0, scales.max()))
-    factors = to.stored_as(codes, dtype), gather(by_token, f"{name}.scales")
-    return to.cast(to.binary("Multiply", *factors, name, result.stored_as(dtype)), result)
 
 
 def normalized(to: Lowering, op: llm.RmsNormOp, x: Tensor, name: str) -> Tensor:

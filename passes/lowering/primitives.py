@@ -17,7 +17,7 @@ Rule: TypeAlias = Callable[[Lowering, Any, str], Tensor]
 
 
 def _binary(kind: str) -> Rule:
-    def lower(to: Lowering, op: llm.BinaryOp, name: str) -> Tensor:
+    def lower(to: Lowering, op: TensorOp, name: str) -> Tensor:
         shape = shape_of(op.result)
         is_by_row = all(shape_of(x) in (shape, shape[-1:], ()) for x in op.operands)
         operands = [to.rows(x) if is_by_row else to.shaped(x, len(shape)) for x in op.operands]
@@ -114,5 +114,6 @@ RULES: dict[type[TensorOp], Rule] = {
     llm.CastOp: _same_values,
     qdq.QuantizeOp: _same_values,
     qdq.DequantizeOp: _same_values,
+    qdq.DequantizeAddOp: _binary("Add"),
     qdq.ConvertOp: _same_values,
 }

@@ -15,7 +15,7 @@ from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.ir import weights
 from npuc.ir.graphs import users
 from npuc.ir.weights import Weight
-from npuc.passes.lowering.elements import Element, working_type
+from npuc.passes.lowering.elements import CannotLowerError, Element, working_type
 from npuc.passes.lowering.nodes import real_values
 from npuc.passes.lowering.state import TILE_DEPTH, Lowering, element
 
@@ -133,6 +133,24 @@ def _by_output_channel(encoding: Encoding | None) -> bool:
     return isinstance(encoding, PerTensor) or (encoding is not None and encoding.axis == 0)
 
 
+def _in_units_of_the_sum(to: Lowering, bias: Tensor, input_scale: float, weight: Tensor) -> Tensor:
+    """The backend ignores a bias's own encoding, and adds its codes to the integer products."""
+    encoding = weight.encoding
+    if isinstance(encoding, PerTensor):
+        steps = np.full(bias.dims, input_scale * encoding.scale, np.float32)
+        unit: Encoding = PerTensor(float(steps[0]))
+    else:
+        assert encoding is not None and encoding.scales is not None  # noqa: PT018
+        steps = (input_scale * encoding.scales.read()).astype(np.float32).reshape(-1)
+        unit = PerAxis(0, weights.from_array(steps))
+    if np.abs(real_values(bias) / steps).max() >= 2**31:
+        raise CannotLowerError(
+            "its bias overflows 32 bits in the units of the input's scale times the weight's",
+            "give the weight or the input a coarser scale",
+        )
+    return to.cast(bias, Element(DataType.QS32, unit), f"{bias.name}.sum")
+
+
 def projection(to: Lowering, op: llm.LinearOp, x: Tensor | None = None) -> Projection:
     """The layer on `x`, which is by default its own input."""
     x, weight = x or to.rows(op.input), to.whole(op.weight)
@@ -140,18 +158,18 @@ def projection(to: Lowering, op: llm.LinearOp, x: Tensor | None = None) -> Proje
     dtype = working_type(x.dtype, element(op.result).dtype)
     if dtype.is_quantized and not _by_output_channel(weight.encoding):
         dtype = DataType.F32
+    x = to.stored_as(x, dtype)
     if not dtype.is_quantized:
         weight, bias = to.stored_as(weight, dtype), bias and to.stored_as(bias, dtype)
-    elif bias and bias.dtype is not DataType.QS32:
-        largest = float(np.abs(real_values(bias)).max()) or 1.0
-        bias = to.cast(bias, Element(DataType.QS32, PerTensor(largest / 2**24)))
+    elif bias:
+        bias = _in_units_of_the_sum(to, bias, Element.of(x).affine.scale, weight)
     if weight.dtype is DataType.QS4 and isinstance(weight.encoding, PerAxis | Blockwise):
         # The backend takes narrow codes a byte each, with their width in the encoding.
         narrow = weight.encoding
         narrow = attrs.evolve(narrow, bits=4) if isinstance(narrow, PerAxis) else narrow
         weight = attrs.evolve(weight, dtype=DataType.QS8, encoding=narrow)
     offsets = Channels.of(bias) if bias else None
-    return Projection(to.stored_as(x, dtype), Channels.of(weight), offsets)
+    return Projection(x, Channels.of(weight), offsets)
 
 
 def _only_leaves(value: SSAValue) -> bool:
