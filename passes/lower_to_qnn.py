@@ -17,23 +17,27 @@ from npuc.ir.diagnostics import Diagnostic, RefusalError
 from npuc.ir.rewriting import Build, returned
 from npuc.ir.tensors import is_static
 from npuc.passes.lowering.choices import Choices
-from npuc.passes.lowering.function import Lowered, StoredWeights, lower_function, rows_of
+from npuc.passes.lowering.function import Lowered, StoredWeights, context_of, lower_function, rows_of
+from npuc.targets.bundle.settings import GRAPH_OPTIONS, read_setting, write_setting
+from npuc.targets.htp.records import GraphOptions
 
 _MOST_PIECES = 64
+_LAST_SCHEDULE = 23
 
 
 @dataclass(frozen=True)
 class LowerToQnnPass(Choices, ModulePass):
     """Writes each NPU graph's llm and qdq ops as qnn ops, and keeps its signature.
 
-    It leaves alone step programs, CPU functions, and functions with open sizes. With `max-rows` it
-    lowers only the graphs of at most so many rows, so that decode and prefill can each have their
-    own choices. If any op has no lowering, all such ops are listed and nothing changes.
+    It leaves alone step programs, CPU functions, and functions with open sizes. With `max-rows` or
+    `max-context` it lowers only the graphs within those limits, so that each kind of step can have
+    its own choices. If any op has no lowering, all such ops are listed and nothing changes.
 
-    The choices change a graph's speed, and not its results: `attention` (head, group, batched),
+    The other options are choices that change a graph's speed: `attention` (head, group, batched),
     `keys` (concat, apart), `mask` (select, add), `scale` (query, scores, softmax), `projections`
-    (head, whole, joined), `rope` (halves, split, swap), `norm` (native, mirror), `norm-pieces`,
-    `mlp-pieces`, `logit-pieces`, `height` and `order` (stage, head). docs/speed.md explains each.
+    (head, whole, joined), `rope` (halves, split, swap), `norm` (native, mirror, centred),
+    `norm-pieces`, `mlp-pieces`, `logit-pieces`, `height`, `order` (stage, head) and `schedule`.
+    Only `norm=centred` changes results by more than rounding. docs/lowering.md explains each.
 
     ```mlir
     %y = llm.linear %x, %w : tensor<4x16xf32>
@@ -47,11 +51,14 @@ class LowerToQnnPass(Choices, ModulePass):
     name = "lower-to-qnn"
 
     max_rows: int | None = None
+    max_context: int | None = None
 
     def __post_init__(self) -> None:
         for option in ("norm_pieces", "mlp_pieces", "logit_pieces", "height"):
             if not 1 <= getattr(self, option) <= _MOST_PIECES:
                 raise ValueError(f"{option.replace('_', '-')} must be from 1 to {_MOST_PIECES}")
+        if self.schedule is not None and not 0 <= self.schedule <= _LAST_SCHEDULE:
+            raise ValueError(f"schedule must be from 0 to {_LAST_SCHEDULE}")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         wanted, stored = list(filter(self._wants, graphs(op, "npu"))), StoredWeights()
@@ -60,12 +67,16 @@ class LowerToQnnPass(Choices, ModulePass):
             raise RefusalError(*_by_cause(failures))
         for function, lowered in results.items():
             _replace_body(function, lowered)
+            if self.schedule is not None:
+                options = read_setting(function, GRAPH_OPTIONS, GraphOptions) or GraphOptions()
+                write_setting(function, GRAPH_OPTIONS, attrs.evolve(options, schedule=self.schedule))
 
     def _wants(self, function: FuncOp) -> bool:
         return (
             all(map(is_static, function.args))
             and any(op.dialect_name() not in ("qnn", "func") for op in function.body.ops)
             and (self.max_rows is None or rows_of(function) <= self.max_rows)
+            and (self.max_context is None or context_of(function) <= self.max_context)
         )
 
 

@@ -23,8 +23,9 @@ class Choices:
     """One projection for each head, one each for q, k and v, or one for q and k together."""
     rope: Literal["halves", "split", "swap"] = "split"
     """Slice each head in two, project the halves apart, or add a copy with its halves swapped."""
-    norm: Literal["native", "mirror"] = "native"
-    """RmsNorm, or the backend's quicker LayerNorm over x and −x, whose mean is zero."""
+    norm: Literal["native", "mirror", "centred"] = "native"
+    """RmsNorm; the backend's quicker LayerNorm over x and −x, whose mean is zero; or LayerNorm
+    over x alone, which is the one choice that costs accuracy."""
     norm_pieces: int = 2
     """Cut a norm's rows into up to this many runs, which the backend spreads over threads."""
     mlp_pieces: int = 1
@@ -35,3 +36,5 @@ class Choices:
     """Fold the rows into an image this high, as the NPU's tiles are 8 high and 4 wide."""
     order: Literal["stage", "head"] = "stage"
     """Add all of a layer's queries before its scores, or each just before it is used."""
+    schedule: int | None = None
+    """One of the backend's own alternative schedulers, which Qualcomm calls P points."""

@@ -40,6 +40,18 @@ def rows_of(function: FuncOp) -> int:
     return min((math.prod(shape_of(op.input)[:-1]) for op in linears), default=1)
 
 
+def context_of(function: FuncOp) -> int:
+    """How many tokens the function's attention looks at."""
+    return max(
+        (
+            shape_of(op.mask)[1] if isinstance(op, llm.CachedAttentionOp) else shape_of(op.key)[0]
+            for op in function.body.ops
+            if isinstance(op, llm.AttendingOp)
+        ),
+        default=0,
+    )
+
+
 class StoredWeights:
     """The expression for each constant's stored values, found once for all functions."""
 

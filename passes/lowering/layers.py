@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import TypeGuard
 
+import numpy as np
 from xdsl.ir import Block, Operation
 
 from npuc.dialects import llm
@@ -21,15 +22,16 @@ def normalized(to: Lowering, op: llm.RmsNormOp, x: Tensor, name: str) -> Tensor:
     """The norm of an image's rows."""
     result, epsilon, width = element(op.result), float(op.option("epsilon")), x.dims[3]
     working, (x, *gamma) = to.unified(result, x, *map(to.shaped, op.operands[1:]))
-    can_mirror = not gamma and x.dtype.is_quantized and Element.of(x).is_symmetric
-    if to.choices.norm == "mirror" and can_mirror:
-        zero = to.number("zero", 0, x.dtype)
-        zero = to.cast(zero, Element.of(x))
-        negated = to.binary("Subtract", zero, x, f"{name}.negated", Element.of(x))
-        both = to.concat([x, negated], 3, f"{name}.mirrored")
+    form = to.choices.norm if not gamma and x.dtype.is_quantized else "native"
+    if form == "centred" or (form == "mirror" and Element.of(x).is_symmetric):
+        if form == "mirror":
+            zero = to.array("zero", np.zeros(1), Element.of(x))
+            negated = to.binary("Subtract", zero, x, f"{name}.negated", Element.of(x))
+            x = to.concat([x, negated], 3, f"{name}.mirrored")
         # A 16-bit gamma would need HTP v73.
-        operands = [both, to.ones(2 * width, DataType.QU8)]
-        y = to.add("LayerNorm", operands, f"{name}.both", None, working, epsilon=epsilon, axes=[3])
+        operands = [x, to.ones(x.dims[3], DataType.QU8)]
+        label = f"{name}.both" if form == "mirror" else name
+        y = to.add("LayerNorm", operands, label, None, working, epsilon=epsilon, axes=[3])
         return to.cast(to.slice(y, 3, 0, width, name), result)
     operands = [x, *(gamma or [to.ones(width, x.dtype)])]
     y = to.add("RmsNorm", operands, name, None, working, epsilon=epsilon, axes=[3])

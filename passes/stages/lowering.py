@@ -8,19 +8,11 @@ from npuc.ir.pipeline import pipeline_text
 from npuc.passes.flags import flag
 from npuc.passes.lower_to_qnn import LowerToQnnPass
 from npuc.passes.lowering.choices import FEW_ROWS, Choices
+from npuc.targets.htp.socs import Soc
 
-BASELINE = Choices(
-    mask="add",
-    scale="scores",
-    projections="head",
-    rope="halves",
-    norm_pieces=1,
-    logit_pieces=1,
-    height=1,
-)
-"""The usual lowering by hand, which is ExecuTorch's."""
-PREFILL = Choices()
-DECODE = replace(PREFILL, attention="group", mask="add")
+SHORT_CONTEXT = 128
+"""With no more tokens than this to look at, attention is a small part of a layer."""
+_WIDEST_CHUNK = 256  # more rows cost as much a token
 
 
 @attrs.frozen
@@ -32,25 +24,66 @@ class LoweringOptions:
     )
 
 
-def passes_for(decode: Choices, prefill: Choices) -> list[LowerToQnnPass]:
-    few = [LowerToQnnPass(**asdict(decode), max_rows=FEW_ROWS)] if decode != prefill else []
-    return [*few, LowerToQnnPass(**asdict(prefill))]
+@attrs.frozen
+class Tuning:
+    """The choices for graphs of few rows, for those of a short context, and for the others."""
+
+    decode: Choices
+    short: Choices
+    prefill: Choices
+
+    def passes(self) -> list[LowerToQnnPass]:
+        passes = [
+            LowerToQnnPass(**asdict(self.decode), max_rows=FEW_ROWS),
+            LowerToQnnPass(**asdict(self.short), max_context=SHORT_CONTEXT),
+            LowerToQnnPass(**asdict(self.prefill)),
+        ]
+        if self.short == self.prefill:
+            del passes[0 if self.decode == self.prefill else 1 : 2]
+        return passes
 
 
-def lowering_passes(options: LoweringOptions) -> list[str]:
-    choices = (BASELINE, BASELINE) if options.lowering == "baseline" else (DECODE, PREFILL)
-    return [pipeline_text([each]) for each in passes_for(*choices)]
+_BY_HAND = Choices(
+    mask="add",
+    scale="scores",
+    projections="head",
+    rope="halves",
+    norm_pieces=1,
+    logit_pieces=1,
+    height=1,
+)
+BASELINE = Tuning(_BY_HAND, _BY_HAND, _BY_HAND)
+"""The usual lowering by hand, which is ExecuTorch's."""
+
+_PREFILL = Choices()
+_GROUPED = replace(_PREFILL, attention="group")
+# Before v73, adding a mask takes longer than all the rest of a layer.
+_TUNED_BEFORE_V73 = Tuning(_GROUPED, _PREFILL, _PREFILL)
+_TUNED = Tuning(replace(_GROUPED, mask="add"), replace(_PREFILL, mask="add"), _PREFILL)
+
+
+def default_tuning(options: LoweringOptions, soc: Soc | None = None) -> Tuning:
+    if options.lowering == "baseline":
+        return BASELINE
+    return _TUNED_BEFORE_V73 if soc and soc.arch < 73 else _TUNED
+
+
+def lowering_passes(options: LoweringOptions, soc: Soc | None = None) -> list[str]:
+    return [pipeline_text([each]) for each in default_tuning(options, soc).passes()]
 
 
 def prefill_shapes(options: LoweringOptions, chunk: int, context: int) -> list[str]:
     """The prefill steps to build, as `specialize` takes them.
 
-    Beside the chunk at full context: one for a short prompt, which reads no cache, and chunks of
-    twice the rows at half and at full context, which read the weights half as often.
+    Beside the chunk at full context: one for a prompt's start, which reads no cache, and one of
+    twice the rows, which reads the weights half as often. A long context gets that at a quarter of
+    its length too.
     """
     shapes = [(chunk, context)]
     if options.lowering == "tuned":
         shapes.append((chunk, chunk))
-        if 4 * chunk <= context and 2 * chunk <= 256:
-            shapes += [(2 * chunk, context // 2), (2 * chunk, context)]
+        wide = 2 * chunk if 4 * chunk <= context and 2 * chunk <= _WIDEST_CHUNK else chunk
+        shapes.append((wide, context))
+        if context >= 2048 and context >= 8 * wide:
+            shapes.append((wide, context // 4))
     return [f"{rows}x{length}" for rows, length in dict.fromkeys(shapes)]
