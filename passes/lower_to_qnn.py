@@ -17,7 +17,13 @@ from npuc.ir.diagnostics import Diagnostic, RefusalError
 from npuc.ir.rewriting import Build, returned
 from npuc.ir.tensors import is_static
 from npuc.passes.lowering.choices import Choices
-from npuc.passes.lowering.function import Lowered, StoredWeights, context_of, lower_function, rows_of
+from npuc.passes.lowering.function import (
+    Lowered,
+    StoredWeights,
+    context_of,
+    lower_function,
+    rows_of,
+)
 from npuc.targets.bundle.settings import GRAPH_OPTIONS, read_setting, write_setting
 from npuc.targets.htp.records import GraphOptions
 
@@ -69,7 +75,9 @@ class LowerToQnnPass(Choices, ModulePass):
             _replace_body(function, lowered)
             if self.schedule is not None:
                 options = read_setting(function, GRAPH_OPTIONS, GraphOptions) or GraphOptions()
-                write_setting(function, GRAPH_OPTIONS, attrs.evolve(options, schedule=self.schedule))
+                write_setting(
+                    function, GRAPH_OPTIONS, attrs.evolve(options, schedule=self.schedule)
+                )
 
     def _wants(self, function: FuncOp) -> bool:
         return (
