@@ -9,7 +9,8 @@ import attrs
 from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.passes.flags import flag, flags_of
-from npuc.passes.stages.lowering import LoweringOptions
+from npuc.passes.stages.lowering import LoweringOptions, prefill_shapes
+from npuc.passes.stages.placement import PlacementOptions
 from npuc.passes.stages.quantization import QuantizationOptions
 from npuc.targets.htp.socs import Soc, find_soc
 
@@ -42,6 +43,7 @@ class CompileOptions:
         "emulator cannot (default: above 32 MB)",
     )
     quantization: QuantizationOptions = attrs.Factory(QuantizationOptions)
+    placement: PlacementOptions = attrs.Factory(PlacementOptions)
     lowering: LoweringOptions = attrs.Factory(LoweringOptions)
 
     def __attrs_post_init__(self) -> None:
@@ -51,6 +53,9 @@ class CompileOptions:
             raise InputError(f"--chunk {self.chunk} is more than --context {self.context}")
         if self.runtime == "genie" and self.mode != "hybrid":
             raise InputError(f"Genie runs only --mode hybrid, not {self.mode}")
+        if self.runtime == "genie" and (self.placement.pin or self.placement.attention_on == "cpu"):
+            raise InputError("Genie runs everything on the NPU, so ops cannot be placed on the CPU")
+        self.placement.check(self.mode, self.quantization.quant)
         if self.mode != "lookahead" and self._lookahead_settings:
             raise InputError(f"--{next(iter(self._lookahead_settings))} needs --mode lookahead")
         if (
@@ -93,6 +98,19 @@ class CompileOptions:
         return self.chunk or min(_DEFAULT_CHUNK, self.context)
 
     @property
+    def prefill_shapes(self) -> tuple[str, ...]:
+        if self.mode == "cpu" or self.runtime == "genie":
+            return (f"{self.chunk_rows}x{self.context}",)
+        return tuple(prefill_shapes(self.lowering, self.chunk_rows, self.context))
+
+    @property
+    def has_head_graph(self) -> bool:
+        """Genie and the baseline take every row's logits, and the CPU picks its rows itself."""
+        return (
+            self.mode != "cpu" and self.runtime != "genie" and self.lowering.lowering != "baseline"
+        )
+
+    @property
     def lookahead(self) -> LookaheadShape | None:
         return LookaheadShape(**self._lookahead_settings) if self.mode == "lookahead" else None
 
@@ -111,5 +129,9 @@ class CompileOptions:
         return {name: value for name, value in values.items() if value is not None}
 
 
-_STAGES: dict[str, type] = {"quantization": QuantizationOptions, "lowering": LoweringOptions}
+_STAGES: dict[str, type] = {
+    "quantization": QuantizationOptions,
+    "placement": PlacementOptions,
+    "lowering": LoweringOptions,
+}
 OPTION_CLASSES = (CompileOptions, *_STAGES.values())

@@ -1,11 +1,13 @@
 """The compile pipeline, from top to bottom."""
 
+from typing import Any
+
 import attrs
 
 from npuc.ir.pipeline import pass_text
 from npuc.ir.plugins import NamedPipeline
 from npuc.passes.options import CompileOptions
-from npuc.passes.stages import lowering, quantization
+from npuc.passes.stages import lowering, placement, quantization
 
 
 def compile_pipeline(options: CompileOptions) -> str:
@@ -13,52 +15,72 @@ def compile_pipeline(options: CompileOptions) -> str:
 
     Whatever depends on the SoC comes as late as it can, so that several SoCs share the rest.
     """
-    return ",".join(
-        [
-            *_float_rewrites(),
-            # One function, with its rows open: every step gets the same weights and ranges.
-            *quantization.rewrites(options.quantization),
-            *quantization.rounding(options.quantization),
-            *_steps(options),
-            *_graphs(options),
-        ]
-    )
+    stages = (_float_rewrites, _quantization, _cache, _steps, _graphs, _npu_lowering)
+    return ",".join(step for stage in stages for step in stage(options))
 
 
-def _float_rewrites() -> list[str]:
-    # Plugins' ops and spelled-out norms become the ops that later passes know.
+def _float_rewrites(options: CompileOptions) -> list[str]:
+    """Plugins' ops and spelled-out norms become the ops that later passes know."""
     return ["expand-ops", "fuse-rmsnorm", "name-tensors"]
 
 
+def _quantization(options: CompileOptions) -> list[str]:
+    """On one function with open rows, so that every step gets the same weights and ranges."""
+    recipe = options.quantization
+    for_cpu = placement.before_rounding(options.placement, options.mode, recipe.quant)
+    if options.mode == "cpu":
+        return for_cpu
+    # The CPU's copy is taken after the rewrites, so that it reads the NPU's cache as it is.
+    return [*quantization.rewrites(recipe), *for_cpu, *quantization.rounding(recipe)]
+
+
+def _cache(options: CompileOptions) -> list[str]:
+    """The cache takes the quantized types. Shards are cut once, for all the steps."""
+    if options.mode == "cpu":
+        return [pass_text("bind-kv-cache", context=options.context, float_type="f16")]
+    return [
+        pass_text("bind-kv-cache", context=options.context),
+        pass_text("shard", max_size=options.max_shard_size),
+    ]
+
+
 def _steps(options: CompileOptions) -> list[str]:
-    """The cache takes the quantized types, and then each kind of step gets its static shape."""
-    chunk, context = options.chunk_rows, options.context
-    # Genie expects every row's logits from the graph that it prefills with.
-    whole_graphs = options.runtime == "genie" or options.lowering.lowering == "baseline"
-    shapes = lowering.prefill_shapes(options.lowering, chunk, context)
-    specialize = pass_text(
-        "specialize",
-        prefill=(str(chunk),) if options.runtime == "genie" else tuple(shapes),
-        decode=("1",),
-        verify=(str(options.draft_rows),) if options.draft_rows > 1 else None,
-        head_rows=None if whole_graphs else 1,
-    )
+    prefill = {
+        "prefill": options.prefill_shapes,
+        "head_rows": 1 if options.has_head_graph else None,
+    }
+    verify = (str(options.draft_rows),) if options.draft_rows > 1 else None
+    decode = {"decode": ("1",), "verify": verify}
+    clones: list[dict[str, Any]]
+    if options.mode == "npu-prefill":
+        clones = [{"function": placement.CPU_FUNCTION, **decode}, prefill]
+    else:
+        clones = [{**prefill, **decode}]
     shape = options.lookahead
     return [
-        pass_text("bind-kv-cache", context=context),
-        pass_text("shard", max_size=options.max_shard_size),
         "name-tensors",
-        specialize,
+        *(pass_text("specialize", **settings) for settings in clones),
         *([pass_text("set-lookahead", **attrs.asdict(shape))] if shape else []),
     ]
 
 
 def _graphs(options: CompileOptions) -> list[str]:
     """Graphs get their outside shapes before lowering, which sees through the reshapes."""
+    soc = None if options.mode == "cpu" else options.chip.name
     return [
+        *placement.placement(options.placement, options.mode, soc),
+        *placement.before_outline(),
         "outline",
         "assign-io",
         "clean-up",
+        *placement.cpu_lowering(),
+    ]
+
+
+def _npu_lowering(options: CompileOptions) -> list[str]:
+    if options.mode == "cpu":
+        return []
+    return [
         *lowering.lowering_passes(options.lowering),
         pass_text("set-target", soc=options.chip.name, share_weights=options.share_weights),
     ]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from typing import Protocol
+from contextlib import ExitStack, closing
+from typing import Any, Protocol
 
 from npuc.dialects.qnn.graph import Graph
 from npuc.dialects.qnn.json_format import read_graph
@@ -32,6 +32,8 @@ def open_executors(
     executors: dict[str, Executor] = {}
     if bundle.manifest.binaries:
         executors["npu"] = _twin(bundle) if on == "twin" else _emulator(bundle, stack)
+    if bundle.manifest.cpu:
+        executors["cpu"] = _cpu(bundle, bundle.manifest.cpu, threads, stack)
     return executors
 
 
@@ -54,3 +56,12 @@ def _emulator(bundle: Bundle, stack: ExitStack) -> Executor:
     bundle.check(bundle.manifest.binaries)
     binaries = [bundle.path / name for name in bundle.manifest.binaries]
     return stack.enter_context(Emulator(str(bundle.manifest.soc), binaries, graph_loader(bundle)))
+
+
+def _cpu(
+    bundle: Bundle, description: dict[str, Any], threads: int | None, stack: ExitStack
+) -> Executor:
+    from npuc.runtime.cpu import CpuExecutor
+
+    bundle.check(bundle.files_under("cpu"))
+    return stack.enter_context(closing(CpuExecutor(bundle.path, description, threads)))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import gc
 import shutil
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -189,6 +189,7 @@ def _emit(modules: dict[Path, Callable[[], ModuleOp]], host: JobOptions) -> list
     """Modules are made one at a time, and are gone before the vendor's compiler starts."""
     with ExitStack() as stack:
         folders = [stack.enter_context(replacing_folder(output)) for output in sorted(modules)]
+        stack.enter_context(_collecting_rarely())
         begun = [
             begin_bundle(modules[output](), folder)
             for output, folder in zip(sorted(modules), folders, strict=True)
@@ -199,3 +200,14 @@ def _emit(modules: dict[Path, Callable[[], ModuleOp]], host: JobOptions) -> list
             for each in begun:
                 each.finish([next(results) for _ in each.jobs])
     return [Bundle.open(output) for output in modules]
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """IR is millions of long-lived objects, which Python would search for cycles over and over."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, 10, 10)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -245,8 +245,7 @@ def choose_drafter(bundle: Bundle, settings: Settings) -> Drafter | None:
 def _plugin_drafter(name: str) -> Drafter:
     from npuc.ir import registry  # it imports xDSL, which a run otherwise does without
 
-    drafters: dict[str, type[Drafter]] = {}
-    registry.current()
+    drafters = registry.current().drafters()
     if name not in drafters:
         raise unknown_name("drafter", name, ["none", "lookahead", "retrieval", *drafters])
     return drafters[name]()

@@ -12,7 +12,7 @@ import cattrs
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from npuc.ir import blobs, cache, progress, remarks
+from npuc.ir import blobs, cache, progress, registry, remarks
 from npuc.ir.diagnostics import Diagnostic, NpucError
 from npuc.ir.files import replacing
 from npuc.ir.pass_manager import Observer, run_pipeline
@@ -56,7 +56,10 @@ def run_cached(module: ModuleOp, passes: Sequence[ModulePass], key: str) -> Modu
         outside.run(remarks.report, diagnostic)
 
     with remarks.receiving(overhear):
-        run_pipeline(module, passes[done:], [_Keeper(paths[done:], warnings)])
+        # The result is always verified. Doing so after each pass is to tell which plugin broke it.
+        has_plugins = any(registry.current().origin(step.name) for step in passes)
+        keeper = _Keeper(paths[done:], warnings)
+        run_pipeline(module, passes[done:], [keeper], verify_each=has_plugins)
     return module
 
 

@@ -83,7 +83,7 @@ class Program:
         fitted to the vendor's cycle estimates and to timings of the CPU kernels.
         """
         if self.target == "cpu":
-            return 1 + 0.12 * (rows - 1)
+            return max(1 + 0.06 * (rows - 1), 0.75 + rows / 8)
         return 1 + self.rows * (0.0055 + 4e-6 * self.context)
 
     def graphs(self, with_logits: bool = True) -> list[str]:

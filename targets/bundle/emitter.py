@@ -30,6 +30,7 @@ from npuc.targets.bundle.binaries import BinaryJob
 from npuc.targets.bundle.manifest import GRAPHS, IR_FILE, WEIGHTS, GraphEntry, Manifest
 from npuc.targets.bundle.memory import finalize_memory
 from npuc.targets.bundle.programs import step_programs
+from npuc.targets.cpu import emitter as cpu_emitter
 from npuc.targets.htp.records import Compiled, GraphOptions
 from npuc.targets.htp.socs import find_soc
 
@@ -75,6 +76,7 @@ def begin_bundle(module: ModuleOp, folder: Path) -> Unfinished:
         blobs.export(blob_names(module), folder / WEIGHTS)
         if model.tokenizer:
             Tokenizer.from_blob(model.tokenizer).save(folder)
+    cpu_graphs = variants.graphs(module, "cpu")
     soc = find_soc(target.soc) if target and npu_graphs else None
     manifest = Manifest(
         npuc_version=npuc.__version__,
@@ -88,6 +90,7 @@ def begin_bundle(module: ModuleOp, folder: Path) -> Unfinished:
             if name.startswith(settings.REPORT)
         },
         binaries=tuple(job.output.name for job in jobs),
+        cpu=cpu_emitter.emit(cpu_graphs, folder) if cpu_graphs else None,
         graphs=entries,
         caches=tuple(op.describe() for op in variants.caches(module)),
         steps=steps,
