@@ -1,0 +1,240 @@
+"""Small functions that between them reach every kernel, at sizes that fill no tile or vector."""
+
+import numpy as np
+
+from npuc.ir.rewriting import functions
+from npuc.ir.tensors import from_real, is_integer, shape_of
+from npuc.ir.text import parse_module
+
+U8 = "!qdq.q<u8, scale 0.03, offset -120>"
+U16 = "!qdq.q<u16, scale 0.0001, offset -30000>"
+CODES = {
+    "u8": U8,
+    "u16": U16,
+    "s8": "!qdq.q<s8, scale 0.02, offset 3>",
+    "s16": "!qdq.q<s16, scale 0.00005, offset 0>",
+}
+TABLE_ROWS = 45
+# Heads, KV heads, head size, the cache's type, and its capacity.
+ATTENTIONS = {
+    "attention_f16": (9, 3, 64, "f16", 200),
+    "attention_u8": (4, 4, 24, U8, 131),
+    "attention_u16": (7, 1, 6, U16, 150),
+    "attention_f32": (2, 1, 80, "f32", 140),
+}
+ATTENTION_ROWS = 70
+
+
+def t(*shape, element="f32"):
+    return f"tensor<{''.join(f'{size}x' for size in shape)}{element}>"
+
+
+def function(name, arguments, *lines):
+    """The results are the lines that define a name beginning with `%y`."""
+    results = {line.split(" =")[0]: line.rsplit(" : ", 1)[1] for line in lines if line[:2] == "%y"}
+    signature = ", ".join(f"%{key}: {type_}" for key, type_ in arguments.items())
+    types = ", ".join(results.values())
+    body = "\n  ".join([*lines, f"func.return {', '.join(results)} : {types}"])
+    return f"func.func @{name}({signature}) -> ({types}) {{\n  {body}\n}}\n"
+
+
+def matrix(name, seed, outputs, inputs, format):
+    values = f"random({seed}, [{outputs}, {inputs}], {inputs**-0.5:.3f})"
+    if format != "f32":
+        values = f'from_blocks(to_blocks({values}, "{format}"), "{format}", {inputs})'
+    return f"%{name} = llm.weight {values} : {t(outputs, inputs)}"
+
+
+def vector(name, width):
+    return f"%{name} = llm.weight random(9, [{width}]) : {t(width)}"
+
+
+def products(format):
+    # Every count of rows that a tile can have, and tiles after the first.
+    for rows in (*range(1, 10), 19):
+        outputs, inputs = 23 + 7 * rows, 27 + 11 * rows
+        yield function(
+            f"linear_{format}_{rows}",
+            {"x": t(rows, inputs)},
+            matrix("w", rows, outputs, inputs, format),
+            vector("b", outputs),
+            f"%y = llm.linear %x, %w{', %b' * (rows % 2)} : {t(rows, outputs)}",
+        )
+    yield function(
+        f"mlp_{format}",
+        {"x": t(5, 70)},
+        matrix("wg", 1, 41, 70, format),
+        matrix("wu", 2, 41, 70, format),
+        f"%g = llm.linear %x, %wg : {t(5, 41)}",
+        f"%u = llm.linear %x, %wu : {t(5, 41)}",
+        f"%y = llm.swiglu %g, %u : {t(5, 41)}",
+    )
+    yield function(
+        f"qkv_{format}",
+        {"x": t(3, 33), "cos": t(3, 5), "sin": t(3, 5)},
+        matrix("wq", 1, 20, 33, format),
+        matrix("wk", 2, 10, 33, format),
+        vector("b", 10),
+        f"%y0 = llm.linear %x, %wq : {t(3, 20)}",
+        f"%k = llm.linear %x, %wk, %b : {t(3, 10)}",
+        f"%heads = llm.reshape %k : {t(3, 1, 10)}",
+        f"%y1 = llm.rope %heads, %cos, %sin : {t(3, 1, 10)}",
+    )
+    yield function(
+        f"embedding_{format}",
+        {"tokens": t(50, element="i32")},
+        matrix("w", 3, TABLE_ROWS, 37, format),
+        f"%y = llm.embedding %w, %tokens : {t(50, 37)}",
+    )
+
+
+def extremes():
+    """The largest codes, whose products would saturate 16 bits, and blocks of zeros."""
+    for format, code in (("q8_0", 128), ("q4_0", 0), ("q4_0", 255)):
+        block = [0, 60, *[code] * (32 if format == "q8_0" else 16)]  # 0x3C00 is 1.0
+        values = f'from_blocks(values("uint8", {[block]}), "{format}", 32)'
+        yield function(
+            f"extreme_{format}_{code}",
+            {"x": t(3, 1)},
+            f"%signs = llm.weight {[[1.0] * 32, [-1.0] * 32, [0.0] * 32]} : {t(3, 32)}",
+            f"%flat = llm.mul %x, %signs : {t(3, 32)}",
+            f"%w = llm.weight {values} : {t(1, 32)}",
+            f"%y = llm.linear %flat, %w : {t(3, 1)}",
+        )
+
+
+def by_row():
+    for rows, width in ((1, 1), (3, 15), (101, 171)):
+        both = t(rows, width)
+        yield function(
+            f"rows_{width}",
+            {"a": both, "b": both, "heads": t(rows, 3, 2 * width)},
+            vector("w", width),
+            f"%y0 = llm.add %a, %b : {both}",
+            f"%y1 = llm.rms_norm %y0, %w {{epsilon = 1.0e-05}} : {both}",
+            f"%y2 = llm.rms_norm %heads {{epsilon = 0.5}} : {t(rows, 3, 2 * width)}",
+            f"%y3 = llm.rope %heads, %a, %b : {t(rows, 3, 2 * width)}",
+            f"%large = llm.weight 60.0 : {t()}",
+            f"%gate = llm.mul %a, %large : {both}",
+            f"%y4 = llm.swiglu %gate, %b : {both}",
+            f"%y5 = llm.add %b, %b : {both}",
+        )
+    for name, element in CODES.items():
+        codes = t(3, 37, element=element)
+        yield function(
+            f"codes_{name}",
+            {"x": t(3, 37), "codes": codes},
+            vector("b", 37),
+            f"%y0 = qdq.quantize %x : {codes}",
+            f"%y1 = qdq.dequantize %codes : {t(3, 37)}",
+            f"%y2 = qdq.dequantize_add %codes, %b : {t(3, 37)}",
+        )
+    sizes = ", ".join(f"[1.0e{power}]" for power in (-8, -7, -6, -5, -4, -2, 0, 2, 4))
+    yield function(
+        "halves",
+        {"x": t(9, 37), "halves": t(9, 37, element="f16")},
+        f"%sizes = llm.weight [{sizes}] : {t(9, 1)}",
+        f"%scaled = llm.mul %x, %sizes : {t(9, 37)}",
+        f"%y0 = llm.cast %scaled : {t(9, 37, element='f16')}",
+        f"%y1 = llm.cast %halves : {t(9, 37)}",
+    )
+
+
+def primitives():
+    cube = t(2, 3, 5)
+    yield function(
+        "primitives",
+        {"x": cube, "column": t(3, 1), "other": t(5, 4)},
+        *(f"%y{op} = llm.{op} %x, %column : {cube}" for op in ("add", "sub", "mul", "div")),
+        *(f"%y{op} = llm.{op} %x : {cube}" for op in ("neg", "exp", "sigmoid")),
+        *(f"%y{op} = llm.{op} %yexp : {cube}" for op in ("sqrt", "rsqrt")),
+        *(f"%y{op} = llm.{op} %x {{axis = 1}} : {t(2, 1, 5)}" for op in ("sum", "mean", "max")),
+        f"%ypow = llm.pow %ysigmoid, %column : {cube}",
+        f"%ysoftmax = llm.softmax %x {{axis = -1}} : {cube}",
+        f"%ymatmul = llm.matmul %x, %other : {t(2, 3, 4)}",
+        f"%ytranspose = llm.transpose %x {{order = [2, 0, 1]}} : {t(5, 2, 3)}",
+        f"%ymiddle = llm.slice %x {{axis = 1, start = 1, stop = 3}} : {t(2, 2, 5)}",
+        f"%yflat = llm.reshape %ymiddle : {t(20)}",
+        f"%ylast = llm.slice %x {{axis = 2, start = 2, stop = 5}} : {t(2, 3, 3)}",
+        f"%yconcat = llm.concat %x, %ymiddle, %x {{axis = 1}} : {t(2, 8, 5)}",
+        f"%matrix = llm.transpose %other {{order = [1, 0]}} : {t(4, 5)}",
+        vector("b", 4),
+        f"%ylinear = llm.linear %x, %matrix, %b : {t(2, 3, 4)}",
+        f"%ysame = llm.reshape %x : {t(6, 5)}",
+    )
+    yield function(
+        "causal",
+        {"q": t(67, 4, 10), "k": t(67, 2, 10), "v": t(67, 2, 10)},
+        f"%y = llm.attention %q, %k, %v : {t(67, 4, 10)}",
+    )
+
+
+def attentions():
+    rows = ATTENTION_ROWS
+    for name, (heads, kv_heads, size, element, capacity) in ATTENTIONS.items():
+        arguments = {
+            "q": t(rows, heads, size),
+            **dict.fromkeys("kv", t(rows, kv_heads, size)),
+            "parents": t(rows, element="i32"),
+            "extent": t(3, element="i32"),
+            "keys": t(kv_heads, size, capacity, element=element),
+            "values": t(kv_heads, capacity, size, element=element),
+        }
+        yield function(
+            name,
+            arguments,
+            f'%yk = cpu.cache_entries %k {{holds = "key"}} : {t(kv_heads, size, rows, element=element)}',
+            f'%yv = cpu.cache_entries %v {{holds = "value"}} : {t(kv_heads, rows, size, element=element)}',
+            "%y = cpu.attention %q, %yk, %yv, %parents, %extent, %keys, %values "
+            f"{{scale = 0.3}} : {t(rows, heads, size)}",
+        )
+
+
+TEXT = "".join(
+    [
+        *(text for format in ("q8_0", "q4_0", "f32") for text in products(format)),
+        *extremes(),
+        *by_row(),
+        *primitives(),
+        *attentions(),
+    ]
+)
+
+
+def random_inputs(function, random):
+    return [
+        random.integers(TABLE_ROWS, size=shape_of(argument), dtype=np.int32)
+        if is_integer(argument)
+        else from_real(random.normal(size=shape_of(argument)).astype(np.float32), argument)
+        for argument in function.args
+    ]
+
+
+def with_step(inputs, parents, past):
+    """An attention function's inputs, for this tree after so many cached entries."""
+    padded = np.array([*parents, *[-1] * (ATTENTION_ROWS - len(parents))], np.int32)
+    return [*inputs[:3], padded, np.array([len(parents), past, 0], np.int32), *inputs[5:]]
+
+
+def calls():
+    """Pairs of a function's name and its inputs."""
+    random, found = np.random.default_rng(0), []
+    for each in functions(parse_module(TEXT)):
+        name, inputs = each.sym_name.data, random_inputs(each, random)
+        if name not in ATTENTIONS:
+            found.append((name, inputs))
+            continue
+        capacity = ATTENTIONS[name][-1]
+        for rows, past in ((1, 0), (1, 64), (1, capacity), (5, 62), (16, 121), (17, 3), (70, 61)):
+            tree = [int(random.integers(max(-1, row - 3), row)) for row in range(rows)]
+            for parents in (range(-1, rows - 1), tree)[: min(rows, 2)]:
+                found.append((name, with_step(inputs, parents, past)))
+    return found
+
+
+def rows_in_use(name, inputs, outputs):
+    """The outputs less a step's spare rows, whose contents are not defined."""
+    if name not in ATTENTIONS:
+        return outputs
+    rows, (keys, values, result) = inputs[4][0], outputs
+    return [keys[:, :, :rows], values[:, :rows], result[:rows]]
