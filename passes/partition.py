@@ -40,8 +40,8 @@ class PartitionPass(ModulePass):
     4. projections and attention stay on the NPU, as does an op that the CPU cannot run;
     5. the least total cost, in which each tensor that crosses is counted once.
 
-    If all of a function is for the NPU, only the function is marked. `outline` then makes the
-    regions into functions.
+    A function's own `why` stands for the ops that have none: if all is for the NPU, no op is marked.
+    `outline` then makes the regions into functions.
 
     ```mlir
     %y = llm.sigmoid %x : tensor<4x8xf32>
@@ -137,6 +137,7 @@ def _apply(
     if all(target == "npu" for target, _ in decided.values()):
         function.attributes[WHY] = StringAttr("the NPU can run every op, so nothing crosses")
         return
+    function.attributes[WHY] = StringAttr("nothing moves it from the NPU")
     targets = costs.cheapest_targets(ops, {op: target for op, (target, _) in decided.items()})
     for op, target in targets.items():
         if op in decided:

@@ -7,6 +7,7 @@ from npuc.ir.pipeline import pass_text
 from npuc.passes.flags import flag
 from npuc.passes.place_on_cpu import COPY_SUFFIX
 from npuc.passes.placing.pins import parse_pin
+from npuc.passes.stages.quantization import QuantizationOptions, cpu_compensation
 
 CPU_FORMATS = ("q8_0", "q4_0", "f32")
 CPU_FUNCTION = f"forward{COPY_SUFFIX}"
@@ -50,14 +51,20 @@ class PlacementOptions:
             raise InputError(message, help="add --mode npu-prefill, which decodes on the CPU")
 
 
-def before_rounding(options: PlacementOptions, mode: str, quant: str | None) -> list[str]:
+def before_rounding(
+    options: PlacementOptions, mode: str, rounding: QuantizationOptions | str | None
+) -> list[str]:
     """Passes for the float model, after its rewrites and before calibration."""
-    options.check(mode, quant)
+    if not isinstance(rounding, QuantizationOptions):
+        rounding = QuantizationOptions(quant=rounding)
+    options.check(mode, rounding.quant)
     passes = []
     if mode in ("cpu", "npu-prefill"):
-        format = (quant if mode == "cpu" else None) or options.cpu_quant
+        format = (rounding.quant if mode == "cpu" else None) or options.cpu_quant
         passes.append("place-on-cpu" if mode == "cpu" else pass_text("place-on-cpu", copy=True))
-        passes += [] if format == "f32" else [pass_text("quantize-blocks", format=format)]
+        if format != "f32":
+            passes += cpu_compensation(rounding, format or "q8_0")
+            passes.append(pass_text("quantize-blocks", format=format))
     if mode != "cpu" and options.attention_on == "cpu":
         passes.append("split-bias")
     return passes
