@@ -16,7 +16,9 @@ from npuc.targets.htp.socs import Soc, find_soc
 
 MODES = ("hybrid", "npu-prefill", "cpu", "lookahead")
 _DEFAULT_CHUNK = 128
-_DEFAULT_VERIFY_ROWS = 16
+DEFAULT_VERIFY_ROWS = 16
+# Each graph costs the vendor's compiler as much time and memory as the first.
+_TOO_LARGE_FOR_EXTRA_GRAPHS = 10**9
 
 
 @attrs.frozen(kw_only=True)
@@ -27,6 +29,11 @@ class CompileOptions:
     mode: str = flag("hybrid", "where prefill and decode run", choices=MODES)
     context: int = flag(1024, "the most tokens in a prompt and its reply", metavar="N", least=2)
     chunk: int | None = flag(None, "tokens in a prefill step (default 128)", metavar="N", least=1)
+    extra_graphs: bool | None = flag(
+        None,
+        "also build the graphs that only make a phone faster: more prefill shapes and a verify step "
+        "(default: for models under 1B parameters)",
+    )
     verify_rows: int | None = flag(
         None, "rows in the step that checks drafts; 0 for none (default 16)", metavar="N", least=0
     )
@@ -99,7 +106,7 @@ class CompileOptions:
 
     @property
     def prefill_shapes(self) -> tuple[str, ...]:
-        if self.mode == "cpu" or self.runtime == "genie":
+        if self.mode == "cpu" or not self._has_extra_graphs:
             return (f"{self.chunk_rows}x{self.context}",)
         return tuple(prefill_shapes(self.lowering, self.chunk_rows, self.context))
 
@@ -121,7 +128,24 @@ class CompileOptions:
             return self.verify_rows
         if self.lookahead:
             return self.lookahead.graph_rows
-        return 0 if self.runtime == "genie" else min(_DEFAULT_VERIFY_ROWS, self.context // 2)
+        # A step on the CPU takes no time to build.
+        wanted = self._has_extra_graphs or self.mode in ("cpu", "npu-prefill")
+        return min(DEFAULT_VERIFY_ROWS, self.context // 2) if wanted else 0
+
+    @property
+    def graphs_in_a_binary(self) -> int:
+        decoding = 0 if self.mode == "npu-prefill" else 1 + (self.draft_rows > 1)
+        return len(self.prefill_shapes) + decoding
+
+    def for_model(self, parameters: int) -> CompileOptions:
+        """With the defaults that depend on the model's size."""
+        if self.extra_graphs is None and parameters >= _TOO_LARGE_FOR_EXTRA_GRAPHS:
+            return attrs.evolve(self, extra_graphs=False)
+        return self
+
+    @property
+    def _has_extra_graphs(self) -> bool:
+        return self.extra_graphs is not False and self.runtime != "genie"
 
     @property
     def _lookahead_settings(self) -> dict[str, int]:
