@@ -102,7 +102,9 @@ class CompileOptions:
 
     @property
     def chunk_rows(self) -> int:
-        return self.chunk or min(_DEFAULT_CHUNK, self.context)
+        # Genie takes prompts of at most context - chunk + 1 tokens.
+        room = self.context // 2 if self.runtime == "genie" else self.context
+        return self.chunk or min(_DEFAULT_CHUNK, room)
 
     @property
     def prefill_shapes(self) -> tuple[str, ...]:

@@ -41,8 +41,13 @@ class OutlinePass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         outliner = _Outliner({symbol_name(each) for each in op.ops}, {})
-        for function in filter(is_step, functions(op)):
+        for function in filter(_has_graphs_inside, functions(op)):
             outliner.outline(function)
+
+
+def _has_graphs_inside(function: FuncOp) -> bool:
+    home = target_of(function)
+    return is_step(function) or any(target_of(op) != home for op in function.body.ops)
 
 
 def _stays(op: Operation) -> bool:

@@ -27,7 +27,7 @@ def _float_rewrites(options: CompileOptions) -> list[str]:
 def _quantization(options: CompileOptions) -> list[str]:
     """On one function with open rows, so that every step gets the same weights and ranges."""
     recipe = options.quantization
-    for_cpu = placement.before_rounding(options.placement, options.mode, recipe.quant)
+    for_cpu = placement.before_rounding(options.placement, options.mode, recipe)
     if options.mode == "cpu":
         return for_cpu
     # The CPU's copy is taken after the rewrites, so that it reads the NPU's cache as it is.
@@ -40,7 +40,7 @@ def _cache(options: CompileOptions) -> list[str]:
         return [pass_text("bind-kv-cache", context=options.context, float_type="f16")]
     return [
         pass_text("bind-kv-cache", context=options.context),
-        pass_text("shard", max_size=options.max_shard_size),
+        pass_text("shard", max_size=options.max_shard_size, graphs=options.graphs_in_a_binary),
     ]
 
 
@@ -81,8 +81,13 @@ def _npu_lowering(options: CompileOptions) -> list[str]:
     if options.mode == "cpu":
         return []
     return [
-        *lowering.lowering_passes(options.lowering),
-        pass_text("set-target", soc=options.chip.name, share_weights=options.share_weights),
+        *lowering.lowering_passes(options.lowering, options.chip),
+        pass_text(
+            "set-target",
+            soc=options.chip.name,
+            share_weights=options.share_weights,
+            runtime=options.runtime,
+        ),
     ]
 
 

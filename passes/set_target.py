@@ -1,6 +1,7 @@
 """`set-target`: writes the SoC into the module, for the emitter."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -19,7 +20,8 @@ class SetTargetPass(ModulePass):
     """Records the SoC that the NPU graphs are for, and whether they share weights in their binary.
 
     Qualcomm's emulator cannot load a binary with shared weights, though a phone can. So unless
-    `share-weights` is given, they are shared only when a graph has over 32 MB of them.
+    `share-weights` is given, they are shared only when a graph has over 32 MB of them. With
+    `runtime=genie`, the bundle gets the configuration files of Qualcomm's own runtime.
 
     ```mlir
     builtin.module attributes {htp.target = {soc = "SM8650", share_weights = true}} {
@@ -30,6 +32,7 @@ class SetTargetPass(ModulePass):
 
     soc: str
     share_weights: bool | None = None
+    runtime: Literal["npuc", "genie"] = "npuc"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         share = self.share_weights
@@ -39,4 +42,4 @@ class SetTargetPass(ModulePass):
                 for graph in graphs(op, "npu")
             )
             share = any(sum(map(size_in_bytes, values)) > _WORTH_SHARING for values in constants)
-        write_setting(op, TARGET, Target(find_soc(self.soc).name, share))
+        write_setting(op, TARGET, Target(find_soc(self.soc).name, share, self.runtime))

@@ -21,7 +21,8 @@ class ShardPass(ModulePass):
     at a seam is one value with one quantized type, so both sides agree on it. An embedding or an
     LM head that is too large by itself is split by its outputs. Run it before `specialize`, so that
     every step is cut alike and a binary's graphs share their weights. A model that fits is left as
-    it is.
+    it is. Without `max-size`, shards are as large as Qualcomm's compiler can build in 6 GB of the
+    host's memory, given that each binary will hold so many `graphs`.
 
     ```mlir
     %a = llm.linear %x, %first {binary = 0} : tensor<?x8xf32>
@@ -32,15 +33,16 @@ class ShardPass(ModulePass):
     name = "shard"
 
     max_size: str | None = None
+    graphs: int = 2
 
     def __post_init__(self) -> None:
-        shard_limit(self.max_size)
+        shard_limit(self.max_size, self.graphs)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions(op):
             if target_of(function) != "npu":
                 continue
-            shards = cut(function, shard_limit(self.max_size), size_by_type)
+            shards = cut(function, shard_limit(self.max_size, self.graphs), size_by_type)
             for number, shard in enumerate(shards):
                 for each in shard.ops:
                     each.attributes.pop(BINARY, None)

@@ -35,16 +35,16 @@ class Sampler:
     """Draws one random number a token, so a seed's text doesn't depend on how steps were cut."""
 
     def __init__(self, settings: Sampling) -> None:
-        self._settings = settings
+        self.settings = settings
         self._random = np.random.default_rng(settings.seed)
 
     def __call__(self, logits: Array) -> int:
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
             raise RefusalError("the model's logits are not finite", help="look with `npuc diff`")
-        if self._settings.temperature == 0:
+        if self.settings.temperature == 0:
             return best
-        tokens, weights = distribution(logits, self._settings)
+        tokens, weights = distribution(logits, self.settings)
         totals = np.cumsum(weights)
         return int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], "right")])
 

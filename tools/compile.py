@@ -18,7 +18,7 @@ from npuc.importers.decoder import import_checkpoint
 from npuc.importers.model import open_model
 from npuc.ir import cache, progress, registry
 from npuc.ir.diagnostics import InputError
-from npuc.ir.files import locked
+from npuc.ir.files import locked, read_text
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.pipeline import fingerprint, parse_pipeline, pass_text, pipeline_text, with_plugins
 from npuc.passes.flags import flag, flags_of
@@ -38,7 +38,7 @@ from npuc.tools.staging import content_key, run_cached
 class PipelineOptions:
     """Changes to the pipeline that the other options describe."""
 
-    pipeline: str | None = flag(None, "run these passes instead", metavar="TEXT")
+    pipeline: str | None = flag(None, "run these passes instead, or those in @FILE", metavar="TEXT")
     load: tuple[Path, ...] = flag(
         (), "take the plugins that this Python file defines", metavar="FILE"
     )
@@ -70,6 +70,8 @@ class Request:
         """Call it with the plugins loaded."""
         edits = self.edits
         text = compile_pipeline(self.options) if edits.pipeline is None else edits.pipeline
+        if text.startswith("@"):
+            text = read_text(Path(text[1:]))
         passes = with_plugins(parse_pipeline(text), edits.add_pass, edits.before, edits.after)
         if (
             self.options.soc

@@ -10,13 +10,13 @@ from npuc.dialects import llm, qdq
 from npuc.dialects.encodings import Blockwise, PerAxis
 from npuc.ir.sizes import parse_size
 from npuc.ir.tensors import shape_of, size_in_bytes
+from npuc.targets.bundle.memory import most_weights
 
 GRAPH_LIMIT = 2 << 30
 """Qualcomm's compiler is reported to fail on a graph with more constants than this."""
 CONTEXT_LIMIT = 4 * 10**9
 """The NPU's addresses have 32 bits, so a binary and its buffers must fit in this."""
-MOST_HANDED = 600 * 10**6
-"""Well under both, since the vendor's compiler needs several times a shard's size on the host."""
+_HOST_BUDGET = 6 * 10**9
 
 
 @attrs.frozen
@@ -33,10 +33,11 @@ class Size:
         return max(self.packed / limit.packed, self.handed / limit.handed)
 
 
-def shard_limit(max_size: str | None) -> Size:
-    """The default limit, or the user's, which may be anything up to the NPU's own."""
+def shard_limit(max_size: str | None, graphs: int) -> Size:
+    """The user's limit, up to the NPU's own, or else what an ordinary laptop can compile."""
     if max_size is None:
-        return Size(MOST_HANDED, MOST_HANDED)
+        most = min(most_weights(_HOST_BUDGET, max(1, graphs)), GRAPH_LIMIT)
+        return Size(most, most)
     return Size(min(parse_size(max_size, "the shard size"), GRAPH_LIMIT), GRAPH_LIMIT)
 
 

@@ -20,14 +20,14 @@ class Lookahead(Drafter):
     name = "lookahead"
 
     def __init__(self, shape: LookaheadShape) -> None:
-        self._shape = shape
+        self.shape = shape
         self._levels: list[list[int]] = []
         self._pool: defaultdict[int, dict[tuple[int, ...], None]] = defaultdict(dict)
         self._pooled = 0
         self._newest_rows: list[int] = []
 
     def draft(self, text: Sequence[int], rows: int) -> Draft:
-        shape, draft = self._shape, Draft([text[-1]])
+        shape, draft = self.shape, Draft([text[-1]])
         for start in range(self._pooled, len(text) - shape.ngram + 1):
             self._remember(text[start : start + shape.ngram])
             self._pooled = start + 1
@@ -64,5 +64,5 @@ class Lookahead(Drafter):
         guesses, guess = self._pool[ngram[0]], tuple(ngram[1:])
         guesses.pop(guess, None)
         guesses[guess] = None
-        if len(guesses) > self._shape.gcap:
+        if len(guesses) > self.shape.gcap:
             del guesses[next(iter(guesses))]

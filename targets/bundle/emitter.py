@@ -25,6 +25,7 @@ from npuc.ir.syntax import to_python
 from npuc.ir.tensors import is_static, shape_of, size_in_bytes
 from npuc.ir.text import blob_names, print_module
 from npuc.ir.verify import at_op
+from npuc.targets import genie
 from npuc.targets.bundle import settings
 from npuc.targets.bundle.binaries import BinaryJob
 from npuc.targets.bundle.manifest import GRAPHS, IR_FILE, WEIGHTS, GraphEntry, Manifest
@@ -45,7 +46,10 @@ class Unfinished:
 
     def finish(self, results: Sequence[Compiled]) -> None:
         """Write the manifest, once the jobs have run."""
-        attrs.evolve(self.manifest, sdk=results[0].sdk if results else None).write(self.folder)
+        estimates = {name: attrs.asdict(e) for r in results for name, e in r.estimates.items()}
+        reports = self.manifest.reports | ({"estimates": estimates} if estimates else {})
+        sdk = results[0].sdk if results else None
+        attrs.evolve(self.manifest, sdk=sdk, reports=reports).write(self.folder)
 
 
 def begin_bundle(module: ModuleOp, folder: Path) -> Unfinished:
@@ -95,6 +99,8 @@ def begin_bundle(module: ModuleOp, folder: Path) -> Unfinished:
         caches=tuple(op.describe() for op in variants.caches(module)),
         steps=steps,
     )
+    if target and target.runtime == "genie":
+        genie.write_configuration(manifest, folder)
     return Unfinished(folder, manifest, tuple(jobs))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import attrs
 import cattrs
@@ -26,6 +26,7 @@ _converter = cattrs.Converter(forbid_extra_keys=True)
 class Target:
     soc: str
     share_weights: bool = True
+    runtime: Literal["npuc", "genie"] = "npuc"
 
 
 def read_setting(op: Operation, name: str, kind: type[_Record]) -> _Record | None:

@@ -1,0 +1,47 @@
+"""Checkpoints with real models' shapes and random weights, written a layer at a time."""
+
+import itertools
+import json
+from pathlib import Path
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from npuc.importers.checkpoint import read_config
+
+
+def _shape(family: str, *sizes: int, **others: Any) -> dict[str, Any]:
+    keys = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
+    keys += " num_key_value_heads vocab_size max_position_embeddings"
+    return {"model_type": family, **dict(zip(keys.split(), sizes, strict=True)), **others}
+
+
+SHAPES = {
+    "qwen3-0.6b": _shape(
+        "qwen3", 1024, 3072, 28, 16, 8, 151936, 40960, head_dim=128, tie_word_embeddings=True
+    ),
+    "tinyllama-1.1b": _shape("llama", 2048, 5632, 22, 32, 4, 32000, 2048),
+    "qwen1.5-1.8b": _shape("qwen2", 2048, 5504, 24, 16, 16, 151936, 32768),
+    "llama-2-7b": _shape("llama", 4096, 11008, 32, 32, 32, 32000, 4096),
+}
+# Looking random bytes up among normal quantiles is much faster than drawing normals.
+_QUANTILES = np.array([NormalDist(0, 0.02).inv_cdf((n + 0.5) / 256) for n in range(256)], "f2")
+
+
+def write_random_checkpoint(folder: Path, shape: str, layers: int | None = None) -> Path:
+    folder.mkdir(parents=True)
+    config = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, **SHAPES[shape]}
+    config["num_hidden_layers"] = layers or config["num_hidden_layers"]
+    (folder / "config.json").write_text(json.dumps(config))
+    random, files = np.random.default_rng(0), {}
+    shapes = read_config(folder).tensor_shapes().items()
+    groups = itertools.groupby(shapes, key=lambda entry: entry[0].split(".")[:3])
+    for number, (_, group) in enumerate(groups):
+        tensors = {name: _QUANTILES[random.integers(0, 256, size, "u1")] for name, size in group}
+        tensors |= {name: values + 1 for name, values in tensors.items() if "norm" in name}
+        save_file(tensors, folder / f"model-{number:05}.safetensors")
+        files |= dict.fromkeys(tensors, f"model-{number:05}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
