@@ -40,8 +40,8 @@ class PartitionPass(ModulePass):
     4. projections and attention stay on the NPU, as does an op that the CPU cannot run;
     5. the least total cost, in which each tensor that crosses is counted once.
 
-    A function's own `why` stands for the ops that have none: if all is for the NPU, no op is marked.
-    `outline` then makes the regions into functions.
+    A function's own `why` stands for the ops that have none: if all is for the NPU, no op is
+    marked. `outline` then makes the regions into functions.
 
     ```mlir
     %y = llm.sigmoid %x : tensor<4x8xf32>

@@ -88,7 +88,7 @@ class Compiler:
         with FileLock(place / "lock"):
             if missing := [output for output in objects if not output.exists()]:
                 with (
-                    progress.stage("Building the CPU kernels, once"),
+                    progress.stage("build the CPU kernels (once)"),
                     ThreadPoolExecutor(os.cpu_count()) as pool,
                 ):
                     list(pool.map(compile_one, missing))
@@ -107,6 +107,6 @@ def shared_library(code: Path, compiler: Compiler | None = None) -> Path:
     library = compiler.place_for(sources) / ("model.dll" if _ON_WINDOWS else "model.so")
     if not library.exists():
         system = ["-DNPUC_BUILD_SHARED"] if _ON_WINDOWS else ["-fPIC", "-pthread", "-lm"]
-        with progress.stage("Building the model's CPU code"):
+        with progress.stage("build the model's CPU code"):
             compiler.link(library, code.absolute(), ["-shared", *system])
     return library

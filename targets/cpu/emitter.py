@@ -53,7 +53,7 @@ def emit(functions: Sequence[FuncOp], bundle: Path) -> dict[str, Any]:
     root = bundle / folder.NAME
     shutil.copytree(folder.KERNEL_SOURCES, root / folder.KERNELS)
     names, texts, table = c_text.Names("run_"), [_PREAMBLE], []
-    with (root / folder.WEIGHTS).open("wb") as file, progress.stage("Packing the CPU's weights"):
+    with (root / folder.WEIGHTS).open("wb") as file, progress.stage("pack the CPU's weights"):
         weights = WeightFile(file)
         for function in functions:
             name = names.new(function.sym_name.data)

@@ -180,11 +180,12 @@ def attentions():
             "keys": t(kv_heads, size, capacity, element=element),
             "values": t(kv_heads, capacity, size, element=element),
         }
+        keys, values = (t(kv_heads, *ends, element=element) for ends in ((size, rows), (rows, size)))
         yield function(
             name,
             arguments,
-            f'%yk = cpu.cache_entries %k {{holds = "key"}} : {t(kv_heads, size, rows, element=element)}',
-            f'%yv = cpu.cache_entries %v {{holds = "value"}} : {t(kv_heads, rows, size, element=element)}',
+            f'%yk = cpu.cache_entries %k {{holds = "key"}} : {keys}',
+            f'%yv = cpu.cache_entries %v {{holds = "value"}} : {values}',
             "%y = cpu.attention %q, %yk, %yv, %parents, %extent, %keys, %values "
             f"{{scale = 0.3}} : {t(rows, heads, size)}",
         )
