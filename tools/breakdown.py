@@ -68,11 +68,17 @@ def breakdown(graph: Graph, estimator: Estimator, cost: Cost | None = None) -> d
         is_free = all(node.type in _MOVES for node in sample)
         cycles = 0 if is_free else estimator.whole(subgraph(graph, sample)).cycles
         alone[name] = cycles * len(set(map(layer_of, nodes))) / len(set(map(layer_of, sample)))
+    # Within a layer the parts overlap, and each has paid again for starting a graph.
+    repeated = {name for name, nodes in parts.items() if layer_of(nodes[0]) is not None}
+    once = sum(cycles for name, cycles in alone.items() if name not in repeated)
+    if not repeated or once >= cost.cycles:
+        repeated, once = set(parts), 0
+    shrink = (cost.cycles - once) / (sum(alone[name] for name in repeated) or 1)
     rows = []
     for name, nodes in parts.items():
-        share = alone[name] / (sum(alone.values()) or 1)
+        cycles = alone[name] * (shrink if name in repeated else 1)
         weights, outside = _traffic(nodes, counted)
-        figures = {"cycles": round(share * cost.cycles), "weight_bytes": weights}
+        figures = {"cycles": round(cycles), "weight_bytes": weights}
         rows.append({"part": name, "nodes": len(nodes), **figures, "io_bytes": outside})
     return {"graph": graph.name, **cost.to_json(), "parts": rows}
 
@@ -105,9 +111,8 @@ def breakdown_lines(report: dict[str, Any]) -> list[str]:
             f"{size_text(graph['ddr_bytes'])} of DDR traffic",
             f"  {'part':<28}{'nodes':>7}{'cycles':>8}{'weights':>11}{'in and out':>12}",
         ]
-        lines += [
-            f"  {part['part']:<28}{part['nodes']:>7}{part['cycles'] / max(graph['cycles'], 1):>8.0%}"
-            f"{size_text(part['weight_bytes']):>11}{size_text(part['io_bytes']):>12}"
-            for part in sorted(graph["parts"], key=lambda part: -part["cycles"])
-        ]
+        for part in sorted(graph["parts"], key=lambda part: -part["cycles"]):
+            share = part["cycles"] / max(graph["cycles"], 1)
+            sizes = f"{size_text(part['weight_bytes']):>11}{size_text(part['io_bytes']):>12}"
+            lines.append(f"  {part['part']:<28}{part['nodes']:>7}{share:>8.0%}{sizes}")
     return lines

@@ -54,14 +54,14 @@ class Cost:
 
 
 def estimating_soc(soc: Soc) -> Soc:
-    """The SoC itself if Qualcomm's compiler has an estimate for it, or else the nearest that has."""
+    """The SoC itself if it has an estimator, or else the nearest that has."""
     candidates = [each for each in SOCS if each.has_estimate]
     return min(candidates, key=lambda each: (each != soc, abs(each.arch - soc.arch)))
 
 
 def borrowing_note(soc: Soc) -> str | None:
     lender = estimating_soc(soc)
-    return None if lender == soc else f"{soc.name} has no estimator, so these are {lender}'s"
+    return None if lender == soc else f"{soc.name} has no estimator, so it borrows {lender.name}'s"
 
 
 class Estimator:
