@@ -174,8 +174,8 @@ def speed_report(bundle: Bundle) -> dict[str, Any] | None:
 def speed_lines(report: dict[str, Any]) -> list[str]:
     """`speed_report` in words."""
     lines = [
-        f"{prompt['microseconds'] / 1000:.3g} ms to the first token of a "
-        f"{prompt['prompt_tokens']}-token prompt"
+        f"{prompt['microseconds'] / 1000:.3g} ms to the first token after "
+        f"{prompt['prompt_tokens']} tokens of prompt"
         for prompt in report["first_token"]
     ]
     if decode := report.get("decode"):

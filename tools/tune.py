@@ -216,6 +216,7 @@ class _Search:
         # Another SoC's schedule says nothing about this one's.
         estimator = self.bench.estimator
         schedules = {"schedule": _SCHEDULES} if estimator.soc == estimator.target else {}
+        spaces: list[tuple[tuple[str, ...], dict[str, tuple[Any, ...]]]]
         spaces = [((kind,), _SEPARATE[kind]) for kind in self.samples]
         spaces += [(KINDS, _SHARED), *(((kind,), schedules) for kind in self.samples)]
         for kinds, space in spaces:
