@@ -1,4 +1,4 @@
-/* Plain C for any CPU. It is also the definition that the other variants match bit for bit. */
+/* For any CPU, with no intrinsics. It is also the definition that the other variants match bit for bit. */
 #include "internal.h"
 
 #define VARIANT npuc_portable
@@ -6,43 +6,56 @@
 
 enum { LANES = 4, REGISTERS = 16, TILE_ROWS = 2 };
 
-typedef struct {
-    float lane[LANES];
-} vec;
+/* The compiler maps these to whatever vectors the target has, or to scalars. */
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vec_bits __attribute__((vector_size(4 * LANES)));
 
-#define EACH_LANE for (int i = 0; i < LANES; i++)
-#define LANEWISE(value)                \
-    vec result;                        \
-    EACH_LANE result.lane[i] = (value); \
-    return result
+INLINE vec vec_splat(float x) { return (vec){x, x, x, x}; }
+INLINE vec vec_add(vec a, vec b) { return a + b; }
+INLINE vec vec_sub(vec a, vec b) { return a - b; }
+INLINE vec vec_mul(vec a, vec b) { return a * b; }
+INLINE vec vec_div(vec a, vec b) { return a / b; }
+INLINE vec vec_abs(vec a) { return (vec)((vec_bits)a & 0x7FFFFFFF); }
+INLINE vec vec_shift_to_exponent(vec a) { return (vec)((vec_bits)a << 23); }
 
-static inline vec vec_splat(float x) { LANEWISE(x); }
-static inline vec vec_load(const float *from) { LANEWISE(from[i]); }
-static inline vec vec_load_f16(const uint16_t *from) { LANEWISE(float_from_half(from[i])); }
-static inline vec vec_load_u8(const uint8_t *from) { LANEWISE(from[i]); }
-static inline vec vec_load_u16(const uint16_t *from) { LANEWISE(from[i]); }
-static inline vec vec_add(vec a, vec b) { LANEWISE(a.lane[i] + b.lane[i]); }
-static inline vec vec_sub(vec a, vec b) { LANEWISE(a.lane[i] - b.lane[i]); }
-static inline vec vec_mul(vec a, vec b) { LANEWISE(a.lane[i] * b.lane[i]); }
-static inline vec vec_div(vec a, vec b) { LANEWISE(a.lane[i] / b.lane[i]); }
-static inline vec vec_fma(vec a, vec b, vec c) { LANEWISE(fmaf(a.lane[i], b.lane[i], c.lane[i])); }
-static inline vec vec_max(vec a, vec b) { LANEWISE(a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]); }
-static inline vec vec_min(vec a, vec b) { LANEWISE(a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]); }
-static inline vec vec_abs(vec a) { LANEWISE(fabsf(a.lane[i])); }
-static inline vec vec_shift_to_exponent(vec a) {
-    LANEWISE(float_from_bits(bits_of_float(a.lane[i]) << 23));
+INLINE vec choose(vec_bits where, vec a, vec b) {
+    return (vec)((where & (vec_bits)a) | (~where & (vec_bits)b));
+}
+INLINE vec vec_max(vec a, vec b) { return choose((vec_bits)(a > b), a, b); }
+INLINE vec vec_min(vec a, vec b) { return choose((vec_bits)(a < b), a, b); }
+
+/* a * b + c, rounded once. */
+static inline vec vec_fma(vec a, vec b, vec c) {
+    for (int lane = 0; lane < LANES; lane++) c[lane] = fmaf(a[lane], b[lane], c[lane]);
+    return c;
 }
 
-static inline void vec_store(float *to, vec a) { EACH_LANE to[i] = a.lane[i]; }
-static inline void vec_store_f16(uint16_t *to, vec a) { EACH_LANE to[i] = half_from_float(a.lane[i]); }
-/* The low bits of whole numbers that fit in that many, signed or not. */
-static inline void vec_store_low8(uint8_t *to, vec a) { EACH_LANE to[i] = (uint8_t)(int)a.lane[i]; }
-static inline void vec_store_low16(uint16_t *to, vec a) { EACH_LANE to[i] = (uint16_t)(int)a.lane[i]; }
-
-static inline float vec_sum(vec a) { return (a.lane[0] + a.lane[2]) + (a.lane[1] + a.lane[3]); }
-static inline float vec_largest(vec a) {
-    return fmaxf(fmaxf(a.lane[0], a.lane[2]), fmaxf(a.lane[1], a.lane[3]));
+INLINE vec vec_load(const float *from) {
+    vec loaded;
+    memcpy(&loaded, from, sizeof loaded);
+    return loaded;
 }
+static inline vec vec_load_u8(const uint8_t *from) { return (vec){from[0], from[1], from[2], from[3]}; }
+static inline vec vec_load_u16(const uint16_t *from) { return (vec){from[0], from[1], from[2], from[3]}; }
+static inline vec vec_load_f16(const uint16_t *from) {
+    return (vec){float_from_half(from[0]), float_from_half(from[1]), float_from_half(from[2]),
+                 float_from_half(from[3])};
+}
+
+INLINE void vec_store(float *to, vec a) { memcpy(to, &a, sizeof a); }
+static inline void vec_store_f16(uint16_t *to, vec a) {
+    for (int lane = 0; lane < LANES; lane++) to[lane] = half_from_float(a[lane]);
+}
+/* These store the low bits of whole numbers that fit in that many, signed or not. */
+static inline void vec_store_low8(uint8_t *to, vec a) {
+    for (int lane = 0; lane < LANES; lane++) to[lane] = (uint8_t)(int)a[lane];
+}
+static inline void vec_store_low16(uint16_t *to, vec a) {
+    for (int lane = 0; lane < LANES; lane++) to[lane] = (uint16_t)(int)a[lane];
+}
+
+INLINE float vec_sum(vec a) { return (a[0] + a[2]) + (a[1] + a[3]); }
+INLINE float vec_largest(vec a) { return fmaxf(fmaxf(a[0], a[2]), fmaxf(a[1], a[3])); }
 
 /* sums[row, output] = the sum over blocks, in order, of the codes' exact product times both scales.
  * `x` is [rows / 2, blocks]. */
