@@ -16,6 +16,7 @@ from npuc.ir.locations import source_of
 from npuc.passes.accuracy import ranges
 from npuc.passes.accuracy.precision import precision_of
 from npuc.passes.accuracy.ranges import Range, is_float
+from npuc.passes.accuracy.reference import keep_reference
 from npuc.passes.accuracy.samples import Sample, SamplingPass, npu_functions
 from npuc.passes.accuracy.statistics import typical_size
 from npuc.passes.accuracy.sweep import Sweep, is_only_returned
@@ -45,6 +46,7 @@ class Calibrate(SamplingPass):
     clip_cost: float = 4.0
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        keep_reference(op)
         for function in npu_functions(op):
             self._calibrate(function, self.samples(op, function))
 

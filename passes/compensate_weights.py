@@ -18,6 +18,7 @@ from npuc.ir.tensors import shape_of
 from npuc.passes.accuracy.constants import float_weight, require_finite, set_constant
 from npuc.passes.accuracy.grids import GgufGrid, npu_grid
 from npuc.passes.accuracy.precision import precision_of
+from npuc.passes.accuracy.reference import keep_reference
 from npuc.passes.accuracy.rounding import Compensator, GridMaker
 from npuc.passes.accuracy.samples import Sample, SamplingPass, npu_functions
 from npuc.passes.accuracy.statistics import as_rows, typical_rows
@@ -54,6 +55,7 @@ class CompensateWeights(SamplingPass):
             raise ValueError("damping must be from 0.001 to 1000, and refinements from 0 to 100")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        keep_reference(op)
         chosen = list(npu_functions(op))
         if self.blocks:
             chosen = [function for function in functions(op) if function not in chosen] or chosen

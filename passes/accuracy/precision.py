@@ -24,6 +24,11 @@ class Precision:
     activation_bits: int = 16
     block: int | None = None
 
+    @property
+    def is_coarse(self) -> bool:
+        """Whether it has fewer bits anywhere than W8A16."""
+        return self.weight_bits < 8 or self.activation_bits < 16
+
     def size_in_bytes(self, shape: Shape) -> int:
         """With 4-bit codes packed, a byte for each block and a float for each channel."""
         count = math.prod(shape)

@@ -6,7 +6,7 @@ from npuc.dialects.qnn.semantics.kernels import Builder, Context, Kernel, Reader
 from npuc.ir.diagnostics import InputError
 from npuc.ir.weights import Weight
 
-__all__ = ["OP_TYPES", "Kernel", "prepare"]
+__all__ = ["MOVING_OP_TYPES", "OP_TYPES", "Kernel", "prepare"]
 
 _BUILDERS: dict[str, Builder] = {
     **elementwise.BUILDERS,
@@ -15,6 +15,7 @@ _BUILDERS: dict[str, Builder] = {
     **reductions.BUILDERS,
 }
 OP_TYPES = frozenset(_BUILDERS)
+MOVING_OP_TYPES = frozenset(movement.BUILDERS)
 
 
 def prepare(node: Node, htp_version: int | None = None, read: Reader = Weight.read) -> Kernel:

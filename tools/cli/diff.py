@@ -1,0 +1,74 @@
+"""Compare two of float, twin and emulator on a prompt, and name the first op that departs."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+from npuc.ir.diagnostics import InputError
+from npuc.targets.bundle.manifest import is_bundle
+from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags, print_json
+from npuc.tools.compile import ALL_OPTIONS
+from npuc.tools.diff.compare import SIDES, compare
+from npuc.tools.diff.findings import Comparison
+from npuc.tools.diff.page import write_page
+from npuc.tools.gate import held_out_tokens
+from npuc.tools.model import bundle_for, encode_prompt, load_tokenizer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="DIR|MODEL", help="a bundle, or a model to compile ungated"
+    )
+    parser.add_argument(
+        "--prompt", metavar="TEXT", help="by default, the text that the gate scores"
+    )
+    parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    parser.add_argument(
+        "--between",
+        nargs=2,
+        choices=SIDES,
+        default=SIDES[:2],
+        metavar="SIDE",
+        help=f"two of {', '.join(SIDES)} (default: float twin)",
+    )
+    parser.add_argument(
+        "-o", "--output", type=Path, default=Path("diff.html"), help="the page (default diff.html)"
+    )
+    add_format(parser)
+    add_flags(parser, ALL_OPTIONS, "compiling a MODEL", skip=("gate", "max_kl"))
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.output.is_dir() or not args.output.parent.is_dir():
+        raise InputError(f"cannot write {args.output}", help="name a file in a folder that exists")
+    options = given_flags(args, ALL_OPTIONS)
+    if not is_bundle(Path(args.model).expanduser()):
+        options["gate"] = False
+    bundle = bundle_for(args.model, "twin", options)
+    if args.prompt is None:
+        tokens = held_out_tokens(bundle)[0]
+    else:
+        tokens, _ = encode_prompt(args.prompt, load_tokenizer(bundle), args.raw)
+    comparison = compare(bundle, tokens, args.between)
+    write_page(comparison, args.model, args.output)
+    if args.format == "json":
+        print_json({"page": str(args.output), **comparison.to_json()})
+    else:
+        print(*_lines(comparison), f"page: {args.output}", sep="\n")
+    return int(comparison.diverges)
+
+
+def _lines(comparison: Comparison) -> Iterator[str]:
+    first, second = comparison.sides
+    yield (
+        f"{first} and {second} {'diverge' if comparison.diverges else 'agree'} over "
+        f"{comparison.tokens} tokens: KL {comparison.kl:.4f} (limit {comparison.kl_limit}), "
+        f"same top token {comparison.top1:.0%}, {len(comparison.findings)} ops compared"
+    )
+    if departures := comparison.departures:
+        yield f"first to depart in isolation, of {len(departures)}:\n  {departures[0].describe()}"
+    else:
+        yield "no op departs in isolation; the noisiest are:"
+        yield from (f"  {each.describe()}" for each in comparison.noisiest(3))
+    if lost := comparison.first_accumulated:
+        yield f"first to depart accumulated:\n  {lost.describe()}"

@@ -1,0 +1,67 @@
+"""Comparing two of float, twin and emulator on some tokens."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import ModuleOp
+
+from npuc.ir.diagnostics import InputError, unknown_name
+from npuc.ir.rewriting import functions
+from npuc.passes.accuracy.precision import precision_of
+from npuc.passes.accuracy.reference import reference_of
+from npuc.runtime.decoding import check_prompt
+from npuc.runtime.scoring import Score
+from npuc.targets.bundle.manifest import Bundle
+from npuc.tools.diff.against_emulator import compare_with_emulator
+from npuc.tools.diff.against_float import compare_with_float
+from npuc.tools.diff.findings import Comparison
+
+SIDES = ("float", "twin", "emulator")
+LONGEST_PROMPT = 1024
+# Sound models have a tenth to a quarter of these.
+_KL_LIMIT, _COARSE_KL_LIMIT = 0.05, 0.5
+
+
+def kl_limit(bundle: Bundle, reference: ModuleOp | None) -> float:
+    """The KL from the float model past which a model of this precision counts as broken."""
+    is_coarse = any(precision_of(op).is_coarse for op in (reference.walk() if reference else ()))
+    return _COARSE_KL_LIMIT if is_coarse or bundle.manifest.cpu else _KL_LIMIT
+
+
+def compare(
+    bundle: Bundle, tokens: Sequence[int], sides: Sequence[str] = ("float", "twin")
+) -> Comparison:
+    first, second = _checked(bundle, tokens, sides)
+    reference, ids = reference_of(bundle), list(tokens)
+    if first == "twin":
+        findings, expected, found = compare_with_emulator(bundle, ids)
+    elif reference is None:
+        raise InputError(
+            f"the bundle {bundle.path} does not record a float model: its IR was already quantized",
+            help="compare twin and emulator, or compile it from the float model",
+        )
+    else:
+        function = next(functions(reference))
+        findings, expected, found = compare_with_float(function, bundle, second, ids)
+    score = Score()
+    score.add(found, expected, ids)
+    limit = kl_limit(bundle, reference)
+    return Comparison((first, second), len(ids), score.kl, score.top1, limit, tuple(findings))
+
+
+def _checked(bundle: Bundle, tokens: Sequence[int], sides: Sequence[str]) -> tuple[str, str]:
+    for side in set(sides) - set(SIDES):
+        raise unknown_name("side", side, SIDES)
+    if len(sides) != 2 or sides[0] == sides[1]:
+        raise InputError(f"name two different sides to compare, of {', '.join(SIDES)}")
+    if not bundle.manifest.steps:
+        raise InputError(f"the bundle {bundle.path} holds graphs, but no language model to run")
+    if "emulator" in sides and not bundle.manifest.binaries:
+        raise InputError(f"the bundle {bundle.path} has no NPU graphs for the emulator to run")
+    check_prompt(tokens, bundle.manifest.context, bundle.manifest.vocabulary)
+    if len(tokens) > LONGEST_PROMPT:
+        raise InputError(
+            f"the prompt has {len(tokens)} tokens, and a diff takes at most {LONGEST_PROMPT}",
+            help="every tensor is kept for each token, so use a shorter one",
+        )
+    first, second = sorted(sides, key=SIDES.index)
+    return first, second

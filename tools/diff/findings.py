@@ -1,0 +1,130 @@
+"""What a comparison found at each op, and which ops stand out."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from npuc.ir.arrays import Array
+
+EXACT = 120.0
+"""The ratio, in decibels, that is reported for tensors that are equal."""
+# An op departs below its floor, or when it is poor and far below the same op in other layers.
+_POOR, _BELOW_PEERS = 30.0, 15.0
+_LOST = 3.0
+# The least ratios that sound ops have: most, attention over an 8-bit cache, and those below W8A16.
+FLOOR, FLOOR_OF_ATTENTION, FLOOR_OF_COARSE = 20.0, 12.0, 6.0
+
+
+@attrs.frozen
+class Finding:
+    """Signal-to-noise ratios are in decibels.
+
+    `isolated` is the op's own, when both sides are given the same operands, and `accumulated` that
+    of the whole run so far. `floor` is the least that the op's precision should give. `clipped` is
+    the largest share of clipped values among the QNN nodes behind the op, at `clipped_in`.
+    """
+
+    tensor: str
+    op: str
+    source: str | None
+    isolated: float
+    accumulated: float
+    floor: float
+    clipped: float = 0.0
+    clipped_in: str | None = None
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.floor <= FLOOR_OF_COARSE
+
+    def describe(self) -> str:
+        place = f" in {self.source}" if self.source not in (None, self.tensor) else ""
+        clipped = f"{self.clipped:.2%} clipped"
+        if self.clipped and self.clipped_in != self.tensor:
+            clipped += f" at {self.clipped_in}"
+        return (
+            f"{self.tensor} ({self.op}{place}): {self.isolated:.1f} dB in isolation, "
+            f"{self.accumulated:.1f} dB accumulated, {clipped}"
+        )
+
+
+@attrs.frozen
+class Comparison:
+    """`kl` is KL(first ‖ second) in nats a token, and `findings` are in the order of running."""
+
+    sides: tuple[str, str]
+    tokens: int
+    kl: float
+    top1: float
+    kl_limit: float
+    findings: tuple[Finding, ...]
+
+    @property
+    def departures(self) -> list[Finding]:
+        """The ops whose own error is more than their precision explains."""
+        usual = self._usual()
+        return [
+            each
+            for each in self.findings
+            if each.isolated < max(each.floor, min(_POOR, usual[_role(each)] - _BELOW_PEERS))
+        ]
+
+    @property
+    def first_accumulated(self) -> Finding | None:
+        """The first op by which the run as a whole has lost more than rounding would."""
+        floor = min((each.floor for each in self.findings), default=0.0)
+        lost = max(floor - 10, _LOST)
+        return next((each for each in self.findings if each.accumulated < lost), None)
+
+    @property
+    def diverges(self) -> bool:
+        return not self.kl <= self.kl_limit or bool(self.departures)
+
+    def noisiest(self, count: int) -> list[Finding]:
+        return sorted(self.findings, key=lambda each: each.isolated)[:count]
+
+    def to_json(self) -> dict[str, Any]:
+        first, lost = next(iter(self.departures), None), self.first_accumulated
+        return {
+            "ok": not self.diverges,
+            "first_isolated": first and attrs.asdict(first),
+            "first_accumulated": lost and attrs.asdict(lost),
+            "departures": [each.tensor for each in self.departures],
+            **attrs.asdict(self),
+        }
+
+    def _usual(self) -> dict[tuple[str, float], float]:
+        peers = defaultdict(list)
+        for each in self.findings:
+            peers[_role(each)].append(each.isolated)
+        return {role: sorted(ratios)[len(ratios) // 2] for role, ratios in peers.items()}
+
+
+def _role(finding: Finding) -> tuple[str, float]:
+    return re.sub(r"\d+", "", finding.tensor), finding.floor
+
+
+def signal_to_noise(expected: Array, found: Array) -> float:
+    """In decibels, with each row's error relative to that row, so that no giant row hides the rest.
+
+    A row far smaller than most is measured against the median one.
+    """
+    rows = expected.reshape(len(expected), -1)
+    errors = found.reshape(rows.shape).astype(np.float32) - rows
+    signal, noise = (np.einsum("ij,ij->i", x, x, dtype=np.float64) for x in (rows, errors))
+    ratio = float(np.mean(noise / np.maximum(signal, max(np.median(signal), 1e-30))))
+    if not math.isfinite(ratio):
+        return -EXACT
+    return round(float(np.clip(-10 * math.log10(ratio + 1e-30), -EXACT, EXACT)), 2)
+
+
+def combined(ratios: Sequence[float]) -> float:
+    """The ratio over several calls, given each call's."""
+    return round(-10 * math.log10(np.mean([10 ** (-ratio / 10) for ratio in ratios])), 2)

@@ -1,0 +1,92 @@
+"""Running a prompt through a bundle with every QNN node watched, on the twin or the emulator."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import attrs
+import numpy as np
+
+from npuc.dialects.qnn.graph import Graph, Role, Tensor
+from npuc.dialects.step.host import Rows
+from npuc.ir.arrays import Array
+from npuc.runtime.executors import graph_loader, open_executors
+from npuc.runtime.planning import plan_prefill
+from npuc.runtime.stepper import Stepper
+from npuc.runtime.twin import Constants, Observer, Twin
+from npuc.targets.bundle.manifest import Bundle
+from npuc.targets.htp.backend import Backend
+
+
+def open_stepper(bundle: Bundle, on: str, observer: Observer | None, stack: ExitStack) -> Stepper:
+    """A stepper that holds only a node's weights at a time, and shows `observer` each node."""
+    executors = open_executors(bundle, "twin", None, stack)
+    if isinstance(twin := executors.get("npu"), Twin):
+        twin.observer, twin.keeps_weights = observer, False
+        if on == "emulator" and observer:
+            backend = stack.enter_context(Backend(str(bundle.manifest.soc)))
+            executors["npu"] = _OpenEmulator(backend, graph_loader(bundle), observer)
+    return Stepper(bundle.manifest, executors)
+
+
+def trace(
+    bundle: Bundle,
+    on: str,
+    tokens: Sequence[int],
+    observer: Observer,
+    after_step: Callable[[int], None] = lambda count: None,
+) -> Array:
+    """Every token's logits. `after_step` is told how many of a step's rows were real tokens."""
+    with ExitStack() as stack:
+        stepper, pieces = open_stepper(bundle, on, observer, stack), []
+        for program, count in plan_prefill(stepper.programs, 0, len(tokens)):
+            done = stepper.cached
+            rows = Rows.in_line(tokens[done : done + count], done, range(count))
+            pieces.append(
+                stepper.step(rows.tokens, rows.positions, rows.parents, rows.wanted, program)
+            )
+            stepper.commit(range(count))
+            after_step(count)
+    return np.concatenate(pieces)
+
+
+class _OpenEmulator:
+    """Runs each graph in the emulator with all its tensors made outputs, and replays its nodes."""
+
+    def __init__(self, backend: Backend, load: Callable[[str], Graph], observer: Observer) -> None:
+        self._backend, self._load, self._observer = backend, load, observer
+        self._graphs: dict[str, Graph] = {}
+        self._constants = Constants()
+
+    def run(self, name: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        if name not in self._graphs:
+            self._graphs[name] = self._load(name)
+            with tempfile.TemporaryDirectory() as folder:
+                self._backend.compile([_opened(self._graphs[name])], Path(folder, "open.bin"))
+                self._backend.load(Path(folder, "open.bin"))
+        graph, values = self._graphs[name], {**inputs, **self._backend.run(name, inputs)}
+
+        def codes(tensor: Tensor) -> Array:
+            if tensor.role == Role.CONSTANT:
+                return self._constants.codes(tensor)
+            return values[tensor.name].reshape(tensor.dims)
+
+        with np.errstate(all="ignore"):
+            for node in graph.nodes:
+                self._observer(node, [*map(codes, node.inputs)], [*map(codes, node.outputs)])
+        return {tensor.name: codes(tensor) for tensor in graph.outputs}
+
+
+def _opened(graph: Graph) -> Graph:
+    def shown(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(
+            attrs.evolve(each, role=Role.OUTPUT) if each.role == Role.INNER else each
+            for each in tensors
+        )
+
+    nodes = [attrs.evolve(n, inputs=shown(n.inputs), outputs=shown(n.outputs)) for n in graph.nodes]
+    outputs = tuple(tensor for node in nodes for tensor in node.outputs)
+    return Graph(graph.name, graph.inputs, outputs, tuple(nodes))
