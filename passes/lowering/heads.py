@@ -18,7 +18,7 @@ from npuc.ir.tensors import element_of, shape_of
 from npuc.passes.lowering.elements import Element
 from npuc.passes.lowering.layers import is_private_projection, normalized, rotated, turned
 from npuc.passes.lowering.projections import Projection, has_constant_weights, projection
-from npuc.passes.lowering.state import Lowering, element, has_one_use, name_of
+from npuc.passes.lowering.state import TILE_DEPTH, Lowering, element, has_one_use, name_of
 
 _CONVERSIONS = (qdq.QuantizeOp, qdq.DequantizeOp, qdq.ConvertOp)
 
@@ -228,7 +228,14 @@ class Entries:
         x = self.heads.head(index)
         x = to.cast(x, element(self.value))
         x = to.reshape(x, (1, 1, self.heads.rows, self.heads.size))
-        return to.transpose(x, [0, 1, 3, 2], name) if self.axis == 3 else x
+        if self.axis == 2:
+            return x
+        # The backend has a special case for transposing exactly one tile of bytes, which fails
+        # for some of the ops that can come before it.
+        is_one_tile = x.dtype.bits == 8 and x.dims[2] == 64 and x.dims[3] <= TILE_DEPTH
+        count = 2 if is_one_tile else 1
+        runs = [to.piece(x, 2, at, count, f"{name}.rows{at}") for at in range(count)]
+        return to.concat([to.transpose(run, [0, 1, 3, 2], name) for run in runs], 3, name)
 
 
 def cached_matrices(to: Lowering, value: SSAValue, start: int, stop: int) -> Tensor:
