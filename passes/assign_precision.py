@@ -13,7 +13,7 @@ from npuc.ir.remarks import remark
 from npuc.ir.tensors import shape_of
 from npuc.passes.accuracy.precision import precision_named
 from npuc.passes.accuracy.recipes import matches
-from npuc.passes.accuracy.samples import npu_functions
+from npuc.passes.accuracy.scope import npu_functions
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from npuc.passes.accuracy import ranges
 from npuc.passes.accuracy.precision import precision_of
 from npuc.passes.accuracy.ranges import Range, is_float
 from npuc.passes.accuracy.reference import keep_reference
-from npuc.passes.accuracy.samples import Sample, SamplingPass, npu_functions
+from npuc.passes.accuracy.samples import Sample, SamplingPass
+from npuc.passes.accuracy.scope import npu_functions
 from npuc.passes.accuracy.statistics import typical_size
 from npuc.passes.accuracy.sweep import Sweep, is_only_returned
 

@@ -20,7 +20,8 @@ from npuc.passes.accuracy.grids import GgufGrid, npu_grid
 from npuc.passes.accuracy.precision import precision_of
 from npuc.passes.accuracy.reference import keep_reference
 from npuc.passes.accuracy.rounding import Compensator, GridMaker
-from npuc.passes.accuracy.samples import Sample, SamplingPass, npu_functions
+from npuc.passes.accuracy.samples import Sample, SamplingPass
+from npuc.passes.accuracy.scope import npu_functions
 from npuc.passes.accuracy.statistics import as_rows, typical_rows
 from npuc.passes.accuracy.sweep import Sweep, is_only_returned
 

@@ -8,9 +8,10 @@ from xdsl.passes import ModulePass
 
 from npuc.dialects import llm
 from npuc.ir.remarks import remark
-from npuc.ir.rewriting import erase_unused, functions
+from npuc.ir.rewriting import erase_unused
 from npuc.passes.accuracy.channels import change, readers_of
 from npuc.passes.accuracy.constants import float_weight
+from npuc.passes.accuracy.scope import rewritable_functions
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class FoldNorms(ModulePass):
     name = "fold-norms"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in functions(op):
+        for function in rewritable_functions(op):
             for norm in list(function.body.block.ops):
                 if isinstance(norm, llm.RmsNormOp) and norm.weight is not None:
                     _fold(norm)

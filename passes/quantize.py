@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, StringAttr, f32
+from xdsl.dialects.builtin import ModuleOp, f32
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.passes import ModulePass
@@ -28,7 +28,7 @@ from npuc.passes.accuracy.grids import npu_grid, table_grid
 from npuc.passes.accuracy.precision import forget_precision, precision_of
 from npuc.passes.accuracy.ranges import Range, is_float
 from npuc.passes.accuracy.rounding import GridMaker, round_to_nearest
-from npuc.passes.accuracy.samples import npu_functions
+from npuc.passes.accuracy.scope import is_on_cpu, npu_functions
 
 _SIGMOID = qdq.per_tensor("u16", 2**-16, 0)  # the HTP's own, for sigmoid and softmax
 _COSINE = Range(-1, 1).element(16, centred=True)
@@ -89,9 +89,8 @@ class _Quantizer:
             forget_precision(op)
         elif isinstance(op, llm.AttentionOp):
             self._convert_attention(op)
-        on_cpu = op.attributes.get("target") == StringAttr("cpu")
         for index, operand in enumerate(op.operands):
-            if is_float(operand) and isinstance(operand.owner, llm.WeightOp) and not on_cpu:
+            if is_float(operand) and isinstance(operand.owner, llm.WeightOp) and not is_on_cpu(op):
                 _round_constant(op, index)
         if isinstance(op, llm.CastOp | qdq.DequantizeOp | qdq.QuantizeOp):
             self._convert_cast(op)

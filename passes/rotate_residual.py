@@ -12,11 +12,11 @@ from xdsl.passes import ModulePass
 from npuc.dialects import llm
 from npuc.ir.locations import source_of
 from npuc.ir.remarks import remark
-from npuc.ir.rewriting import functions
 from npuc.ir.tensors import OPEN, shape_of
 from npuc.passes.accuracy import channels
 from npuc.passes.accuracy.constants import float_weight
 from npuc.passes.accuracy.ranges import is_float
+from npuc.passes.accuracy.scope import rewritable_functions
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class RotateResidual(ModulePass):
             raise ValueError("the seed must be from 0 to 2**32 - 1")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in functions(op):
+        for function in rewritable_functions(op):
             for stream in _streams(function):
                 self._rotate(stream)
 

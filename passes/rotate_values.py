@@ -10,6 +10,7 @@ from npuc.dialects import llm
 from npuc.ir.remarks import remark
 from npuc.ir.tensors import shape_of
 from npuc.passes.accuracy import channels
+from npuc.passes.accuracy.scope import cache_is_fixed
 
 _SEED = 1
 
@@ -31,6 +32,8 @@ class RotateValues(ModulePass):
     name = "rotate-values"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if cache_is_fixed(op):
+            return
         for attention in [each for each in op.walk() if isinstance(each, llm.AttentionOp)]:
             writer = channels.sole_writer(attention.value)
             readers = channels.readers_of_heads(attention.result)

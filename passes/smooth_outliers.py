@@ -14,12 +14,12 @@ from xdsl.ir import SSAValue
 from npuc.dialects import llm
 from npuc.ir.arrays import Array
 from npuc.ir.remarks import remark
-from npuc.ir.rewriting import functions
 from npuc.ir.tensors import shape_of
 from npuc.passes.accuracy import channels
 from npuc.passes.accuracy.constants import float_weight
 from npuc.passes.accuracy.precision import precision_of
 from npuc.passes.accuracy.samples import SamplingPass
+from npuc.passes.accuracy.scope import cache_is_fixed, rewritable_functions
 from npuc.passes.accuracy.statistics import as_rows, typical_rows
 from npuc.passes.accuracy.sweep import Sweep, is_only_returned
 
@@ -52,10 +52,11 @@ class SmoothOutliers(SamplingPass):
     tokens: int = 768
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in functions(op):
+        levels_cache = not cache_is_fixed(op)
+        for function in rewritable_functions(op):
             sweep, edits = Sweep(function, self.samples(op, function)), list[_Edit]()
             for each in sweep.ops():
-                if isinstance(each, llm.AttentionOp):
+                if isinstance(each, llm.AttentionOp) and levels_cache:
                     edits += [*_level_keys(each, sweep), *_level_values(each, sweep)]
                 if not is_only_returned(each):
                     sweep.run(each)

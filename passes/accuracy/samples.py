@@ -1,13 +1,12 @@
 """The inputs that a function is calibrated on."""
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
@@ -20,7 +19,6 @@ from npuc.importers.tokenizer import Tokenizer
 from npuc.ir import remarks
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
-from npuc.ir.rewriting import functions
 from npuc.ir.tensors import OPEN, is_integer, shape_of
 
 Sample: TypeAlias = list[Array]
@@ -28,10 +26,6 @@ Sample: TypeAlias = list[Array]
 
 _RANDOM_ROWS = 64
 _MOST_RANDOM_SAMPLES = 16
-
-
-def npu_functions(module: ModuleOp) -> Iterator[FuncOp]:
-    return (f for f in functions(module) if f.attributes.get("target") != StringAttr("cpu"))
 
 
 @dataclass(frozen=True)

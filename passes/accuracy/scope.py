@@ -1,0 +1,32 @@
+"""Which of a module's functions each kind of pass may change."""
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
+
+from npuc.dialects import llm
+from npuc.dialects.blocks import blocks_of
+from npuc.ir.rewriting import functions
+
+
+def is_on_cpu(op: Operation) -> bool:
+    return op.attributes.get("target") == StringAttr("cpu")
+
+
+def npu_functions(module: ModuleOp) -> list[FuncOp]:
+    return [function for function in functions(module) if not is_on_cpu(function)]
+
+
+def rewritable_functions(module: ModuleOp) -> list[FuncOp]:
+    """All but the CPU's that hold a GGUF file's blocks, which a rewrite would have to round again."""
+    return [function for function in functions(module) if not _keeps_blocks(function)]
+
+
+def cache_is_fixed(module: ModuleOp) -> bool:
+    """Whether a function that is left alone will read the others' keys and values."""
+    return any(map(_keeps_blocks, functions(module)))
+
+
+def _keeps_blocks(function: FuncOp) -> bool:
+    weights = (op.weight for op in function.body.block.ops if isinstance(op, llm.WeightOp))
+    return is_on_cpu(function) and any(map(blocks_of, weights))
