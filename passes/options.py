@@ -31,7 +31,7 @@ class CompileOptions:
     chunk: int | None = flag(None, "tokens in a prefill step (default 128)", metavar="N", least=1)
     extra_graphs: bool | None = flag(
         None,
-        "also build the graphs that only make a phone faster: more prefill shapes and a verify step "
+        "build the graphs that only make a phone faster: more prefill shapes, and a verify step "
         "(default: for models under 1B parameters)",
     )
     verify_rows: int | None = flag(

@@ -7,8 +7,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from npuc.dialects.step.variants import graphs
-from npuc.ir.tensors import size_in_bytes
+from npuc.dialects.step.variants import constant_bytes, graphs
 from npuc.targets.bundle.settings import TARGET, Target, write_setting
 from npuc.targets.htp.socs import find_soc
 
@@ -35,11 +34,10 @@ class SetTargetPass(ModulePass):
     runtime: Literal["npuc", "genie"] = "npuc"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        share = self.share_weights
-        if share is None:
-            constants = (
-                (result for each in graph.body.ops if not each.operands for result in each.results)
-                for graph in graphs(op, "npu")
-            )
-            share = any(sum(map(size_in_bytes, values)) > _WORTH_SHARING for values in constants)
+        largest = max(map(constant_bytes, graphs(op, "npu")), default=0)
+        share = shares_weights(self.share_weights, largest)
         write_setting(op, TARGET, Target(find_soc(self.soc).name, share, self.runtime))
+
+
+def shares_weights(asked: bool | None, weight_bytes: int) -> bool:
+    return weight_bytes > _WORTH_SHARING if asked is None else asked

@@ -13,7 +13,7 @@ import attrs
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from npuc.importers.contents import Checkpoint
+from npuc.importers.checkpoint import Checkpoint, DecoderConfig, read_config
 from npuc.importers.decoder import import_checkpoint
 from npuc.importers.model import open_model
 from npuc.ir import cache, progress, registry
@@ -31,6 +31,7 @@ from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.targets.bundle.settings import TARGET, Target, read_setting
 from npuc.targets.htp.socs import find_soc
 from npuc.tools.jobs import JobOptions, run_jobs
+from npuc.tools.plan import Plan, check_plan, make_plan
 from npuc.tools.staging import content_key, run_cached
 
 
@@ -66,6 +67,16 @@ class Request:
         edits, host = take(PipelineOptions), take(JobOptions)
         return Request(CompileOptions.from_flags(**flags), edits, host)
 
+    def for_model(self, config: DecoderConfig | None) -> Request:
+        """With the defaults that depend on the model's size."""
+        options = self.options.for_model(config.parameters) if config else self.options
+        return attrs.evolve(self, options=options)
+
+    def check_fit(self, config: DecoderConfig | None, output: Path) -> None:
+        """Refuse at once what could not finish. The user's own pipeline cannot be foreseen."""
+        if config and self.edits.pipeline is None:
+            check_plan(make_plan(config, self.options), self.options, self.host, output)
+
     def passes(self) -> list[ModulePass]:
         """Call it with the plugins loaded."""
         edits = self.edits
@@ -92,10 +103,6 @@ class _Source:
 
     @staticmethod
     def open(model: str | Path) -> _Source:
-        if is_bundle(Path(model)):
-            raise InputError(
-                f"{model} is a compiled bundle", help="name the model that it came from"
-            )
         with progress.stage("import"):
             opened = open_model(model)
             if isinstance(opened, ModuleOp):
@@ -134,15 +141,20 @@ def compile_all(model: str | Path, requests: dict[Path, Request]) -> list[Bundle
     """Several bundles of one model, which share the stages that they have in common."""
     first = next(iter(requests.values()))
     with registry.loaded(first.edits.load):
-        pipelines = {output: request.passes() for output, request in requests.items()}
-        for output in requests:
+        first.passes()  # a mistake in the options is found before anything is downloaded
+        config, pipelines = config_of(model), {}
+        for output, request in requests.items():
             check_destination(output)
+            request.for_model(config).check_fit(config, output)
+            pipelines[output] = request.for_model(config).passes()
         return _build(_Source.open(model), pipelines, first.host)
 
 
 def compile_cached(model: str | Path, request: Request) -> Bundle:
     """The model's bundle from the cache, compiled now if it is not there."""
     with registry.loaded(request.edits.load):
+        request.passes()
+        request = request.for_model(config := config_of(model))
         passes, source = request.passes(), _Source.open(model)
         on_npu = any(each.name == "set-target" for each in passes)
         key = cache.key_of(source.key, fingerprint(passes), sdk_digest() if on_npu else "")
@@ -153,13 +165,34 @@ def compile_cached(model: str | Path, request: Request) -> Bundle:
                 bundle.check(bundle.manifest.files)
             except InputError:
                 shutil.rmtree(output, ignore_errors=True)
+                request.check_fit(config, output)
                 (bundle,) = _build(source, {output: passes}, request.host)
         return bundle
 
 
-def describe_pipeline(request: Request) -> str:
+def config_of(model: str | Path) -> DecoderConfig | None:
+    """A checkpoint's configuration, without its weights. IR and plugins' formats have none."""
+    path = Path(model).expanduser()
+    if is_bundle(path):
+        raise InputError(f"{model} is a compiled bundle", help="name the model that it came from")
+    if path.suffix == ".mlir" or (path.exists() and registry.current().importer_for(path)):
+        return None
+    return read_config(model)
+
+
+def describe_pipeline(model: str | Path | None, request: Request) -> str:
     with registry.loaded(request.edits.load):
-        return pipeline_text(request.passes())
+        return pipeline_text(request.for_model(config_of(model) if model else None).passes())
+
+
+def dry_run(model: str | Path, request: Request) -> tuple[Plan, Request]:
+    """The plan, and the request as the model's size completes it. Nothing is refused yet."""
+    with registry.loaded(request.edits.load):
+        request.passes()
+        if (config := config_of(model)) is None or request.edits.pipeline is not None:
+            raise InputError("--dry-run plans only a checkpoint or a GGUF file, without --pipeline")
+    request = request.for_model(config)
+    return make_plan(config, request.options), request
 
 
 def emit(module: ModuleOp, output: Path, host: JobOptions, soc: str | None = None) -> Bundle:

@@ -20,7 +20,7 @@ from npuc.passes.flags import flag_name
 from npuc.runtime.decoding import Decoder, Record, check_prompt
 from npuc.runtime.drafters.lookahead import Lookahead
 from npuc.runtime.drafters.retrieval import Retrieval
-from npuc.runtime.executors import open_executors
+from npuc.runtime.executors import NPU_EXECUTORS, open_executors
 from npuc.runtime.sampling import Sampler, Sampling
 from npuc.runtime.stepper import Stepper
 from npuc.targets.bundle.manifest import Bundle, is_bundle
@@ -172,13 +172,15 @@ def load(
     return Model(bundle_for(model, on, options), on, threads)
 
 
-def bundle_for(model: str | Path, on: str, options: Mapping[str, Any]) -> Bundle:
+def bundle_for(
+    model: str | Path, on: str, options: Mapping[str, Any], drafts: bool = False
+) -> Bundle:
     if not is_bundle(path := Path(model).expanduser()):
         from npuc.tools.compile import Request, compile_cached
 
-        if on == "emulator":
-            options = {"share_weights": False, **options}
-        return compile_cached(model, Request.from_flags(**options))
+        return compile_cached(
+            model, Request.from_flags(**_host_defaults(on, drafts) | dict(options))
+        )
     bundle = Bundle.open(path)
     for name, value in options.items():
         if name != "load" and not (name == "soc" and find_soc(value).name == bundle.manifest.soc):
@@ -187,6 +189,17 @@ def bundle_for(model: str | Path, on: str, options: Mapping[str, Any]) -> Bundle
                 help="leave it out, or name the model in place of the bundle",
             )
     return bundle
+
+
+def _host_defaults(on: str, drafts: bool) -> dict[str, Any]:
+    """A run on this machine gains nothing from the graphs that make a phone faster."""
+    if on not in NPU_EXECUTORS:
+        return {}
+    return {
+        "extra_graphs": False,
+        **({"share_weights": False} if on == "emulator" else {}),
+        **({"verify_rows": 16} if drafts else {}),
+    }
 
 
 def load_tokenizer(bundle: Bundle) -> Tokenizer | None:

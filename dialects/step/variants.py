@@ -16,7 +16,7 @@ from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.locations import source_of
 from npuc.ir.rewriting import functions
 from npuc.ir.syntax import to_attribute, to_python
-from npuc.ir.tensors import element_of, shape_of
+from npuc.ir.tensors import element_of, shape_of, size_in_bytes
 
 VARIANT = "step.variant"
 TARGET = "target"
@@ -113,3 +113,7 @@ def io_names(function: FuncOp) -> tuple[list[str], list[str]]:
 def has_another_role(value: SSAValue, outputs: Collection[SSAValue]) -> bool:
     """Whether it is an input, a constant or already an output, and so can't be made an output."""
     return not isinstance(value, OpResult) or not value.op.operands or value in outputs
+
+
+def constant_bytes(graph: FuncOp) -> int:
+    return sum(size_in_bytes(r) for op in graph.body.ops if not op.operands for r in op.results)

@@ -22,7 +22,7 @@ from npuc.ir import blobs, progress, weights
 from npuc.ir.diagnostics import InputError
 from npuc.ir.rewriting import functions
 from npuc.ir.syntax import to_python
-from npuc.ir.tensors import is_static, shape_of, size_in_bytes
+from npuc.ir.tensors import is_static, shape_of
 from npuc.ir.text import blob_names, print_module
 from npuc.ir.verify import at_op
 from npuc.targets import genie
@@ -154,16 +154,15 @@ def _write_graphs(
     for graph, path in zip(progress.track(graphs), paths, strict=True):
         write_graph(graph_of(graph), path)
     options = (settings.read_setting(g, settings.GRAPH_OPTIONS, GraphOptions) for g in graphs)
-    constants = [
-        sum(size_in_bytes(r) for op in graph.body.ops if not op.operands for r in op.results)
-        for graph in graphs
-    ]
+    nodes = sum(bool(op.operands) for graph in graphs for op in graph.body.ops)
     return BinaryJob(
         soc=target.soc,
         graphs=paths,
         options=tuple(each or GraphOptions() for each in options),
         share_weights=target.share_weights,
         blobs=tuple(sorted({blob for graph in graphs for blob in blob_names(graph)})),
-        memory_bytes=finalize_memory(max(constants), len(graphs)),
+        memory_bytes=finalize_memory(
+            max(map(variants.constant_bytes, graphs)), len(graphs), nodes // len(graphs)
+        ),
         output=folder / name,
     )

@@ -3,10 +3,13 @@
 import argparse
 from pathlib import Path
 
-from npuc.ir.diagnostics import InputError
+import attrs
+
+from npuc.ir.diagnostics import InputError, RefusalError
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags
-from npuc.tools.cli.support.summary import print_bundles
-from npuc.tools.compile import ALL_OPTIONS, compile_all, describe_pipeline, requests_for
+from npuc.tools.cli.support.summary import print_bundles, print_plan
+from npuc.tools.compile import ALL_OPTIONS, compile_all, describe_pipeline, dry_run, requests_for
+from npuc.tools.plan import check_plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the chip, such as SM8650 or 8gen3; with several, DIR gets a bundle for each",
     )
     parser.add_argument("--print-pipeline", action="store_true", help="print the passes, and stop")
+    parser.add_argument("--dry-run", action="store_true", help="estimate sizes and time, and stop")
     add_format(parser)
     add_flags(parser, ALL_OPTIONS, "options", skip=["soc"])
 
@@ -29,10 +33,21 @@ def run(args: argparse.Namespace) -> int:
     socs = [soc for listed in args.socs for soc in listed.split(",")]
     requests = requests_for(socs, args.output or Path("bundle"), **given_flags(args, ALL_OPTIONS))
     if args.print_pipeline:
-        print(*map(describe_pipeline, requests.values()), sep="\n")
+        print(*(describe_pipeline(args.model, each) for each in requests.values()), sep="\n")
         return 0
     if args.model is None:
         raise InputError("no model is named", help="npuc compile MODEL --soc SOC -o DIR")
+    if args.dry_run:
+        output, request = next(iter(requests.items()))
+        plan, request = dry_run(args.model, request)
+        plan = attrs.evolve(plan, host_disk=plan.host_disk * len(requests))
+        try:
+            check_plan(plan, request.options, request.host, output)
+        except RefusalError as refusal:
+            print_plan(plan, args.format, refusal)
+            return refusal.exit_status
+        print_plan(plan, args.format, None)
+        return 0
     if args.output is None:
         raise InputError("there is nowhere to put the bundle", help="add -o DIR")
     print_bundles(compile_all(args.model, requests), args.format)

@@ -52,8 +52,9 @@ def run(args: argparse.Namespace) -> int:
     if args.system is not None and args.raw:
         raise InputError("--system is part of the chat template, which --raw leaves out")
     messages = [] if args.system is None else [{"role": "system", "content": args.system}]
+    drafts = args.speculate not in (None, "none") and options.get("mode") != "lookahead"
     with registry.loaded(options.get("load", ())):
-        bundle = bundle_for(args.model, args.on, options)
+        bundle = bundle_for(args.model, args.on, options, drafts)
         with Model(bundle, args.on, args.threads) as model:
             if args.prompt is None:
                 return _chat(model, messages, settings)

@@ -180,7 +180,9 @@ def attentions():
             "keys": t(kv_heads, size, capacity, element=element),
             "values": t(kv_heads, capacity, size, element=element),
         }
-        keys, values = (t(kv_heads, *ends, element=element) for ends in ((size, rows), (rows, size)))
+        keys, values = (
+            t(kv_heads, *ends, element=element) for ends in ((size, rows), (rows, size))
+        )
         yield function(
             name,
             arguments,

@@ -1,12 +1,17 @@
-"""What `compile` and `emit` say of the bundles that they wrote."""
+"""What `compile` and `emit` say of the bundles that they write."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
+
+from npuc.ir.diagnostics import NpucError
 from npuc.ir.sizes import size_text
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.cli.support.arguments import print_json
 from npuc.tools.estimate import speed_lines, speed_report
+from npuc.tools.plan import Plan
 
 
 def print_bundles(bundles: Sequence[Bundle], output_format: str) -> None:
@@ -42,6 +47,36 @@ def _text(bundle: Bundle, document: dict[str, Any]) -> str:
     }
     place = f"{manifest.soc} (QNN {manifest.sdk})" if manifest.soc else "the CPU"
     return titled_rows(f"{bundle.path}: {size_text(document['bytes'])}, for {place}", rows)
+
+
+def print_plan(plan: Plan, output_format: str, refusal: NpucError | None) -> None:
+    if output_format == "json":
+        faults = [each.to_json() for each in refusal.diagnostics] if refusal else []
+        print_json({"ok": refusal is None, **attrs.asdict(plan), "diagnostics": faults})
+    else:
+        time = f"{plan.seconds} s" if plan.seconds < 120 else f"{plan.seconds / 60:.0f} minutes"
+        rows = {
+            "shards": [
+                f"{number}: {size_text(shard.binary)}, {shard.first} to {shard.last}"
+                for number, shard in enumerate(plan.shards, 1)
+            ],
+            "bundle": [size_text(plan.bundle)],
+            "phone": [
+                f"{size_text(plan.phone_memory)} of memory, "
+                f"with {size_text(plan.kv_cache)} of KV cache"
+            ],
+            "host": [
+                f"{size_text(plan.host_memory)} of memory for one job",
+                f"{size_text(plan.host_disk)} of disk, the cache included",
+                f"roughly {time} on one core",
+            ],
+        }
+        print(
+            titled_rows(f"Estimates for {plan.parameters / 1e6:,.1f}M parameters:", rows),
+            flush=True,
+        )
+    if refusal:
+        print(refusal, file=sys.stderr)
 
 
 def titled_rows(heading: str, rows: Mapping[str, Sequence[str]]) -> str:
