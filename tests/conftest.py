@@ -1,7 +1,13 @@
 import os
 
+# Test workers run side by side, and BLAS threads that spin would starve each other.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.checkpoints import write_checkpoint
+from tests.commands import SMALL, succeeds
 
 settings.register_profile(
     "npuc",
@@ -13,13 +19,26 @@ settings.register_profile(
 )
 settings.load_profile("npuc")
 
-# Test workers run side by side, and BLAS threads that spin would starve each other.
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
-    """Tests never touch the user's cache."""
+    """Tests never touch the user's cache. Workers share one, as two compiles may."""
+    base = tmp_path_factory.getbasetemp()
+    root = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("NPUC_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("NPUC_CACHE", str(root / "npuc-cache"))
         yield
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory, private_cache):
+    """A two-layer Llama. Leave it unchanged."""
+    return write_checkpoint(tmp_path_factory.mktemp("small-model"))
+
+
+@pytest.fixture(scope="session")
+def small_bundle(tmp_path_factory, small_model):
+    """`small_model` with chunks of 16 in a context of 64. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("small-bundle") / "bundle"
+    succeeds("compile", small_model, *SMALL, "-o", folder)
+    return folder
