@@ -31,6 +31,7 @@ from npuc.passes.flags import flag
 from npuc.passes.lower_to_qnn import LowerToQnnPass
 from npuc.passes.lowering.choices import FEW_ROWS, Choices
 from npuc.passes.lowering.function import context_of, rows_of
+from npuc.passes.options import CompileOptions
 from npuc.passes.stages.lowering import SHORT_CONTEXT, Tuning, default_tuning
 from npuc.runtime.scoring import Score
 from npuc.targets.htp.records import GraphOptions
@@ -135,7 +136,7 @@ def around_lowering(passes: Sequence[ModulePass]) -> tuple[list[ModulePass], lis
     return list(passes[: places[0]]), later
 
 
-def _kind_of(function: FuncOp) -> str:
+def kind_of(function: FuncOp) -> str:
     if rows_of(function) <= FEW_ROWS:
         return "decode"
     return "short" if context_of(function) <= SHORT_CONTEXT else "prefill"
@@ -154,7 +155,7 @@ class Bench:
     def samples(self) -> dict[str, FuncOp]:
         """For each kind, the graph with attention that has the longest context and fewest rows."""
         ranked = sorted(graphs(self.module, "npu"), key=lambda f: (context_of(f), -rows_of(f)))
-        by_kind = {_kind_of(function): function for function in ranked}
+        by_kind = {kind_of(function): function for function in ranked}
         return {kind: by_kind[kind] for kind in KINDS if kind in by_kind}
 
     def cycles(self, function: FuncOp, choices: Choices) -> float:
@@ -258,13 +259,16 @@ class _Search:
                 return
 
 
+def quickly(options: CompileOptions) -> CompileOptions:
+    """The options with less calibration and one shard: cycles hardly depend on the weights."""
+    tokens = options.quantization.calibration_tokens or _CALIBRATION_TOKENS
+    quick = attrs.evolve(options.quantization, calibration_tokens=tokens, rounding="nearest")
+    return attrs.evolve(options, quantization=quick, max_shard_size=None)
+
+
 def prepare(model: str | Path, request: Request, layers: int) -> tuple[ModuleOp, int, float]:
     """The model's first layers up to lowering, their count, and how much deeper the whole is."""
-    quantization = request.options.quantization
-    tokens = quantization.calibration_tokens or _CALIBRATION_TOKENS
-    quick = attrs.evolve(quantization, calibration_tokens=tokens)
-    options = attrs.evolve(request.options, quantization=quick, max_shard_size=None)
-    earlier, _ = around_lowering(attrs.evolve(request, options=options).passes())
+    earlier, _ = around_lowering(attrs.evolve(request, options=quickly(request.options)).passes())
     module, kept, count = first_layers(model, layers)
     # The gate would judge the shortened model as if it were the whole.
     earlier = [each for each in earlier if each.name != "gate"]

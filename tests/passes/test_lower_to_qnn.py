@@ -1,4 +1,4 @@
-"""Lowering keeps a module's results, whatever the choices, and the real backend takes its graphs."""
+"""Lowering keeps a module's results under any choices, and the real backend takes its graphs."""
 
 import functools
 from dataclasses import asdict
