@@ -1,4 +1,4 @@
-"""Whole bundles: their cycles, what they cost to build, their accuracy, and the emulator's tokens."""
+"""Whole bundles: their cycles, their cost to build, their accuracy and the emulator's tokens."""
 
 import dataclasses
 import os

@@ -43,8 +43,8 @@ def recipes(setting: Setting) -> Tables:
     points, baseline = {}, 0.0
     with Estimator(setting.soc) as estimator:
         for name in names:
-            request = Request.from_flags(soc=setting.soc, quant=name, gate=False)
-            passes = request.passes()
+            request = Request.from_flags(soc=setting.soc, quant=name)
+            passes = [each for each in request.passes() if each.name != "gate"]
             end = next(at for at, each in enumerate(passes) if isinstance(each, BindKvCachePass))
             module, score = (
                 run_cached(exact.clone(), passes[:end], content_key(exact)),
