@@ -52,11 +52,9 @@ class PlacementOptions:
 
 
 def before_rounding(
-    options: PlacementOptions, mode: str, rounding: QuantizationOptions | str | None
+    options: PlacementOptions, mode: str, rounding: QuantizationOptions
 ) -> list[str]:
     """Passes for the float model, after its rewrites and before calibration."""
-    if not isinstance(rounding, QuantizationOptions):
-        rounding = QuantizationOptions(quant=rounding)
     options.check(mode, rounding.quant)
     passes = []
     if mode in ("cpu", "npu-prefill"):

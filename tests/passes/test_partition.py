@@ -1,0 +1,88 @@
+"""Partitioning random graphs."""
+
+import itertools
+
+import networkx as nx
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from npuc.dialects.step.ops import CallOp
+from npuc.dialects.step.variants import graphs, io_names, target_of
+from npuc.ir.graphs import producers
+from npuc.ir.interpreter import run_function
+from npuc.ir.locations import module_path
+from npuc.ir.pass_manager import run_pipeline
+from npuc.ir.pipeline import pass_text
+from npuc.ir.rewriting import functions
+from npuc.ir.text import parse_module, print_module
+from npuc.passes.placing import costs
+from npuc.passes.placing.marks import placeable_ops, reason_for
+from npuc.passes.stages.placement import cpu_lowering
+
+KINDS = {"sigmoid": 1, "neg": 1, "add": 2, "sub": 2, "swiglu": 2}
+
+
+@st.composite
+def pinned_graphs(draw, most_ops, sizes=("2x8",)):
+    """A function's text, and a target for some of its ops' modules: at least one is the CPU."""
+    type_, lines, unread = f"tensor<{draw(st.sampled_from(sizes))}xf32>", [], []
+    count = draw(st.integers(2, most_ops))
+    for number in range(1, count + 1):
+        kind = draw(st.sampled_from(list(KINDS)))
+        operands = [f"%v{draw(st.integers(0, number - 1))}" for _ in range(KINDS[kind])]
+        lines.append(f'%v{number} = llm.{kind} {", ".join(operands)} : {type_} loc("op{number}")')
+        unread = [*(name for name in unread if name not in operands), f"%v{number}"]
+    types = ", ".join([type_] * len(unread))
+    lines.append(f"func.return {', '.join(unread)} : {types}")
+    modules = st.sampled_from([f"op{number}" for number in range(1, count + 1)])
+    pins = draw(st.dictionaries(modules, st.sampled_from(["cpu", "npu"]), max_size=count))
+    body = "\n".join(lines)
+    return f"func.func @f(%v0: {type_}) -> ({types}) {{\n{body}\n}}", pins | {draw(modules): "cpu"}
+
+
+def partitioned(text, pins):
+    module = parse_module(text)
+    run_pipeline(module, pass_text("partition", pin=tuple(map("=".join, pins.items()))))
+    return module
+
+
+def main_of(module):
+    return next(f for f in functions(module) if f.sym_name.data == "f")
+
+
+@given(pinned_graphs(most_ops=25))
+def test_regions_form_no_cycle_obey_the_pins_and_compute_the_same(graph):
+    text, pins = graph
+    module = partitioned(text, pins)
+    assert all(op.attributes["why"].data == reason_for(op) for op in placeable_ops(main_of(module)))
+    run_pipeline(module, "outline,assign-io")
+
+    calls = [op for op in main_of(module).body.ops if isinstance(op, CallOp)]
+    flows = nx.DiGraph((source, call) for call in calls for source in producers(call))
+    assert nx.is_directed_acyclic_graph(flows)
+    assert all(calls.index(source) < calls.index(call) for source, call in flows.edges)
+    assert len(placeable_ops(main_of(module))) == 0
+    for region in graphs(module):
+        inputs, outputs = io_names(region)
+        assert len({*inputs, *outputs}) == len(inputs) + len(outputs)
+        for op in placeable_ops(region):
+            if op.name != "llm.reshape":
+                assert pins.get(module_path(op), target_of(region)) == target_of(region)
+
+    run_pipeline(module, ",".join(cpu_lowering()))
+    x = [np.random.default_rng(0).normal(size=(2, 8)).astype(np.float32)]
+    ours = run_function(main_of(parse_module(print_module(module))), x)
+    np.testing.assert_allclose(ours, run_function(main_of(parse_module(text)), x), 1e-5, 1e-6)
+
+
+@given(pinned_graphs(most_ops=8, sizes=("2x8", "256x1024")))
+def test_no_placement_that_obeys_the_pins_costs_less(graph):
+    text, pins = graph
+    ops = placeable_ops(main_of(partitioned(text, pins)))
+    choices = [[pins[path]] if (path := module_path(op)) in pins else ["cpu", "npu"] for op in ops]
+    every_cost = (
+        costs.total_cost(dict(zip(ops, targets, strict=True)))
+        for targets in itertools.product(*choices)
+    )
+    assert costs.total_cost({op: target_of(op) for op in ops}) == min(every_cost)
