@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -77,15 +77,23 @@ class Stepper:
             done += count
         return np.concatenate([piece for piece in pieces if len(piece)] or pieces)
 
-    def call(self, graph: str, inputs: Sequence[Array]) -> list[Array]:
+    def call_each(self, graph: str, calls: Sequence[Sequence[Array]]) -> Iterator[list[Array]]:
+        """Run a graph on each list of inputs."""
         entry = self.manifest.graphs[graph]
-        named = {
-            name: array if array.shape == shape else array.reshape(shape)
-            for name, shape, array in zip(entry.inputs, entry.input_shapes, inputs, strict=True)
-        }
-        self.calls.append(graph)
-        outputs = self._executors[entry.target].run(graph, named)
-        return [outputs[name] for name in entry.outputs]
+        executor = self._executors[entry.target]
+        named = [
+            {
+                name: array if array.shape == shape else array.reshape(shape)
+                for name, shape, array in zip(entry.inputs, entry.input_shapes, inputs, strict=True)
+            }
+            for inputs in calls
+        ]
+        self.calls += [graph] * len(calls)
+        if len(calls) > 1 and hasattr(executor, "run_many"):
+            results = executor.run_many(graph, named)
+        else:
+            results = (executor.run(graph, inputs) for inputs in named)
+        return ([outputs[name] for name in entry.outputs] for outputs in results)
 
 
 class _Prepared:
@@ -156,11 +164,11 @@ class _Prepared:
         )
 
     def _call(self, instruction: Instruction, shapes: list[tuple[int, ...]]) -> _Action:
-        call = functools.partial(self.stepper.call, instruction.options["graph"])
+        call = functools.partial(self.stepper.call_each, instruction.options["graph"])
         batch = instruction.options.get("batch")
 
         def action(_: Rows, inputs: _Values) -> list[Array]:
-            outputs = host.call_by_rows(call, inputs, batch) if batch else call(inputs)
+            outputs = host.call_by_rows(call, inputs, batch) if batch else next(call([inputs]))
             return [
                 array if array.shape == shape else array.reshape(shape)
                 for array, shape in zip(outputs, shapes, strict=True)

@@ -30,6 +30,7 @@ from npuc.targets.bundle.folder import check_destination, replacing_folder
 from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.targets.bundle.settings import TARGET, Target, read_setting
 from npuc.targets.htp.socs import find_soc
+from npuc.tools.gate import GateOptions, run_gate
 from npuc.tools.jobs import JobOptions, run_jobs
 from npuc.tools.plan import Plan, check_plan, make_plan
 from npuc.tools.staging import content_key, run_cached
@@ -48,7 +49,7 @@ class PipelineOptions:
     after: tuple[str, ...] = flag((), "add passes after a named one", metavar="PASS=PIPELINE")
 
 
-ALL_OPTIONS = (*OPTION_CLASSES, PipelineOptions, JobOptions)
+ALL_OPTIONS = (*OPTION_CLASSES, PipelineOptions, GateOptions, JobOptions)
 
 
 @attrs.frozen
@@ -57,6 +58,7 @@ class Request:
 
     options: CompileOptions
     edits: PipelineOptions
+    gate: GateOptions
     host: JobOptions
 
     @staticmethod
@@ -64,8 +66,8 @@ class Request:
         def take(kind: type) -> Any:
             return kind(**{name: flags.pop(name) for name in flags_of(kind) if name in flags})
 
-        edits, host = take(PipelineOptions), take(JobOptions)
-        return Request(CompileOptions.from_flags(**flags), edits, host)
+        edits, gate, host = take(PipelineOptions), take(GateOptions), take(JobOptions)
+        return Request(CompileOptions.from_flags(**flags), edits, gate, host)
 
     def for_model(self, config: DecoderConfig | None) -> Request:
         """With the defaults that depend on the model's size."""
@@ -147,7 +149,7 @@ def compile_all(model: str | Path, requests: dict[Path, Request]) -> list[Bundle
             check_destination(output)
             request.for_model(config).check_fit(config, output)
             pipelines[output] = request.for_model(config).passes()
-        return _build(_Source.open(model), pipelines, first.host)
+        return _build(_Source.open(model), pipelines, first)
 
 
 def compile_cached(model: str | Path, request: Request) -> Bundle:
@@ -157,7 +159,9 @@ def compile_cached(model: str | Path, request: Request) -> Bundle:
         request = request.for_model(config := config_of(model))
         passes, source = request.passes(), _Source.open(model)
         on_npu = any(each.name == "set-target" for each in passes)
-        key = cache.key_of(source.key, fingerprint(passes), sdk_digest() if on_npu else "")
+        key = cache.key_of(
+            source.key, fingerprint(passes), request.gate, sdk_digest() if on_npu else ""
+        )
         output = cache.folder("bundles") / key
         with locked(key):
             try:
@@ -166,7 +170,7 @@ def compile_cached(model: str | Path, request: Request) -> Bundle:
             except InputError:
                 shutil.rmtree(output, ignore_errors=True)
                 request.check_fit(config, output)
-                (bundle,) = _build(source, {output: passes}, request.host)
+                (bundle,) = _build(source, {output: passes}, request)
         return bundle
 
 
@@ -195,7 +199,9 @@ def dry_run(model: str | Path, request: Request) -> tuple[Plan, Request]:
     return make_plan(config, request.options), request
 
 
-def emit(module: ModuleOp, output: Path, host: JobOptions, soc: str | None = None) -> Bundle:
+def emit(
+    module: ModuleOp, output: Path, gate: GateOptions, host: JobOptions, soc: str | None = None
+) -> Bundle:
     """Write a module that has been through the pipeline as a bundle."""
     target = read_setting(module, TARGET, Target)
     if soc and target is None:
@@ -205,22 +211,28 @@ def emit(module: ModuleOp, output: Path, host: JobOptions, soc: str | None = Non
             f"the IR was prepared for {target.soc}, not {find_soc(soc).name}",
             help="run the pipeline again for that SoC",
         )
-    (bundle,) = _emit({output: lambda: module}, host)
+    (bundle,) = _emit({output: lambda: module}, gate, host)
     return bundle
 
 
 def _build(
-    source: _Source, pipelines: dict[Path, list[ModulePass]], host: JobOptions
+    source: _Source, pipelines: dict[Path, list[ModulePass]], request: Request
 ) -> list[Bundle]:
     source.check_values()
 
     def lowered(passes: list[ModulePass]) -> Callable[[], ModuleOp]:
         return lambda: run_cached(source.module.clone(), passes, source.key)
 
-    return _emit({output: lowered(passes) for output, passes in pipelines.items()}, host)
+    return _emit(
+        {output: lowered(passes) for output, passes in pipelines.items()},
+        request.gate,
+        request.host,
+    )
 
 
-def _emit(modules: dict[Path, Callable[[], ModuleOp]], host: JobOptions) -> list[Bundle]:
+def _emit(
+    modules: dict[Path, Callable[[], ModuleOp]], gate: GateOptions, host: JobOptions
+) -> list[Bundle]:
     """Modules are made one at a time, and are gone before the vendor's compiler starts."""
     with ExitStack() as stack:
         folders = [stack.enter_context(replacing_folder(output)) for output in sorted(modules)]
@@ -229,6 +241,8 @@ def _emit(modules: dict[Path, Callable[[], ModuleOp]], host: JobOptions) -> list
             begin_bundle(modules[output](), folder)
             for output, folder in zip(sorted(modules), folders, strict=True)
         ]
+        # The gate needs no binary, so a broken model is refused before the longest stage.
+        begun = [each.reporting("gate", run_gate(each.preview(), gate)) for each in begun]
         gc.collect()
         results = iter(run_jobs([job for each in begun for job in each.jobs], host))
         with progress.stage("write the manifest"):

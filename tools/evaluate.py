@@ -18,7 +18,9 @@ from npuc.ir.diagnostics import InputError
 from npuc.ir.files import replacing
 from npuc.runtime import scoring
 from npuc.runtime.executors import open_executors
+from npuc.runtime.saturation import Saturation, SaturationReport
 from npuc.runtime.stepper import Stepper
+from npuc.runtime.twin import Twin
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.model import load_tokenizer
 
@@ -35,6 +37,8 @@ class Evaluation:
     top1: float
     tokens: int
     window: int
+    saturation: SaturationReport | None
+    """How often the NPU's tensors were clipped. Only the twin can tell."""
 
 
 def evaluate(
@@ -53,9 +57,12 @@ def evaluate(
     if tokenizer is None:
         raise InputError(f"the bundle {bundle.path} has no tokenizer, so it cannot score text")
     windows, first = scoring.windows(text, tokenizer, window), scoring.first_scored(window)
-    score = scoring.Score()
+    score, saturation = scoring.Score(), None
     with ExitStack() as stack:
-        stepper = Stepper(bundle.manifest, open_executors(bundle, on, threads, stack))
+        executors = open_executors(bundle, on, threads, stack)
+        if isinstance(twin := executors.get("npu"), Twin):
+            twin.observer = saturation = Saturation()
+        stepper = Stepper(bundle.manifest, executors)
         exact = _reference(bundle, reference)
         shape = (len(windows) * (window - 1 - first), stepper.vocabulary)
         saved = stack.enter_context(_logits_file(save_logits, shape)) if save_logits else None
@@ -74,7 +81,13 @@ def evaluate(
                 saved.write(np.ascontiguousarray(logits, "<f4").data)
             score.add(logits, float_logits, tokens[first + 1 :])
     return Evaluation(
-        score.perplexity, score.float_perplexity, score.kl, score.top1, score.tokens, window
+        score.perplexity,
+        score.float_perplexity,
+        score.kl,
+        score.top1,
+        score.tokens,
+        window,
+        saturation.report() if saturation else None,
     )
 
 

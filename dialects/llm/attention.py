@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from xdsl.dialects.builtin import FloatAttr, IntegerAttr
+from xdsl.dialects.builtin import ArrayAttr, FloatAttr, IntegerAttr
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, var_operand_def
 
 from npuc.dialects.llm.layers import expect_axes, expect_shape
@@ -21,7 +21,8 @@ class AttendingOp(TensorOp):
     """What both forms of attention share.
 
     `scale` multiplies the scores, and is 1/√size unless given. `scores` is the quantized type of
-    the scaled scores. `layer` says which cache holds this op's keys and values.
+    the scaled scores, and `scores_range` what `calibrate` saw of them. `layer` says which cache
+    holds this op's keys and values.
     """
 
     query = operand_def()
@@ -29,6 +30,7 @@ class AttendingOp(TensorOp):
     value = operand_def()
     scale = opt_attr_def(FloatAttr)
     scores = opt_attr_def(QuantizedType)
+    scores_range = opt_attr_def(ArrayAttr[FloatAttr])
     layer = opt_attr_def(IntegerAttr)
 
     @property

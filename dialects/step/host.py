@@ -66,15 +66,17 @@ def rope_table(positions: Array, frequencies: Array) -> tuple[Array, Array]:
 
 
 def call_by_rows(
-    call: Callable[[list[Array]], Sequence[Array]], inputs: Sequence[Array], batch: int
+    call_each: Callable[[list[list[Array]]], Iterable[Sequence[Array]]],
+    inputs: Sequence[Array],
+    batch: int,
 ) -> list[Array]:
-    """Apply a graph of `batch` rows to any number of rows, at least one."""
-    pieces = []
-    for start in range(0, len(inputs[0]), batch):
-        taken = np.minimum(np.arange(start, start + batch), len(inputs[0]) - 1)
-        outputs = call([array[taken] for array in inputs])
-        pieces.append([np.array(output).reshape(batch, -1) for output in outputs])
-    return [np.concatenate(parts)[: len(inputs[0])] for parts in zip(*pieces, strict=True)]
+    """Apply a graph of `batch` rows to any number of rows. `call_each` runs it on each batch."""
+    count = len(inputs[0])
+    batches = (np.minimum(np.arange(at, at + batch), count - 1) for at in range(0, count, batch))
+    results = call_each([[array[rows] for array in inputs] for rows in batches])
+    # Copied as they come, since an executor may write the next batch's results over them.
+    pieces = [[np.array(output).reshape(batch, -1) for output in outputs] for outputs in results]
+    return [np.concatenate(parts)[:count] for parts in zip(*pieces, strict=True)]
 
 
 class KvCache:

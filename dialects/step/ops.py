@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import attrs
@@ -437,7 +438,7 @@ class CallOp(_WithSymbol, HostOp):
             return run_function(graph, [a.reshape(shape_of(arg)) for a, arg in pairs], context)
 
         batch = self.option("batch")
-        outputs = host.call_by_rows(call, inputs, batch) if batch else call(inputs)
+        outputs = host.call_by_rows(partial(map, call), inputs, batch) if batch else call(inputs)
         return [a.reshape(shape_of(value)) for a, value in zip(outputs, self.outputs, strict=True)]
 
     def instruction_options(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 from xdsl.dialects.builtin import ModuleOp
@@ -28,7 +29,7 @@ from npuc.ir.verify import at_op
 from npuc.targets import genie
 from npuc.targets.bundle import settings
 from npuc.targets.bundle.binaries import BinaryJob
-from npuc.targets.bundle.manifest import GRAPHS, IR_FILE, WEIGHTS, GraphEntry, Manifest
+from npuc.targets.bundle.manifest import GRAPHS, IR_FILE, WEIGHTS, Bundle, GraphEntry, Manifest
 from npuc.targets.bundle.memory import finalize_memory
 from npuc.targets.bundle.programs import step_programs
 from npuc.targets.cpu import emitter as cpu_emitter
@@ -43,6 +44,15 @@ class Unfinished:
     folder: Path
     manifest: Manifest
     jobs: tuple[BinaryJob, ...]
+
+    def preview(self) -> Bundle:
+        """The folder as a bundle that the twin and the CPU can already run."""
+        self.manifest.write(self.folder)
+        return Bundle.open(self.folder)
+
+    def reporting(self, name: str, report: Any) -> Unfinished:
+        reports = self.manifest.reports | {name: report}
+        return attrs.evolve(self, manifest=attrs.evolve(self.manifest, reports=reports))
 
     def finish(self, results: Sequence[Compiled]) -> None:
         """Write the manifest, once the jobs have run."""

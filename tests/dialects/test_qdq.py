@@ -16,7 +16,9 @@ def test_a_value_gets_the_nearest_code_or_saturates(storage, scale, offset, step
     (code,) = element.from_real(np.array([steps * scale]))
     reachable = np.clip(steps - offset, 0, np.iinfo(element.storage).max)
     assert abs(int(code) - reachable) <= 0.5001
-    np.testing.assert_allclose(element.to_real(np.array([code])), scale * (int(code) + offset), 1e-6)
+    np.testing.assert_allclose(
+        element.to_real(np.array([code])), scale * (int(code) + offset), 1e-6
+    )
 
 
 @given(scales, st.integers(-65535, 0))

@@ -9,6 +9,7 @@ from npuc.targets.bundle.folder import check_destination
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags
 from npuc.tools.cli.support.summary import print_bundles
 from npuc.tools.compile import emit
+from npuc.tools.gate import GateOptions
 from npuc.tools.jobs import JobOptions
 
 
@@ -20,12 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--load", type=Path, action="append", default=[], metavar="FILE", help="a plugin's file"
     )
     add_format(parser)
-    add_flags(parser, [JobOptions], "use of the host")
+    add_flags(parser, [GateOptions, JobOptions], "options")
 
 
 def run(args: argparse.Namespace) -> int:
     host = JobOptions(**given_flags(args, [JobOptions]))
+    gate = GateOptions(**given_flags(args, [GateOptions]))
     check_destination(args.output)
     with registry.loaded(args.load):
-        print_bundles([emit(load_module(args.ir), args.output, host, args.soc)], args.format)
+        print_bundles([emit(load_module(args.ir), args.output, gate, host, args.soc)], args.format)
     return 0

@@ -41,4 +41,6 @@ def run(args: argparse.Namespace) -> int:
     print(f"KL              {result.kl:.4f} nats a token")
     print(f"same top token  {result.top1:.1%}")
     print(f"scored          {result.tokens} tokens, in windows of {result.window}")
+    if result.saturation:
+        print(*result.saturation.lines(), sep="\n")
     return 0

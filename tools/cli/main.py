@@ -1,9 +1,11 @@
 """The `npuc` command. Each module beside this one is a subcommand, imported only if named."""
 
 import argparse
+import ctypes
 import importlib
 import os
 import pkgutil
+import platform
 import signal
 import sys
 from collections.abc import Sequence
@@ -23,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv is None:
             # So that a polite kill cleans up as Ctrl-C does.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
+            _reuse_large_allocations()
         return _dispatch(list(sys.argv[1:] if argv is None else argv), args)
     except NpucError as error:
         return _report(error, args)
@@ -37,6 +40,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _report(InputError(f"{place}{error.strerror or error}"), args)
     except MemoryError:
         return _report(InputError("this machine ran out of memory"), args)
+
+
+def _reuse_large_allocations() -> None:
+    """glibc maps each large array afresh, and the page faults cost a third of calibration."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 128 << 20)
 
 
 def _report(error: NpucError, args: argparse.Namespace) -> int:

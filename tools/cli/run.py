@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -11,6 +12,7 @@ from npuc.ir.diagnostics import InputError
 from npuc.runtime.executors import NPU_EXECUTORS
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags, print_json
 from npuc.tools.compile import ALL_OPTIONS
+from npuc.tools.gate import gate_summary
 from npuc.tools.model import DEFAULT_MAX_TOKENS, Model, Reply, Settings, bundle_for
 
 _LOOKAHEAD_FLAGS = ("ngram", "window", "gcap")
@@ -55,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
     drafts = args.speculate not in (None, "none") and options.get("mode") != "lookahead"
     with registry.loaded(options.get("load", ())):
         bundle = bundle_for(args.model, args.on, options, drafts)
+        if bundle.path != Path(args.model).expanduser():
+            print(f"[gate: {gate_summary(bundle.manifest.reports['gate'])}]", file=sys.stderr)
         with Model(bundle, args.on, args.threads) as model:
             if args.prompt is None:
                 return _chat(model, messages, settings)

@@ -11,6 +11,7 @@ from npuc.ir.sizes import size_text
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.cli.support.arguments import print_json
 from npuc.tools.estimate import speed_lines, speed_report
+from npuc.tools.gate import gate_summary
 from npuc.tools.plan import Plan
 
 
@@ -43,6 +44,7 @@ def _text(bundle: Bundle, document: dict[str, Any]) -> str:
             f"{step.kind} {step.rows}×{step.context} on the {step.target.upper()}"
             for step in manifest.steps
         ],
+        "gate": [gate_summary(document["gate"])],
         "estimated": speed_lines(document["speed"]) if document["speed"] else [],
     }
     place = f"{manifest.soc} (QNN {manifest.sdk})" if manifest.soc else "the CPU"
