@@ -89,8 +89,8 @@ def _is_list(kind: Any) -> bool:
 def _convert(words: Sequence[str], kind: Any) -> Any:
     alternatives = _alternatives(kind)
     if len(alternatives) > 1:
-        # Text goes last, because anything is text.
-        for alternative in sorted(alternatives, key=lambda a: (a in (str, Path), a is NoneType)):
+        # Text comes after the other types, because anything is text.
+        for alternative in sorted(alternatives, key=lambda a: (a is NoneType, a in (str, Path))):
             try:
                 return _convert(words, alternative)
             except ValueError:
@@ -132,11 +132,15 @@ def value_text(value: Any) -> str:
     if isinstance(value, bool) or value is None:
         return str(value).lower()
     if isinstance(value, tuple | list):
-        return ",".join(map(value_text, value)) or "[]"
+        # With no comma inside a pass, a pipeline can be cut at any of them.
+        items = " ".join(map(value_text, value))
+        return items if len(value) == 1 else f"[{items}]"
     text = str(value)
     return text if _BARE.fullmatch(text) else '"{}"'.format(re.sub(r'(["\\])', r"\\\1", text))
 
 
 def call_text(name: str, values: Mapping[str, Any]) -> str:
-    settings = (f"{key.replace('_', '-')}={value_text(value)}" for key, value in values.items())
+    # The word `none` could be a file's name, so None is written as no value at all.
+    texts = {key: value_text(() if value is None else value) for key, value in values.items()}
+    settings = (f"{key.replace('_', '-')}={text}" for key, text in texts.items())
     return f"{name}{{{' '.join(settings)}}}" if values else name

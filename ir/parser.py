@@ -116,7 +116,7 @@ class ModuleParser(Parser):
         absent = [name for name in declared if name not in op.attributes]
         for name in op.attributes if absent else ():
             match = None if name in declared else nearest(name, absent)
-            if match and name[:2] == match[:2] and "." not in name:
+            if match and name[:2] == match[:2] and abs(len(name) - len(match)) <= 1:
                 self.raise_error(
                     f"{op.name} has no attribute '{name}'\ndid you mean '{match}'?", span
                 )
@@ -170,7 +170,7 @@ class ModuleParser(Parser):
         self.ctx.get_optional_dialect("llm")
         known = [op.name for op in self.ctx.loaded_ops]
         dialect = name.partition(".")[0]
-        if match := nearest(name, known) or nearest(f"llm.{name}", known):
+        if match := nearest(name if "." in name else f"llm.{name}", known):
             remedy = f"did you mean '{match}'?"
         elif dialect in self.ctx.registered_dialect_names:
             remedy = f"the {dialect} dialect has no such op"

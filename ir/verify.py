@@ -59,8 +59,16 @@ def verify(module: ModuleOp) -> None:
 
 def _faults(op: Operation, defined: set[SSAValue]) -> Iterator[tuple[Operation, str]]:
     """One fault at most for each op. `defined` holds the values that `op` may use."""
-    if fault := _operand_fault(op, defined) or _structure_fault(op) or _own_fault(op):
+    if fault := _operand_fault(op, defined) or _structure_fault(op):
         yield op, fault
+    inner = list(_inner_faults(op, defined)) if op.regions else []
+    yield from inner
+    # xDSL's traits would say again, less exactly, what is wrong inside the op.
+    if not fault and not inner and (fault := _own_fault(op)):
+        yield op, fault
+
+
+def _inner_faults(op: Operation, defined: set[SSAValue]) -> Iterator[tuple[Operation, str]]:
     for region in op.regions:
         visible = (
             set() if op.has_trait(IsolatedFromAbove, value_if_unregistered=False) else {*defined}

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import attrs
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from npuc.ir.graphs import users
 from npuc.ir.tensors import element_of, shape_of
@@ -199,12 +199,15 @@ class _Matcher:
     def _times(self, form: _Form, other: SSAValue, usual: float | None = None) -> _Form | None:
         if not form.has_input and self._is_input(other):
             return self._spread(form, has_input=True)
+        if form.is_statistic and (weighted := self._times_weighted_input(form, other)):
+            return weighted
         if form.weight is None and form.power == -0.5 and self._is_weight(other):
             return self._spread(form, weight=other)
-        if number := self._number(other, usual or (1 / form.factor if form.factor != 1 else None)):
-            return attrs.evolve(form, factor=form.factor * number)
-        product = self._producer(other, "mul")
-        if product is None or not form.is_statistic:
+        number = self._number(other, usual or (1 / form.factor if form.factor != 1 else None))
+        return attrs.evolve(form, factor=form.factor * number) if number else None
+
+    def _times_weighted_input(self, form: _Form, other: SSAValue) -> _Form | None:
+        if (product := self._producer(other, "mul")) is None:
             return None
         for x, weight in (product.operands, reversed(product.operands)):
             if self._is_input(x) and self._is_weight(weight):
@@ -234,8 +237,8 @@ class _Matcher:
         return self.reading.scalar(value, usual) if self.reading.is_scalar(value) else None
 
     def _producer(self, value: SSAValue, *kinds: str) -> Operation | None:
-        is_wanted = isinstance(value, OpResult) and self.reading.kind(value.op) in kinds
-        return value.op if is_wanted and isinstance(value, OpResult) else None
+        op = value.owner
+        return op if isinstance(op, Operation) and self.reading.kind(op) in kinds else None
 
     def _lineage(self, value: SSAValue) -> list[SSAValue]:
         """The value, and then what it was cast from without loss."""

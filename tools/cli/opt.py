@@ -42,7 +42,7 @@ def argument_parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="TEXT",
-        help="the passes to run, as in 'first,second{option=1}'",
+        help="the passes to run, as in 'first,second{option=1}', or @FILE",
     )
     add("--load", type=Path, action="append", default=[], metavar="FILE.py", help="add a plugin")
     add("--version", action="version", version=f"npuc-opt {__version__}")
@@ -112,6 +112,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except NpucError as error:
         print(error, file=sys.stderr)
         return error.exit_status
+    except MemoryError:
+        print("error: this machine ran out of memory", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
@@ -123,7 +126,8 @@ def run(args: argparse.Namespace) -> int:
     if args.list_passes or args.help_pass:
         print(reference.describe_step(args.help_pass) if args.help_pass else reference.list_steps())
         return 0
-    passes = [step for text in args.pipeline for step in parse_pipeline(text)]
+    texts = (read_text(Path(text[1:])) if text.startswith("@") else text for text in args.pipeline)
+    passes = [step for text in texts for step in parse_pipeline(text)]
     if args.print_pipeline:
         print(pipeline_text(passes))
         return 0

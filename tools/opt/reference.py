@@ -8,8 +8,16 @@ from npuc.ir.diagnostics import unknown_name
 from npuc.ir.options import Option, options_of, value_text
 from npuc.ir.plugins import NamedPipeline
 
+_XDSL_SUMMARIES = {
+    "canonicalize": "xDSL's own: applies the rewrites that ops declare. `clean-up` has npuc's.",
+    "cse": "xDSL's own: merges pure ops that are alike.",
+    "dce": "xDSL's own: removes pure ops whose results are unused.",
+}
+
 
 def documentation(step: registry.Step) -> str:
+    if step.name in _XDSL_SUMMARIES:
+        return _XDSL_SUMMARIES[step.name]
     holder = step.function if isinstance(step, NamedPipeline) else step
     text = inspect.cleandoc(holder.__doc__ or "")
     # A dataclass with no docstring is given its signature as one.

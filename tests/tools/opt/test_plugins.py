@@ -1,0 +1,212 @@
+import shlex
+import textwrap
+
+import numpy as np
+import pytest
+
+from npuc import plugin
+from npuc.dialects.step.simulate import logits_of
+from npuc.ir import registry
+from npuc.tools.cli.opt import main
+from tests.checkpoints import PlainModel, write_checkpoint
+
+NORM = """
+func.func @norm(%x: tensor<4x8xf32>) -> tensor<4x8xf32> {
+  %y = llm.rms_norm %x {epsilon = 1e-5} : tensor<4x8xf32>
+  return %y : tensor<4x8xf32>
+}
+"""
+MARK = 'op.attributes["marked"] = UnitAttr()'
+
+
+def pass_source(body, name="mine"):
+    return f"""from __future__ import annotations
+from dataclasses import dataclass
+from xdsl.dialects.builtin import UnitAttr
+from npuc.plugin import *
+
+@dataclass(frozen=True)
+class Mine(ModulePass):
+    name = "{name}"
+    level: int = 0
+
+    def apply(self, ctx, op):
+        ops = list(next(functions(op)).body.ops)
+{textwrap.indent(body, " " * 8)}
+"""
+
+
+@pytest.fixture
+def opt(tmp_path, capsys, monkeypatch):
+    """Runs npuc-opt beside a plugin and a norm, and gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.mlir").write_text(NORM)
+
+    def run(arguments, source=None):
+        if source is not None:
+            (tmp_path / "mine.py").write_text(source)
+        status = main(shlex.split(arguments))
+        captured = capsys.readouterr()
+        assert "Traceback" not in captured.err
+        return status, captured.out, captured.err
+
+    return run
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Makes a package with an entry point look installed, as pip would leave it."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setattr(registry, "_registries", [])
+
+    def add(name, source, group="npuc.plugins", target=""):
+        (site / f"{name}.py").write_text(source)
+        (record := site / f"{name}-1.0.dist-info").mkdir()
+        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        (record / "entry_points.txt").write_text(f"[{group}]\n{name} = {name}{target}\n")
+
+    return add
+
+
+def test_a_loaded_pass_runs_is_listed_and_is_then_forgotten(opt):
+    status, output, _ = opt("in.mlir --load mine.py --mine=level=2", pass_source(MARK))
+    assert (status, "attributes {marked}" in output) == (0, True)
+    assert "mine  [the plugin mine.py]" in opt("--load mine.py --list-passes")[1]
+    assert "unknown pass 'mine'" in opt("in.mlir --mine")[2]
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        ("1 / 0", "the pass 'mine' failed: ZeroDivisionError: division by zero\n  --> "),
+        ("ops[0].detach()", "the IR is invalid after the pass 'mine'"),
+        ("ops[1].attributes.clear()", "invalid after the pass 'mine'"),
+        ("raise InputError('no luck')", "error: no luck\n   = note: in the pass 'mine'"),
+    ],
+)
+def test_a_failing_pass_names_itself_and_leaves_a_reproducer(opt, tmp_path, body, named):
+    (tmp_path / "out.mlir").write_text("earlier")
+    arguments = "in.mlir -o out.mlir --load mine.py -p 'decompose-rmsnorm,mine{level=3},dce'"
+    status, _, errors = opt(arguments, pass_source(body))
+    assert (status, (tmp_path / "out.mlir").read_text()) == (2, "earlier")
+    assert named in errors
+    command = errors.partition("to reproduce it: npuc-opt ")[2].partition("\n")[0]
+    assert command.endswith("'--pipeline=mine{level=3}'")
+    assert "llm.rsqrt" in (tmp_path / shlex.split(command)[0]).read_text()
+    assert named in opt(command)[2]
+
+
+def test_a_crash_points_at_the_plugins_own_line(opt):
+    errors = opt("in.mlir --load mine.py --mine", pass_source("shape_of(ops[0].location)"))[2]
+    assert "mine.py:13, in apply\n   |  shape_of(ops[0].location)" in errors
+
+
+def test_check_results_names_the_first_pass_to_change_them(opt):
+    wrong = "(y,) = ops[-1].operands\nops[-1].operands = [Build.before(ops[-1])(llm.NegOp, y)]"
+    pipeline = "decompose-rmsnorm,mine,fuse-rmsnorm,mine"
+    status, _, errors = opt(
+        f"in.mlir --load mine.py -p {pipeline} --check-results", pass_source(wrong)
+    )
+    assert status == 1
+    assert "the pass 'mine' changed the module's results" in errors
+    assert "it is pass 2 of the pipeline" in errors
+    with registry.loaded(["mine.py"]), pytest.raises(AssertionError, match="'mine' changed"):
+        plugin.assert_same_results(NORM, "mine")
+
+
+@pytest.mark.parametrize(
+    ("source", "named"),
+    [
+        ("def broken(:\n", "SyntaxError: invalid syntax\n  --> mine.py:1"),
+        ("import no_such_package\n", "ModuleNotFoundError: No module named 'no_such_package'"),
+        ("import sys; sys.exit(0)\n", "SystemExit"),
+        ("from npuc.passes.clean_up import CleanUpPass\n", "defines no pass"),
+    ],
+)
+def test_a_file_that_cannot_be_loaded_stops_the_run(opt, source, named):
+    status, _, errors = opt("in.mlir --load mine.py", source)
+    assert (status, named in errors, "mine.py" in errors) == (2, True, True)
+
+
+def test_installed_plugins_work_beside_broken_and_clashing_ones(opt, install):
+    install("a_good", pass_source(MARK))
+    install("b_broken", "raise RuntimeError('no luck')")
+    install("c_repeats", pass_source("1 / 0"), target=":Mine")
+    install("d_shadows", pass_source("1 / 0", "decompose-rmsnorm"))
+    universe = (
+        "from xdsl.universe import Universe\nU = Universe(all_passes={'other': lambda: Mine})"
+    )
+    install("e_for_xdsl", pass_source("pass", "other") + universe, "xdsl.universe", ":U")
+    status, output, errors = opt("in.mlir -p mine,other,decompose-rmsnorm")
+    assert (status, "{marked}" in output, "llm.rsqrt" in output) == (0, True, True)
+    assert "'b_broken' (b_broken) is broken, and is skipped: RuntimeError: no luck" in errors
+    assert "'c_repeats' (c_repeats:Mine) is ignored: the plugin 'a_good'" in errors
+    assert "'decompose-rmsnorm' of the plugin 'd_shadows' (d_shadows) is ignored: npuc" in errors
+
+
+DIALECT = """
+from xdsl.ir import Dialect
+from xdsl.irdl import irdl_op_definition, operand_def
+from npuc.plugin import *
+
+@irdl_op_definition
+class SquareOp(TensorOp):
+    name = "demo.square"
+    input = operand_def()
+
+    def evaluate(self, x):
+        return x * x
+
+    def expand(self, build):
+        return build(llm.{}, self.input, self.input)
+
+DEMO = Dialect("demo", [SquareOp])
+LOWER = NamedPipeline("lower-demo", lambda: "expand-ops,clean-up")
+"""
+
+
+@pytest.mark.parametrize(("lowering", "status"), [("MulOp", 0), ("AddOp", 1)])
+def test_an_op_brings_its_semantics_and_its_lowering(opt, tmp_path, lowering, status):
+    (tmp_path / "in.mlir").write_text(
+        NORM.replace("llm.rms_norm %x {epsilon = 1e-5}", "demo.square %x")
+    )
+    result = opt("in.mlir --load mine.py --lower-demo --check-results", DIALECT.format(lowering))
+    assert result[0] == status
+    assert ("%y = llm.mul %x, %x" in result[1]) == (status == 0)
+
+
+IMPORTER = """
+from npuc.plugin import Importer, open_checkpoint
+LINK = Importer("link", lambda p: p.suffix == ".link", lambda p: open_checkpoint(p.read_text()))
+EMPTY = Importer("empty", lambda path: path.suffix == ".empty", lambda path: None)
+"""
+
+
+def test_an_importer_adds_a_kind_of_model(tmp_path):
+    folder = write_checkpoint(tmp_path / "model")
+    (tmp_path / "mine.py").write_text(IMPORTER)
+    for name in ("model.link", "model.empty"):
+        (tmp_path / name).write_text(str(folder))
+    with registry.loaded([tmp_path / "mine.py"]):
+        logits = logits_of(plugin.import_model(tmp_path / "model.link"), [1, 2])
+        with pytest.raises(plugin.InputError, match="the importer 'empty' gave a NoneType"):
+            plugin.import_model(tmp_path / "model.empty")
+    np.testing.assert_allclose(logits, PlainModel(folder).logits([1, 2]), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("header", "named"),
+    [
+        ("// RUN: npuc-opt %s | filecheck %s\n// CHECK: llm.rsqrt", "filecheck"),
+        ("// RUN: not npuc-opt %s", "exited with status 0"),
+        ("// RUN: npuc-opt %s --verify-diagnostics\n// expected-error {{luck}}", "not produced"),
+        ("// RUN: npuc-opt %s --verify-diagnostics\nluck", "unexpected error: unknown op"),
+        ("", "has no RUN line"),
+    ],
+)
+def test_a_file_check_can_fail(tmp_path, header, named):
+    (tmp_path / "test.mlir").write_text(header + NORM)
+    with pytest.raises(AssertionError, match=named):
+        plugin.check_file(tmp_path / "test.mlir")
