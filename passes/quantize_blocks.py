@@ -18,6 +18,7 @@ from npuc.dialects.step.variants import (
 from npuc.ir.rewriting import functions, returned
 from npuc.ir.tensors import shape_of
 from npuc.passes.accuracy.constants import float_weight, set_constant
+from npuc.passes.accuracy.reference import keep_reference
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class QuantizeBlocksPass(ModulePass):
     tables: Literal["q8_0", "q4_0"] = "q8_0"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        keep_reference(op)
         for function in functions(op):
             for each in function.body.ops:
                 if isinstance(each, llm.LinearOp | llm.EmbeddingOp) and target_of(each) == "cpu":

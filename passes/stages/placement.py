@@ -51,6 +51,12 @@ class PlacementOptions:
             raise InputError(message, help="add --mode npu-prefill, which decodes on the CPU")
 
 
+def before_rewrites(options: PlacementOptions, mode: str) -> list[str]:
+    """Passes for the model as it was imported."""
+    keeps_blocks = mode == "npu-prefill" and options.cpu_quant is None
+    return [pass_text("place-on-cpu", copy=True, if_blocks=True)] if keeps_blocks else []
+
+
 def before_rounding(
     options: PlacementOptions, mode: str, rounding: QuantizationOptions
 ) -> list[str]:

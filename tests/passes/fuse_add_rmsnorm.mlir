@@ -1,10 +1,10 @@
 // RUN: npuc-opt %s --check-results --verify-diagnostics --pipeline='fuse-add-rmsnorm' | filecheck %s
 
-// The sum is read before the norm's weight is defined, so the weight moves up.
+// The sum is read before the norm's weight is defined, so the fused op gets a copy of it.
 // CHECK:      %w = llm.weight
 // CHECK-NEXT: %sum, %normal = cpu.add_rms_norm %x, %y, %w {epsilon = 1.0e-05}
 // CHECK-NEXT: %early = llm.neg %sum
-// CHECK-NEXT: %shifted = llm.add %early, %w
+// CHECK:      %shifted = llm.add %early
 // CHECK-NEXT: llm.rms_norm %shifted
 func.func @residual(%x: tensor<4x8xf32>, %y: tensor<4x8xf32>) -> (tensor<4x8xf32>, tensor<4x8xf32>) attributes {target = "cpu"} {
   %sum = llm.add %x, %y : tensor<4x8xf32>

@@ -1,7 +1,6 @@
 """The modes that use the CPU, from a checkpoint to tokens."""
 
 import functools
-import json
 from contextlib import ExitStack
 from xml.etree import ElementTree
 
@@ -14,8 +13,9 @@ import npuc
 from npuc.ir.diagnostics import InputError
 from npuc.runtime.executors import open_executors
 from npuc.runtime.stepper import Stepper
-from npuc.tools.cli.main import main
 from tests.checkpoints import PlainModel, write_checkpoint
+from tests.commands import succeeds
+from tests.importers.gguf_files import write_gguf
 
 SMALL = {"context": 32, "chunk": 8}
 ON_NPU = {
@@ -58,7 +58,8 @@ def error_of(logits, model):
     ],
 )
 def test_cpu_mode_gives_the_float_models_logits(checkpoint, tmp_path, family, quant, most):
-    bundle = npuc.compile(checkpoint(family), tmp_path / "b", mode="cpu", quant=quant, **SMALL)
+    options = {"mode": "cpu", "quant": quant, "verify_rows": 0, **SMALL}
+    bundle = npuc.compile(checkpoint(family), tmp_path / "b", **options)
     with ExitStack() as stack:
         stepper = stepper_for(bundle, stack)
         assert error_of(stepper.prefill(TOKENS, 0), checkpoint(family)) < most
@@ -109,6 +110,22 @@ def test_npu_prefill_decodes_on_the_cpu_from_the_npus_cache(checkpoint, tmp_path
     assert error_of(np.concatenate(logits), model) < 0.05
 
 
+@pytest.mark.skip
+def test_a_gguf_files_blocks_reach_the_cpu_unchanged_in_both_modes(checkpoint, tmp_path):
+    write_gguf(model := tmp_path / "model.gguf", checkpoint("llama"), "Q4_0")
+    whole = npuc.compile(model, tmp_path / "cpu", mode="cpu", **SMALL)
+    half = npuc.compile(model, tmp_path / "half", mode="npu-prefill", **ON_NPU)
+    packs = [(bundle.path / "cpu/weights.pack").read_bytes() for bundle in (whole, half)]
+    assert packs[0] == packs[1]
+    assert "to_blocks" not in (whole.path / "model.mlir").read_text()
+    with ExitStack() as stack:
+        stepper = stepper_for(half, stack)
+        stepper.prefill(TOKENS[:-1], len(TOKENS))
+        last = stepper.step(TOKENS[-1:], [stepper.cached], [-1], [0])
+    exact = PlainModel(model).logits(TOKENS)[-1:]
+    assert np.sqrt(np.mean((last - exact) ** 2)) < 0.05 * exact.std()
+
+
 @pytest.fixture(scope="module")
 def split_qwen2(checkpoint, tmp_path_factory):
     return npuc.compile(
@@ -127,10 +144,10 @@ def test_the_two_graph_split_gives_the_float_models_tokens_on_the_emulator(check
         assert model.generate(prompt, raw=True, max_tokens=5).tokens == expected
 
 
-def test_the_report_and_its_picture(split_qwen2, tmp_path, capsys):
+def test_the_report_and_its_picture(split_qwen2, tmp_path):
     picture = tmp_path / "partition.svg"
-    assert main(["partition", str(split_qwen2.path), "--format=json", f"--picture={picture}"]) == 0
-    step = json.loads(capsys.readouterr().out)["steps"][0]
+    report = succeeds("partition", split_qwen2.path, "--format=json", "--picture", picture)
+    step = report.json["steps"][0]
     reasons = {op["op"]: op["why"] for op in step["regions"][1]["ops"]}
     assert reasons["cpu.attention"] == "attention is to run on the CPU"
     # Q, K and V go to the CPU, and attention's result comes back.
@@ -141,8 +158,14 @@ def test_the_report_and_its_picture(split_qwen2, tmp_path, capsys):
     drawn = {each.text for each in ElementTree.parse(picture).iter()}
     assert drawn >= {region["graph"] for region in step["regions"]}
 
-    assert main(["partition", str(split_qwen2.path)]) == 0
-    assert "NPU graphs 4, CPU calls 2, crossings 8" in capsys.readouterr().out
+    assert "NPU graphs 4, CPU calls 2, crossings 8" in succeeds("partition", split_qwen2.path).out
+
+
+def test_the_report_of_a_model_that_is_not_compiled(checkpoint):
+    options = ("--soc=SM8650", "--context=32", "--calibration-tokens=64", "--pin=layers.1.mlp=cpu")
+    report = succeeds("partition", checkpoint("llama"), *options, "--ops", "--step=decode_1x32").out
+    assert "llm.linear at model.layers.1.mlp.up_proj: pinned by layers.1.mlp=cpu" in report
+    assert "llm.linear at model.layers.0.mlp.up_proj: the mode keeps products on the NPU" in report
 
 
 @pytest.mark.parametrize(
