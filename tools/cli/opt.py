@@ -20,6 +20,7 @@ from npuc.ir.pass_manager import Observer, Reproducing, run_pipeline
 from npuc.ir.pipeline import parse_pipeline, pipeline_text
 from npuc.ir.rewriting import functions
 from npuc.ir.text import blob_names, parse_module, print_module, save_text, weights_folder
+from npuc.tools.cli.support.display import showing_progress
 from npuc.tools.opt import expectations, reference
 from npuc.tools.opt.observers import EVERY_PASS, IrPrinter, Statistics
 
@@ -107,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser = argument_parser()
         words = _respelled(sys.argv[1:] if argv is None else argv, [*parser._option_string_actions])
         args = parser.parse_args(list(words))
-        with registry.loaded(args.load):
+        with registry.loaded(args.load), showing_progress():
             return run(args)
     except NpucError as error:
         print(error, file=sys.stderr)
