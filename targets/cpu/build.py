@@ -21,8 +21,14 @@ from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.files import cache_root, replacing
 from npuc.targets.cpu import folder
 
-KERNEL_FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno")
-"""Contraction would round differently from one instruction set to the next."""
+KERNEL_FLAGS = (
+    "-std=gnu11",
+    "-O2",
+    "-fno-math-errno",
+    "-ffp-contract=off",  # contraction would round differently on each instruction set
+    "-fno-schedule-insns",  # on Arm, GCC's early scheduler hoists loads until registers spill
+    "-w",  # Clang warns that it has no such scheduler
+)
 # The model is a list of calls: optimizing it would take seconds, and gain nothing.
 _MODEL_FLAGS = ("-std=gnu11", "-O0")
 _ON_WINDOWS = sys.platform == "win32"
