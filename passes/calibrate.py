@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -13,28 +14,32 @@ from npuc.dialects import llm
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.locations import source_of
+from npuc.ir.remarks import remark
 from npuc.passes.accuracy import ranges
-from npuc.passes.accuracy.precision import precision_of
+from npuc.passes.accuracy.precision import DEFAULT, precision_of
 from npuc.passes.accuracy.ranges import Range, is_float
 from npuc.passes.accuracy.reference import keep_reference
 from npuc.passes.accuracy.samples import Sample, SamplingPass
 from npuc.passes.accuracy.scope import npu_functions
-from npuc.passes.accuracy.statistics import typical_size
+from npuc.passes.accuracy.statistics import as_rows, typical_size
 from npuc.passes.accuracy.sweep import Sweep, is_only_returned
 
-_LEAST_HEADROOM, _MOST_HEADROOM = 1.25, 2.5
+_LEAST_HEADROOM, _MOST_HEADROOM = 1.35, 2.5
 _WIDEST_SPAN = 512  # times a typical value, which then still spans 64 codes
 _LOGIT_STRIDE = 16
+_COARSEST_STEP = 0.25  # of a usual row's root mean square: a signal-to-noise ratio of 23 dB
 
 
 @dataclass(frozen=True)
 class Calibrate(SamplingPass):
     """Runs the model on sample text, and records on each op the range of its result.
 
-    `range` is for 16 bits: the values seen, with 1.25 to 2.5 times as much room. A tensor that may
+    `range` is for 16 bits: the values seen, with 1.35 to 2.5 times as much room. A tensor that may
     be held in 8 bits also gets `range8`, the range with the least squared error, in which a clipped
     value counts `clip-cost` times. Attention gets `scores_range`, and a function `range.N` for its
     float argument N. A function that takes no text is run on seeded random inputs.
+
+    A w8a8 projection whose outliers would leave ordinary values too few codes becomes w8a16.
 
     ```mlir
     %y = llm.linear %x, %w : tensor<?x8xf32>
@@ -86,6 +91,7 @@ class Calibrate(SamplingPass):
         for result in narrowed:
             best = ranges.least_error_range(sweep[result], whole, self.clip_cost)
             best.record(op, ranges.NARROW)
+            _keep_wide_if_too_coarse(result, best, sweep[result])
 
 
 class _Seen:
@@ -103,14 +109,27 @@ class _Seen:
         return self.range.widened(min(max(affordable, _LEAST_HEADROOM), _MOST_HEADROOM))
 
 
-def _may_be_narrowed(value: SSAValue) -> bool:
-    def is_8_bit(op: object) -> bool:
-        return isinstance(op, llm.LinearOp) and precision_of(op).activation_bits == 8
+def _narrow_projections(value: SSAValue) -> list[Operation]:
+    """The projections that would read or write the value in 8 bits."""
+    ops = (value.owner, *(use.operation for use in value.uses))
+    projections = (op for op in ops if isinstance(op, llm.LinearOp))
+    return [op for op in projections if precision_of(op).activation_bits == 8]
 
-    return is_8_bit(value.owner) or any(
-        is_8_bit(use.operation) or (isinstance(use.operation, llm.AttentionOp) and use.index > 0)
-        for use in value.uses
-    )
+
+def _may_be_narrowed(value: SSAValue) -> bool:
+    is_cached = any(isinstance(use.operation, llm.AttentionOp) and use.index for use in value.uses)
+    return is_cached or bool(_narrow_projections(value))
+
+
+def _keep_wide_if_too_coarse(value: SSAValue, narrow: Range, arrays: list[Array]) -> None:
+    if projections := _narrow_projections(value):
+        usual = np.median(np.sqrt(np.square(as_rows(arrays)).mean(axis=1)))
+        if (narrow.high - narrow.low) / 255 > _COARSEST_STEP * usual:
+            for op in projections:
+                remark(
+                    op, f"kept at w8a16: 8 bits would lose the usual values of %{value.name_hint}"
+                )
+                DEFAULT.assign(op)
 
 
 def _require_finite(op: Operation, seen: Range) -> None:

@@ -49,7 +49,7 @@ class SmoothOutliers(SamplingPass):
     """
 
     name = "smooth-outliers"
-    tokens: int = 768
+    tokens: int = 384
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         levels_cache = not cache_is_fixed(op)

@@ -26,7 +26,7 @@ from npuc.tools.diff.findings import Comparison, Finding
 from npuc.tools.diff.tracing import open_stepper
 from npuc.tools.model import load_tokenizer
 
-_TOKENS = 256
+_TOKENS = 128
 _MOST_BLAMED = 4
 _NOTABLE_CLIPPING = 1e-3
 
@@ -82,12 +82,12 @@ def held_out_tokens(bundle: Bundle) -> list[list[int]]:
     """Sequences that fit the context: text that calibration never saw, or else seeded tokens."""
     if not bundle.manifest.steps:
         raise InputError(f"the bundle {bundle.path} holds graphs, but no language model to run")
-    length = min(_TOKENS, bundle.manifest.context - 1) or 1
+    length = min(_TOKENS, bundle.manifest.context)
     if (tokenizer := load_tokenizer(bundle)) is None:
         return [np.random.RandomState(1).randint(bundle.manifest.vocabulary, size=length).tolist()]
     chosen: list[list[int]] = []
-    for sequence in held_out_sequences(tokenizer, 16 * _TOKENS):
-        if sum(map(len, chosen)) < _TOKENS // 2:
+    for sequence in held_out_sequences(tokenizer, 64 * _TOKENS):
+        if sum(map(len, chosen)) < _TOKENS:
             chosen.append(sequence[:length])
     return chosen
 

@@ -32,10 +32,11 @@ class Grid(ABC):
     """The inputs that share a step, unless all do."""
 
     @abstractmethod
-    def choose_steps(self, first: int, values: Array, importance: Array) -> Array:
-        """Each row's step for the block that starts at input `first` and holds `values`.
+    def choose_steps(self, first: int, values: Array, importance: Array | None) -> Array:
+        """Steps `[blocks, 1, rows]` for `values` `[blocks, inputs, rows]`, from input `first` on.
 
-        It has the least squared error, with each input's counted by its `importance`.
+        They have the least squared error, with each input's counted by its `importance`. Without
+        one, all count alike and the search is shorter.
         """
 
     @classmethod
@@ -43,19 +44,21 @@ class Grid(ABC):
     def stored(cls, grids: Sequence[Grid], codes: Array) -> tuple[Weight, Attribute]:
         """The constant and its element type, given each run's grid and all codes, untransposed."""
 
-    def _best(self, candidates: Array, values: Array, importance: Array) -> Array:
+    def _best(self, candidates: Array, values: Array, importance: Array | None) -> Array:
+        counts = np.ones(values.shape[1], np.float32) if importance is None else importance
         errors = []
         for steps in candidates:
-            error = values / steps
-            np.rint(error, out=error).clip(self.low, self.high, out=error)
-            error *= steps
-            error -= values
-            errors.append(importance @ np.square(error, out=error))
-        return np.take_along_axis(candidates, np.argmin(errors, axis=0)[None], 0).reshape(-1)
+            exact = values / steps
+            error = np.rint(exact)
+            error.clip(self.low, self.high, out=error)
+            error -= exact
+            errors.append((counts @ np.square(error, out=error))[:, None] * np.square(steps))
+        return np.asarray(np.take_along_axis(candidates, np.argmin(errors, axis=0)[None], 0)[0])
 
 
 def _peaks(values: Array) -> Array:
-    peaks = np.maximum(values.max(axis=0), -values.min(axis=0))
+    """Along the inputs. None is zero."""
+    peaks = np.maximum(values.max(-2, keepdims=True), -values.min(-2, keepdims=True))
     return np.asarray(np.where(peaks > 1e-20, peaks, max(peaks.max(), 1e-12)), np.float32)
 
 
@@ -65,11 +68,13 @@ class ChannelGrid(Grid):
     def __init__(self, low: int, high: int) -> None:
         self.low, self.high = low, high
 
-    def choose_steps(self, first: int, values: Array, importance: Array) -> Array:
-        self.scales = _peaks(values) / self.high
+    def choose_steps(self, first: int, values: Array, importance: Array | None) -> Array:
+        steps = _peaks(values) / self.high
         if self.high < 127:  # at 8 bits, clipping costs more than it saves
-            self.scales = self._best(_CLIPS[:, None] * self.scales, values, importance)
-        return self.scales
+            clips = _CLIPS[1::3] if importance is None else _CLIPS
+            steps = self._best(np.multiply.outer(clips, steps), values, importance)
+        self.scales = steps.reshape(-1)
+        return steps
 
     @classmethod
     def stored(cls, grids: Sequence[Grid], codes: Array) -> tuple[Weight, Attribute]:
@@ -85,15 +90,17 @@ class LpbqGrid(Grid):
 
     def __init__(self, weight: Array, block: int) -> None:
         self.block = block
-        self.scales = _peaks(weight) / (self.high * _LARGEST_MULTIPLIER)
+        self.scales = _peaks(weight)[0] / (self.high * _LARGEST_MULTIPLIER)
         self.multipliers = np.ones((weight.shape[1], len(weight) // block), np.uint8)
 
-    def choose_steps(self, first: int, values: Array, importance: Array) -> Array:
-        values = values / self.scales
-        unclipped = np.ceil(_peaks(values) / self.high)
-        near = np.clip([unclipped + change for change in range(-3, 2)], 1, _LARGEST_MULTIPLIER)
-        best = self.multipliers[:, first // len(values)] = self._best(near, values, importance)
-        return np.asarray(best * self.scales)
+    def choose_steps(self, first: int, values: Array, importance: Array | None) -> Array:
+        unclipped = np.ceil(_peaks(values) / (self.high * self.scales) - 1e-4)
+        changes = (-1, 0) if importance is None else (-3, -2, -1, 0, 1)
+        near = np.clip([unclipped + change for change in changes], 1, _LARGEST_MULTIPLIER)
+        steps = self._best(near * self.scales, values, importance)
+        start = first // values.shape[1]
+        self.multipliers[:, start : start + len(values)] = np.rint(steps[:, 0] / self.scales).T
+        return steps
 
     @classmethod
     def stored(cls, grids: Sequence[Grid], codes: Array) -> tuple[Weight, Attribute]:
@@ -114,11 +121,11 @@ class GgufGrid(Grid):
         self.low, self.high = blocks.FORMATS[format].lowest, blocks.FORMATS[format].highest
         self.scales = np.zeros((weight.shape[1], len(weight) // blocks.BLOCK), np.float32)
 
-    def choose_steps(self, first: int, values: Array, importance: Array) -> Array:
-        scales = blocks.choose_scales(values.T, self.format)
+    def choose_steps(self, first: int, values: Array, importance: Array | None) -> Array:
+        scales, start = blocks.choose_scales(values.mT, self.format), first // blocks.BLOCK
         scales[scales == 0] = np.finfo(np.float16).smallest_subnormal
-        self.scales[:, first // blocks.BLOCK] = scales
-        return scales
+        self.scales[:, start : start + len(values)] = scales.T
+        return scales[:, None]
 
     @classmethod
     def stored(cls, grids: Sequence[Grid], codes: Array) -> tuple[Weight, Attribute]:
@@ -135,6 +142,6 @@ def npu_grid(precision: Precision, weight: Array) -> Grid:
 
 
 def table_grid(precision: Precision, weight: Array) -> Grid:
-    """An embedding has a scale for each token. Two 4-bit codes of ±7 can share a byte."""
-    is_narrow = precision.weight_bits == 4 and len(weight) % 2 == 0
+    """Two 4-bit codes can share a byte, and be told apart by arithmetic, only within ±7."""
+    is_narrow = precision.for_table(len(weight)).weight_bits == 4
     return ChannelGrid(-7, 7) if is_narrow else ChannelGrid(-127, 127)

@@ -41,6 +41,10 @@ class Precision:
             return self
         return PRECISIONS.get(f"w4a16-b{self.block // 2}", DEFAULT).fitting(inputs)
 
+    def for_table(self, width: int) -> Precision:
+        """An embedding has one scale for each token, and two of its 4-bit codes share a byte."""
+        return PRECISIONS["w4a16-pc"] if self.weight_bits == 4 and width % 2 == 0 else DEFAULT
+
     def assign(self, op: Operation) -> None:
         op.attributes[_ATTRIBUTE] = StringAttr(self.name)
 

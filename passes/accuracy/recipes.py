@@ -37,6 +37,9 @@ class Recipe:
         names = [name for pattern, name in self.overrides if matches(path, pattern)]
         return precision_named(names[-1] if names else self.base.replace(AUTO, "w4a16"))
 
+    def embedding_bytes(self, shape: tuple[int, int]) -> int:
+        return self.precision_at("model.embed_tokens").for_table(shape[1]).size_in_bytes(shape)
+
 
 def matches(path: str, pattern: str) -> bool:
     """Whether the pattern matches a module's path, or a run of its dotted parts."""
@@ -54,7 +57,8 @@ def find_recipe(name: str) -> Recipe:
 def _read(path: Path) -> Recipe:
     if path.is_file() and path.stat().st_size > _LARGEST_FILE:
         raise InputError(f"{path} is larger than a recipe can be, which is 1 MB")
-    text = read_text(path)
+    if not (text := read_text(path)).strip():
+        raise InputError(f"the recipe {path} is empty", help='it needs at least base = "w8a16"')
     try:
         return _from_document(tomllib.loads(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -21,7 +21,8 @@ from npuc.passes.accuracy.grids import Grid
 GridMaker: TypeAlias = Callable[[Array], Grid]
 
 _BATCH = 64  # inputs whose earlier errors arrive in one matrix product
-_NEAREST_ELEMENTS, _COMPENSATED_ELEMENTS = 1 << 18, 1 << 22  # of the rows that are rounded at once
+_NEAREST_ROWS, _NEAREST_INPUTS = 128, 512  # so that the work stays in the cache
+_COMPENSATED_ELEMENTS = 1 << 22
 
 
 @attrs.frozen
@@ -35,26 +36,25 @@ class Rounded:
         return self.grids[0].stored(self.grids, self.codes)
 
 
-def _runs(weight: Array, elements: int) -> Iterator[slice]:
-    rows = max(256, elements // weight.shape[1])
-    return (slice(start, start + rows) for start in range(0, len(weight), rows))
+def _batches(count: int, size: int) -> Iterator[slice]:
+    return (slice(first, first + size) for first in range(0, count, size))
 
 
 def round_to_nearest(weight: Array, make_grid: GridMaker, with_values: bool = False) -> Rounded:
     result = Rounded([], np.empty(weight.shape, np.int8), weight.copy() if with_values else None)
-    for rows in _runs(weight, _NEAREST_ELEMENTS):
+    for rows in _batches(len(weight), _NEAREST_ROWS):
         part = weight[rows].T
         result.grids.append(grid := make_grid(part))
-        part = np.ascontiguousarray(part) if grid.block else part
-        block = grid.block or len(part)
-        for first in range(0, len(part), block):
-            values = part[first : first + block]
-            steps = grid.choose_steps(first, values, np.ones(block, np.float32))
-            codes = values / steps
+        for inputs in _batches(len(part), _NEAREST_INPUTS if grid.block else len(part)):
+            # NumPy is slow along a short last axis, so blocks are laid across the rows.
+            values = np.ascontiguousarray(part[inputs]) if grid.block else part
+            blocks = values.reshape(-1, grid.block or len(part), values.shape[1])
+            steps = grid.choose_steps(inputs.start, blocks, None)
+            codes = blocks / steps
             np.rint(codes, out=codes).clip(grid.low, grid.high, out=codes)
-            result.codes[rows, first : first + block] = codes.T
+            result.codes[rows, inputs] = codes.astype(np.int8).reshape(values.shape).T
             if result.values is not None:
-                result.values[rows, first : first + block] = (codes * steps).T
+                result.values[rows, inputs] = (codes * steps).reshape(values.shape).T
     return result
 
 
@@ -82,7 +82,7 @@ class Compensator:
     def round(self, weight: Array, make_grid: GridMaker, refinements: int) -> Rounded:
         real = np.empty(weight.shape, np.float32)
         result = Rounded([], np.empty(weight.shape, np.int8), real)
-        for rows in _runs(weight, _COMPENSATED_ELEMENTS):
+        for rows in _batches(len(weight), max(1024, _COMPENSATED_ELEMENTS // weight.shape[1])):
             part = np.ascontiguousarray(weight[rows].T[self._order])
             result.grids.append(grid := make_grid(part))
             steps, errors = self._round_in_order(part, grid)
@@ -96,13 +96,13 @@ class Compensator:
     def _round_in_order(self, weight: Array, grid: Grid) -> tuple[Array, Array]:
         steps, errors = np.empty_like(weight), np.empty_like(weight)
         if grid.block is None:
-            steps[:] = grid.choose_steps(0, weight, self._importance)
+            steps[:] = grid.choose_steps(0, weight[None], self._importance)[0]
         for batch in _batches(len(weight), grid.block or _BATCH):
             first = batch.start
             wanted = weight[batch] + self._feedback[batch, :first] @ errors[:first]
             if grid.block:
                 start = int(self._order[batch].min())
-                steps[batch] = grid.choose_steps(start, wanted, self._importance[batch])
+                steps[batch] = grid.choose_steps(start, wanted[None], self._importance[batch])[0]
             for k, target in enumerate(wanted, first):
                 target += self._feedback[k, first:k] @ errors[first:k]
                 np.subtract(weight[k], _nearest(target, steps[k], grid), out=errors[k])
@@ -117,10 +117,6 @@ class Compensator:
                 target += self._pull[k, first:k] @ changes[: k - first]
                 changes[k - first] = before[k - first] - _nearest(target, steps[k], grid)
             errors[batch] += changes
-
-
-def _batches(count: int, size: int) -> Iterator[slice]:
-    return (slice(first, first + size) for first in range(0, count, size))
 
 
 def _nearest(values: Array, steps: Array, grid: Grid) -> Array:

@@ -33,7 +33,7 @@ class SamplingPass(ModulePass):
     """A pass that runs the model on `tokens` tokens of `text`, or of the built-in text."""
 
     text: Path | None = None
-    tokens: int = 2048
+    tokens: int = 1024
 
     def __post_init__(self) -> None:
         if self.tokens < 1:

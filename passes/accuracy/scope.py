@@ -18,7 +18,7 @@ def npu_functions(module: ModuleOp) -> list[FuncOp]:
 
 
 def rewritable_functions(module: ModuleOp) -> list[FuncOp]:
-    """All but the CPU's that hold a GGUF file's blocks, which a rewrite would have to round again."""
+    """All but the CPU's that hold a GGUF file's blocks, which a rewrite would spoil."""
     return [function for function in functions(module) if not _keeps_blocks(function)]
 
 

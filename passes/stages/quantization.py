@@ -1,13 +1,13 @@
 """The quantization stage: exact rewrites that make a model easier to round, then the rounding."""
 
-import math
 from pathlib import Path
 
 import attrs
 
+from npuc.ir.diagnostics import InputError
 from npuc.ir.pipeline import pass_text
 from npuc.passes.accuracy.precision import DEFAULT
-from npuc.passes.accuracy.recipes import NAMES, Recipe, find_recipe
+from npuc.passes.accuracy.recipes import AUTO, NAMES, Recipe, find_recipe
 from npuc.passes.flags import flag
 
 
@@ -23,7 +23,15 @@ class QuantizationOptions:
         None, "text to calibrate on, in place of the built-in prose, chat and code", metavar="FILE"
     )
     calibration_tokens: int | None = flag(
-        None, "tokens to calibrate on (default 2048, or 8192 for 4 bits)", metavar="N", least=1
+        None,
+        "tokens to calibrate on (default 1024, or 4096 of a FILE; 8192 to compensate)",
+        metavar="N",
+        least=1,
+    )
+    size_budget: str | None = flag(
+        None,
+        "for --quant auto, the weights' size, such as 110MB (default 5.25 bits each)",
+        metavar="SIZE",
     )
     rounding: str | None = flag(
         None,
@@ -35,37 +43,49 @@ class QuantizationOptions:
     def recipe(self) -> Recipe:
         return find_recipe(self.quant or DEFAULT.name)
 
+    @property
+    def cache_bits(self) -> int:
+        return self.kv_bits or self.recipe.kv_bits or 8
+
+    @property
+    def compensates(self) -> bool:
+        """Whether the NPU's weights are rounded with their errors compensated."""
+        return self.rounding == "compensated" if self.rounding else self.recipe.has_4_bit_weights
+
 
 def rewrites(options: QuantizationOptions) -> list[str]:
     """Passes that are exact in float."""
     recipe = options.recipe
-    choices = [*([] if recipe.base == DEFAULT.name else [(None, recipe.base)]), *recipe.overrides]
+    if options.size_budget and recipe.base != AUTO:
+        raise InputError("--size-budget has no use without --quant auto")
+    base = "w4a16" if recipe.base == AUTO else recipe.base
+    choices = [*([] if base == DEFAULT.name else [(None, base)]), *recipe.overrides]
+    kept = tuple(pattern for pattern, _ in recipe.overrides) or None
+    spend = _sampling("spend-budget", options, at_most=2048, size=options.size_budget, keep=kept)
     return [
         # Smoothing weighs one rounding against another, so it needs the precisions.
         *(pass_text("assign-precision", precision=name, modules=glob) for glob, name in choices),
         "fold-norms",
         # Before the rotations, which would mix the channels that it scales.
-        _sampling("smooth-outliers", options, at_most=768),
+        _sampling("smooth-outliers", options, at_most=1024, usually=_smoothing_tokens(options)),
         "rotate-residual",
         "rotate-values",
+        *([spend] if recipe.base == AUTO else []),
     ]
+
+
+def _smoothing_tokens(options: QuantizationOptions) -> int | None:
+    """More than the pass's default where the compile is a long one anyway."""
+    return 1024 if options.calibration or options.recipe.has_4_bit_weights else None
 
 
 def rounding(options: QuantizationOptions) -> list[str]:
     """Passes that give every tensor of the NPU's functions a quantized type."""
-    by_default = "compensated" if options.recipe.has_4_bit_weights else "nearest"
-    compensates = (options.rounding or by_default) == "compensated"
     return [
-        *([_sampling("compensate-weights", options)] if compensates else []),
-        _sampling("calibrate", options),
-        pass_text("quantize", kv_bits=options.kv_bits or options.recipe.kv_bits),
+        *([_sampling("compensate-weights", options)] if options.compensates else []),
+        _sampling("calibrate", options, usually=4096 if options.calibration else None),
+        pass_text("quantize", kv_bits=options.cache_bits),
     ]
-
-
-def bits_per_weight(options: QuantizationOptions, module_path: str) -> float:
-    """What the recipe spends on a weight of that module, with its share of the scales."""
-    shape = (1024, 1024)
-    return 8 * options.recipe.precision_at(module_path).size_in_bytes(shape) / math.prod(shape)
 
 
 def cpu_compensation(options: QuantizationOptions, format: str) -> list[str]:
@@ -77,8 +97,12 @@ def cpu_compensation(options: QuantizationOptions, format: str) -> list[str]:
 
 
 def _sampling(
-    name: str, options: QuantizationOptions, at_most: int | None = None, **others: str
+    name: str,
+    options: QuantizationOptions,
+    at_most: int | None = None,
+    usually: int | None = None,
+    **others: object,
 ) -> str:
-    tokens = options.calibration_tokens
+    tokens = options.calibration_tokens or usually
     tokens = min(tokens, at_most) if tokens and at_most else tokens
     return pass_text(name, text=options.calibration, tokens=tokens, **others)
