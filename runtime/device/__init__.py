@@ -1,0 +1,1 @@
+"""Running a bundle outside Python: on a phone through adb, or on this machine's own NPU."""

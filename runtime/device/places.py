@@ -1,0 +1,66 @@
+"""Opening a decoder that runs outside Python."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import TypeAlias
+
+from npuc.ir.diagnostics import InputError, unknown_name
+from npuc.runtime.cpu import MOST_THREADS
+from npuc.runtime.device.adb import Phone
+from npuc.runtime.device.genie import GenieDecoder
+from npuc.runtime.device.in_place import site_here
+from npuc.runtime.device.install import install
+from npuc.runtime.device.runner import RunnerDecoder
+from npuc.targets.bundle.manifest import Bundle
+from npuc.targets.htp.backend import Backend
+from npuc.targets.htp.socs import find_soc
+
+PLACES = ("adb", "npu")
+RUNNER_PLACES = (*PLACES, "emulator")
+"""On the emulator, the runner rehearses what it would do on a device."""
+
+DeviceDecoder: TypeAlias = RunnerDecoder | GenieDecoder
+
+
+def phone_soc(serial: str | None = None) -> str:
+    return Phone.find(serial).soc().name
+
+
+def runner_options(threads: int | None) -> list[str]:
+    if threads is not None and not 1 <= threads <= MOST_THREADS:
+        raise InputError(f"--threads must be from 1 to {MOST_THREADS}, not {threads}")
+    return ["--threads", str(threads)] if threads else []
+
+
+def open_decoder(
+    bundle: Bundle, on: str, threads: int | None = None, serial: str | None = None
+) -> closing[DeviceDecoder]:
+    manifest, options = bundle.manifest, runner_options(threads)
+    if on not in RUNNER_PLACES:
+        raise unknown_name("place to run", on, RUNNER_PLACES)
+    if serial and on != "adb":
+        raise InputError("--serial chooses a phone, so it needs --on adb")
+    if not manifest.steps:
+        raise InputError("this bundle holds graphs, but no language model to run")
+    if on == "adb":
+        site = install(bundle, Phone.find(serial))
+        if site.layout.uses_genie:
+            return closing(GenieDecoder(bundle, site))
+        return closing(RunnerDecoder(manifest, site, options))
+    if on == "emulator" and manifest.binaries:
+        _check_emulable(bundle)
+        options += ["--emulate", str(find_soc(str(manifest.soc)).model)]
+    return closing(RunnerDecoder(manifest, site_here(bundle, on == "emulator"), options))
+
+
+def _check_emulable(bundle: Bundle) -> None:
+    bundle.check(bundle.manifest.binaries)
+    with Backend(str(bundle.manifest.soc)) as backend:
+        if any(
+            backend.read_metadata(bundle.path / b).shares_weights for b in bundle.manifest.binaries
+        ):
+            raise InputError(
+                "Qualcomm's emulator cannot load a binary whose graphs share weights",
+                help="compile with --no-share-weights",
+            )

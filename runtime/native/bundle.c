@@ -1,0 +1,107 @@
+#include "bundle.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "checksum.h"
+#include "report.h"
+
+enum { FORMAT_VERSION = 1, LARGEST_MANIFEST = 64 << 20 };
+
+static const JsonSource MANIFEST = {"damaged", "manifest.json"};
+static const char *const TARGETS[] = {"cpu", "npu", NULL};
+
+static Mapping map_within(const char *folder, const char *name) {
+    require_sound(!strstr(name, ".."), "the file '%s' lies outside the bundle", name);
+    size_t size = strlen(folder) + strlen(name) + 2;
+    char *path = NEW(char, size);
+    snprintf(path, size, "%s/%s", folder, name);
+    Mapping file;
+    require_sound(map_file(path, &file), "%s is missing, or cannot be read", name);
+    free(path);
+    return file;
+}
+
+static int64_t recorded(const Bundle *bundle, const char *name, const char *field, int64_t most) {
+    const Json *file = json_object(json_object(&bundle->manifest, "files"), name);
+    return json_integer(json_member(file, field), 0, most);
+}
+
+uint32_t bundle_checksum(const Bundle *bundle, const char *name) {
+    return recorded(bundle, name, "crc32", UINT32_MAX);
+}
+
+Mapping bundle_map(const Bundle *bundle, const char *name) {
+    size_t size = recorded(bundle, name, "size", (int64_t)1 << 48);
+    Mapping file = map_within(bundle->folder, name);
+    require_sound(file.size == size, "%s has %.0f bytes, not %.0f", name, (double)file.size,
+                  (double)size);
+    require_sound(checksum(file.data, file.size) == bundle_checksum(bundle, name),
+                  "%s does not match its checksum", name);
+    return file;
+}
+
+static void read_graphs(Bundle *bundle) {
+    const Json *entries = json_object(&bundle->manifest, "graphs");
+    bundle->graphs = NEW(Graph, bundle->graph_count = entries->count);
+    for (int index = 0; index < entries->count; index++) {
+        const Json *entry = &entries->items[index];
+        Graph *graph = &bundle->graphs[index];
+        graph->name = entry->key;
+        graph->entry = entry;
+        graph->on_npu = json_choice(json_member(entry, "target"), TARGETS);
+        graph->inputs = json_list(entry, "inputs")->count;
+        graph->ports = graph->inputs + json_list(entry, "outputs")->count;
+        graph->port_bytes = NEW(size_t, graph->ports);
+    }
+}
+
+static void read_caches(Bundle *bundle) {
+    const Json *entries = json_list(&bundle->manifest, "caches");
+    bundle->caches = NEW(Cache, bundle->cache_count = entries->count);
+    for (int index = 0; index < entries->count; index++) {
+        const Json *entry = &entries->items[index];
+        Cache *cache = &bundle->caches[index];
+        cache->name = json_string(json_member(entry, "name"));
+        cache->token_axis = json_integer(json_member(entry, "token_axis"), 1, 2);
+        cache->buffer = buffer_read(json_object(entry, "type"), 0);
+        require_sound(cache->buffer.rank == 3 && cache->buffer.bytes,
+                      "the cache %s does not have three axes", cache->name);
+        cache->laid_for = cache->capacity = cache->buffer.shape[cache->token_axis];
+    }
+}
+
+static void read_programs(Bundle *bundle) {
+    const Json *steps = json_list(&bundle->manifest, "steps");
+    require(steps->count, "request", "this bundle holds graphs, but no language model to run");
+    bundle->programs = NEW(Program, bundle->program_count = steps->count);
+    for (int index = 0; index < steps->count; index++) {
+        Program *program = &bundle->programs[index];
+        program->on_npu = json_choice(json_member(&steps->items[index], "target"), TARGETS);
+        program_read(program, &steps->items[index], bundle);
+        bundle->context = MAX(bundle->context, program->context);
+        if (index == 0) bundle->vocabulary = program->logits->shape[1];
+        require_sound(program->logits->shape[1] == bundle->vocabulary,
+                      "the step %s has another vocabulary than the first", program->name);
+    }
+    for (int index = 0; index < bundle->cache_count; index++)
+        require_sound(bundle->caches[index].capacity >= bundle->context,
+                      "the cache %s is shorter than the context", bundle->caches[index].name);
+}
+
+Bundle *bundle_open(const char *folder) {
+    Mapping text = map_within(folder, MANIFEST.name);
+    require_sound(text.size <= LARGEST_MANIFEST, "%s is larger than 64 MB", MANIFEST.name);
+    Bundle *bundle = NEW(Bundle, 1);
+    bundle->folder = folder;
+    bundle->manifest = json_parse((const char *)text.data, text.size, &MANIFEST);
+    unmap_file(text);
+    double version = json_number(json_member(&bundle->manifest, "format_version"));
+    require(version == FORMAT_VERSION, "version",
+            "the bundle has format version %g, and this runner reads %d", version, FORMAT_VERSION);
+    read_graphs(bundle);
+    read_caches(bundle);
+    read_programs(bundle);
+    return bundle;
+}

@@ -1,0 +1,76 @@
+/* A bundle's manifest as structures, checked so that no step can reach outside its buffers. */
+#ifndef RUNNER_BUNDLE_H
+#define RUNNER_BUNDLE_H
+
+#include "buffer.h"
+#include "system.h"
+
+/* A graph on the NPU, or a function on the CPU. Its ports are its inputs and then its outputs. */
+typedef struct Graph {
+    const char *name;
+    bool on_npu;
+    const Json *entry;
+    int inputs, ports;
+    /* The executor fills in the rest. */
+    size_t *port_bytes;
+    void (*run)(struct Graph *graph, void *const *ports);
+    void *state;
+} Graph;
+
+/* One layer's keys or values. Its memory is laid out for `laid_for` tokens at the moment. */
+typedef struct {
+    const char *name;
+    int token_axis, capacity, laid_for;
+    Buffer buffer;
+} Cache;
+
+typedef enum {
+    OP_TOKENS, OP_POSITIONS, OP_PARENTS, OP_WANTED, OP_EXTENT, OP_MASK, OP_ROPE_TABLE,
+    OP_WANTED_ROWS, OP_CACHE_READ, OP_CACHE_WRITE, OP_CALL, OP_LOGITS,
+} Op;
+
+typedef struct {
+    Op op;
+    int inputs, count;
+    Buffer **buffers; /* its inputs, and then its outputs */
+    bool only_for_logits;
+    Cache *cache;
+    float *frequencies;
+    Graph *graph;
+    int batch;    /* the rows that its graph takes at a time, or 0 for all */
+    void **ports; /* the memory that its graph is called on */
+} Instruction;
+
+typedef enum { PREFILL, DECODE, VERIFY } ProgramKind;
+
+typedef struct {
+    const char *name;
+    ProgramKind kind;
+    int rows, past, context;
+    bool on_npu;
+    bool selects_rows; /* its logits are only the wanted rows' */
+    Buffer *buffers, *logits;
+    Instruction *instructions;
+    int buffer_count, instruction_count;
+} Program;
+
+typedef struct {
+    const char *folder;
+    Json manifest;
+    Graph *graphs;
+    Cache *caches;
+    Program *programs;
+    int graph_count, cache_count, program_count;
+    int context, vocabulary;
+} Bundle;
+
+Bundle *bundle_open(const char *folder);
+
+/* Maps a file of the bundle, once its size and checksum are found to be right. */
+Mapping bundle_map(const Bundle *bundle, const char *name);
+uint32_t bundle_checksum(const Bundle *bundle, const char *name);
+
+/* In program.c. */
+void program_read(Program *program, const Json *step, const Bundle *bundle);
+
+#endif

@@ -1,0 +1,13 @@
+/* The KV cache. Graphs read it in place, so it is laid out again when the next one's length differs. */
+#ifndef RUNNER_CACHE_H
+#define RUNNER_CACHE_H
+
+#include "bundle.h"
+
+/* Lays it out for `tokens`, keeping the first `filled` entries. */
+void cache_lay_out(Cache *cache, int tokens, int filled);
+
+/* Appends these rows of a step's new entries after the first `filled`. */
+void cache_append(Cache *cache, int filled, const Buffer *entries, const int *rows, int count);
+
+#endif

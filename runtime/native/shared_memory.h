@@ -1,0 +1,23 @@
+/* Memory that the NPU maps too, so that a call need not copy the KV cache to it. */
+#ifndef RUNNER_SHARED_MEMORY_H
+#define RUNNER_SHARED_MEMORY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Where a piece lies: the file that stands for its block, the block's size, and its place there. */
+typedef struct {
+    int file;
+    size_t block_bytes, offset;
+} SharedPlace;
+
+/* Loads the system's FastRPC library. False if it has none. */
+bool shared_open(void);
+
+/* Zeroed memory. NULL if there is none to be had. */
+void *shared_allocate(size_t bytes);
+
+/* False if the memory is of the ordinary kind. */
+bool shared_locate(const void *memory, SharedPlace *place);
+
+#endif

@@ -1,0 +1,180 @@
+#include "stepper.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "cache.h"
+#include "report.h"
+#include "shared_memory.h"
+
+static const float FLOAT_MASK = -16384.0f;
+
+static void *memory_for(size_t bytes, bool meets_npu) {
+    void *shared = meets_npu ? shared_allocate(bytes) : NULL;
+    return shared ? shared : allocate(bytes, 1);
+}
+
+static void check_call(const Program *program, const Instruction *call) {
+    require_sound(call->graph->run, "no file of the bundle holds the graph %s", call->graph->name);
+    for (int port = 0; port < call->count; port++) {
+        const Buffer *buffer = call->buffers[port];
+        size_t bytes = call->batch ? call->batch * buffer->row_bytes : buffer->bytes;
+        require_sound(bytes == call->graph->port_bytes[port],
+                      "the step %s gives %s a buffer of the wrong size", program->name,
+                      call->graph->name);
+    }
+}
+
+static void give_memory(const Program *program, Instruction *instruction) {
+    if (instruction->op == OP_CALL) check_call(program, instruction);
+    for (int port = instruction->inputs; port < instruction->count; port++) {
+        Buffer *buffer = instruction->buffers[port];
+        buffer->data = instruction->op == OP_CACHE_READ
+                           ? instruction->cache->buffer.data
+                           : memory_for(buffer->bytes, buffer->meets_npu);
+    }
+    if (instruction->op != OP_CALL) return;
+    const Graph *graph = instruction->graph;
+    instruction->ports = NEW(void *, instruction->count);
+    for (int port = 0; port < instruction->count; port++)
+        instruction->ports[port] = instruction->batch
+                                       ? memory_for(graph->port_bytes[port], graph->on_npu)
+                                       : instruction->buffers[port]->data;
+}
+
+Stepper stepper_open(Bundle *bundle) {
+    for (int index = 0; index < bundle->cache_count; index++) {
+        Buffer *buffer = &bundle->caches[index].buffer;
+        buffer->data = memory_for(buffer->bytes, buffer->meets_npu);
+    }
+    size_t most_rows = 1;
+    for (int index = 0; index < bundle->program_count; index++) {
+        Program *program = &bundle->programs[index];
+        for (int at = 0; at < program->instruction_count; at++)
+            give_memory(program, &program->instructions[at]);
+        most_rows = MAX(most_rows, (size_t)program->logits->shape[0]);
+    }
+    return (Stepper){.bundle = bundle, .logits = NEW(float, most_rows * bundle->vocabulary)};
+}
+
+static void write_list(Buffer *buffer, const int32_t *values, int count, int32_t filler) {
+    for (int at = 0; at < buffer->shape[0]; at++)
+        ((int32_t *)buffer->data)[at] = at < count ? values[at] : filler;
+}
+
+/* Copies the item at `items` over the `count` that start there. */
+static void spread(uint8_t *items, size_t count, size_t item_bytes) {
+    size_t total = count * item_bytes;
+    for (size_t done = item_bytes; done < total; done *= 2)
+        memcpy(items + done, items, MIN(done, total - done));
+}
+
+/* A row sees the cache, its ancestors and itself. A spare row sees only itself. */
+static void write_mask(const Buffer *mask, const Rows *rows, int cached) {
+    size_t width = mask->shape[1], first_new = width - mask->shape[0], item = mask->item_bytes;
+    buffer_store(mask, 0, mask->is_quantized ? -INFINITY : FLOAT_MASK);
+    spread(mask->data, mask->shape[0] * width, item);
+    for (int row = 0; row < mask->shape[0]; row++) {
+        uint8_t *line = mask->data + row * mask->row_bytes;
+        if (row < rows->count && rows->parents[row] >= 0) {
+            memcpy(line, mask->data + rows->parents[row] * mask->row_bytes, mask->row_bytes);
+        } else if (row < rows->count && cached) {
+            buffer_store(mask, row * width, 0);
+            spread(line, cached, item);
+        }
+        buffer_store(mask, row * width + first_new + row, 0);
+    }
+}
+
+static void write_rotations(const Instruction *table) {
+    const int32_t *positions = (const int32_t *)table->buffers[0]->data;
+    const Buffer *cosines = table->buffers[1], *sines = table->buffers[2];
+    size_t at = 0;
+    for (int row = 0; row < cosines->shape[0]; row++) {
+        for (int pair = 0; pair < cosines->shape[1]; pair++, at++) {
+            /* The angle is a float32 product, because that is what models were trained with. */
+            float angle = positions[row] * table->frequencies[pair];
+            require_sound(isfinite(angle), "a RoPE frequency is too large");
+            buffer_store(cosines, at, cos(angle));
+            buffer_store(sines, at, sin(angle));
+        }
+    }
+}
+
+static void call_graph(const Stepper *stepper, const Instruction *call) {
+    if (stepper->reports_calls) report("call %s", call->graph->name);
+    call->graph->run(call->graph, call->ports);
+}
+
+/* Passes the wanted rows through a graph, `batch` at a time. */
+static void call_by_rows(const Stepper *stepper, const Instruction *call, int wanted) {
+    for (int first = 0; first < wanted; first += call->batch) {
+        int count = MIN(call->batch, wanted - first);
+        for (int port = 0; port < call->inputs; port++) {
+            const Buffer *input = call->buffers[port];
+            memcpy(call->ports[port], input->data + first * input->row_bytes, count * input->row_bytes);
+        }
+        call_graph(stepper, call);
+        for (int port = call->inputs; port < call->count; port++) {
+            const Buffer *output = call->buffers[port];
+            memcpy(output->data + first * output->row_bytes, call->ports[port],
+                   count * output->row_bytes);
+        }
+    }
+}
+
+static void execute(Stepper *stepper, const Instruction *instruction, const Rows *rows) {
+    Buffer *const *buffers = instruction->buffers;
+    int wanted = rows->count - rows->first_wanted;
+    switch (instruction->op) {
+    case OP_TOKENS: write_list(buffers[0], rows->tokens, rows->count, 0); break;
+    case OP_POSITIONS: write_list(buffers[0], rows->positions, rows->count, 0); break;
+    case OP_PARENTS: write_list(buffers[0], rows->parents, rows->count, -1); break;
+    case OP_WANTED:
+        for (int at = 0; at < buffers[0]->shape[0]; at++)
+            ((int32_t *)buffers[0]->data)[at] = at < wanted ? rows->first_wanted + at : 0;
+        break;
+    case OP_EXTENT:
+        write_list(buffers[0], (int32_t[]){rows->count, stepper->cached, wanted}, 3, 0);
+        break;
+    case OP_MASK: write_mask(buffers[0], rows, stepper->cached); break;
+    case OP_ROPE_TABLE: write_rotations(instruction); break;
+    case OP_WANTED_ROWS:
+        memcpy(buffers[1]->data, buffers[0]->data + rows->first_wanted * buffers[0]->row_bytes,
+               wanted * buffers[0]->row_bytes);
+        break;
+    case OP_CACHE_READ:
+        cache_lay_out(instruction->cache, buffers[0]->shape[instruction->cache->token_axis],
+                      stepper->cached);
+        break;
+    case OP_CALL:
+        if (instruction->batch)
+            call_by_rows(stepper, instruction, wanted);
+        else
+            call_graph(stepper, instruction);
+        break;
+    case OP_CACHE_WRITE:
+    case OP_LOGITS: break;
+    }
+}
+
+void stepper_step(Stepper *stepper, const Program *program, const Rows *rows) {
+    size_t wanted = rows->count - rows->first_wanted, width = stepper->bundle->vocabulary;
+    require_sound(wanted <= (size_t)program->logits->shape[0], "the step %s gives too few logits",
+                  program->name);
+    for (int at = 0; at < program->instruction_count; at++)
+        if (wanted || !program->instructions[at].only_for_logits)
+            execute(stepper, &program->instructions[at], rows);
+    size_t first = program->selects_rows ? 0 : rows->first_wanted;
+    buffer_load(program->logits, first * width, wanted * width, stepper->logits);
+    stepper->last = program;
+}
+
+void stepper_commit(Stepper *stepper, const int *rows, int count) {
+    for (int at = 0; at < stepper->last->instruction_count; at++) {
+        const Instruction *write = &stepper->last->instructions[at];
+        if (write->op == OP_CACHE_WRITE)
+            cache_append(write->cache, stepper->cached, write->buffers[0], rows, count);
+    }
+    stepper->cached += count;
+}

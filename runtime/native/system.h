@@ -1,0 +1,28 @@
+/* What differs between Android, Linux and Windows. */
+#ifndef RUNNER_SYSTEM_H
+#define RUNNER_SYSTEM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct {
+    uint8_t *data;
+    size_t size;
+} Mapping;
+
+/* A private view of a whole file. False if it cannot be read. */
+bool map_file(const char *path, Mapping *mapping);
+void unmap_file(Mapping mapping);
+
+/* `name` has no prefix or suffix, as in "QnnHtp". NULL if it won't load: see `library_error`. */
+void *open_library(const char *name);
+const char *library_error(void);
+void *library_symbol(void *library, const char *name);
+
+double seconds_now(void);
+
+/* The cores worth running kernels on. A phone's little cores would only hold the others up. */
+int count_fast_cores(void);
+
+#endif
