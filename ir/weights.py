@@ -145,6 +145,7 @@ FUNCTIONS: dict[str, Callable[..., Any] | str] = {
     "add": lambda left, right: np.add(left, right),
     "mul": lambda left, right: np.multiply(left, right),
     "matmul": lambda left, right: np.matmul(left, right),
+    "broadcast": lambda array, shape: np.broadcast_to(array, shape),
     "reshape": lambda array, shape: np.reshape(array, shape),
     "transpose": lambda array, order: np.transpose(array, order),
     "slice": _slice,

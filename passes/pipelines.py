@@ -31,7 +31,8 @@ def _quantization(options: CompileOptions) -> list[str]:
     if options.mode == "cpu":
         return for_cpu
     # The CPU's copy is taken after the rewrites, so that it reads the NPU's cache as it is.
-    return [*quantization.rewrites(recipe), *for_cpu, *quantization.rounding(recipe)]
+    kept = placement.before_rewrites(options.placement, options.mode)
+    return [*kept, *quantization.rewrites(recipe), *for_cpu, *quantization.rounding(recipe)]
 
 
 def _cache(options: CompileOptions) -> list[str]:
