@@ -8,7 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr, TensorType, UnknownLoc
+from xdsl.dialects.builtin import (
+    FileLineColLoc,
+    IntAttr,
+    ModuleOp,
+    StringAttr,
+    TensorType,
+    UnknownLoc,
+)
 from xdsl.ir import Attribute, AttributeInvT, Operation, SSAValue, TypeAttribute
 from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser, ParserState, UnresolvedOperand
@@ -42,6 +49,7 @@ _KINDS = {kind.name: kind for kind in Kind} | {str(kind.value): kind for kind in
 _BRACKET = re.compile(rf"{_STRING}|//[^\n]*|->|(?P<opening>[\[({{<])|(?P<closing>[\])}}>])")
 _SIMPLE_TENSOR = re.compile(r'tensor<[^<>"/]*+(?:<[^<>"/]*+>)?>')
 _ALIAS = re.compile(r"[#!][\w$.-]+")
+_LOCATION_ALIAS = re.compile(r"^#loc\d* = loc\(", re.MULTILINE)
 _WIDE_INTEGER = re.compile(r"(?<![\w%@#.$-])(?:[\d?]+x)*[su]?i\d{5}")
 
 
@@ -91,11 +99,21 @@ class ModuleParser(Parser):
         self._file_name = StringAttr(name)
         self._counted, self._line = 0, 1
         self._tensor_types: dict[str, TypeAttribute] = {}
+        self._parsed_early: dict[int, int] = {}
         self._alias_sizes: dict[str, tuple[int, int]] = {}
 
     @property
     def here(self) -> Span[str]:
         return self._current_token.span
+
+    def parse_module(self, allow_implicit_module: bool = True) -> ModuleOp:
+        # MLIR defines the aliases of locations after the module that uses them.
+        for match in _LOCATION_ALIAS.finditer(self.lexer.input.content):
+            self._resume_from(match.start())
+            self._parse_alias_def()
+            self._parsed_early[match.start()] = self.pos
+        self._resume_from(0)
+        return super().parse_module(allow_implicit_module)
 
     def parse_operation(self) -> Operation:
         span, text = self.here, self.lexer.input.content
@@ -153,6 +171,9 @@ class ModuleParser(Parser):
     def _parse_alias_def(self) -> None:
         """Aliases of aliases could stand for text of any length and depth."""
         name = self.here
+        if name.start in self._parsed_early:
+            self._resume_from(self._parsed_early[name.start])
+            return
         super()._parse_alias_def()  # type: ignore[no-untyped-call]
         words = _ALIAS.findall(name.input.content, name.end, self.pos)
         inner = [self._alias_sizes[word] for word in words if word in self._alias_sizes]

@@ -19,6 +19,7 @@ from xdsl.dialects.builtin import (
     StringAttr,
 )
 from xdsl.ir import Attribute, Block, Data, Operation, ParametrizedAttribute, Region
+from xdsl.printer import Printer
 from xdsl.utils.exceptions import ParseError
 
 from npuc.ir import blobs, registry
@@ -33,7 +34,7 @@ _ONLY_COMMENTS = re.compile(r"(?:\s++|//[^\n]*+)*+")
 _REWORDED = {"Could not parse entire input!": "expected an op, such as func.func"}
 
 
-class _Printer(AliasingPrinter):
+class _GenericPrinter(Printer):
     """Prints module paths, which are part of the model, but not places in earlier files."""
 
     def print_op(self, op: Operation) -> None:
@@ -41,6 +42,10 @@ class _Printer(AliasingPrinter):
         if isinstance(op.location, NameLoc) and not self.print_debuginfo:
             self.print_string(" ")
             self.print_attribute(op.location)
+
+
+class _CustomPrinter(_GenericPrinter, AliasingPrinter):
+    """Also gives each checkpoint's file a short name."""
 
 
 @contextmanager
@@ -80,9 +85,11 @@ def parse_module(text: str, context: Context | None = None, name: str = "<stdin>
 
 def print_module(module: Operation, generic: bool = False, locations: bool = False) -> str:
     body, head = io.StringIO(), io.StringIO()
-    printer = _Printer(body, print_generic_format=generic, print_debuginfo=locations)
+    # MLIR keeps our attributes as text, and would drop the aliases that they use.
+    kind = _GenericPrinter if generic else _CustomPrinter
+    printer = kind(body, print_generic_format=generic, print_debuginfo=locations)
     printer.print_op(module)
-    for path, alias in printer.files.items():
+    for path, alias in getattr(printer, "files", {}).items():
         head.write(f"{alias} = {StringAttr(str(path))}\n")
     return f"{head.getvalue()}{body.getvalue()}\n"
 

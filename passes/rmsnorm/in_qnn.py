@@ -27,6 +27,8 @@ from npuc.ir.tensors import (
 from npuc.ir.weights import Weight, from_array
 from npuc.passes.rmsnorm.matching import Norm, Reading
 
+# ONNX Runtime widens every range to this.
+_NARROWEST_RANGE = 1e-4
 _KINDS = {
     "ElementWiseAdd": "add",
     "ElementWiseMultiply": "mul",
@@ -64,19 +66,23 @@ class QnnReading(Reading):
         return isinstance(value.owner, ConstantOp | WeightOp) and math.prod(shape_of(value)) == 1
 
     def scalar(self, value: SSAValue, usual: float | None) -> float | None:
-        op = value.owner
+        op, encoding = value.owner, qdq.encoding_of(value)
         assert isinstance(op, ConstantOp | WeightOp)
-        encoding = qdq.encoding_of(value)
+        self.guessed = self.guessed or op.value is None
         step = encoding.scale if isinstance(encoding, PerTensor) else 0.0
         if op.value is not None:
             number = float(str(to_real(op.run([], Context())[0], value).flat[0]))
-            # A quantized 2 is seldom exactly 2.
-            return usual if usual and 0 < abs(number - usual) <= min(step, usual) / 2 else number
-        if usual is not None and isinstance(encoding, PerTensor):
-            largest = step * (np.iinfo(dtype_of(element_of(value))).max + encoding.offset)
-            usual = usual if usual <= largest + step else largest
-        self.guessed = self.guessed or usual is not None
-        return usual
+        elif not step:
+            return usual
+        else:
+            # A lone number is quantized to an end of its range, unless it is very small.
+            codes = np.iinfo(dtype_of(element_of(value)))
+            ends = to_real(np.array([codes.min, codes.max], codes.dtype), value).tolist()
+            number = float(f"{max(ends, key=abs):.4g}")
+            if usual is not None and usual <= number <= _NARROWEST_RANGE:
+                return usual
+        # A quantized 2 is seldom exactly 2.
+        return usual if usual and abs(number - usual) <= min(step, usual) / 2 else number
 
     def keeps_values(self, cast: Operation) -> bool:
         before, after = cast.operands[0], cast.results[0]
