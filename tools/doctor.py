@@ -136,8 +136,8 @@ class Examination:
         with open_decoder(self.bundle, self.on, serial=self.serial) as decoder:
             record = Record()
             [*decoder.generate([0], record, max_tokens=1, sample=Sampler(Sampling()))]
-            facts = f" ({_listed(decoder.facts)})" if decoder.facts else ""
-            return f"in {record.first_token_s:.2f} s, after {decoder.load_seconds:.2f} s to load{facts}"
+        facts = f" ({_listed(decoder.facts)})" if decoder.facts else ""
+        return f"in {record.first_token_s:.2f} s, after {decoder.load_seconds:.2f} s to load{facts}"
 
 
 def _listed(facts: dict[str, str]) -> str:

@@ -13,7 +13,7 @@ from npuc.runtime.device.in_place import site_here
 from npuc.runtime.device.install import install
 from npuc.runtime.device.runner import RunnerDecoder
 from npuc.targets.bundle.manifest import Bundle
-from npuc.targets.htp.backend import Backend
+from npuc.targets.htp.backend import read_metadata
 from npuc.targets.htp.socs import find_soc
 
 PLACES = ("adb", "npu")
@@ -56,11 +56,8 @@ def open_decoder(
 
 def _check_emulable(bundle: Bundle) -> None:
     bundle.check(bundle.manifest.binaries)
-    with Backend(str(bundle.manifest.soc)) as backend:
-        if any(
-            backend.read_metadata(bundle.path / b).shares_weights for b in bundle.manifest.binaries
-        ):
-            raise InputError(
-                "Qualcomm's emulator cannot load a binary whose graphs share weights",
-                help="compile with --no-share-weights",
-            )
+    if any(read_metadata(bundle.path / name).shares_weights for name in bundle.manifest.binaries):
+        raise InputError(
+            "Qualcomm's emulator cannot load a binary whose graphs share weights",
+            help="compile with --no-share-weights",
+        )

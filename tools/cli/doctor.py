@@ -88,4 +88,5 @@ def _summary(report: dict[str, Any]) -> str:
     )
     if report["on"] == "emulator":
         speed += " (on the emulator: this is not a phone's speed)"
-    return f"{speed}\n{report['tokens_as_the_twin']} of {report['tokens']} tokens are the twin's choice"
+    agreeing = f"{report['tokens_as_the_twin']} of {report['tokens']}"
+    return f"{speed}\n{agreeing} tokens are the twin's choice"
