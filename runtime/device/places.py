@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.runtime.cpu import MOST_THREADS
+from npuc.runtime.device import DEVICES
 from npuc.runtime.device.adb import Phone
 from npuc.runtime.device.genie import GenieDecoder
 from npuc.runtime.device.in_place import site_here
@@ -16,8 +17,7 @@ from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.htp.backend import read_metadata
 from npuc.targets.htp.socs import find_soc
 
-PLACES = ("adb", "npu")
-RUNNER_PLACES = (*PLACES, "emulator")
+RUNNER_PLACES = (*DEVICES, "emulator")
 """On the emulator, the runner rehearses what it would do on a device."""
 
 DeviceDecoder: TypeAlias = RunnerDecoder | GenieDecoder
