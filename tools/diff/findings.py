@@ -17,7 +17,7 @@ EXACT = 120.0
 """The ratio, in decibels, that is reported for tensors that are equal."""
 # An op departs below its floor, or when it is poor and far below the same op in other layers.
 _POOR, _BELOW_PEERS = 30.0, 15.0
-_LOST = 3.0
+_LOST, _DROP = 3.0, 10.0
 # The least ratios that sound ops have: most, attention over an 8-bit cache, and those below W8A16.
 FLOOR, FLOOR_OF_ATTENTION, FLOOR_OF_COARSE = 20.0, 12.0, 6.0
 
@@ -78,10 +78,14 @@ class Comparison:
 
     @property
     def first_accumulated(self) -> Finding | None:
-        """The first op by which the run as a whole has lost more than rounding would."""
-        floor = min((each.floor for each in self.findings), default=0.0)
-        lost = max(floor - 10, _LOST)
-        return next((each for each in self.findings if each.accumulated < lost), None)
+        """The first op by which the run has lost too much, or at which it loses much at once."""
+        lost = max(min((each.floor for each in self.findings), default=0.0) - _DROP, _LOST)
+        least = EXACT
+        for each in self.findings:
+            if each.accumulated < max(lost, min(each.floor, least - _DROP)):
+                return each
+            least = min(least, each.accumulated)
+        return None
 
     @property
     def diverges(self) -> bool:
