@@ -58,7 +58,7 @@ _ANY_ROWS: dict[str, tuple[Any, ...]] = {
 }
 _MANY_ROWS = {"height": (1, 8, 16, 32), "norm_pieces": (1, 2, 4), **_ANY_ROWS}
 _SEPARATE = {
-    "decode": {**_ANY_ROWS, "logit_pieces": (1, 4, 6, 8)},
+    "decode": {**_ANY_ROWS, "logit_pieces": (1, 4, 6, 8), "norm": ("native", "mirror")},
     "short": _MANY_ROWS,
     "prefill": _MANY_ROWS,
 }

@@ -18,6 +18,14 @@ from npuc.passes.lowering.state import TILE_WIDTH, Lowering, element, has_one_us
 _LOWEST_SILU = -0.28
 
 
+def _negated(to: Lowering, x: Tensor, name: str) -> Tensor:
+    """Both ways give the same codes. The backend subtracts one row sooner, and multiplies more."""
+    same = Element.of(x)
+    if x.dims[:3] == (1, 1, 1):
+        return to.binary("Subtract", to.array("zero", np.zeros(1), same), x, name, same)
+    return to.binary("Multiply", x, to.number("minus_one", -1, x.dtype), name, same)
+
+
 def normalized(to: Lowering, op: llm.RmsNormOp, x: Tensor, name: str) -> Tensor:
     """The norm of an image's rows."""
     result, epsilon, width = element(op.result), float(op.option("epsilon")), x.dims[3]
@@ -25,9 +33,7 @@ def normalized(to: Lowering, op: llm.RmsNormOp, x: Tensor, name: str) -> Tensor:
     form = to.choices.norm if not gamma and x.dtype.is_quantized else "native"
     if form == "centred" or (form == "mirror" and Element.of(x).is_symmetric):
         if form == "mirror":
-            zero = to.array("zero", np.zeros(1), Element.of(x))
-            negated = to.binary("Subtract", zero, x, f"{name}.negated", Element.of(x))
-            x = to.concat([x, negated], 3, f"{name}.mirrored")
+            x = to.concat([x, _negated(to, x, f"{name}.negated")], 3, f"{name}.mirrored")
         # A 16-bit gamma would need HTP v73.
         operands = [x, to.ones(x.dims[3], DataType.QU8)]
         label = f"{name}.both" if form == "mirror" else name

@@ -59,7 +59,11 @@ _PREFILL = Choices()
 _GROUPED = replace(_PREFILL, attention="group")
 # Before v73, adding a mask takes longer than all the rest of a layer.
 _TUNED_BEFORE_V73 = Tuning(_GROUPED, _PREFILL, _PREFILL)
-_TUNED = Tuning(replace(_GROUPED, mask="add"), replace(_PREFILL, mask="add"), _PREFILL)
+_TUNED = Tuning(
+    decode=replace(_GROUPED, norm="mirror", mlp_pieces=3),
+    short=replace(_PREFILL, mask="add"),
+    prefill=replace(_PREFILL, keys="apart"),
+)
 
 
 def default_tuning(options: LoweringOptions, soc: Soc | None = None) -> Tuning:
