@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.locations import source_of
 from npuc.ir.remarks import remark
+from npuc.ir.tensors import shape_of
 from npuc.passes.accuracy import ranges
 from npuc.passes.accuracy.precision import DEFAULT, precision_of
 from npuc.passes.accuracy.ranges import Range, is_float
@@ -22,11 +24,11 @@ from npuc.passes.accuracy.reference import keep_reference
 from npuc.passes.accuracy.samples import Sample, SamplingPass
 from npuc.passes.accuracy.scope import npu_functions
 from npuc.passes.accuracy.statistics import as_rows, typical_size
-from npuc.passes.accuracy.sweep import Sweep, is_only_returned
+from npuc.passes.accuracy.sweep import InnerObserver, Sweep, is_only_returned
 
 _LEAST_HEADROOM, _MOST_HEADROOM = 1.35, 2.5
 _WIDEST_SPAN = 512  # times a typical value, which then still spans 64 codes
-_LOGIT_STRIDE = 16
+_FEWEST_LOGITS, _LOGIT_STRIDE = 8192, 8
 _COARSEST_STEP = 0.25  # of a usual row's root mean square: a signal-to-noise ratio of 23 dB
 
 
@@ -73,10 +75,9 @@ class Calibrate(SamplingPass):
             seen[f"{tensor}_{ranges.FULL}"].add(values)
 
         narrowed = [result for result in op.results if _may_be_narrowed(result)]
+        arrays: Iterable[Array]
         if is_only_returned(op) and not narrowed:
-            if isinstance(op, llm.LinearOp):  # logits have bits to spare, and are costly
-                sweep[op.input] = [x[::_LOGIT_STRIDE] if x.ndim > 1 else x for x in sweep[op.input]]
-            arrays = (array for results in sweep.results(op, observe) for array in results)
+            arrays = _results_in_passing(op, sweep, observe)
         else:
             sweep.run(op, observe)
             arrays = (array for result in op.results for array in sweep[result])
@@ -107,6 +108,15 @@ class _Seen:
         """Room for text that calibration didn't see: more, where ordinary values can spare it."""
         affordable = _WIDEST_SPAN * min(self._sizes) / max(self.range.peak, 1e-30)
         return self.range.widened(min(max(affordable, _LEAST_HEADROOM), _MOST_HEADROOM))
+
+
+def _results_in_passing(op: Operation, sweep: Sweep, observe: InnerObserver) -> Iterator[Array]:
+    """Results that nothing reads. Logits are costly and have bits to spare, so few rows will do."""
+    if isinstance(op, llm.LinearOp) and shape_of(op.weight)[0] >= _FEWEST_LOGITS:
+        rows = as_rows(sweep[op.input])[::_LOGIT_STRIDE]
+        yield op.evaluate(rows, *(sweep[constant][0] for constant in op.operands[1:]))
+    else:
+        yield from (array for results in sweep.results(op, observe) for array in results)
 
 
 def _narrow_projections(value: SSAValue) -> list[Operation]:

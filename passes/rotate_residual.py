@@ -45,22 +45,23 @@ class RotateResidual(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in rewritable_functions(op):
             for stream in _streams(function):
-                self._rotate(stream)
+                self._rotate(stream, list(function.body.block.ops))
 
-    def _rotate(self, stream: set[SSAValue]) -> None:
-        norm = next((v.owner for v in stream if isinstance(v.owner, llm.RmsNormOp)), None)
+    def _rotate(self, stream: set[SSAValue], ops: list[Operation]) -> None:
+        norm = next(
+            (op for op in ops if isinstance(op, llm.RmsNormOp) and op.result in stream), None
+        )
         if norm is None:
             return
         if obstacle := min(filter(None, map(_obstacle, stream)), default=None):
             remark(norm, f"the residual stream is not rotated: {obstacle}")
             return
         width = shape_of(norm.result)[-1]
-        for value in stream:
-            if isinstance(value.owner, llm.LinearOp | llm.EmbeddingOp):
-                channels.rotate_outputs(value.owner, width, self.seed)
-            for use in list(value.uses):
-                if isinstance(use.operation, llm.LinearOp):
-                    channels.rotate_inputs(use.operation, width, self.seed)
+        for op in ops:
+            if isinstance(op, llm.LinearOp) and op.input in stream:
+                channels.rotate_inputs(op, width, self.seed)
+            if isinstance(op, llm.LinearOp | llm.EmbeddingOp) and op.result in stream:
+                channels.rotate_outputs(op, width, self.seed)
 
 
 def _commutes(op: object) -> bool:

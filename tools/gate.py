@@ -16,6 +16,7 @@ from npuc.importers.model import block_types
 from npuc.ir import progress
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError, RefusalError
+from npuc.ir.text import weights_in
 from npuc.passes.accuracy.reference import reference_of
 from npuc.passes.flags import flag
 from npuc.runtime.scoring import Score
@@ -51,6 +52,11 @@ def run_gate(bundle: Bundle, options: GateOptions) -> dict[str, Any]:
         return {"skipped": "the bundle holds no language model"}
     if (reference := reference_of(bundle)) is None:
         return {"skipped": "the IR records no float model to score against"}
+    if missing := sorted(f for w in weights_in(reference) for f in w.files() if not f.exists()):
+        raise InputError(
+            f"the gate needs the float model's weights, and {missing[0]} is missing",
+            help="put the checkpoint back, or add --no-gate",
+        )
     with progress.stage("gate"):
         sequences, limit = held_out_tokens(bundle), options.max_kl or kl_limit(bundle, reference)
         score = _score(bundle, reference, sequences)

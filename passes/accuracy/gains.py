@@ -2,7 +2,7 @@
 
 A product's sums are scaled by its gain: the operands' scales over the result's. HTP v68 and v69
 keep 11 bits of it and apply it to the result's zero point too, which shifts a 16-bit result by up
-to 16 codes. Moving a scale by one part in 2,000, so that the gain needs only 11 bits, avoids that.
+to 32 codes. Moving a scale by one part in 2,000, so that the gain needs only 11 bits, avoids that.
 """
 
 import attrs

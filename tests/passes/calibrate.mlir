@@ -21,3 +21,13 @@ func.func @on_cpu(%x: tensor<?x2xf32>) -> tensor<?x2xf32> attributes {target = "
   %y = llm.neg %x : tensor<?x2xf32>
   func.return %y : tensor<?x2xf32>
 }
+
+// A result that is only returned must leave its operand whole for the ops after it.
+// CHECK-LABEL: @two_results
+// CHECK: llm.add {{.*}} {range =
+func.func @two_results(%x: tensor<32x2xf32>) -> (tensor<32x8192xf32>, tensor<32x2xf32>) {
+  %w = llm.weight random(0, [8192, 2]) : tensor<8192x2xf32>
+  %logits = llm.linear %x, %w : tensor<32x8192xf32>
+  %y = llm.add %x, %x : tensor<32x2xf32>
+  func.return %logits, %y : tensor<32x8192xf32>, tensor<32x2xf32>
+}
