@@ -10,6 +10,7 @@ from xdsl.ir import Operation
 
 from npuc.dialects import llm
 from npuc.dialects.qnn.graph import DataType, Tensor
+from npuc.ir.remarks import remark
 from npuc.ir.tensors import shape_of
 from npuc.passes.lowering.elements import BOOLEAN, CannotLowerError, Element, working_type
 from npuc.passes.lowering.heads import Entries, Heads, cached_matrices
@@ -148,6 +149,8 @@ class Attention:
             mask = to.stored_as(mask, scores.dtype)
             mask = to.times(mask, 2.0 ** max(0, math.ceil(math.log2(shortfall))), "deeper_mask")
             return to.binary("Add", scores, mask, f"{name}.masked", same)
+        if to.choices.mask == "add":
+            remark(self.op, "not mask=add: that takes a quantized mask and scores")
         # The backend knows exactly this chain, and computes it inside its softmax.
         zero = to.array("attend", np.zeros(1), Element.of(mask))
         visible = to.binary("Equal", mask, zero, f"{mask.name}.visible", BOOLEAN)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import attrs
+from xdsl.dialects.builtin import bf16
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
@@ -13,7 +14,7 @@ from npuc.dialects.qnn.graph import Node, Role, Tensor
 from npuc.dialects.qnn.ops import ConstantOp, NodeOp
 from npuc.ir.diagnostics import Diagnostic
 from npuc.ir.rewriting import returned
-from npuc.ir.tensors import is_static, shape_of
+from npuc.ir.tensors import element_of, is_static, shape_of
 from npuc.ir.verify import at_op
 from npuc.ir.weights import Weight, from_array
 from npuc.passes.lowering import layers, primitives
@@ -103,6 +104,9 @@ def lower_function(function: FuncOp, choices: Choices, stored: StoredWeights) ->
         for result in op.results:
             to.tensors[result] = to.tensor(name_of(result), _dims(result), element(result))
 
+    for op in ops:
+        if any(element_of(value) == bf16 for value in (*op.operands, *op.results)):
+            record(op, CannotLowerError("npuc does not lower bfloat16", "use f16 or f32"))
     # Constants come first, since a joined projection reads its partner's before their turn.
     for op in ops:
         if isinstance(op, llm.WeightOp):

@@ -10,6 +10,7 @@ from xdsl.ir import Block, Operation
 
 from npuc.dialects import llm
 from npuc.dialects.qnn.graph import DataType, Tensor
+from npuc.ir.remarks import remark
 from npuc.ir.tensors import shape_of
 from npuc.passes.lowering.elements import Element
 from npuc.passes.lowering.projections import has_constant_weights, projection
@@ -30,8 +31,12 @@ def normalized(to: Lowering, op: llm.RmsNormOp, x: Tensor, name: str) -> Tensor:
     """The norm of an image's rows."""
     result, epsilon, width = element(op.result), float(op.option("epsilon")), x.dims[3]
     working, (x, *gamma) = to.unified(result, x, *map(to.shaped, op.operands[1:]))
-    form = to.choices.norm if not gamma and x.dtype.is_quantized else "native"
-    if form == "centred" or (form == "mirror" and Element.of(x).is_symmetric):
+    form = to.choices.norm
+    if form != "native" and (gamma or not x.dtype.is_quantized):
+        remark(op, f"not norm={form}: that takes a quantized norm with no weight")
+    elif form == "mirror" and not Element.of(x).is_symmetric:
+        remark(op, "not norm=mirror: its input's encoding cannot hold -x")
+    elif form != "native":
         if form == "mirror":
             x = to.concat([x, _negated(to, x, f"{name}.negated")], 3, f"{name}.mirrored")
         # A 16-bit gamma would need HTP v73.

@@ -65,3 +65,11 @@ func.func @unlowerable(%x: tensor<4x2x8x!q>) -> tensor<4x2x8x!q> {
   %b = llm.attention %a, %x, %x {scale = -1.0, scores = !q} : tensor<4x2x8x!q>
   func.return %b : tensor<4x2x8x!q>
 }
+
+// -----
+
+func.func @bfloat(%x: tensor<4xbf16>) -> tensor<4xbf16> {
+  // expected-error@+1 {{does not lower bfloat16}}
+  %y = llm.neg %x : tensor<4xbf16>
+  func.return %y : tensor<4xbf16>
+}
