@@ -61,6 +61,10 @@ class Decoder:
         self.stepper = stepper
         self._cached: list[int] = []
 
+    def forget(self) -> None:
+        """Have the next prompt start from an empty cache."""
+        self._cached.clear()
+
     def generate(
         self,
         prompt: Sequence[int],

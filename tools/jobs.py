@@ -30,6 +30,10 @@ class JobOptions:
     )
     cluster: str | None = flag(None, "run the jobs on this Dask scheduler", metavar="ADDRESS")
 
+    def __attrs_post_init__(self) -> None:
+        if self.max_memory is not None:
+            parse_size(self.max_memory, "--max-memory")
+
     @property
     def memory_limit(self) -> int:
         if self.max_memory is None:

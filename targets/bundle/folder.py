@@ -9,19 +9,42 @@ from pathlib import Path
 
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import locked
-from npuc.targets.bundle.manifest import is_bundle
+from npuc.targets.bundle.manifest import GRAPHS, IR_FILE, MANIFEST, WEIGHTS, Bundle, has_manifest
 
 
 def check_destination(path: Path) -> None:
     """Refuse a place where writing a bundle would fail, or would destroy something else."""
-    if path.exists() and not is_bundle(path) and (not path.is_dir() or any(path.iterdir())):
+    if path.exists() and (strangers := _not_ours(path)):
+        cause = (
+            f"holds {strangers[0]}, which npuc did not write"
+            if has_manifest(path)
+            else "exists and is not a bundle"
+        )
         raise InputError(
-            f"{path} exists and is not a bundle, so it will not be replaced",
-            help="name a new folder, an empty one or an earlier bundle",
+            f"{path} {cause}, so it will not be replaced",
+            help="move that away, or name a new or an empty folder",
         )
     parent = next(folder for folder in path.resolve().parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"cannot write {path}: {parent} is not a folder that you may write to")
+
+
+def _not_ours(path: Path) -> list[str]:
+    """What replacing `path` would destroy, other than an earlier bundle and file managers' notes."""
+    if not path.is_dir():
+        return [path.name]
+    names = sorted(entry.name for entry in path.iterdir() if entry.name != ".DS_Store")
+    if not has_manifest(path):
+        return names
+    try:
+        ours = {name.partition("/")[0] for name in Bundle.open(path).manifest.files}
+    except InputError:
+        ours = {name for name in names if name.endswith((".bin", ".json"))} | {
+            "cpu",
+            GRAPHS,
+            IR_FILE,
+        }
+    return [name for name in names if name not in (*ours, MANIFEST, WEIGHTS)]
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import zlib
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -13,7 +14,7 @@ import cattrs
 import numpy as np
 
 from npuc.dialects.step.lookahead import LookaheadShape
-from npuc.dialects.step.program import CacheBuffer, Program
+from npuc.dialects.step.program import Buffer, CacheBuffer, Instruction, Program
 from npuc.ir.diagnostics import InputError
 
 FORMAT_VERSION = 1
@@ -22,6 +23,7 @@ GRAPHS = "graphs"
 IR_FILE = "model.mlir"
 WEIGHTS = "model.weights"
 _LARGEST_MANIFEST = 64 << 20
+_LARGEST_BUFFER = 4 << 30
 _converter = cattrs.Converter()
 
 
@@ -90,11 +92,12 @@ class Manifest:
 
 
 def is_bundle(path: Path) -> bool:
-    """Whether it is a folder that npuc wrote, whole or not."""
-    return ((path / IR_FILE).is_file() and (path / WEIGHTS).is_dir()) or _has_our_manifest(path)
+    """Whether it is a folder that a compile wrote, whole or not."""
+    has_code = (path / GRAPHS).is_dir() or (path / "cpu").is_dir()
+    return has_manifest(path) or (has_code and (path / IR_FILE).is_file())
 
 
-def _has_our_manifest(path: Path) -> bool:
+def has_manifest(path: Path) -> bool:
     try:
         with (path / MANIFEST).open("rb") as file:
             return b'"format_version"' in (head := file.read(4096)) and b'"npuc_version"' in head
@@ -165,19 +168,35 @@ def _check_references(manifest: Manifest) -> None:
         if PurePosixPath(name).is_absolute() or ".." in name or "\\" in name or ":" in name:
             raise ValueError(f"the file '{name}' lies outside the bundle")
     caches = {cache.name: cache for cache in manifest.caches}
-    for buffer in (cache.type for cache in manifest.caches):
-        np.dtype(buffer.dtype)
+    for cache in manifest.caches:
+        _check_buffer(cache.type)
+        if len(cache.type.shape) != 3 or cache.token_axis not in (1, 2):
+            raise ValueError(f"the cache {cache.name} has no layout")
     for step in manifest.steps:
         if [(last.op, len(last.inputs)) for last in step.instructions[-1:]] != [("logits", 1)]:
             raise ValueError(f"the step {step.name} does not end with its logits")
         for buffer in step.buffers:
-            np.dtype(buffer.dtype)
+            _check_buffer(buffer)
         for instruction in step.instructions:
             if not all(
                 0 <= i < len(step.buffers) for i in instruction.inputs + instruction.outputs
             ):
                 raise ValueError(f"the step {step.name} uses a buffer that it does not have")
             if instruction.op == "call":
-                manifest.graphs[instruction.options["graph"]]
+                _check_call(step, instruction, manifest.graphs[instruction.options["graph"]])
             elif instruction.op.startswith("cache_"):
                 caches[instruction.options["cache"]]
+
+
+def _check_buffer(buffer: Buffer) -> None:
+    size = np.dtype(buffer.dtype).itemsize * abs(math.prod(buffer.shape))
+    if not 0 < size <= _LARGEST_BUFFER or min(buffer.shape[1:], default=1) < 1:
+        raise ValueError(f"a buffer cannot have shape {list(buffer.shape)}")
+
+
+def _check_call(step: Program, call: Instruction, graph: GraphEntry) -> None:
+    batch = call.options.get("batch", 1)
+    shapes = (step.buffers[slot].shape for slot in call.inputs)
+    sizes = [math.prod(batch if size < 0 else size for size in shape) for shape in shapes]
+    if sizes != [*map(math.prod, graph.input_shapes)] or len(call.outputs) != len(graph.outputs):
+        raise ValueError(f"the buffers of {step.name} do not fit {call.options['graph']}")

@@ -1,0 +1,209 @@
+"""Drafts change how many steps a reply takes, and never the reply."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import npuc
+from npuc.dialects.step.lookahead import LookaheadShape
+from npuc.ir.drafts import Draft, Drafter
+from npuc.runtime.decoding import Record
+from npuc.runtime.drafters.lookahead import Lookahead
+from npuc.runtime.drafters.retrieval import Retrieval
+from npuc.runtime.sampling import Sampler, Sampling
+from tests.checkpoints import PlainModel
+from tests.commands import npuc as command
+from tests.commands import refusal
+
+CONTEXT = 40
+PLACES = {
+    "twin": ("hybrid", "twin"),
+    "cpu": ("cpu", "twin"),
+    "npu-prefill": ("npu-prefill", "twin"),
+    "emulator": ("hybrid", "emulator"),
+}
+
+
+class Seer(Drafter):
+    """Knows the reply, and hides it in a random tree of wrong guesses."""
+
+    name = "seer"
+
+    def __init__(self, whole_text, seed):
+        self.whole_text, self.random = whole_text, np.random.RandomState(seed)
+
+    def draft(self, text, rows):
+        draft, right, ahead = Draft([text[-1]]), 0, list(self.whole_text[len(text) :])
+        while len(draft) < rows:
+            if ahead and self.random.rand() < 0.6:
+                right = draft.add(ahead.pop(0), right)
+            else:
+                draft.add(self.random.randint(256), self.random.randint(len(draft)))
+        return draft
+
+
+@pytest.fixture(scope="module")
+def bundles(small_model, tmp_path_factory):
+    shapes = {"context": CONTEXT, "chunk": 8, "verify_rows": 8, "extra_graphs": False}
+    folder = tmp_path_factory.mktemp("bundles")
+    for mode in ("hybrid", "cpu", "npu-prefill"):
+        npuc.compile(small_model, folder / mode, mode=mode, soc="SM8650", gate=False, **shapes)
+    return folder
+
+
+@pytest.fixture(scope="module", params=PLACES)
+def model(request, bundles):
+    mode, on = PLACES[request.param]
+    with npuc.load(bundles / mode, on=on, threads=1) as loaded:
+        yield loaded
+
+
+def generate(model, prompt, drafter=None, stop_tokens=(), max_tokens=CONTEXT, **sampling):
+    record, decoder = Record(), model._decoder
+    decoder.forget()
+    options = {"max_tokens": max_tokens, "stop_tokens": stop_tokens, "drafter": drafter}
+    tokens = list(decoder.generate(prompt, record, sample=Sampler(Sampling(**sampling)), **options))
+    assert tokens == record.tokens
+    return record
+
+
+@settings(max_examples=12)
+@given(
+    prompt=st.lists(st.integers(0, 255), min_size=1, max_size=CONTEXT - 20),
+    padding=st.integers(0, 20),
+    max_tokens=st.integers(1, 24),
+    stop_at=st.none() | st.integers(0, 12),
+    seed=st.integers(0, 99),
+)
+def test_greedy_replies_are_the_same(model, prompt, padding, max_tokens, stop_at, seed):
+    prompt = [*prompt, *[prompt[0]] * padding]
+    free = generate(model, prompt, max_tokens=max_tokens).tokens
+    assert len(free) == min(max_tokens, CONTEXT + 1 - len(prompt))
+    stop_tokens = [] if stop_at is None else [free[stop_at % len(free)]]
+    expected = free[: free.index(stop_tokens[0]) + 1] if stop_tokens else free
+    for drafter in (Seer([*prompt, *free], seed), Retrieval(), Lookahead(LookaheadShape())):
+        assert generate(model, prompt, drafter, stop_tokens, max_tokens).tokens == expected
+
+
+def test_right_guesses_save_steps_and_leave_the_cache_right(model):
+    prompt = list(b"a prompt")
+    plain = generate(model, prompt)
+    assert (plain.stop, len(plain.step_rows)) == ("context", CONTEXT - len(prompt))
+    seen = generate(model, prompt, Seer([*prompt, *plain.tokens], 0))
+    assert seen.tokens == plain.tokens
+    assert len(seen.step_rows) < len(plain.step_rows) / 2
+
+
+def test_sampling_keeps_the_models_distribution(bundles, small_model):
+    """Pairs of a first and second token come as often as the float model says they should."""
+    prompt, plain, draws = list(b"abab"), PlainModel(small_model), 600
+
+    def likeliest_two(tokens):
+        logits = plain.logits(tokens)[-1]
+        best = np.argsort(-logits)[:2]
+        return zip(best.tolist(), np.exp(logits[best]) / np.exp(logits[best]).sum(), strict=True)
+
+    chances = {(): 1.0}
+    for _ in range(3):
+        chances = {
+            (*start, token): chance * share
+            for start, chance in chances.items()
+            for token, share in likeliest_two([*prompt, *start])
+        }
+    favourite = [*prompt, *max(chances, key=chances.get)]
+    with npuc.load(bundles / "cpu", threads=1) as model:
+        options = {"max_tokens": 3, "temperature": 1, "top_k": 2}
+        records = [
+            generate(model, prompt, Seer(favourite, n), seed=n, **options) for n in range(draws)
+        ]
+        unaided = [generate(model, prompt, seed=n, **options).tokens for n in range(20)]
+    assert [record.tokens for record in records[:20]] == unaided
+    assert sum(len(record.step_rows) == 1 for record in records) > draws / 10
+    counts = Counter(tuple(record.tokens) for record in records)
+    chi_squared = sum(
+        (counts[reply] - draws * p) ** 2 / (draws * p) for reply, p in chances.items()
+    )
+    assert chi_squared < 24.3  # 7 degrees of freedom, p = 0.001
+
+
+class Boaster(Drafter):
+    name = "boaster"
+
+    def draft(self, text, rows):
+        draft = Draft([text[-1]])
+        while len(draft) < rows:
+            draft.add(287, len(draft) - 1, chance=0.9 ** len(draft))
+        return draft
+
+
+def test_drafts_that_do_not_pay_give_way_to_the_one_token_step(bundles):
+    with npuc.load(bundles / "cpu", threads=1) as model:
+        rows = generate(model, [5], Boaster()).step_rows
+    assert rows[0] == 8
+    assert rows[24:30] == [1] * 6
+
+
+def test_lookahead_builds_the_papers_window():
+    drafter = Lookahead(LookaheadShape(ngram=3, window=2, gcap=2))
+    text = [7, 1, 2, 7, 3, 4, 7, 5, 6, 7]
+    draft = drafter.draft(text, 8)
+    assert draft.parents == [-1, 0, 0, 1, 0, 4, 0, 6]
+    assert draft.tokens[4:] == [3, 4, 5, 6]
+    # The model's answers on the window's newest level complete its n-grams.
+    drafter.observe(text, draft, np.eye(100)[[0, 0, 90, 91, 0, 0, 0, 0]])
+    following = drafter.draft([*text, 7], 8)
+    assert following.tokens[2:4] == [90, 91]
+    assert following.tokens[4:6] == [draft.tokens[2], 90] or following.tokens[6:] == [7, 90]
+
+
+def test_retrieval_copies_the_text_and_reuses_rejected_rows():
+    drafter, text = Retrieval(), [1, 2, 3, 4, 5, 6, 9, 1, 2, 3]
+    draft = drafter.draft(text, 4)
+    assert (draft.tokens, draft.parents) == ([3, 4, 5, 6], [-1, 0, 1, 2])
+    drafter.observe(text, draft, 20 * np.eye(100)[[50, 60, 70, 80]])
+    assert 70 in drafter.draft([*text, 50, 5], 3).tokens
+
+
+def test_settings_that_the_graph_cannot_hold_are_refused_with_the_numbers(bundles, small_bundle):
+    run = ("run", bundles / "hybrid", "--prompt", "a", "--speculate")
+    message = refusal(*run, "lookahead", "--ngram", "4", "--window", "3")
+    assert "(window 3 + gcap 2) × (ngram 4 − 1) = 15 rows" in message
+    assert "verify step has 8" in message
+    assert "did you mean 'retrieval'" in refusal(*run, "retreival")
+    assert "--verify-rows" in refusal(
+        "run", small_bundle, "--prompt", "a", "--speculate", "retrieval"
+    )
+
+
+def test_lookahead_mode_rounds_its_rows_up_and_is_the_default(small_model, tmp_path):
+    flags = ("--soc", "SM8650", "--context", "64", "--chunk", "16", "--no-extra-graphs")
+    shape = ("--mode", "lookahead", "--ngram", "3", "--window", "3", "--gcap", "2")
+    run = ("--prompt", "aaaaaaaa", "--raw", "--max-tokens", "30", "--format", "json")
+    ahead = command("run", small_model, *flags, *shape, *run).json
+    steps = npuc.load(ahead["bundle"]).bundle.manifest.steps
+    assert [step.rows for step in steps if step.kind == "verify"] == [16]
+    plain = command("run", ahead["bundle"], *run, "--speculate", "none").json
+    assert ahead["tokens"] == plain["tokens"]
+    assert ahead["steps"] < plain["steps"] == 29
+
+
+@pytest.mark.parametrize(("guess", "outcome"), [("text[-1]", None), ("9999", "outside the vocab")])
+def test_a_plugin_adds_a_drafter(bundles, tmp_path, guess, outcome):
+    (tmp_path / "echo.py").write_text(
+        "from npuc.plugin import Draft, Drafter\n"
+        "class Echo(Drafter):\n"
+        "    name = 'echo'\n"
+        "    def draft(self, text, rows):\n"
+        "        draft = Draft([text[-1]])\n"
+        f"        rows > 1 and draft.add({guess})\n"
+        "        return draft\n"
+    )
+    run = ("run", bundles / "hybrid", "--prompt", "ab", "--raw", "--format", "json")
+    result = command(*run, "--load", tmp_path / "echo.py", "--speculate", "echo")
+    if outcome:
+        assert (result.status, outcome in result.err) == (2, True)
+    else:
+        assert result.json["tokens"] == command(*run).json["tokens"]

@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+from tests.checkpoints import write_checkpoint
+from tests.commands import SMALL, npuc, refusal
+
+LLAMA_2_7B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "vocab_size": 32000,
+    "max_position_embeddings": 4096,
+}
+
+
+@pytest.fixture
+def dry_run(tmp_path, monkeypatch):
+    """Plans a folder that holds only a configuration, on a host with room to spare."""
+    room = type("Room", (), {"free": 10**12, "total": 16 * 10**9})
+    monkeypatch.setattr("shutil.disk_usage", lambda _: room)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: room)
+
+    def run(*flags, **config):
+        (tmp_path / "config.json").write_text(json.dumps(LLAMA_2_7B | config))
+        result = npuc(
+            "compile", tmp_path, "--soc", "SM8650", "--dry-run", "--format", "json", *flags
+        )
+        return result.status, json.loads(result.out), result.err
+
+    run.room = room
+    return run
+
+
+def test_a_7b_model_is_sharded_evenly_without_being_told(dry_run):
+    status, plan, _ = dry_run("--quant", "w4a16")
+    assert (status, plan["parameters"], plan["kv_cache"]) == (
+        0,
+        6_738_415_616,
+        2 * 32 * 4096 * 1024,
+    )
+    sizes = [shard["weights"] for shard in plan["shards"]]
+    assert 3.5e9 < sum(sizes) < 4e9
+    assert max(sizes) < 1.6 * min(sizes) < 2**31
+    assert plan["host_memory"] < 8e9
+
+
+def test_the_option_that_a_refusal_offers_makes_it_fit(dry_run):
+    status, plan, _ = dry_run("--max-memory", "3GB")
+    assert (status, plan["ok"]) == (1, False)
+    for remedy in plan["diagnostics"][0]["help"]:
+        assert dry_run("--max-memory", "3GB", *remedy.partition(": ")[2].split())[0] == 0
+
+
+def test_what_no_phone_holds_is_refused(dry_run):
+    status, _, err = dry_run("--context", "131072", max_position_embeddings=131072)
+    assert (status, "on the phone" in err, "smaller --context" in err) == (1, True, True)
+
+
+def test_a_compile_is_refused_before_it_looks_for_weights(dry_run, tmp_path):
+    dry_run()
+    dry_run.room.free = 10**9
+    message = refusal("compile", tmp_path, "--soc", "SM8650", "-o", tmp_path / "out", status=1)
+    assert "which has 1.0 GB free" in message
+
+
+def test_the_plan_has_the_shards_that_are_then_made(tmp_path):
+    model = write_checkpoint(tmp_path / "model", "qwen2", num_hidden_layers=3)
+    words = ("compile", model, *SMALL, "--max-shard-size", "70kB", "--format", "json")
+    planned = npuc(*words, "--dry-run").json["shards"]
+    assert len(planned) == len(npuc(*words, "-o", tmp_path / "bundle").json["binaries"]) == 3
