@@ -87,7 +87,7 @@ if __name__ == "__main__":
     from npuc.tools.cli import main
 
     report, clock = Path(sys.argv.pop(1)), _Clock()
-    with mock.patch.object(main, "showing_progress", lambda: progress.listening(clock)):
+    with mock.patch.object(main, "showing_progress", return_value=progress.listening(clock)):
         status = main.main()
     clock.charge()
     report.write_text(json.dumps(clock.seconds))

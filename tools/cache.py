@@ -15,6 +15,7 @@ PARTS = {
     "bundles": "what `npuc run MODEL` compiled",
     "cpu": "the CPU's compiled code",
     "estimates": "the vendor's cycle estimates",
+    "reduced": "graphs that `npuc explain` cut down",
     "digests": "hashes of checkpoint files",
     "reproducers": "IR on which a pass failed",
 }

@@ -6,7 +6,7 @@ import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
@@ -18,6 +18,7 @@ from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.ir.drafts import Drafter
 from npuc.passes.flags import flag_name
 from npuc.runtime.decoding import Decoder, Record, check_prompt
+from npuc.runtime.device import DEVICES
 from npuc.runtime.drafters.lookahead import Lookahead
 from npuc.runtime.drafters.retrieval import Retrieval
 from npuc.runtime.executors import NPU_EXECUTORS, open_executors
@@ -25,6 +26,9 @@ from npuc.runtime.sampling import Sampler, Sampling
 from npuc.runtime.stepper import Stepper
 from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.targets.htp.socs import find_soc
+
+if TYPE_CHECKING:
+    from npuc.runtime.device.places import DeviceDecoder
 
 DEFAULT_MAX_TOKENS = 256
 Message = Mapping[str, str]
@@ -119,15 +123,35 @@ class Reply:
 class Model:
     """A loaded bundle, with one KV cache. What a prompt shares with the last is not run again."""
 
-    def __init__(self, bundle: Bundle, on: str = "twin", threads: int | None = None) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        on: str = "twin",
+        threads: int | None = None,
+        serial: str | None = None,
+        native: bool = False,
+    ) -> None:
+        """With `native`, the runner of devices drives the emulator too."""
         started = time.perf_counter()
         self.bundle, self.tokenizer = bundle, load_tokenizer(bundle)
         with ExitStack() as stack:
-            stepper = Stepper(bundle.manifest, open_executors(bundle, on, threads, stack))
+            self._decoder: Decoder | DeviceDecoder
+            if native or serial or on in DEVICES:
+                from npuc.runtime.device.places import open_decoder
+
+                self._decoder = stack.enter_context(open_decoder(bundle, on, threads, serial))
+            else:
+                executors = open_executors(bundle, on, threads, stack)
+                self._decoder = Decoder(Stepper(bundle.manifest, executors))
             self._resources = stack.pop_all()
-        self._decoder = Decoder(stepper)
         self._active: Generator[int, None, None] | None = None
-        self.load_seconds = time.perf_counter() - started
+        self._opening_seconds = time.perf_counter() - started
+
+    @property
+    def load_seconds(self) -> float:
+        """On a device, what the device took: building and pushing are left out."""
+        decoder = self._decoder
+        return self._opening_seconds if isinstance(decoder, Decoder) else decoder.load_seconds
 
     def __enter__(self) -> Self:
         return self
@@ -166,18 +190,31 @@ class Model:
 
 
 def load(
-    model: str | Path, *, on: str = "twin", threads: int | None = None, **options: Any
+    model: str | Path,
+    *,
+    on: str = "twin",
+    threads: int | None = None,
+    serial: str | None = None,
+    **options: Any,
 ) -> Model:
     """Load a bundle, or a model that is compiled with `options` unless the cache has it."""
-    return Model(bundle_for(model, on, options), on, threads)
+    return Model(bundle_for(model, on, options, serial=serial), on, threads, serial)
 
 
 def bundle_for(
-    model: str | Path, on: str, options: Mapping[str, Any], drafts: bool = False
+    model: str | Path,
+    on: str,
+    options: Mapping[str, Any],
+    drafts: bool = False,
+    serial: str | None = None,
 ) -> Bundle:
     if not is_bundle(path := Path(model).expanduser()):
         from npuc.tools.compile import Request, compile_cached
 
+        if on == "adb" and not options.get("soc") and options.get("mode") != "cpu":
+            from npuc.runtime.device.places import phone_soc
+
+            options = {**options, "soc": phone_soc(serial)}
         return compile_cached(
             model, Request.from_flags(**_host_defaults(on, drafts) | dict(options))
         )

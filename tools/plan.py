@@ -27,6 +27,7 @@ from npuc.passes.options import CompileOptions
 from npuc.passes.set_target import shares_weights
 from npuc.passes.sharding.cutting import Run, cut
 from npuc.passes.sharding.sizes import CONTEXT_LIMIT, Size, shard_limit
+from npuc.passes.stages.quantization import cpu_compensation
 from npuc.targets.bundle.memory import finalize_memory, most_weights
 from npuc.tools.jobs import JobOptions
 
@@ -127,7 +128,10 @@ def _cut(config: DecoderConfig, options: CompileOptions) -> list[Run]:
         if isinstance(user, llm.LinearOp) and len(shape) == 2:
             precision = recipe.precision_at(module_path(user) or "").fitting(shape[1])
             return Size(precision.size_in_bytes(shape), math.prod(shape))
-        size = math.prod(shape) * (4 if isinstance(user, llm.LinearOp) else 2)
+        if isinstance(user, llm.EmbeddingOp):
+            size = recipe.embedding_bytes(shape)
+        else:
+            size = math.prod(shape) * (4 if isinstance(user, llm.LinearOp) else 2)
         return Size(size, size)
 
     return cut(function, shard_limit(options.max_shard_size, options.graphs_in_a_binary), size_of)
@@ -156,8 +160,7 @@ def _shard(run: Run, config: DecoderConfig, options: CompileOptions) -> Shard:
 
 
 def _kv_bits(options: CompileOptions) -> int:
-    quantization = options.quantization
-    return 16 if options.mode == "cpu" else quantization.kv_bits or quantization.recipe.kv_bits or 8
+    return 16 if options.mode == "cpu" else options.quantization.cache_bits
 
 
 def _cache_of_a_layer(config: DecoderConfig, options: CompileOptions) -> int:
@@ -178,8 +181,10 @@ def _cpu_weights(config: DecoderConfig, options: CompileOptions) -> int:
 
 def _compensates(options: CompileOptions) -> bool:
     quantization = options.quantization
-    is_4_bit = "4" in f"{quantization.quant}{options.placement.cpu_quant}"
-    return quantization.rounding == "compensated" or (quantization.rounding is None and is_4_bit)
+    if options.mode != "cpu" and quantization.compensates:
+        return True
+    blocks = quantization.quant if options.mode == "cpu" else None
+    return bool(cpu_compensation(quantization, blocks or options.placement.cpu_quant or "q8_0"))
 
 
 def _too_large_for_a_phone(plan: Plan, options: CompileOptions) -> Iterator[Diagnostic]:

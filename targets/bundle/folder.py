@@ -30,7 +30,7 @@ def check_destination(path: Path) -> None:
 
 
 def _not_ours(path: Path) -> list[str]:
-    """What replacing `path` would destroy, other than an earlier bundle and file managers' notes."""
+    """What replacing `path` would destroy, other than an earlier bundle and macOS's notes."""
     if not path.is_dir():
         return [path.name]
     names = sorted(entry.name for entry in path.iterdir() if entry.name != ".DS_Store")

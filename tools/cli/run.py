@@ -9,6 +9,7 @@ import attrs
 
 from npuc.ir import registry, remarks
 from npuc.ir.diagnostics import InputError
+from npuc.runtime.device import DEVICES
 from npuc.runtime.executors import NPU_EXECUTORS
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags, print_json
 from npuc.tools.compile import ALL_OPTIONS
@@ -19,12 +20,19 @@ _LOOKAHEAD_FLAGS = ("ngram", "window", "gcap")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, places = parser.add_argument, (*NPU_EXECUTORS, *DEVICES)
     add("model", metavar="DIR|MODEL", help="a bundle, or a hub name, a checkpoint or a GGUF file")
-    add("--prompt", metavar="TEXT", help="without it, each line that you type is a turn of a chat")
+    add("--on", choices=places, default="twin", help="what runs NPU graphs (default twin)")
+    add_reply_arguments(parser, "without it, each line that you type is a turn of a chat")
+    add_flags(parser, ALL_OPTIONS, "compile options, for a MODEL")
+
+
+def add_reply_arguments(parser: argparse.ArgumentParser, prompt_help: str) -> None:
+    add = parser.add_argument
+    add("--prompt", metavar="TEXT", help=prompt_help)
     add("--system", metavar="TEXT", help="a system message, in place of the template's own")
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    add("--on", choices=NPU_EXECUTORS, default="twin", help="what runs NPU graphs (default twin)")
+    add("--serial", help="the phone for --on adb, if adb sees several")
     add("--threads", type=int, metavar="N", help="for the CPU's kernels")
     add(
         "--max-tokens",
@@ -39,41 +47,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--speculate", metavar="DRAFTER", help="none, lookahead, retrieval, or a plugin's drafter")
     add_format(parser)
-    add_flags(parser, ALL_OPTIONS, "compile options, for a MODEL")
 
 
 def run(args: argparse.Namespace) -> int:
-    options = given_flags(args, ALL_OPTIONS)
-    names = attrs.fields_dict(Settings)
-    settings = {name: value for name, value in vars(args).items() if name in names}
-    Settings(**settings)
+    options, settings = given_flags(args, ALL_OPTIONS), settings_of(args)
     if options.get("mode") != "lookahead":
         options = {name: value for name, value in options.items() if name not in _LOOKAHEAD_FLAGS}
     if args.prompt is None and (args.format == "json" or args.raw):
         raise InputError(f"{'--raw' if args.raw else '--format json'} needs --prompt")
-    if args.system is not None and args.raw:
-        raise InputError("--system is part of the chat template, which --raw leaves out")
-    messages = [] if args.system is None else [{"role": "system", "content": args.system}]
     drafts = args.speculate not in (None, "none") and options.get("mode") != "lookahead"
     with registry.loaded(options.get("load", ())):
-        bundle = bundle_for(args.model, args.on, options, drafts)
+        bundle = bundle_for(args.model, args.on, options, drafts, args.serial)
         if bundle.path != Path(args.model).expanduser():
             print(f"[gate: {gate_summary(bundle.manifest.reports['gate'])}]", file=sys.stderr)
-        with Model(bundle, args.on, args.threads) as model:
+        with Model(bundle, args.on, args.threads, args.serial) as model:
             if args.prompt is None:
-                return _chat(model, messages, settings)
-            turn = {"role": "user", "content": args.prompt}
-            reply = model.stream([*messages, turn] if messages else args.prompt, **settings)
-            if args.format == "json":
-                print_json(_document(model, reply.finish()))
-            else:
-                _show(reply)
-                print(_speed(model, reply, args.on), file=sys.stderr)
-            if reply.stop == "context":
-                remarks.warn(
-                    f"the context of {model.context} tokens is full, so the reply ends here"
-                )
+                return _chat(model, _opening(args), settings)
+            respond(model, args, settings)
     return 0
+
+
+def settings_of(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields of `Settings` that the flags give, checked."""
+    names = attrs.fields_dict(Settings)
+    settings = {name: value for name, value in vars(args).items() if name in names}
+    Settings(**settings)
+    if args.system is not None and args.raw:
+        raise InputError("--system is part of the chat template, which --raw leaves out")
+    return settings
+
+
+def _opening(args: argparse.Namespace) -> list[dict[str, str]]:
+    return [] if args.system is None else [{"role": "system", "content": args.system}]
+
+
+def prompt_of(args: argparse.Namespace) -> str | list[dict[str, str]]:
+    turn = {"role": "user", "content": args.prompt}
+    return [*_opening(args), turn] if _opening(args) else args.prompt
+
+
+def respond(model: Model, args: argparse.Namespace, settings: dict[str, Any]) -> None:
+    """Answer `--prompt`, in the chosen format."""
+    reply = model.stream(prompt_of(args), **settings)
+    if args.format == "json":
+        print_json(_document(model, reply.finish()))
+    else:
+        _show(reply)
+        print(_speed(model, reply, args.on), file=sys.stderr)
+    if reply.stop == "context":
+        remarks.warn(f"the context of {model.context} tokens is full, so the reply ends here")
 
 
 def _show(reply: Reply) -> None:
@@ -108,7 +130,9 @@ def _speed(model: Model, reply: Reply, on: str) -> str:
         parts.append(f"{len(reply.tokens)} generated at {record.decode_rate:.1f} a second")
     if reply.steps and reply.steps != len(reply.tokens) - 1:
         parts.append(f"{(len(reply.tokens) - 1) / reply.steps:.2f} a step")
-    if model.bundle.manifest.binaries:
+    if on in DEVICES:
+        parts.insert(0, f"loaded in {model.load_seconds:.2f} s")
+    elif model.bundle.manifest.binaries:
         parts.append(f"on the {on}: this is not a phone's speed")
     return f"[{', '.join(parts)}]"
 

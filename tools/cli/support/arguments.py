@@ -5,7 +5,7 @@ import json
 import re
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from npuc.ir.diagnostics import InputError, nearest
@@ -14,6 +14,20 @@ from npuc.passes.flags import flag_name, flags_of
 
 class Parser(argparse.ArgumentParser):
     """Reports mistakes as every other error is, with the nearest flag or choice."""
+
+    _extend: Callable[[argparse.ArgumentParser], None] | None = None
+
+    def on_unknown_flags(self, extend: Callable[[argparse.ArgumentParser], None]) -> None:
+        """Have `extend` add flags that are slow to import, only if the others are not enough."""
+        self._extend = extend
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        flags = {word.partition("=")[0] for word in args or () if word.startswith("-")}
+        if self._extend and (
+            flags - self._option_string_actions.keys() or flags & {"-h", "--help"}
+        ):
+            self._extend(self)
+        return super().parse_args(args, namespace)
 
     def error(self, message: str) -> NoReturn:
         mistyped = re.match(

@@ -1,0 +1,94 @@
+"""Put a bundle on a phone with all that it needs, and check that it loads or run a prompt."""
+
+import argparse
+import shutil
+from pathlib import Path
+from typing import Any
+
+from npuc.ir.diagnostics import InputError
+from npuc.ir.files import replacing
+from npuc.ir.sizes import size_text
+from npuc.runtime.decoding import check_prompt
+from npuc.runtime.device.build import android_compiler, build_runner
+from npuc.runtime.device.layout import ROOT
+from npuc.runtime.device.places import RUNNER_PLACES, open_decoder
+from npuc.runtime.device.sites import OnPhone
+from npuc.targets.bundle.manifest import Bundle
+from npuc.targets.cpu.build import Compiler
+from npuc.tools.cli.run import add_reply_arguments, prompt_of, respond, settings_of
+from npuc.tools.cli.support.arguments import print_json
+from npuc.tools.deploy import Run, describe_steps, write_script
+from npuc.tools.model import Model, Settings, encode_prompt, load_tokenizer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", type=Path, metavar="DIR")
+    parser.add_argument(
+        "--on",
+        choices=RUNNER_PLACES,
+        default="adb",
+        help="a phone (the default), this machine's own NPU, or the runner on Qualcomm's emulator",
+    )
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--dry-run", action="store_true", help="only print the steps, as a shell script")
+    instead("--script", action="store_true", help="only write the steps to DIR/deploy.sh")
+    instead(
+        "--write-runner",
+        type=Path,
+        metavar="FILE",
+        help="only build the runner: with the NDK, or for --on npu with the compiler in CC",
+    )
+    add_reply_arguments(parser, "run it on this prompt")
+
+
+def run(args: argparse.Namespace) -> int:
+    bundle = Bundle.open(args.bundle.expanduser())
+    if args.dry_run or args.script:
+        steps = _scripted_run(bundle, args)
+        if args.dry_run:
+            text = describe_steps(bundle, steps)
+            _say(args, {"script": text}, text.rstrip())
+        else:
+            path = write_script(bundle, steps)
+            _say(args, {"path": str(path)}, str(path))
+    elif args.write_runner:
+        built = build_runner(bundle, android_compiler() if args.on == "adb" else Compiler.of_host())
+        with replacing(args.write_runner) as partial:
+            shutil.copy(built, partial)
+        _say(args, {"path": str(args.write_runner)}, str(args.write_runner))
+    elif args.prompt is None:
+        _load(bundle, args)
+    else:
+        settings = settings_of(args)
+        with Model(bundle, args.on, args.threads, args.serial, native=True) as model:
+            respond(model, args, settings)
+    return 0
+
+
+def _say(args: argparse.Namespace, document: dict[str, Any], text: str) -> None:
+    if args.format == "json":
+        print_json(document)
+    else:
+        print(text)
+
+
+def _scripted_run(bundle: Bundle, args: argparse.Namespace) -> Run:
+    if args.on != "adb":
+        raise InputError(f"the script is for a phone, and --on {args.on} has nothing to push")
+    settings, tokens = Settings(**settings_of(args)), None
+    if args.prompt is not None:
+        tokens, _ = encode_prompt(prompt_of(args), load_tokenizer(bundle), settings.raw)
+        check_prompt(tokens, bundle.manifest.context, bundle.manifest.vocabulary)
+    return Run(tokens, settings, args.threads, args.serial)
+
+
+def _load(bundle: Bundle, args: argparse.Namespace) -> None:
+    with open_decoder(bundle, args.on, args.threads, args.serial) as decoder:
+        document: dict[str, Any] = {"load_s": decoder.load_seconds or None, **decoder.facts}
+        lines = [f"it loads in {decoder.load_seconds:.2f} s"] if decoder.load_seconds else []
+        if isinstance(site := decoder.site, OnPhone):
+            folder, pushed = f"{ROOT}/{site.layout.folder}", site.changes.outdated
+            document |= {"serial": site.phone.serial, "folder": folder, "pushed": [*pushed]}
+            work = f"pushed {len(pushed)} files, {size_text(site.changes.size)}"
+            lines.insert(0, f"{site.phone.serial}:{folder}: {work if pushed else 'up to date'}")
+    _say(args, document, "\n".join(lines))
