@@ -163,6 +163,8 @@ class _Quantizer:
         if not is_quantized(op.input):
             if seen is not None:
                 _convert_all_uses(op.result, _wide(op.result, seen))
+        elif is_float(op.result) and seen and not _can_stand_in(op.input, op.result):
+            replace(op, build(qdq.ConvertOp, op.input, element=_wide(op.result, seen)))
         elif is_float(op.result):
             replace(op, op.input)
         elif is_quantized(op.result):
@@ -185,6 +187,14 @@ def _with_element(value: SSAValue, element: Attribute) -> SSAValue:
 
 def _wide(value: SSAValue, seen: Range) -> QuantizedType:
     return seen.element(16, _wants_centre(value))
+
+
+def _can_stand_in(codes: SSAValue, floats: SSAValue) -> bool:
+    """Only a projection's weight, and a table, can have a scale for each channel."""
+    return isinstance(qdq.encoding_of(codes), PerTensor) or all(
+        (type(use.operation), use.index) in ((llm.LinearOp, 1), (llm.EmbeddingOp, 0))
+        for use in floats.uses
+    )
 
 
 def _convert_all_uses(value: SSAValue, element: Attribute) -> SSAValue:
