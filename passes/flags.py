@@ -19,6 +19,7 @@ def flag(
     choices: Collection[Any] | None = None,
     metavar: str | None = None,
     least: int | None = None,
+    most: int | None = None,
 ) -> Any:
     """A field whose annotation gives the flag's type: int, float, str, Path, bool or a tuple.
 
@@ -32,6 +33,8 @@ def flag(
             raise unknown_name(flag_name(field.name), str(value), map(str, choices))
         if least is not None and value < least:
             raise InputError(f"{flag_name(field.name)} must be at least {least}, not {value}")
+        if most is not None and value > most:
+            raise InputError(f"{flag_name(field.name)} must be at most {most}, not {value}")
 
     metadata = {"help": help, "choices": choices, "metavar": metavar}
     return attrs.field(default=default, validator=check, metadata=metadata)

@@ -8,7 +8,9 @@ import attrs
 
 from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.ir.diagnostics import InputError, unknown_name
+from npuc.passes.bind_kv_cache import LONGEST_CONTEXT
 from npuc.passes.flags import flag, flags_of
+from npuc.passes.specialize import MOST_ROWS
 from npuc.passes.stages.lowering import LoweringOptions, prefill_shapes
 from npuc.passes.stages.placement import PlacementOptions
 from npuc.passes.stages.quantization import QuantizationOptions
@@ -16,7 +18,7 @@ from npuc.targets.htp.socs import Soc, find_soc
 
 MODES = ("hybrid", "npu-prefill", "cpu", "lookahead")
 _DEFAULT_CHUNK = 128
-DEFAULT_VERIFY_ROWS = 16
+_DEFAULT_VERIFY_ROWS = 16
 # Each graph costs the vendor's compiler as much time and memory as the first.
 _TOO_LARGE_FOR_EXTRA_GRAPHS = 10**9
 
@@ -27,15 +29,27 @@ class CompileOptions:
 
     soc: str | None = flag(None, "the chip, such as SM8650 or 8gen3; see `npuc socs`")
     mode: str = flag("hybrid", "where prefill and decode run", choices=MODES)
-    context: int = flag(1024, "the most tokens in a prompt and its reply", metavar="N", least=2)
-    chunk: int | None = flag(None, "tokens in a prefill step (default 128)", metavar="N", least=1)
+    context: int = flag(
+        1024,
+        "the most tokens in a prompt and its reply",
+        metavar="N",
+        least=2,
+        most=LONGEST_CONTEXT,
+    )
+    chunk: int | None = flag(
+        None, "tokens in a prefill step (default 128)", metavar="N", least=1, most=MOST_ROWS
+    )
     extra_graphs: bool | None = flag(
         None,
         "build the graphs that only make a phone faster: more prefill shapes, and a verify step "
         "(default: for models under 1B parameters)",
     )
     verify_rows: int | None = flag(
-        None, "rows in the step that checks drafts; 0 for none (default 16)", metavar="N", least=0
+        None,
+        "rows in the step that checks drafts; 0 for none (default 16)",
+        metavar="N",
+        least=0,
+        most=MOST_ROWS,
     )
     ngram: int | None = flag(None, "lookahead: tokens in a guess (default 3)", metavar="N")
     window: int | None = flag(None, "lookahead: guesses grown at once (default 2)", metavar="N")
@@ -132,7 +146,7 @@ class CompileOptions:
             return self.lookahead.graph_rows
         # A step on the CPU takes no time to build.
         wanted = self._has_extra_graphs or self.mode in ("cpu", "npu-prefill")
-        return min(DEFAULT_VERIFY_ROWS, self.context // 2) if wanted else 0
+        return min(_DEFAULT_VERIFY_ROWS, self.context // 2) if wanted else 0
 
     @property
     def graphs_in_a_binary(self) -> int:

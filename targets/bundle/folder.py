@@ -12,6 +12,9 @@ from npuc.ir.files import locked
 from npuc.targets.bundle.manifest import GRAPHS, IR_FILE, MANIFEST, WEIGHTS, Bundle, has_manifest
 
 
+_ADDED_BY_DEPLOY = ("deploy.sh", "runner")
+
+
 def check_destination(path: Path) -> None:
     """Refuse a place where writing a bundle would fail, or would destroy something else."""
     if path.exists() and (strangers := _not_ours(path)):
@@ -23,6 +26,11 @@ def check_destination(path: Path) -> None:
         raise InputError(
             f"{path} {cause}, so it will not be replaced",
             help="move that away, or name a new or an empty folder",
+        )
+    if path.is_mount() or Path.cwd().is_relative_to(path.resolve()):
+        raise InputError(
+            f"{path} is the current folder or a mount point, so a bundle cannot take its place",
+            help=f"name a folder inside it, such as -o {path / 'bundle'}",
         )
     parent = next(folder for folder in path.resolve().parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
@@ -44,7 +52,7 @@ def _not_ours(path: Path) -> list[str]:
             GRAPHS,
             IR_FILE,
         }
-    return [name for name in names if name not in (*ours, MANIFEST, WEIGHTS)]
+    return [name for name in names if name not in (*ours, MANIFEST, WEIGHTS, *_ADDED_BY_DEPLOY)]
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from npuc.runtime.decoding import Record
 from npuc.runtime.drafters.lookahead import Lookahead
 from npuc.runtime.drafters.retrieval import Retrieval
 from npuc.runtime.sampling import Sampler, Sampling
-from tests.checkpoints import PlainModel
+from tests.checkpoints import PlainModel, write_checkpoint
 from tests.commands import npuc as command
 from tests.commands import refusal
 
@@ -127,6 +127,19 @@ def test_sampling_keeps_the_models_distribution(bundles, small_model):
         (counts[reply] - draws * p) ** 2 / (draws * p) for reply, p in chances.items()
     )
     assert chi_squared < 24.3  # 7 degrees of freedom, p = 0.001
+
+
+@pytest.mark.parametrize("mode", ["hybrid", "cpu"])
+def test_a_context_of_4096_works_to_its_end(tmp_path, mode):
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = write_checkpoint(tmp_path / "model", **shape)
+    options = {"mode": mode, "soc": "SM8650", "context": 4096, "verify_rows": 16, "gate": False}
+    prompt = np.random.RandomState(0).randint(97, 103, size=4050).tolist()
+    with npuc.load(model, threads=1, **options) as loaded:
+        plain, drafted = (loaded.generate(prompt, speculate=name) for name in ("none", "retrieval"))
+    assert (len(plain.tokens), plain.stop) == (47, "context")
+    assert drafted.tokens == plain.tokens
+    assert drafted.steps < plain.steps
 
 
 class Boaster(Drafter):

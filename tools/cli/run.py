@@ -2,29 +2,36 @@
 
 import argparse
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from npuc.ir import registry, remarks
+from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
 from npuc.runtime.device import DEVICES
 from npuc.runtime.executors import NPU_EXECUTORS
-from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags, print_json
-from npuc.tools.compile import ALL_OPTIONS
-from npuc.tools.gate import gate_summary
+from npuc.tools.cli.support.arguments import Parser, add_flags, add_format, given_flags, print_json
 from npuc.tools.model import DEFAULT_MAX_TOKENS, Model, Reply, Settings, bundle_for
 
 _LOOKAHEAD_FLAGS = ("ngram", "window", "gcap")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     add, places = parser.add_argument, (*NPU_EXECUTORS, *DEVICES)
     add("model", metavar="DIR|MODEL", help="a bundle, or a hub name, a checkpoint or a GGUF file")
     add("--on", choices=places, default="twin", help="what runs NPU graphs (default twin)")
     add_reply_arguments(parser, "without it, each line that you type is a turn of a chat")
+    parser.set_defaults(option_classes=())
+    parser.on_unknown_flags(_add_compile_flags)
+
+
+def _add_compile_flags(parser: argparse.ArgumentParser) -> None:
+    from npuc.tools.compile import ALL_OPTIONS  # running a bundle does without the compiler
+
     add_flags(parser, ALL_OPTIONS, "compile options, for a MODEL")
+    parser.set_defaults(option_classes=ALL_OPTIONS)
 
 
 def add_reply_arguments(parser: argparse.ArgumentParser, prompt_help: str) -> None:
@@ -50,15 +57,21 @@ def add_reply_arguments(parser: argparse.ArgumentParser, prompt_help: str) -> No
 
 
 def run(args: argparse.Namespace) -> int:
-    options, settings = given_flags(args, ALL_OPTIONS), settings_of(args)
+    options, settings = given_flags(args, args.option_classes), settings_of(args)
     if options.get("mode") != "lookahead":
         options = {name: value for name, value in options.items() if name not in _LOOKAHEAD_FLAGS}
     if args.prompt is None and (args.format == "json" or args.raw):
         raise InputError(f"{'--raw' if args.raw else '--format json'} needs --prompt")
     drafts = args.speculate not in (None, "none") and options.get("mode") != "lookahead"
-    with registry.loaded(options.get("load", ())):
+    with ExitStack() as plugins:
+        if "load" in options:
+            from npuc.ir import registry
+
+            plugins.enter_context(registry.loaded(options["load"]))
         bundle = bundle_for(args.model, args.on, options, drafts, args.serial)
         if bundle.path != Path(args.model).expanduser():
+            from npuc.tools.gate import gate_summary
+
             print(f"[gate: {gate_summary(bundle.manifest.reports['gate'])}]", file=sys.stderr)
         with Model(bundle, args.on, args.threads, args.serial) as model:
             if args.prompt is None:

@@ -113,7 +113,7 @@ def test_weights_are_stored_once_when_shared(tmp_path):
 def test_shards_are_built_on_a_dask_cluster(small_model, tmp_path, monkeypatch):
     from distributed import Client, LocalCluster
 
-    words = ("compile", small_model, *SMALL, "--max-shard-size", "45kB")
+    words = ("compile", small_model, *SMALL, "--max-shard-size", "55kB")
     settings = {"n_workers": 1, "dashboard_address": None, "host": "127.0.0.1"}
     # The worker has a cache of its own, as it would on another machine.
     with LocalCluster(env={"NPUC_CACHE": str(tmp_path / "far")}, **settings) as cluster:
@@ -148,6 +148,11 @@ def test_a_folder_of_the_users_is_never_replaced(small_model, tmp_path):
     assert (tmp_path / "thesis.txt").read_text() == "years of work"
 
 
+def test_the_shells_own_folder_is_not_pulled_from_under_it(small_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "such as -o bundle" in refusal("compile", small_model, *SMALL, "-o", ".")
+
+
 def test_a_file_added_to_a_bundle_is_never_lost(small_model, small_bundle, tmp_path):
     output = shutil.copytree(small_bundle, tmp_path / "bundle")
     (output / "notes.txt").write_text("mine")
@@ -164,7 +169,7 @@ def test_a_file_added_to_a_bundle_is_never_lost(small_model, small_bundle, tmp_p
         (("--soc", "SM8650", "--mode", "hybird"), "did you mean 'hybrid'?"),
         (("--soc", "SM8650", "--chunk", "0"), "--chunk must be at least 1"),
         (("--soc", "SM8650", "--context", "64", "--chunk", "65"), "--chunk 65 is more than"),
-        (("--soc", "SM8650", "--context", "10000000"), "from 1 to 131072"),
+        (("--soc", "SM8650", "--context", "10000000"), "--context must be at most 131072"),
         (("--soc", "SM8650", "--ngram", "4"), "--ngram needs --mode lookahead"),
         (("--soc", "SM8650", "--pipeline=name-tensor"), "did you mean 'name-tensors'?"),
         (("--soc", "SM8650", "--pipeline=name-tensors"), "still has open rows"),

@@ -6,7 +6,7 @@ import pytest
 
 import npuc
 from tests.checkpoints import FAMILIES, PlainModel, write_checkpoint
-from tests.commands import SMALL, refusal, succeeds
+from tests.commands import SMALL, refusal, start_npuc, succeeds
 from tests.commands import npuc as command
 
 
@@ -31,7 +31,7 @@ def test_the_emulator_and_the_twin_give_the_float_models_tokens(tmp_path, family
     assert json.loads((bundle / chunk).read_text())["graph"]["nodes"]
 
 
-@pytest.mark.parametrize(("size", "shards"), [("45kB", 3), ("12kB", None)])
+@pytest.mark.parametrize(("size", "shards"), [("55kB", 3), ("12kB", None)])
 def test_shards_give_the_same_tokens(small_model, small_bundle, tmp_path, size, shards):
     succeeds("compile", small_model, *SMALL, "--max-shard-size", size, "-o", tmp_path)
     count = len(list(tmp_path.glob("*.bin")))
@@ -40,6 +40,12 @@ def test_shards_give_the_same_tokens(small_model, small_bundle, tmp_path, size, 
         options = {"prompt": "a prompt of two chunks", "tokens": 12}
         whole = reply(small_bundle, "--on", on, **options)["tokens"]
         assert reply(tmp_path, "--on", on, **options)["tokens"] == whole
+
+
+def test_running_a_bundle_does_not_load_the_compiler(small_bundle):
+    prelude = "import sys; sys.modules['xdsl'] = None"
+    process = start_npuc("run", small_bundle, "--prompt", "a", "--max-tokens", "2", prelude=prelude)
+    assert ("2 generated" in process.communicate()[1], process.returncode) == (True, 0)
 
 
 def test_a_model_is_compiled_once(small_model):
