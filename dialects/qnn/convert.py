@@ -1,10 +1,12 @@
 """Between functions of `qnn` ops and plain graphs."""
 
-from collections.abc import MutableMapping
+from collections.abc import Iterable, MutableMapping
 
+import attrs
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Block, Operation, OpResult, Region, SSAValue
+from xdsl.rewriter import InsertPoint
 from xdsl.utils.exceptions import VerifyException
 
 from npuc.dialects.llm.weight import WeightAttr, WeightOp
@@ -19,7 +21,7 @@ from npuc.ir.locations import module_location, source_of
 from npuc.ir.rewriting import Build, returned, set_name
 from npuc.ir.syntax import to_attribute
 
-__all__ = ["append_node", "function_of", "graph_of", "is_lowered", "tensor_of"]
+__all__ = ["Lowered", "append_node", "function_of", "graph_of", "is_lowered", "tensor_of"]
 
 
 def _name_results(op: Operation, tensors: tuple[Tensor, ...], exact: bool) -> None:
@@ -99,6 +101,7 @@ class Lowered:
     """A function as a graph, with each node's op and each value's tensor."""
 
     def __init__(self, function: FuncOp) -> None:
+        self.function = function
         self.ops: dict[str, NodeOp] = {}
         self.tensors: dict[SSAValue, Tensor] = {}
         input_names, output_names = io_names(function)
@@ -123,6 +126,40 @@ class Lowered:
                 nodes.append(Node(copy, "Reshape", (self.tensors[value],), (outputs[-1],)))
         inputs = tuple(self.tensors[argument] for argument in function.args)
         self.graph = Graph(function.sym_name.data, inputs, tuple(outputs), tuple(nodes))
+
+    def update(self, graph: Graph) -> None:
+        """Make the function a changed form of its graph. The ops of unchanged nodes are kept."""
+        end, block = returned(self.function), self.function.body.block
+        before, old = {node.name: node for node in self.graph.nodes}, list(block.ops)[:-1]
+        known = {tensor.name: (tensor, value) for value, tensor in self.tensors.items()}
+        values = {tensor.name: known[tensor.name][1] for tensor in graph.inputs}
+        places = {source_of(op): op.location for op in self.ops.values()}
+        exact, kept = any(NODE_NAME in op.attributes for op in old), set[Operation]()
+
+        def keep(op: Operation, names: Iterable[str]) -> None:
+            op.detach()
+            block.insert_op_before(op, end)
+            kept.add(op)
+            values.update(zip(names, op.results, strict=True))
+
+        for node in graph.nodes:
+            for tensor in node.inputs:
+                was, value = known.get(tensor.name, (None, None))
+                if tensor.name not in values and was == tensor and isinstance(value, OpResult):
+                    keep(value.op, [tensor.name])
+            if before.get(node.name) == node and (op := self.ops.get(node.name)):
+                op.operands = [values[tensor.name] for tensor in node.inputs]
+                keep(op, (tensor.name for tensor in node.outputs))
+                continue
+            build = Build(InsertPoint.before(end), places.get(node.source, end.location))
+            made = append_node(build, attrs.evolve(node, source=None), values, exact)
+            for result, tensor in zip(made.results, node.outputs, strict=True):
+                if tensor.role is Role.OUTPUT and tensor.name in known and not exact:
+                    result.name_hint = known[tensor.name][1].name_hint
+        end.operands = [values[tensor.name] for tensor in graph.outputs]
+        for stale in reversed(old):
+            if stale not in kept:
+                block.erase_op(stale)
 
     def _name(self, op: NodeOp | ConstantOp | WeightOp, index: int) -> str:
         exact = op.option(TENSOR_NAMES, ())

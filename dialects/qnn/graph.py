@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -142,6 +142,13 @@ class Graph:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     nodes: tuple[Node, ...]
+
+    @staticmethod
+    def of(name: str, nodes: Sequence[Node]) -> Graph:
+        """The graph whose inputs and outputs are the nodes' tensors with those roles."""
+        used = Graph(name, (), (), tuple(nodes)).tensors().values()
+        inputs = tuple(tensor for tensor in used if tensor.role is Role.INPUT)
+        return Graph(name, inputs, tuple(t for t in used if t.role is Role.OUTPUT), tuple(nodes))
 
     def tensors(self) -> dict[str, Tensor]:
         """Every tensor but the parameters, by name: inputs first, then outputs, then by use."""

@@ -59,6 +59,21 @@ def write_graph(graph: Graph, path: Path, origin: Json | None = None) -> None:
         partial.write_text(text + "\n", encoding="utf-8")
 
 
+def save_graph(graph: Graph, path: Path, origin: Json | None = None) -> None:
+    """Write the graph, with the blobs that it refers to in a `.weights` folder beside it."""
+    weights = (
+        weight
+        for tensor in graph.tensors().values()
+        for weight in (
+            tensor.data,
+            *(attrs.astuple(tensor.encoding, recurse=False) if tensor.encoding else ()),
+        )
+        if isinstance(weight, Weight)
+    )
+    write_graph(graph, path, origin)
+    blobs.export({name for w in weights for name in w.blob_names()}, path.with_suffix(".weights"))
+
+
 def read_document(path: Path) -> Json:
     try:
         document: Json = json.loads(read_text(path))

@@ -65,7 +65,7 @@ def _fully_connected(node: Node) -> list[Dims]:
     _need(len(weight.dims) == 2, "the weight must have two axes")
     outputs, inputs = weight.dims
     _need(inputs and x.size % inputs == 0, f"shape {list(x.dims)} is not rows of {inputs}")
-    keeps = node.param("keep_dims") or len(node.outputs[0].dims) == len(x.dims) > 2
+    keeps = node.param("keep_dims")
     return [(*x.dims[:-1], outputs) if keeps else (x.size // inputs, outputs)]
 
 
@@ -188,7 +188,13 @@ _RESULT_DIMS: dict[str, Callable[[Node], list[Dims]]] = {
     "Tile": lambda node: _grown(node, "multiples", 1, math.prod),
     "Pad": lambda node: _grown(node, "pad_amount", 2, sum),
     "TopK": _top_k,
+    "HadamardTransform": _along_axes,
 }
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether a known op works on each element alone, broadcasting its operands."""
+    return node.type not in _RESULT_DIMS
 
 
 def result_dims(node: Node) -> list[Dims]:

@@ -19,7 +19,7 @@ from typing import IO, Any, Self
 
 import attrs
 
-from npuc.dialects.qnn.graph import Graph
+from npuc.dialects.qnn.graph import Graph, Node
 from npuc.ir import blobs, progress
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError, RefusalError, unknown_name
@@ -39,6 +39,7 @@ from npuc.targets.htp.records import (
 from npuc.targets.htp.socs import SOCS, Soc, find_soc
 
 _DEFAULT_OPTIONS = GraphOptions()
+_BATCH = 256
 _Position = tuple[int, Stage, int | None]
 
 
@@ -59,10 +60,13 @@ class _StoppedError(Exception):
 
 
 class Backend:
-    """The backend for one SoC. Its worker starts on first use, and again after a crash."""
+    """The backend for one SoC. Its worker starts on first use, and again after a crash.
 
-    def __init__(self, soc: Soc | str) -> None:
-        self.soc = find_soc(soc)
+    On a few graphs finalize never ends. A request that takes over `cpu_seconds` counts as a crash.
+    """
+
+    def __init__(self, soc: Soc | str, cpu_seconds: float = 0) -> None:
+        self.soc, self.cpu_seconds = find_soc(soc), cpu_seconds
         self._worker: subprocess.Popen[bytes] | None = None
         self._output: IO[bytes] | None = None
         self._loaded: dict[str, GraphInfo] = {}
@@ -97,6 +101,18 @@ class Backend:
                 raise self._failure("start", stop) from None
             return stop.verdict([graph])
         return Verdict()
+
+    def validate(self, nodes: Sequence[Node]) -> list[bool]:
+        """Whether each node passes the first of `check`'s stages, in bulk. A crash is a no."""
+        answers: list[bool] = []
+        while batch := nodes[len(answers) : len(answers) + _BATCH]:
+            try:
+                answers += self._request("validate", batch)
+            except _StoppedError as stop:
+                if stop.position is None:
+                    raise self._failure("start", stop) from None
+                answers += [*self.validate(batch[: stop.position[0]]), False]
+        return answers
 
     def estimate(self, graph: Graph, options: GraphOptions = _DEFAULT_OPTIONS) -> Estimate:
         """The vendor's estimate for one run of `graph`, whose constants need no data."""
@@ -243,7 +259,7 @@ class Backend:
         self._output.seek(0)
         self._output.truncate()
         try:
-            request = (self.soc, blobs.search_path(), method, arguments)
+            request = (self.soc, blobs.search_path(), self.cpu_seconds, method, arguments)
             pickle.dump(request, worker.stdin, pickle.HIGHEST_PROTOCOL)
             worker.stdin.flush()
             while (reply := pickle.load(worker.stdout))[0] == "at":
@@ -269,6 +285,8 @@ class Backend:
 def _ending(status: int) -> str:
     if status == -signal.SIGKILL:
         return "its process was killed, which usually means that memory ran out"
+    if status == -signal.SIGPROF:
+        return "it was stopped for taking too long"
     if status < 0:
         return f"its process died of {signal.Signals(-status).name}"
     return f"its process exited with status {status}"

@@ -2,7 +2,7 @@
 
 import ctypes
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -128,18 +128,20 @@ def filler(tensor: Tensor, random: np.random.Generator) -> Array:
     return random.integers(low, high, tensor.dims, dtype.numpy, endpoint=True)
 
 
-def scalar_param(name: str, scalar: Scalar) -> capi.Param:
-    stored = np.array(scalar.value).astype(scalar.dtype.numpy).tobytes()
-    value = capi.Scalar(scalar.dtype, int.from_bytes(stored, "little"))
-    return capi.Param(capi.ParamKind.SCALAR, name.encode(), scalar=value)
+def op_config(node: Node, create: Callable[[Tensor, str], CTensor]) -> capi.OpConfig:
+    """The node's structure. `create` gives each tensor's by name, and must keep it alive."""
 
+    def param(key: str, value: Scalar | Tensor) -> capi.Param:
+        if isinstance(value, Tensor):
+            struct = create(value, f"{node.name}#{key}").struct
+            return capi.Param(capi.ParamKind.TENSOR, key.encode(), tensor=struct)
+        stored = np.array(value.value).astype(value.dtype.numpy).tobytes()
+        scalar = capi.Scalar(value.dtype, int.from_bytes(stored, "little"))
+        return capi.Param(capi.ParamKind.SCALAR, key.encode(), scalar=scalar)
 
-def op_config(
-    node: Node,
-    params: Sequence[capi.Param],
-    inputs: Sequence[CTensor],
-    outputs: Sequence[CTensor],
-) -> capi.OpConfig:
+    params = [param(key, value) for key, value in node.params.items()]
+    inputs = [create(tensor, tensor.name) for tensor in node.inputs]
+    outputs = [create(tensor, tensor.name) for tensor in node.outputs]
     return capi.OpConfig(
         capi.OP_CONFIG_VERSION,
         node.name.encode(),

@@ -13,11 +13,11 @@ from typing import Any
 import attrs
 import numpy as np
 
-from npuc.dialects.qnn.graph import DataType, Graph, Node, Scalar, Tensor
+from npuc.dialects.qnn.graph import DataType, Graph, Node, Tensor
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.targets.htp import capi, marshal, metadata
-from npuc.targets.htp.library import open_backend
+from npuc.targets.htp.library import CallError, open_backend
 from npuc.targets.htp.marshal import CTensor
 from npuc.targets.htp.records import BinaryInfo, Compiled, Estimate, GraphOptions, Stage
 from npuc.targets.htp.socs import Soc
@@ -41,6 +41,7 @@ class Session:
 
     def __init__(self, soc: Soc, report: Report) -> None:
         self._soc, self._report = soc, report
+        self._is_quiet = False
         self._qnn = open_backend()
         self._format = ctypes.CDLL(None).vsnprintf
         self._on_log = capi.LogCallback(self._log)
@@ -52,6 +53,8 @@ class Session:
         self._mapped: list[Array] = []
 
     def _log(self, template: bytes, level: int, stamp: int, arguments: int) -> None:
+        if self._is_quiet:
+            return
         line = ctypes.create_string_buffer(_LONGEST_LOG_LINE)
         self._format(line, ctypes.c_size_t(len(line)), template, ctypes.c_void_p(arguments))
         sys.stderr.buffer.write(line.value.rstrip() + b"\n")
@@ -67,6 +70,29 @@ class Session:
             handle = self._build(context, graph, options, fill=True)
             if finalize:
                 self._finalize(handle)
+
+    def validate(self, nodes: Sequence[Node]) -> list[bool]:
+        """Whether each node passes the first stage, which needs no graph and is fast."""
+        self._is_quiet = True
+        try:
+            return [self._validates(node, index) for index, node in enumerate(nodes)]
+        finally:
+            self._is_quiet = False
+
+    def _validates(self, node: Node, index: int) -> bool:
+        self._report(index, "validate", None)
+        made: list[CTensor] = []
+
+        def create(tensor: Tensor, name: str) -> CTensor:
+            made.append(CTensor(tensor, name, fill=True))
+            made[-1].struct.id = len(made)
+            return made[-1]
+
+        try:
+            self._qnn.call("validateOpConfig", self._backend, marshal.op_config(node, create))
+        except CallError:
+            return False
+        return True
 
     def estimate(self, graph: Graph, options: GraphOptions) -> Estimate:
         with self._context() as context:
@@ -163,23 +189,12 @@ class Session:
                 self._qnn.call("createGraphTensor", handle, ctypes.byref(live[name].struct))
             return live[name]
 
-        def param(node: Node, key: str, value: Scalar | Tensor) -> capi.Param:
-            if isinstance(value, Scalar):
-                return marshal.scalar_param(key, value)
-            struct = created(value, f"{node.name}#{key}").struct
-            return capi.Param(capi.ParamKind.TENSOR, key.encode(), tensor=struct)
-
         last_use = {t.name: place for place, n in enumerate(graph.nodes) for t in n.inputs}
         for tensor in (*graph.inputs, *graph.outputs):
             created(tensor, tensor.name)
         for place, node in enumerate(graph.nodes):
             self._report(index, "validate", place)
-            config = marshal.op_config(
-                node,
-                [param(node, key, value) for key, value in node.params.items()],
-                [created(tensor, tensor.name) for tensor in node.inputs],
-                [created(tensor, tensor.name) for tensor in node.outputs],
-            )
+            config = marshal.op_config(node, created)
             self._qnn.call("validateOpConfig", self._backend, config)
             self._report(index, "addNode", place)
             self._qnn.call("addNode", handle, config)

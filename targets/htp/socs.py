@@ -42,15 +42,18 @@ SOCS = (
     Soc("SC8380XP", 60, 73, 8, "Snapdragon X Elite"),
     Soc("SA8255", 52, 73, 8, has_estimate=True),
     Soc("QCS9100", 77, 73, 8),
-    Soc("SSG2115P", 46, 73, 2),
+    Soc("SSG2115P", 46, 73, 2, has_float=False),
     Soc("SM8650", 57, 75, 8, "Snapdragon 8 Gen 3"),
     Soc("SM8750", 69, 79, 8, "Snapdragon 8 Elite"),
     Soc("SXR2330P", 75, 79, 8),
     Soc("SM8850", 87, 81, 8, "Snapdragon 8 Elite Gen 5"),
     Soc("SM8845", 97, 81, 8, "Snapdragon 8 Gen 5"),
     Soc("SA8797", 72, 81, 16, has_estimate=True),
-    Soc("SAR2230P", 95, 81, 4),
+    Soc("SAR2230P", 95, 81, 4, has_float=False),
 )
+
+SURVEYED = ("SM7325", "SM8350", "SM8450", "SM8550", "SM8635", "SM8650", "SM8750", "SM8850")
+"""The chips that the rules are learned from: every version, with and without a float unit."""
 
 _NOISE = re.compile(r"qualcomm|snapdragon|hexagon|mobile|platform|^\W*(htp|sd)|[\W_]")
 _PART_NUMBER = re.compile(r"\s*([a-z]+\d{4}[a-z]*)-[a-z0-9-]+\s*")

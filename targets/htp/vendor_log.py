@@ -36,6 +36,8 @@ def diagnose(verdict: Verdict, graph: Graph, soc: Soc) -> Diagnostic:
     code = "" if verdict.crashed else f" (error {verdict.code})"
     return Diagnostic(
         f"Qualcomm's compiler for {soc} {verb} {subject} in {verdict.stage}{code}",
+        code="H060",
+        help=(f"`npuc explain` with --soc {soc.name} names the cause, and may repair it",),
         place=node.source if node else None,
         op=verdict.node,
         notes=reasons(verdict.log),

@@ -6,6 +6,7 @@ The choice of SoC is global to a process, and the library may abort or print, so
 import os
 import pickle
 import queue
+import signal
 import sys
 import threading
 from typing import Any
@@ -37,11 +38,12 @@ def main() -> None:
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     session = None
     while True:
-        soc, blob_folders, method, arguments = requests.get()
+        soc, blob_folders, cpu_seconds, method, arguments = requests.get()
         for folder in reversed(blob_folders):
             blobs.search_in(folder)
         try:
             session = session or Session(soc, lambda *position: reply("at", position))
+            signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends the process
             reply("done", getattr(session, method)(*arguments))
         except CallError as error:
             reply("refused", error)

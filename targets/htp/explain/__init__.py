@@ -1,0 +1,1 @@
+"""Findings and the vendor's refusals, put into words."""

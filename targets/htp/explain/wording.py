@@ -1,0 +1,160 @@
+"""A rule's conditions in English."""
+
+import re
+from collections.abc import Iterable
+
+from npuc.dialects.encodings import Blockwise, PerAxis
+from npuc.dialects.qnn.graph import Node, Role, Tensor
+from npuc.dialects.qnn.op_table import spec_of
+from npuc.targets.htp.rules.facts import TYPE_NAMES, centre, slots
+from npuc.targets.htp.rules.table import Condition
+from npuc.targets.htp.socs import SOCS, Soc
+
+# For a fact that is yes or no, both phrases. For any other, one that takes the value.
+_ABOUT_A_TENSOR: dict[str, str | tuple[str, str]] = {
+    "type": "is {}",
+    "kind": "is {}",
+    "bits": "has {} bits",
+    "rank": "has {} axes",
+    "size": "has {} elements",
+    "scalar": ("is a single number", "has several elements"),
+    "encoding": "is {}",
+    "centred": ("has zero at its middle code", "does not have zero at its middle code"),
+    "zero_offset": ("has offset 0", "has an offset other than 0"),
+    "along_outputs": ("has scales along the output channels", "has scales along another axis"),
+    "block": "has blocks of {}",
+    "span": "has a range of {}",
+    "source": "is {}",
+    "maker": "comes from {}",
+    "reader": "goes to {}",
+    "recoded": ("is encoded unlike the result", "is encoded like the result"),
+    "same_offset": ("has the result's offset", "has an offset unlike the result's"),
+    "broadcast": ("is broadcast", "is not broadcast"),
+    "batched": ("is a batch of matrices", "is one matrix"),
+    "matches_axes": ("has an axis for each of `axes`", "does not have one axis for each of `axes`"),
+}
+_ABOUT_THE_NODE: dict[str, str | tuple[str, str]] = {
+    "arch": "the HTP's version is {}",
+    "float": ("the HTP has floats", "the HTP has no floats"),
+    "channel_scales": ("a tensor has a scale for each channel", "each tensor has one scale"),
+    "family": ("it is written with `operation`", "it is written as an op of its own"),
+    "operands": "it has {} operands",
+    "rank": "its largest tensor has {} axes",
+    "width": "the last axis has {} elements",
+    "width_aligned": ("the last axis is a multiple of 32", "the last axis is no multiple of 32"),
+    "width_power_of_two": ("the last axis is a power of two", "the last axis is no power of two"),
+    "rows": "the input has {} rows",
+    "batched": ("the input is a batch of matrices", "the input is one matrix"),
+    "outer_batched": (
+        "an axis before the last three is over 1",
+        "all but the last three axes are 1",
+    ),
+    "axes": "it works along {} axes",
+    "last_axis": ("it works along the last axis", "it does not work along the last axis"),
+    "first_axis": ("it works along the first axis", "it does not work along the first axis"),
+    "axis_depth": "its axis is {} before the last",
+    "axis_given": ("`axis` is given", "`axis` is not given"),
+    "keep_dims": ("`keep_dims` is set", "`keep_dims` is not set"),
+    "scaled": ("its factor is not 1", "its factor is 1"),
+    "columns": "the result has {} columns",
+    "columns_aligned": ("the columns are a multiple of 32", "the columns are no multiple of 32"),
+    "inner": "it sums {} products",
+    "transpose_in0": ("`transpose_in0` is set", "`transpose_in0` is not set"),
+    "transpose_in1": ("`transpose_in1` is set", "`transpose_in1` is not set"),
+    "ranks_equal": ("its operands' ranks are equal", "its operands' ranks differ"),
+    "pointwise": ("its filter is 1×1", "its filter is larger than 1×1"),
+    "strided": ("it has a stride over 1", "its strides are 1"),
+    "shrinks": ("it drops an axis", "it drops no axis"),
+    "scheme": "`scheme` is {}",
+    "k": "`k` is {}",
+    "index_depth": "an index names {} axes",
+    "rows_in_vtcm": "VTCM holds {} of a tensor's rows, and not all",
+}
+_VALUES = {
+    "input": "a graph input",
+    "constant": "a constant",
+    "none": "no other op",
+    "lpbq": "LPBQ",
+    "narrow": "per-channel in under 8 bits",
+    "other": "another size",
+}
+_RELATIONS = {"=": "{}", "!=": "anything but {}", "<=": "at most {}", ">=": "at least {}"}
+
+
+def role_of(node: Node, tensor: Tensor) -> str:
+    """What the tensor is to its op: `weight`, `second operand`, `result`."""
+    spec = spec_of(node)
+    if tensor in node.outputs:
+        return "result"
+    return spec.operand_name(node.inputs.index(tensor)) if spec else "operand"
+
+
+def clause(node: Node, condition: Condition) -> str:
+    slot, _, name = condition.fact.rpartition(".")
+    phrases = (_ABOUT_A_TENSOR if slot else _ABOUT_THE_NODE)[name]
+    if isinstance(phrases, tuple):
+        text = phrases[(condition.value == "yes") != (condition.relation == "=")]
+    else:
+        value = _VALUES.get(str(condition.value), condition.value)
+        text = phrases.format(_RELATIONS[condition.relation].format(value))
+    if not slot:
+        return text
+    spec = spec_of(node)
+    role = "result" if slot == "out" or not spec else spec.operand_name(int(slot[-1]))
+    return f"its {role} {text}"
+
+
+def clauses(node: Node, conditions: Iterable[Condition]) -> str:
+    """All of them, with each tensor named once."""
+    phrases, subject = [], None
+    for text in dict.fromkeys(clause(node, condition) for condition in conditions):
+        start = re.match(r"its .*?(?= (is|has|does|comes|goes) )", text)
+        is_same = start and start[0] == subject
+        phrases.append(text.removeprefix(f"{subject} ") if is_same else text)
+        subject = start and start[0]
+    return listed(phrases) if phrases else "it is used at all"
+
+
+def tensor_of(node: Node, condition: Condition) -> Tensor | None:
+    return slots(node).get(condition.fact.partition(".")[0])
+
+
+def listed(items: Iterable[str], last: str = "and") -> str:
+    *first, final = items
+    return f"{', '.join(first)} {last} {final}" if first else final
+
+
+def described(tensor: Tensor) -> str:
+    """Such as `u16 [1, 8, 64], offset -20000, a graph input`."""
+    parts, encoding = [f"{TYPE_NAMES[tensor.dtype]} {list(tensor.dims)}"], tensor.encoding
+    if isinstance(encoding, Blockwise):
+        parts.append(f"LPBQ in {encoding.blocks} blocks along axis {encoding.axis}")
+    elif isinstance(encoding, PerAxis):
+        parts.append(
+            f"{f'{encoding.bits} bits, ' * bool(encoding.bits)}scales along axis {encoding.axis}"
+        )
+    elif encoding:
+        parts.append(f"scale {encoding.scale:.4g}, offset {encoding.offset}")
+    place = {Role.INPUT: "a graph input", Role.CONSTANT: "a constant"}.get(tensor.role)
+    return ", ".join([*parts, place] if place else parts)
+
+
+def wanted_offset(tensor: Tensor, condition: Condition) -> int | None:
+    """The offset with which a condition on offsets would no longer hold, if there is just one."""
+    name = condition.fact.rpartition(".")[2]
+    wanted = {"centred": centre(tensor.dtype), "zero_offset": 0}.get(name)
+    return wanted if condition.value == "no" else None
+
+
+def where_it_works(working: Iterable[Soc]) -> str:
+    chosen = set(working)
+    if not chosen:
+        return "no SoC takes this as it is"
+    oldest = min(soc.arch for soc in chosen)
+    if chosen == {soc for soc in SOCS if soc.arch >= oldest}:
+        first = next(soc for soc in SOCS if soc.arch == oldest)
+        return f"this needs HTP v{oldest} or later ({first.product or first.name} and on)"
+    others = [soc.name for soc in SOCS if soc not in chosen]
+    if len(others) < len(chosen):
+        return f"this works on every SoC but {listed(others)}"
+    return f"this works on {listed(soc.name for soc in SOCS if soc in chosen)}"

@@ -1,0 +1,1 @@
+"""Rewriting refused nodes into ones that the rules accept."""

@@ -1,0 +1,219 @@
+"""Rewrites that only change shapes: folding ranks and moving axes. All are exact."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from npuc.dialects.qnn.graph import Node, Tensor
+from npuc.dialects.qnn.op_table import REDUCTIONS
+from npuc.dialects.qnn.shapes import Dims, is_elementwise
+from npuc.targets.htp.repair.draft import Draft, Rewrite, need
+from npuc.targets.htp.rules.facts import NORMS
+
+NATIVE_RANK = 4
+_SOFTMAXES = ("Softmax", "LogSoftmax")
+_PER_AXIS = {
+    "StridedSlice": ("ranges", 3),
+    "Tile": ("multiples", 1),
+    "Pad": ("pad_amount", 2),
+}
+
+
+def padded(dims: Sequence[int], rank: int) -> Dims:
+    return (*[1] * (rank - len(dims)), *dims)
+
+
+def _groups(labels: Sequence[Hashable], sizes: Dims) -> list[list[int]]:
+    """Four runs of axes. Those of size 1 are dropped, and neighbours with equal labels join.
+
+    An axis labelled None stays alone.
+    """
+    groups = [[axis] for axis, size in enumerate(sizes)]
+    for wants_unit in (True, False):
+        place = 0
+        while len(groups) > NATIVE_RANK and place < len(groups) - (not wants_unit):
+            axis = groups[place][0]
+            if wants_unit and sizes[axis] == 1 and labels[axis] not in (None, "along"):
+                del groups[place]
+            elif (
+                not wants_unit
+                and labels[axis] is not None
+                and labels[axis] == labels[groups[place + 1][0]]
+            ):
+                groups[place : place + 2] = [groups[place] + groups[place + 1]]
+            else:
+                place += 1
+    return [*([] for _ in range(NATIVE_RANK - len(groups))), *groups]
+
+
+def _fold(dims: Dims, groups: Sequence[Sequence[int]]) -> Dims:
+    return tuple(math.prod(dims[axis] for axis in group) for group in groups)
+
+
+def _broadcasting(draft: Draft, fixed: int) -> None:
+    """Fold an op that broadcasts over all but its last `fixed` axes."""
+    node, result = draft.node, draft.result
+    operands = node.inputs[:2] if fixed else node.inputs
+    shapes = [padded(tensor.dims, len(result.dims)) for tensor in operands]
+    labels: list[Hashable] = [
+        tuple(size == 1 for size in axis) for axis in zip(*shapes, strict=True)
+    ]
+    labels[len(labels) - fixed :] = [None] * fixed
+    groups = _groups(labels, result.dims)
+    inputs = [
+        draft.reshape(t, _fold(dims, groups)) for t, dims in zip(operands, shapes, strict=True)
+    ]
+    draft.keep_reshaped([*inputs, *node.inputs[len(inputs) :]], [_fold(result.dims, groups)])
+
+
+def axes_of(node: Node) -> list[int]:
+    rank = len(node.inputs[0].dims)
+    given = node.param("axes", node.param("axis", -1))
+    return sorted({axis % rank for axis in np.ravel(given).tolist()})
+
+
+def _along_axes(draft: Draft) -> None:
+    node, dims, axes = draft.node, draft.node.inputs[0].dims, axes_of(draft.node)
+    groups = _groups(["along" if axis in axes else "free" for axis in range(len(dims))], dims)
+    moved = [place for place, group in enumerate(groups) if set(group) & set(axes)]
+    data = node.inputs if node.type == "Concat" else node.inputs[:1]
+    inputs = [*(draft.reshape(t, _fold(t.dims, groups)) for t in data), *node.inputs[len(data) :]]
+    if node.type in REDUCTIONS:
+        kept = [1 if place in moved else size for place, size in enumerate(inputs[0].dims)]
+        return draft.keep_reshaped(inputs, [kept], axes=moved, keep_dims=True)
+    params: dict[str, Any] = {}
+    if node.type not in ("TopK", "HadamardTransform"):
+        params = {"axes": moved} if node.type in NORMS else {"axis": moved[0]}
+    return draft.keep_reshaped(inputs, [_fold(t.dims, groups) for t in node.outputs], **params)
+
+
+def _per_axis(draft: Draft) -> None:
+    node, x = draft.node, draft.node.inputs[0]
+    name, width = _PER_AXIS[node.type]
+    need(not any(node.param(key) for key in ("begin_mask", "end_mask", "new_axes_mask")))
+    rows, shrunk = np.reshape(node.param(name), (-1, width)).tolist(), node.param("shrink_axes", 0)
+    sizes = iter(draft.result.dims)
+    result = tuple(1 if shrunk >> axis & 1 else next(sizes) for axis in range(len(x.dims)))
+    rows = [[r[0], r[0] + 1, 1] if shrunk >> axis & 1 else r for axis, r in enumerate(rows)]
+
+    def whole(size: int) -> list[int]:
+        return {3: [0, size, 1], 1: [1], 2: [0, 0]}[width]
+
+    labels = [
+        "free" if row == whole(size) else None for row, size in zip(rows, x.dims, strict=True)
+    ]
+    groups = _groups(labels, x.dims)
+    dims = _fold(x.dims, groups)
+    rows = [
+        rows[g[0]] if len(g) == 1 else whole(size) for g, size in zip(groups, dims, strict=True)
+    ]
+    params = {name: np.ravel(rows).tolist() if width == 1 else rows, "shrink_axes": None}
+    draft.keep_reshaped([draft.reshape(x, dims)], [_fold(result, groups)], **params)
+
+
+def _gather(draft: Draft) -> None:
+    table, indices = draft.node.inputs
+    axis = draft.node.param("axis", 0) % len(table.dims)
+    before = (math.prod(table.dims[:axis]),) * (axis > 0)
+    after = math.prod(table.dims[axis + 1 :])
+    flat = [draft.reshape(table, (*before, table.dims[axis], after))]
+    flat.append(draft.reshape(indices, (indices.size,)))
+    draft.keep_reshaped(flat, [(*before, indices.size, after)], axis=len(before))
+
+
+def _scatter(draft: Draft) -> None:
+    data, indices, updates = draft.node.inputs
+    depth = indices.dims[-1]
+    count, rest = indices.size // depth, (math.prod(data.dims[depth:]),) * (depth < len(data.dims))
+    shapes = [(*data.dims[:depth], *rest), (count, depth), (count, *rest)]
+    inputs = [draft.reshape(*pair) for pair in zip((data, indices, updates), shapes, strict=True)]
+    draft.keep_reshaped(inputs, shapes[:1])
+
+
+def _fully_connected(draft: Draft) -> None:
+    x, weight, *bias = draft.node.inputs
+    rows = x.size // weight.dims[1]
+    inputs = [draft.reshape(x, (rows, weight.dims[1])), weight, *bias]
+    draft.keep_reshaped(inputs, [(rows, weight.dims[0])], keep_dims=None)
+
+
+def _transpose(draft: Draft) -> None:
+    """Axes that travel together become one. If too many remain, they are moved a run at a time."""
+    x = draft.node.inputs[0]
+    wanted = [axis for axis in np.ravel(draft.node.param("perm")).tolist() if x.dims[axis] > 1]
+    present = sorted(wanted)
+    runs = [
+        [axis for _, axis in run]
+        for _, run in groupby(enumerate(wanted), lambda pair: present.index(pair[1]) - pair[0])
+    ]
+    current = sorted(runs)
+    if len(runs) <= NATIVE_RANK:
+        spare = NATIVE_RANK - len(runs)
+        order = [*range(spare), *(spare + current.index(run) for run in runs)]
+        folded = draft.reshape(x, padded(_fold(x.dims, current), NATIVE_RANK))
+        return draft.keep_reshaped([folded], [[folded.dims[axis] for axis in order]], perm=order)
+    moved: Tensor = x
+    for place, run in enumerate(runs):
+        if (found := current.index(run)) > place:
+            parts = current[:place], current[place:found], [run], current[found + 1 :]
+            dims = [math.prod(_fold(x.dims, part)) for part in parts]
+            moved = draft.compute("Transpose", [draft.reshape(moved, dims)], perm=[0, 2, 1, 3])
+            current.insert(place, current.pop(found))
+    need(moved.encoding == draft.result.encoding)
+    draft.add("Reshape", [moved], draft.result)
+    return None
+
+
+_FOLDS: dict[str, Callable[[Draft], None]] = {
+    **dict.fromkeys((*_SOFTMAXES, *NORMS, *REDUCTIONS), _along_axes),
+    **dict.fromkeys(("Concat", "Split", "TopK", "HadamardTransform"), _along_axes),
+    **dict.fromkeys(_PER_AXIS, _per_axis),
+    "MatMul": lambda draft: _broadcasting(draft, 2),
+    "FullyConnected": _fully_connected,
+    "Gather": _gather,
+    "ScatterNd": _scatter,
+    "Transpose": _transpose,
+}
+
+
+def _flat_operands(draft: Draft) -> None:
+    """A norm's gamma and beta have one axis for each that it normalizes."""
+    x, *affine = draft.node.inputs
+    dims = [x.dims[axis] for axis in axes_of(draft.node)]
+    need(all(tensor.size == math.prod(dims) for tensor in affine))
+    draft.keep([x, *(draft.reshape(tensor, dims) for tensor in affine)])
+
+
+def _on_last_axis(draft: Draft) -> None:
+    node, axes = draft.node, axes_of(draft.node)
+    x, *affine = node.inputs
+    need(axes == [*range(axes[0], axes[-1] + 1)])
+    before, after = math.prod(x.dims[: axes[0]]), math.prod(x.dims[axes[-1] + 1 :])
+    along = x.size // (before * after)
+    need(all(tensor.size == along for tensor in affine))
+    affine = [draft.reshape(tensor, (along,)) for tensor in affine]
+    params: dict[str, Any] = {"axes": [2]} if node.type in NORMS else {"axis": 2}
+    if after == 1:
+        rows = draft.reshape(x, (1, before, along))
+        return draft.keep_reshaped([rows, *affine], [rows.dims], **params)
+    turned = draft.compute("Transpose", [draft.reshape(x, (before, along, after))], perm=[0, 2, 1])
+    made = draft.inner(draft.result, "turned", dims=turned.dims)
+    draft.keep([turned, *affine], [made], **params)
+    draft.add("Reshape", [draft.compute("Transpose", [made], perm=[0, 2, 1])], draft.result)
+    return None
+
+
+def rewrites(node: Node) -> Iterator[Rewrite]:
+    if node.type in NORMS and len(node.inputs) > 1:
+        yield Rewrite("gamma", "give gamma one axis", _flat_operands)
+    if node.type in _FOLDS:
+        yield Rewrite("rank", "fold its axes", _FOLDS[node.type], 0.001)
+    elif is_elementwise(node):
+        yield Rewrite("rank", "fold its axes", lambda draft: _broadcasting(draft, 0), 0.001)
+    if node.type in (*NORMS, *_SOFTMAXES):
+        yield Rewrite("axis", "move the axis to the end", _on_last_axis, 0.002)

@@ -1,0 +1,154 @@
+"""Rewrites for tensors whose rows are too long for VTCM.
+
+The HTP cuts a tensor between rows, several at a time, and never within one. A Reshape next to
+another op costs nothing, so the same elements are presented as shorter rows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from npuc.dialects.encodings import PerTensor
+from npuc.dialects.qnn.graph import Node, Tensor
+from npuc.dialects.qnn.op_table import REDUCTIONS
+from npuc.dialects.qnn.shapes import is_elementwise
+from npuc.targets.htp.repair.decomposing import unit_interval
+from npuc.targets.htp.repair.draft import Draft, Rewrite, covering, need, span_of
+from npuc.targets.htp.repair.folding import axes_of, padded
+from npuc.targets.htp.rules.facts import NORMS
+
+_PIECE = 2048
+_SHORTEST_PIECE = 8
+
+
+def _piece(*lengths: int) -> int:
+    """The longest short row into which all these lengths divide."""
+    common = math.gcd(*lengths)
+    piece = max(size for size in range(1, _PIECE + 1) if common % size == 0)
+    need(piece >= _SHORTEST_PIECE)
+    return piece
+
+
+def _cut(tensor: Tensor, piece: int) -> tuple[int, ...]:
+    *leading, width = tensor.dims
+    return (*leading, width // piece, piece) if width > 1 else (*leading, 1, 1)
+
+
+def _elementwise(draft: Draft) -> None:
+    piece = _piece(draft.result.dims[-1])
+    inputs = [draft.reshape(t, _cut(t, piece)) if t.dims else t for t in draft.node.inputs]
+    draft.keep_reshaped(inputs, [_cut(draft.result, piece)])
+
+
+def _copy(draft: Draft) -> None:
+    """A Reshape from an input straight to an output is a copy, which needs an op to tile."""
+    x, piece = draft.node.inputs[0], _piece(draft.result.size)
+    rows = draft.reshape(x, (x.size // piece, piece))
+    draft.add("Reshape", [draft.compute("ElementWiseMaximum", [rows, rows])], draft.result)
+
+
+def _joined(draft: Draft) -> None:
+    """Concat and Split. Along the last axis, every cut must fall between the short rows."""
+    node = draft.node
+    piece = _piece(*(tensor.dims[-1] for tensor in (*node.inputs, *node.outputs)))
+    (axis,) = axes_of(node)
+    cuts = node.param("split_index")
+    if cuts and axis == len(node.inputs[0].dims) - 1:
+        cuts = [cut // piece for cut in cuts]
+    inputs = [draft.reshape(tensor, _cut(tensor, piece)) for tensor in node.inputs]
+    draft.keep_reshaped(inputs, [_cut(t, piece) for t in node.outputs], axis=axis, split_index=cuts)
+
+
+def _slice(draft: Draft) -> None:
+    node, x = draft.node, draft.node.inputs[0]
+    *outer, (begin, end, stride) = np.reshape(node.param("ranges"), (-1, 3)).tolist()
+    need(
+        stride == 1
+        and 0 <= begin < end
+        and all(node.param(k) in (0, None) for k in node.params if k != "ranges")
+    )
+    piece = _piece(x.dims[-1], begin, end)
+    ranges = [*outer, [begin // piece, end // piece, 1], [0, piece, 1]]
+    draft.keep_reshaped(
+        [draft.reshape(x, _cut(x, piece))], [_cut(draft.result, piece)], ranges=ranges
+    )
+
+
+def _in_pieces(draft: Draft) -> Tensor:
+    """The operand as [rows, pieces, piece], for an op along its last axis."""
+    x = draft.node.inputs[0]
+    need(axes_of(draft.node) == [len(x.dims) - 1])
+    width, piece = x.dims[-1], _piece(x.dims[-1])
+    return draft.reshape(x, (x.size // width, width // piece, piece))
+
+
+def _reduce(draft: Draft) -> None:
+    op, pieces, encoding = draft.node.type, _in_pieces(draft), None
+    if op == "ReduceSum" and pieces.encoding:
+        low, high = span_of(pieces)
+        total = 2 * max(map(abs, span_of(draft.result)))
+        count = pieces.dims[2]
+        encoding = covering(pieces.dtype, max(low * count, -total), min(high * count, total))
+    partial = draft.compute(op, [pieces], encoding, axes=[2], keep_dims=False)
+    draft.keep_reshaped([partial], [(pieces.dims[0], 1)], axes=[1], keep_dims=True)
+
+
+def _softmax(draft: Draft) -> None:
+    """Each piece's own softmax, weighted by the softmax of the pieces' log-sum-exps.
+
+    A piece's log-sum-exp is its largest element less the logarithm of its largest probability.
+    """
+    need(draft.node.param("beta", 1) == 1)
+    x = _in_pieces(draft)
+    unit, reach = unit_interval(x.dtype), math.log(x.dims[2])
+    logarithms, sums = covering(x.dtype, -reach, 0), None
+    if isinstance(x.encoding, PerTensor):
+        low, high = span_of(x)
+        sums = covering(x.dtype, low, high + reach)
+    within = draft.compute("Softmax", [x], unit, axis=2)
+    largest, likeliest = (
+        draft.compute("ReduceMax", [each], axes=[2], keep_dims=False) for each in (x, within)
+    )
+    shortfall = draft.compute("ElementWiseLog", [likeliest], logarithms)
+    totals = draft.compute("ElementWiseSubtract", [largest, shortfall], sums)
+    shares = draft.reshape(draft.compute("Softmax", [totals], unit, axis=1), (*x.dims[:2], 1))
+    made = draft.inner(draft.result, "pieces", dims=x.dims)
+    draft.add("Reshape", [draft.add("ElementWiseMultiply", [within, shares], made)], draft.result)
+
+
+def _row_by_row(draft: Draft) -> None:
+    """Rows go to an outer axis, along which the HTP takes one at a time."""
+    node = draft.node
+    x, *others = node.inputs
+    need(len(x.dims) > 1 and axes_of(node) == [len(x.dims) - 1])
+    rows = x.size // x.dims[-1]
+    lone = draft.reshape(x, (rows, 1, 1, x.dims[-1]))
+    results = [padded((result.size // rows,), 3) for result in node.outputs]
+    params: dict[str, object] = {"axis": 3} if "Softmax" in node.type else {}
+    params |= {"axes": [3]} if "axes" in node.params else {}
+    params |= {"keep_dims": True} if node.type in REDUCTIONS else {}
+    draft.keep_reshaped([lone, *others], [(rows, *dims) for dims in results], **params)
+
+
+def rewrites(node: Node) -> Iterator[Rewrite]:
+    action = "cut its rows into pieces that fit"
+    if node.type in ("Softmax", "LogSoftmax", "TopK", *NORMS, *REDUCTIONS):
+        yield Rewrite("rows", "take its rows one at a time", _row_by_row, 0.003)
+    if node.type == "Softmax":
+        cost = "probabilities are rounded twice, and a flat piece's share is off by up to 2%"
+        yield Rewrite("split", action, _softmax, 2, cost)
+    elif node.type in REDUCTIONS:
+        is_exact = node.type in ("ReduceMax", "ReduceMin")
+        cost = "exact" if is_exact else "each piece's result is rounded"
+        yield Rewrite("split", action, _reduce, 0.004 if is_exact else 1, cost)
+    elif node.type in ("Concat", "Split"):
+        yield Rewrite("split", action, _joined)
+    elif node.type == "StridedSlice":
+        yield Rewrite("split", action, _slice)
+    elif node.type == "Reshape":
+        yield Rewrite("split", action, _copy)
+    elif is_elementwise(node):
+        yield Rewrite("split", action, _elementwise)

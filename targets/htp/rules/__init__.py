@@ -1,0 +1,1 @@
+"""What the HTP accepts, as one table that needs no vendor library."""

@@ -1,0 +1,94 @@
+"""Say why a graph or a model will not lower on a SoC, and repair it."""
+
+import argparse
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from npuc.ir.diagnostics import InputError
+from npuc.targets.htp.explain import pages
+from npuc.tools.cli.support.arguments import Parser, add_flags, add_format, given_flags, print_json
+from npuc.tools.explain.explaining import Explanation, explain
+
+_EPILOG = "For a model, `npuc compile`'s options apply too, such as --quant and --context."
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.epilog = _EPILOG
+    parser.add_argument(
+        "input",
+        metavar="INPUT",
+        help="QNN JSON, IR, a bundle, a hub name or a checkpoint; or a code, such as H012",
+    )
+    parser.add_argument("--soc", help="the chip, such as SM8650, 8gen3 or v75; `all` gives a table")
+    parser.add_argument("--offline", action="store_true", help="ask only the rules")
+    parser.add_argument("--fix", action="store_true", help="write the repaired graph to OUT")
+    parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="IR, or QNN JSON if .json")
+    parser.add_argument(
+        "--reduced",
+        type=Path,
+        metavar="DIR",
+        help="where to save the smallest graph that fails in finalize (default: in the cache)",
+    )
+    add_format(parser)
+    # Compile's options take long to import, so they are added only if the others are not enough.
+    parser.on_unknown_flags(_add_compile_flags)
+
+
+def _add_compile_flags(parser: argparse.ArgumentParser) -> None:
+    from npuc.passes.options import OPTION_CLASSES
+
+    add_flags(parser, OPTION_CLASSES, "options for a model", skip=["soc"])
+    parser.set_defaults(option_classes=OPTION_CLASSES)
+
+
+def run(args: argparse.Namespace) -> int:
+    if pages.is_code(args.input) and not Path(args.input).exists():
+        code, page = args.input.upper(), pages.page_for(args.input)
+        print_json({"code": code, "page": page}) if args.format == "json" else print(page)
+        return 0
+    if args.soc is None:
+        raise InputError("no SoC is named", help="add, say, --soc SM8650, or --soc all")
+    if args.fix != (args.output is not None):
+        raise InputError("--fix and -o go together", help="add --fix -o OUT.json, or OUT.mlir")
+    flags = given_flags(args, getattr(args, "option_classes", ()))
+    flags.pop("soc", None)
+    if args.soc.strip().lower() == "all":
+        return _everywhere(args, flags)
+    options = {"offline": args.offline, "fix": args.output, "reduced": args.reduced}
+    answer = explain(args.input, args.soc, **options, **flags)
+    if args.format == "json":
+        print_json(answer.to_json())
+    else:
+        print(*(each.render() for each in answer.diagnostics), _summary(answer), sep="\n\n")
+    if args.fix and answer.output is None:
+        print(f"error: {args.output} was not written, as errors remain", file=sys.stderr)
+    return int(answer.ok is False)
+
+
+def _everywhere(args: argparse.Namespace, flags: dict[str, Any]) -> int:
+    from npuc.tools.explain.matrix import explain_everywhere
+
+    if args.fix:
+        raise InputError("--fix repairs a graph for one SoC", help="name it, as in --soc SM8450")
+    matrix = explain_everywhere(args.input, flags)
+    print_json(matrix.to_json()) if args.format == "json" else print(*matrix.lines(), sep="\n")
+    return int(matrix.ok is False)
+
+
+def _summary(answer: Explanation) -> str:
+    counts = Counter(each.severity for each in answer.diagnostics)
+    verdict = {
+        True: "lowers",
+        None: "has no known fault, but unchecked ops,",
+        False: "does not lower",
+    }[answer.ok]
+    errors = f": {counts['error']} error{'s' * (counts['error'] > 1)}" if counts["error"] else ""
+    subject = f"wrote {answer.output}, which" if answer.output else "this"
+    lines = [f"{subject} {verdict} on {answer.soc}{errors} (checked by {answer.checked_by})"]
+    if codes := [
+        each.code for each in answer.diagnostics if each.code and each.severity == "error"
+    ]:
+        lines.append(f"for more about an error, run `npuc explain {codes[0]}`")
+    return "\n".join(lines)

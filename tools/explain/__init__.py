@@ -1,0 +1,1 @@
+"""`npuc explain`: why a graph will not lower on a SoC, and its repair."""

@@ -1,0 +1,62 @@
+"""IR at any stage, and checkpoints, as subjects."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from npuc.dialects.qnn.convert import Lowered
+from npuc.dialects.qnn.graph import Graph
+from npuc.dialects.step import variants
+from npuc.importers.decoder import import_checkpoint
+from npuc.importers.model import open_model
+from npuc.importers.qnn_json import export_qnn_json
+from npuc.ir import progress
+from npuc.ir.diagnostics import InputError
+from npuc.ir.pass_manager import run_pipeline
+from npuc.ir.text import save_module
+from npuc.passes.flags import flag_name
+from npuc.passes.options import CompileOptions
+from npuc.targets.htp.socs import Soc
+from npuc.tools.explain.sketch import first_layers, is_model, sketch, treats_layers_alike
+from npuc.tools.explain.subject import Subject, is_json, only_graph
+
+_LAYERS = 2
+
+
+def module_subject(source: str | Path, soc: Soc, flags: Mapping[str, Any]) -> Subject:
+    opened, scope = open_model(source), ""
+    options = CompileOptions.from_flags(soc=soc.name, **flags)
+    if not isinstance(opened, ModuleOp) and treats_layers_alike(options):
+        if (layers := opened.config.layers) > _LAYERS:
+            scope = f", on {_LAYERS} of its {layers} layers, which are alike"
+        opened = first_layers(opened, _LAYERS)
+    module = opened if isinstance(opened, ModuleOp) else import_checkpoint(opened, str(source))
+    is_whole, is_made_up = is_model(module), False
+    with progress.stage("lower"):
+        if is_whole:
+            is_made_up = sketch(module, options)
+        elif flags:
+            raise InputError(f"{flag_name(next(iter(flags)))} applies only to a whole model")
+        else:
+            run_pipeline(module, "expand-ops,lower-to-qnn")
+    lowered = [Lowered(function) for function in variants.graphs(module, "npu")]
+
+    def save(repaired: Sequence[Graph], output: Path) -> None:
+        if is_made_up:
+            raise InputError(
+                f"{source} has not been calibrated, so there is nothing to write",
+                help="`npuc compile` makes these repairs itself",
+            )
+        for each, graph in zip(lowered, repaired, strict=True):
+            each.update(graph)
+        if is_json(output):
+            only_graph(repaired, output)
+            export_qnn_json(lowered[0].function, output)
+        else:
+            save_module(module, output)
+
+    return Subject([each.graph for each in lowered], save, is_whole, is_made_up, scope)

@@ -1,0 +1,154 @@
+"""What a context binary or a bundle holds, and whether it will load on a SoC."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from npuc.dialects.encodings import PerTensor
+from npuc.dialects.qnn.graph import Tensor
+from npuc.ir.diagnostics import Diagnostic, InputError
+from npuc.ir.sizes import size_text
+from npuc.targets.bundle.manifest import MANIFEST, Bundle
+from npuc.targets.htp import loadability
+from npuc.targets.htp.backend import Backend
+from npuc.targets.htp.library import find_libraries
+from npuc.targets.htp.metadata import HTP_BACKEND
+from npuc.targets.htp.records import BinaryInfo, GraphInfo
+from npuc.targets.htp.rules.facts import TYPE_NAMES
+from npuc.targets.htp.socs import SOCS, Soc, find_soc, soc_with_model
+
+_MOST_TENSORS = 6
+
+
+@attrs.frozen
+class Inspection:
+    """`binaries` are by file name. `soc` is the one that was asked about, if any."""
+
+    path: Path
+    bundle: Bundle | None
+    binaries: dict[str, BinaryInfo]
+    soc: Soc | None
+    diagnostics: list[Diagnostic]
+
+    @property
+    def ok(self) -> bool:
+        return all(diagnostic.severity != "error" for diagnostic in self.diagnostics)
+
+    def steps(self) -> list[dict[str, Any]]:
+        if self.bundle is None:
+            return []
+        graphs = self.bundle.manifest.graphs
+        return [
+            {
+                **{
+                    key: getattr(step, key) for key in ("name", "kind", "rows", "context", "target")
+                },
+                "graphs": [graphs[name].file for name in step.graphs() if graphs[name].file],
+            }
+            for step in self.bundle.manifest.steps
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        binaries = [_binary_json(name, info) for name, info in self.binaries.items()]
+        first = binaries[0] if binaries else {}
+        return {
+            "ok": self.ok,
+            **{
+                key: first.get(key) for key in ("sdk", "soc", "soc_model", "htp_version", "vtcm_mb")
+            },
+            "model": self.bundle and self.bundle.manifest.model,
+            "steps": self.steps(),
+            "binaries": binaries,
+            "diagnostics": [diagnostic.to_json() for diagnostic in self.diagnostics],
+        }
+
+    def lines(self) -> Iterator[str]:
+        if self.bundle:
+            yield f"{self.path}: a bundle of {self.bundle.manifest.model or 'a model'}"
+            for step in self.steps():
+                shape = f"{step['rows']:>5} rows, context {step['context']:<6}"
+                yield f"  {step['kind']:<8}{shape} on the {step['target'].upper()}"
+        for name, info in self.binaries.items():
+            yield f"{name}: {size_text(info.size)}, for {loadability.built_for(info)}"
+            yield f"  built by QAIRT {info.sdk}; a device needs that version's libraries, or later"
+            yield f"  about {size_text(loadability.memory_needed(info))} of memory once loaded"
+            for graph in info.graphs:
+                yield from _graph_lines(graph)
+        yield from (f"\n{diagnostic.render()}" for diagnostic in self.diagnostics)
+        if self.soc:
+            yield f"\nit {'will' if self.ok else 'will not'} load on {self.soc}, by its metadata"
+
+
+def _tensor_json(tensor: Tensor) -> dict[str, Any]:
+    encoding = attrs.asdict(tensor.encoding) if isinstance(tensor.encoding, PerTensor) else {}
+    return {"name": tensor.name, "type": TYPE_NAMES[tensor.dtype], "dims": tensor.dims, **encoding}
+
+
+def _binary_json(name: str, info: BinaryInfo) -> dict[str, Any]:
+    soc = soc_with_model(info.soc_model or 0)
+    return {
+        "file": name,
+        "size": info.size,
+        "sdk": info.sdk,
+        "soc": soc and soc.name,
+        "soc_model": info.soc_model,
+        "htp_version": info.arch,
+        "vtcm_mb": max((graph.vtcm_mb or 0 for graph in info.graphs), default=0) or None,
+        "shares_weights": info.shares_weights,
+        "memory_bytes": loadability.memory_needed(info),
+        "graphs": [
+            attrs.asdict(graph, recurse=False)
+            | {key: [*map(_tensor_json, getattr(graph, key))] for key in ("inputs", "outputs")}
+            for graph in info.graphs
+        ],
+    }
+
+
+def _graph_lines(graph: GraphInfo) -> Iterator[str]:
+    settings = f": {graph.vtcm_mb} MB of VTCM, optimisation level {graph.optimization_level}"
+    yield f"  graph {graph.name}{settings if graph.vtcm_mb else ''}"
+    sizes = (f"{part} {size_text(size)}" for part, size in graph.memory_bytes.items() if size)
+    if memory := ", ".join(sizes).replace("_", " "):
+        yield f"    memory  {memory}"
+    for label, tensors in (("in", graph.inputs), ("out", graph.outputs)):
+        for tensor in tensors[:_MOST_TENSORS]:
+            yield f"    {label:<7} {tensor.name}: {TYPE_NAMES[tensor.dtype]} {list(tensor.dims)}"
+        if len(tensors) > _MOST_TENSORS:
+            yield f"    {label:<7} and {len(tensors) - _MOST_TENSORS} more"
+
+
+def _from_manifest(bundle: Bundle, name: str) -> BinaryInfo:
+    """What a bundle says of its binary, for hosts that lack the vendor's reader."""
+    manifest, soc = bundle.manifest, find_soc(str(bundle.manifest.soc))
+    held = (graph for graph, entry in manifest.graphs.items() if entry.binary == name)
+    graphs = tuple(GraphInfo(graph, (), (), manifest.vtcm_mb) for graph in held)
+    size = manifest.files[name].size
+    return BinaryInfo(size, str(manifest.sdk), HTP_BACKEND, soc.model, soc.arch, graphs)
+
+
+def inspect(path: str | Path, soc: str | Soc | None = None) -> Inspection:
+    """Read a bundle, any tool's context binary, or a folder of those."""
+    path, chip = Path(path).expanduser(), None if soc is None else find_soc(soc)
+    if not path.exists():
+        raise InputError(f"cannot read {path}: there is no such file or folder")
+    loose = sorted(path.glob("*.bin")) if path.is_dir() else [path]
+    is_loose = path.is_file() or (loose and not (path / MANIFEST).exists())
+    bundle = None if is_loose else Bundle.open(path)
+    files = {file.name: file for file in loose}
+    if bundle:
+        bundle.check(bundle.manifest.files, contents=False)
+        bundle.check(bundle.manifest.binaries)
+        files = {name: path / name for name in bundle.manifest.binaries}
+    with Backend(SOCS[0]) as reader:
+        binaries = {
+            name: _from_manifest(bundle, name)
+            if bundle and find_libraries() is None
+            else reader.read_metadata(file)
+            for name, file in files.items()
+        }
+    found = (loadability.obstacles(info, chip, name) for name, info in binaries.items() if chip)
+    return Inspection(path, bundle, binaries, chip, [each for some in found for each in some])
