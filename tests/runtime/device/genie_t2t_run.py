@@ -39,7 +39,7 @@ def on_tokens(tokens, count, code, _):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("-c", "--config", type=Path, required=True)
-    parser.add_argument("-p", "--prompt")
+    parser.add_argument("--prompt_file", type=Path)
     parser.add_argument("-tok", "--tokens_file", type=Path)
     args = parser.parse_args()
     genie, config, dialog = ctypes.CDLL("libGenie.so"), ctypes.c_void_p(), ctypes.c_void_p()
@@ -53,8 +53,8 @@ def main():
         tokens = (ctypes.c_uint32 * len(words))(*map(int, words))
         check(genie.GenieDialog_tokenQuery(dialog, tokens, len(words), 0, on_tokens, None), "query")
     else:
-        say(f"[PROMPT]: {args.prompt}\n\n")
-        check(genie.GenieDialog_query(dialog, args.prompt.encode(), 0, on_text, None), "query")
+        say(b"[PROMPT]: " + (prompt := args.prompt_file.read_bytes()) + b"\n\n")
+        check(genie.GenieDialog_query(dialog, prompt, 0, on_text, None), "query")
     say("\n")
     genie.GenieDialog_free(dialog)
 
