@@ -52,7 +52,7 @@ def _sort_of(soc: Soc, node: Node) -> object:
     tensors = facts.slots(node).values()
     sorts = ((t.dtype, t.role is Role.CONSTANT, type(t.encoding)) for t in tensors)
     rank = max(len(tensor.dims) for tensor in tensors)
-    detail = (rank, *(t.role for t in tensors)) if node.type in PRODUCTS else max(rank, 4)
+    detail = (rank, *(t.role for t in tensors)) if node.type in facts.PRODUCTS else max(rank, 4)
     return operation_of(node), soc.arch == 68 and soc.has_float, detail, *sorts
 
 
