@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from npuc.ir.diagnostics import InputError, NpucError, RefusalError
     from npuc.tools.compile import compile
     from npuc.tools.evaluate import Evaluation, evaluate
+    from npuc.tools.explain.explaining import Explanation, explain
     from npuc.tools.model import Model, Reply, load
 
 __version__ = "0.1.0"
@@ -22,6 +23,8 @@ __all__ = [
     "Reply",
     "compile",
     "evaluate",
+    "explain",
+    "Explanation",
     "load",
 ]
 
@@ -30,6 +33,7 @@ _HOMES = {
     "npuc.ir.diagnostics": ("InputError", "NpucError", "RefusalError"),
     "npuc.tools.compile": ("compile",),
     "npuc.tools.evaluate": ("Evaluation", "evaluate"),
+    "npuc.tools.explain.explaining": ("Explanation", "explain"),
     "npuc.tools.model": ("Model", "Reply", "load"),
 }
 

@@ -83,6 +83,7 @@ def _npu_lowering(options: CompileOptions) -> list[str]:
         return []
     return [
         *lowering.lowering_passes(options.lowering, options.chip),
+        pass_text("legalize", soc=options.chip.name),
         pass_text(
             "set-target",
             soc=options.chip.name,

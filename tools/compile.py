@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from npuc.targets.bundle.folder import check_destination, replacing_folder
 from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.targets.bundle.settings import TARGET, Target, read_setting
 from npuc.targets.htp.socs import find_soc
+from npuc.tools.explain.sketch import check_early
 from npuc.tools.gate import GateOptions, run_gate
 from npuc.tools.jobs import JobOptions, run_jobs
 from npuc.tools.plan import Plan, check_plan, make_plan
@@ -113,11 +115,22 @@ class _Source:
             module = import_checkpoint(opened, str(name))
             return _Source(module, opened, content_key(module))
 
-    def check_values(self) -> None:
-        passed = cache.folder("digests") / f"{self.key}.finite"
-        if self.checkpoint and not passed.exists():
-            self.checkpoint.check_values()
-            passed.touch()
+    def check(self, requests: Iterable[Request]) -> None:
+        """Refuse NaN weights, and ops that a SoC cannot run, before any slow pass starts."""
+        if (checkpoint := self.checkpoint) is None:
+            return
+        _unless_passed(checkpoint.check_values, self.key)
+        for request in requests:
+            if request.edits == PipelineOptions() and not registry.current().plugin_passes():
+                check = functools.partial(check_early, checkpoint, request.options)
+                _unless_passed(check, self.key, request.options)
+
+
+def _unless_passed(check: Callable[[], None], *inputs: object) -> None:
+    note = cache.folder("digests") / f"{cache.key_of(*inputs)}.passed"
+    if not note.exists():
+        check()
+        note.touch()
 
 
 def compile(model: str | Path, output: str | Path, **options: Any) -> Bundle:
@@ -144,12 +157,12 @@ def compile_all(model: str | Path, requests: dict[Path, Request]) -> list[Bundle
     first = next(iter(requests.values()))
     with registry.loaded(first.edits.load):
         first.passes()  # a mistake in the options is found before anything is downloaded
-        config, pipelines = config_of(model), {}
+        config = config_of(model)
+        requests = {output: request.for_model(config) for output, request in requests.items()}
         for output, request in requests.items():
             check_destination(output)
-            request.for_model(config).check_fit(config, output)
-            pipelines[output] = request.for_model(config).passes()
-        return _build(_Source.open(model), pipelines, first)
+            request.check_fit(config, output)
+        return _build(_Source.open(model), requests)
 
 
 def compile_cached(model: str | Path, request: Request) -> Bundle:
@@ -170,7 +183,7 @@ def compile_cached(model: str | Path, request: Request) -> Bundle:
             except InputError:
                 shutil.rmtree(output, ignore_errors=True)
                 request.check_fit(config, output)
-                (bundle,) = _build(source, {output: passes}, request)
+                (bundle,) = _build(source, {output: request})
         return bundle
 
 
@@ -215,19 +228,14 @@ def emit(
     return bundle
 
 
-def _build(
-    source: _Source, pipelines: dict[Path, list[ModulePass]], request: Request
-) -> list[Bundle]:
-    source.check_values()
+def _build(source: _Source, requests: dict[Path, Request]) -> list[Bundle]:
+    source.check(requests.values())
 
-    def lowered(passes: list[ModulePass]) -> Callable[[], ModuleOp]:
-        return lambda: run_cached(source.module.clone(), passes, source.key)
+    def lowered(request: Request) -> Callable[[], ModuleOp]:
+        return lambda: run_cached(source.module.clone(), request.passes(), source.key)
 
-    return _emit(
-        {output: lowered(passes) for output, passes in pipelines.items()},
-        request.gate,
-        request.host,
-    )
+    first = next(iter(requests.values()))
+    return _emit({path: lowered(each) for path, each in requests.items()}, first.gate, first.host)
 
 
 def _emit(

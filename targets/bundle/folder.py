@@ -11,7 +11,6 @@ from npuc.ir.diagnostics import InputError
 from npuc.ir.files import locked
 from npuc.targets.bundle.manifest import GRAPHS, IR_FILE, MANIFEST, WEIGHTS, Bundle, has_manifest
 
-
 _ADDED_BY_DEPLOY = ("deploy.sh", "runner")
 
 
