@@ -62,6 +62,8 @@ def before_rounding(
 ) -> list[str]:
     """Passes for the float model, after its rewrites and before calibration."""
     options.check(mode, rounding.quant)
+    if mode == "cpu" and rounding.kv_bits == 8:
+        raise InputError("--mode cpu keeps its cache in float16", help="leave out --kv-bits 8")
     passes = []
     if mode in ("cpu", "npu-prefill"):
         format = (rounding.quant if mode == "cpu" else None) or options.cpu_quant

@@ -110,7 +110,6 @@ def test_npu_prefill_decodes_on_the_cpu_from_the_npus_cache(checkpoint, tmp_path
     assert error_of(np.concatenate(logits), model) < 0.05
 
 
-@pytest.mark.skip
 def test_a_gguf_files_blocks_reach_the_cpu_unchanged_in_both_modes(checkpoint, tmp_path):
     write_gguf(model := tmp_path / "model.gguf", checkpoint("llama"), "Q4_0")
     whole = npuc.compile(model, tmp_path / "cpu", mode="cpu", **SMALL)
@@ -185,6 +184,7 @@ def test_pinned_ops_run_on_the_cpu(checkpoint, tmp_path, pin):
     [
         ({"mode": "cpu", "quant": "w4a16"}, "unknown --quant for --mode cpu 'w4a16'"),
         ({"mode": "cpu", "quant": "q8_0", "cpu_quant": "q4_0"}, "contradicts"),
+        ({"mode": "cpu", "kv_bits": 8}, "keeps its cache in float16"),
         ({"mode": "cpu", "pin": ("linear=npu",)}, "no NPU to pin ops to"),
         ({"soc": "SM8650", "quant": "q4_0"}, "is a format of the CPU's"),
         ({"soc": "SM8650", "cpu_quant": "q4_0"}, "no use in --mode hybrid"),
