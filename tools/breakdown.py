@@ -10,12 +10,13 @@ from typing import Any
 
 from npuc.dialects.encodings import Blockwise, PerAxis
 from npuc.dialects.qnn.graph import Graph, Node, Role, Tensor
+from npuc.dialects.qnn.subgraphs import subgraph
 from npuc.ir import progress
 from npuc.ir.sizes import size_text
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.htp.socs import Soc
 from npuc.tools.estimate import BundleCosts, Cost, Estimator, borrowing_note
-from npuc.tools.subgraphs import LAYER_NUMBER, layer_of, layers_of, subgraph
+from npuc.tools.layers import LAYER_NUMBER, layer_of, layers_of
 
 _MOST_PARTS = 24
 _MOVES = frozenset({"Reshape", "StridedSlice", "Concat"})
@@ -89,15 +90,6 @@ def bundle_breakdown(bundle: Bundle, soc: Soc | str | None = None) -> dict[str, 
     with Estimator(soc or str(bundle.manifest.soc)) as estimator, progress.stage("estimate"):
         costs = BundleCosts(bundle, estimator)
         graphs = [breakdown(costs.graph(n), estimator, costs(n)) for n in progress.track(names)]
-    return _report(estimator, graphs)
-
-
-def graphs_breakdown(graphs: list[Graph], soc: Soc | str) -> dict[str, Any]:
-    with Estimator(soc) as estimator, progress.stage("estimate"):
-        return _report(estimator, [breakdown(g, estimator) for g in progress.track(graphs)])
-
-
-def _report(estimator: Estimator, graphs: list[dict[str, Any]]) -> dict[str, Any]:
     return {"soc": estimator.soc.name, "note": borrowing_note(estimator.target), "graphs": graphs}
 
 

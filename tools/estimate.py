@@ -13,6 +13,7 @@ import attrs
 
 from npuc.dialects.qnn.graph import Graph
 from npuc.dialects.qnn.json_format import read_graph, to_document
+from npuc.dialects.qnn.subgraphs import without_weights
 from npuc.dialects.step.program import Program
 from npuc.ir import cache, progress, remarks
 from npuc.ir.diagnostics import RefusalError
@@ -24,7 +25,7 @@ from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import find_libraries
 from npuc.targets.htp.records import Estimate, GraphOptions
 from npuc.targets.htp.socs import SOCS, Soc, find_soc
-from npuc.tools.subgraphs import last_layers, layers_of, without_weights
+from npuc.tools.layers import last_layers, layers_of
 
 REPORT = "estimates"
 """The manifest's report that holds each graph's estimate, where compiling gave them."""

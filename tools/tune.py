@@ -16,6 +16,7 @@ from xdsl.passes import ModulePass
 
 from npuc.dialects.llm.model import ModelInfo
 from npuc.dialects.qnn.convert import graph_of
+from npuc.dialects.qnn.subgraphs import subgraph
 from npuc.dialects.step.simulate import language_models, logits_of
 from npuc.dialects.step.variants import graphs, variant_of
 from npuc.importers.calibration import held_out_sequences
@@ -37,8 +38,8 @@ from npuc.runtime.scoring import Score
 from npuc.targets.htp.records import GraphOptions
 from npuc.tools.compile import Request
 from npuc.tools.estimate import Estimator, borrowing_note
+from npuc.tools.layers import layer_of
 from npuc.tools.staging import content_key, run_cached
-from npuc.tools.subgraphs import layer_of, subgraph
 
 KINDS = ("decode", "short", "prefill")
 # These change the weights' layout, which graphs share, or a code's rounding, which they must agree

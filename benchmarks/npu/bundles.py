@@ -5,16 +5,19 @@ import os
 import re
 import shlex
 import subprocess
+from pathlib import Path
 from typing import Any
 
 import npuc
 from benchmarks.npu.common import CHUNK, Setting, Tables, cycles_of, millions, workloads
+from npuc.dialects.qnn.json_format import read_graph
+from npuc.ir.files import read_text
 from npuc.ir.pipeline import pipeline_text
 from npuc.ir.sizes import size_text
 from npuc.passes.specialize import SpecializePass
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.compile import Request
-from npuc.tools.estimate import REPORT
+from npuc.tools.estimate import REPORT, Estimator
 
 TARGETS = {
     "900-token prompt": 0.55,
@@ -40,30 +43,15 @@ def _compile(setting: Setting, lowering: str) -> tuple[Bundle, dict[str, Any]]:
     }
 
 
-def _confirmed(command: str, bundle: Bundle, name: str) -> int:
-    file = bundle.path / str(bundle.manifest.graphs[name].file)
+def _confirmed(command: str, file: Path) -> int:
     printed = subprocess.run([*shlex.split(command), file], capture_output=True, text=True).stdout
     if not (found := re.search(r"exec cycles\)\W+(\d+)", printed)):
         raise SystemExit(f"{command} gave no cycles for {file}: {printed[:500]}")
     return int(found[1])
 
 
-def steps(setting: Setting) -> Tables:
-    building, graphs, totals = [], [], {}
-    for lowering in ("baseline", "tuned"):
-        bundle, cost = _compile(setting, lowering)
-        building.append(cost)
-        estimates = bundle.manifest.reports[REPORT]
-        cycles = {name: estimate["cycles"] for name, estimate in estimates.items()}
-        work = workloads(bundle.manifest.steps, lowering == "baseline")
-        totals[lowering] = cycles_of(work, cycles.__getitem__)
-        for name, estimate in estimates.items():
-            row = {"lowering": lowering, "graph": name, "cycles": f"{cycles[name]:,}"}
-            row["ops with no cost"] = estimate["uncosted_ops"]
-            if setting.confirm and lowering == "tuned":
-                row["confirmed"] = f"{_confirmed(setting.confirm, bundle, name):,}"
-            graphs.append(row)
-    ratios = [
+def _ratios(totals: dict[str, dict[str, float]]) -> list[dict[str, Any]]:
+    return [
         {
             "work": title,
             "baseline": millions(totals["baseline"][title]),
@@ -73,12 +61,48 @@ def steps(setting: Setting) -> Tables:
         }
         for title, target in TARGETS.items()
     ]
-    return {f"Cycles on {setting.soc}": ratios, "Graphs": graphs, "Building": building}
+
+
+def _bundle(setting: Setting, lowering: str) -> Bundle:
+    path = setting.work / lowering
+    return Bundle.open(path) if path.exists() else _compile(setting, lowering)[0]
+
+
+def steps(setting: Setting) -> Tables:
+    """The estimates that compiling gave, with the graphs sharing their weights."""
+    building, totals = [], {}
+    for lowering in ("baseline", "tuned"):
+        bundle, cost = _compile(setting, lowering)
+        building.append(cost)
+        cycles = {name: each["cycles"] for name, each in bundle.manifest.reports[REPORT].items()}
+        work = workloads(bundle.manifest.steps, lowering == "baseline")
+        totals[lowering] = cycles_of(work, cycles.__getitem__)
+    return {f"Cycles on {setting.soc}": _ratios(totals), "Building": building}
+
+
+def alone(setting: Setting) -> Tables:
+    """Each emitted JSON graph finalized by itself, as other tools' graphs are compared."""
+    graphs, totals = [], {}
+    with Estimator(setting.soc) as estimator:
+        for lowering in ("baseline", "tuned"):
+            bundle, cycles = _bundle(setting, lowering), {}
+            work = workloads(bundle.manifest.steps, lowering == "baseline")
+            for name in dict.fromkeys(name for names in work.values() for name in names):
+                file = bundle.path / str(bundle.manifest.graphs[name].file)
+                if setting.confirm:
+                    cycles[name] = _confirmed(setting.confirm, file)
+                else:
+                    cycles[name] = round(estimator.whole(read_graph(file)).cycles)
+                shared = bundle.manifest.reports[REPORT][name]
+                row = {"lowering": lowering, "graph": name, "alone": f"{cycles[name]:,}"}
+                row["sharing weights"] = f"{shared['cycles']:,}"
+                graphs.append(row | {"ops with no cost": shared["uncosted_ops"]})
+            totals[lowering] = cycles_of(work, cycles.__getitem__)
+    return {f"Cycles on {setting.soc}, each graph alone": _ratios(totals), "Graphs": graphs}
 
 
 def accuracy(setting: Setting) -> Tables:
-    path = setting.work / "tuned"
-    result = npuc.evaluate(path if path.exists() else _compile(setting, "tuned")[0], setting.text)
+    result = npuc.evaluate(_bundle(setting, "tuned"), read_text(setting.text))
     row = {"KL": f"{result.kl:.4f}", "perplexity": f"{result.perplexity:.2f}"}
     row |= {"in float": f"{result.float_perplexity:.2f}", "tokens": str(result.tokens)}
     return {"Accuracy on the twin": [row]}

@@ -17,9 +17,9 @@ CHUNK, CONTEXT = 128, 1024
 class Setting:
     model: str
     soc: str
-    text: str
+    text: Path
     work: Path
-    windows: int | None
+    kl: Path | None
     confirm: str | None
 
 

@@ -1,66 +1,49 @@
 """Decode speed against KL, for each quantization recipe."""
 
+import re
+import subprocess
+import sys
 from pathlib import Path
-from typing import Any
-
-from xdsl.dialects.builtin import ModuleOp
 
 from benchmarks.npu.common import Setting, Tables, millions
-from npuc.dialects.qnn.convert import graph_of
-from npuc.dialects.step.simulate import logits_of
-from npuc.dialects.step.variants import graphs
-from npuc.importers.checkpoint import open_checkpoint
-from npuc.importers.model import import_model
-from npuc.ir.pass_manager import run_pipeline
-from npuc.passes.accuracy.precision import PRECISIONS
-from npuc.passes.bind_kv_cache import BindKvCachePass
-from npuc.passes.stages.lowering import BASELINE, Tuning, default_tuning
-from npuc.runtime import scoring
-from npuc.tools.compile import Request
+from benchmarks.npu.sweeps import LAYERS, short_bench
+from npuc.ir.files import read_text
+from npuc.passes.stages.lowering import LoweringOptions, default_tuning
 from npuc.tools.estimate import Estimator
-from npuc.tools.staging import content_key, run_cached
 
-WINDOW = 512
 MOST_CYCLES, MOST_KL = 0.80, 0.15
-MIXED = Path(__file__).with_name("w4a16-pc-8-bit-head.toml")
+# A recipe's name, its size, its time, and then its KL on prose. llama.cpp's formats have no time.
+_ROW = re.compile(r"^\| (\S+) \| [^|]+ \| \d+ \| ([\d.]+) \|", re.MULTILINE)
 
 
-def _decode_cycles(module: ModuleOp, tuning: Tuning, estimator: Estimator) -> float:
-    module = module.clone()
-    run_pipeline(module, "bind-kv-cache,specialize{decode=1},outline,assign-io,clean-up")
-    run_pipeline(module, tuning.passes())
-    (decode,) = graphs(module)
-    return estimator.whole(graph_of(decode)).cycles
+def _divergences(setting: Setting) -> dict[str, float]:
+    """Each recipe's KL on the twin, from the accuracy benchmark."""
+    command = [sys.executable, "-m", "benchmarks.accuracy.recipes", "--model", setting.model]
+    command += ["--text", str(setting.text)]
+    table = read_text(setting.kl) if setting.kl else subprocess.check_output(command, text=True)
+    return {recipe: float(kl) for recipe, kl in _ROW.findall(table)}
+
+
+def _decode_cycles(setting: Setting, estimator: Estimator, recipe: str, lowering: str) -> float:
+    quant, _, cache = recipe.partition(":kv")
+    flags = {"quant": quant, "kv_bits": int(cache or 8), "lowering": lowering, "verify_rows": 0}
+    bench = short_bench(setting.model, estimator, None, soc=setting.soc, **flags)
+    tuning = default_tuning(LoweringOptions(lowering), estimator.soc)
+    return bench.cycles(bench.samples()["decode"], tuning.decode)
 
 
 def recipes(setting: Setting) -> Tables:
-    """KL is that of the quantized IR, whose lowering adds only 16-bit rounding."""
-    exact, first = import_model(setting.model), scoring.first_scored(WINDOW)
-    tokenizer = open_checkpoint(setting.model).require_tokenizer()
-    windows = scoring.windows(setting.text, tokenizer, WINDOW)[: setting.windows]
-    float_logits = [logits_of(exact, tokens[:-1])[first:].copy() for tokens in windows]
-    names = [*dict.fromkeys(precision.name for precision in PRECISIONS.values()), str(MIXED)]
-    points, baseline = {}, 0.0
+    divergences = _divergences(setting)
     with Estimator(setting.soc) as estimator:
-        for name in names:
-            request = Request.from_flags(soc=setting.soc, quant=name)
-            passes = [each for each in request.passes() if each.name != "gate"]
-            end = next(at for at, each in enumerate(passes) if isinstance(each, BindKvCachePass))
-            module, score = (
-                run_cached(exact.clone(), passes[:end], content_key(exact)),
-                scoring.Score(),
-            )
-            for tokens, expected in zip(windows, float_logits, strict=True):
-                score.add(logits_of(module, tokens[:-1])[first:], expected, tokens[first + 1 :])
-            baseline = baseline or _decode_cycles(module, BASELINE, estimator)
-            tuning = default_tuning(request.options.lowering, estimator.soc)
-            points[Path(name).stem] = (_decode_cycles(module, tuning, estimator), score.kl)
-    plot({name: (c / baseline, kl) for name, (c, kl) in points.items()}, setting)
-    rows: list[dict[str, Any]] = [
-        {"recipe": name, "decode": millions(c), "ratio": f"{c / baseline:.3f}", "KL": f"{kl:.4f}"}
-        for name, (c, kl) in points.items()
+        baseline = _decode_cycles(setting, estimator, "w8a16", "baseline")
+        cycles = {name: _decode_cycles(setting, estimator, name, "tuned") for name in divergences}
+    points = {Path(name).stem: (cycles[name] / baseline, kl) for name, kl in divergences.items()}
+    plot(points, setting)
+    rows = [
+        {"recipe": name, "decode": millions(ratio * baseline), "ratio": f"{ratio:.3f}", "KL": kl}
+        for name, (ratio, kl) in points.items()
     ]
-    return {f"Recipes on {setting.soc}, over {len(windows)} windows": rows}
+    return {f"Recipes on {setting.soc}, with cycles scaled up from {LAYERS} layers": rows}
 
 
 def plot(points: dict[str, tuple[float, float]], setting: Setting) -> None:

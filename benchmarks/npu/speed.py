@@ -12,11 +12,11 @@ from pathlib import Path
 
 from benchmarks.npu import bundles, recipes, sweeps
 from benchmarks.npu.common import Setting
-from npuc.ir.files import read_text
 from npuc.tools.cli.support.display import showing_progress
 
 SECTIONS = {
     "steps": bundles.steps,
+    "alone": bundles.alone,
     "accuracy": bundles.accuracy,
     "emulator": bundles.emulator,
     "others": sweeps.others,
@@ -41,18 +41,19 @@ def main() -> None:
     parser.add_argument(
         "--work", type=Path, required=True, help="for bundles, results and the plot"
     )
-    parser.add_argument("--windows", type=int, help="recipes: score only so many windows of 512")
+    parser.add_argument(
+        "--kl", type=Path, metavar="FILE", help="what benchmarks.accuracy.recipes printed, to reuse"
+    )
     parser.add_argument(
         "--confirm",
         metavar="COMMAND",
-        help="another program that prints the vendor's profile of the QNN JSON file named after it",
+        help="alone: ask this program, which prints the vendor's profile of a QNN JSON file",
     )
     args = parser.parse_args()
     if unknown := set(args.sections) - SECTIONS.keys():
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
     args.work.mkdir(parents=True, exist_ok=True)
-    text = read_text(args.text)
-    setting = Setting(args.model, args.soc, text, args.work, args.windows, args.confirm)
+    setting = Setting(args.model, args.soc, args.text, args.work, args.kl, args.confirm)
     path, results = args.work / "results.json", {}
     for name in args.sections or SECTIONS:
         with showing_progress():

@@ -33,7 +33,9 @@ UNTAKEN = [
 ]
 
 
-def _bench(model: str | Path, estimator: Estimator, depth: float | None, **flags: Any) -> Bench:
+def short_bench(
+    model: str | Path, estimator: Estimator, depth: float | None, **flags: Any
+) -> Bench:
     module, _, own_depth = prepare(model, Request.from_flags(**flags), LAYERS)
     return Bench(module, [], depth or own_depth, estimator)
 
@@ -42,7 +44,7 @@ def _ratios(model: str | Path, soc: str, depth: float | None = None) -> dict[str
     totals = []
     with Estimator(soc) as estimator:
         for lowering in ("baseline", "tuned"):
-            bench = _bench(model, estimator, depth, soc=soc, lowering=lowering)
+            bench = short_bench(model, estimator, depth, soc=soc, lowering=lowering)
             options = Request.from_flags(lowering=lowering).options.lowering
             tuning = default_tuning(options, estimator.soc)
             work = workloads(step_programs(bench.module), lowering == "baseline")
@@ -76,7 +78,7 @@ def choices(setting: Setting) -> Tables:
         if any(getattr(getattr(tuned, kind), name) != value for kind in KINDS)
     ]
     with Estimator(setting.soc) as estimator:
-        bench = _bench(setting.model, estimator, None, soc=setting.soc)
+        bench = short_bench(setting.model, estimator, None, soc=setting.soc)
         usual = {kind: bench.cycles(f, getattr(tuned, kind)) for kind, f in bench.samples().items()}
 
         def row(title: str, other: Bench, **change: Any) -> dict[str, str]:
@@ -97,7 +99,7 @@ def choices(setting: Setting) -> Tables:
                 replace(each, **layout) if isinstance(each, BindKvCachePass) else each
                 for each in attrs.evolve(request, options=quickly(request.options)).passes()
             ]
-            other = _bench(setting.model, estimator, None, pipeline=pipeline_text(passes))
+            other = short_bench(setting.model, estimator, None, pipeline=pipeline_text(passes))
             ((holds, lay),) = layout.items()
             rows.append(row(f"`bind-kv-cache{{{holds}={lay}}}`", other))
     return {f"One change from the defaults on {setting.soc}, from {LAYERS} layers": rows}

@@ -16,7 +16,7 @@ from npuc.tools.estimate import (
     speed_lines,
     speed_report,
 )
-from npuc.tools.subgraphs import last_layers, layers_of
+from npuc.tools.layers import last_layers, layers_of
 from tests.checkpoints import write_checkpoint
 
 pytestmark = pytest.mark.skipif(find_libraries() is None, reason="needs Qualcomm's libraries")

@@ -1,0 +1,26 @@
+"""The layers of a QNN graph, a few of which are quicker to estimate than the whole."""
+
+import re
+
+from npuc.dialects.qnn.graph import Graph, Node
+from npuc.dialects.qnn.subgraphs import subgraph
+
+LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+
+
+def layer_of(node: Node) -> int | None:
+    """The number in the node's module path, as in `model.layers.3.mlp`."""
+    found = LAYER_NUMBER.search(node.source or "")
+    return int(found[0]) if found else None
+
+
+def layers_of(graph: Graph) -> list[int]:
+    return sorted({layer for layer in map(layer_of, graph.nodes) if layer is not None})
+
+
+def last_layers(graph: Graph, count: int) -> Graph:
+    """The graph from the start of its last `count` layers on."""
+    first = layers_of(graph)[-count]
+    start = next(at for at, node in enumerate(graph.nodes) if layer_of(node) == first)
+    later = [n for n in graph.nodes[start:] if (layer := layer_of(n)) is None or layer >= first]
+    return subgraph(graph, later)
