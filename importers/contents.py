@@ -42,7 +42,15 @@ class Checkpoint:
         return self.tokenizer
 
     def check_values(self) -> None:
-        """Read every weight once, a few rows at a time, and refuse NaN and infinity."""
+        """Read every weight once, a few rows at a time, and refuse NaN and infinity.
+
+        The tokenizer is parsed too, so that a damaged one stops a compile at its start.
+        """
+        if self.tokenizer and self.tokenizer.size > self.config.vocabulary:
+            remarks.warn(
+                f"the tokenizer has {self.tokenizer.size} tokens, but the model only "
+                f"{self.config.vocabulary}: it cannot take a text that uses the rest"
+            )
         shapes = self.config.tensor_shapes()
         with progress.stage("check weights"):
             for name in progress.track(shapes):

@@ -1,7 +1,6 @@
 """A checkpoint's settings, from JSON or a GGUF header, read with their types and limits checked."""
 
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -35,15 +34,15 @@ class Settings:
 
     def count(self, key: str, limit: int, default: int | None = None) -> int:
         value = self._required(key, default)
-        if type(value) is not int or value < 1:
+        if type(value) not in (int, float) or not value >= 1 or value % 1:
             raise self.wrong(key, "must be a positive whole number")
         if value > limit:
             raise self.wrong(key, f"is past npuc's limit of {limit}")
-        return value
+        return int(value)
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self._required(key, default)
-        if type(value) not in (int, float) or not 0 < value < 1e30 or math.isnan(value):
+        if type(value) not in (int, float) or not 0 < value < 1e30:
             raise self.wrong(key, "must be a positive number")
         return float(value)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,14 +65,24 @@ class _Lexer(MLIRLexer):
         group = str(match.lastgroup)
         start, self.pos = match.span(group)
         if group == "other":
-            if self.input.content.startswith('"', start):
-                message = "this string is not closed on its line, or has an unknown \\ escape"
-                raise ParseError(Span(start, start + 1, self.input), message)
+            self._refuse_strays(start)
             return super().lex()
+        if group == "FLOAT_LIT" and math.isinf(float(match[group])):
+            raise ParseError(Span(start, self.pos, self.input), "this number is too large")
         if group != "STRING_LIT":
             kind = _KINDS[match[group] if group == "mark" else group]
             return Token(kind, Span(start, self.pos, self.input))
         return Token(Kind.STRING_LIT, StringLiteral(start, self.pos, self.input))
+
+    def _refuse_strays(self, start: int) -> None:
+        letter, span = self.input.content[start : start + 1], Span(start, start + 1, self.input)
+        if letter == '"':
+            raise ParseError(
+                span, "this string is not closed on its line, or has an unknown escape"
+            )
+        if not (letter.isascii() and letter.isprintable()):
+            name = unicodedata.name(letter, "a control character")
+            raise ParseError(span, f"unexpected character U+{ord(letter):04X} ({name.lower()})")
 
 
 def _nesting(source: Input[str], start: int, stop: int) -> int:

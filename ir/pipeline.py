@@ -123,7 +123,7 @@ def _expand(text: str, inside: tuple[str, ...]) -> Iterator[ModulePass]:
     for call in parse_calls(text):
         # mlir-opt takes passes as flags, and Python names have underscores.
         name = call.name.text.lstrip("-")
-        found = known.find_step(name) or known.find_step(name.replace("_", "-"))
+        found = known.find_step(name) or known.find_step(name.lower().replace("_", "-"))
         if found is None:
             (cause,) = unknown_name("pass", name, known.step_names()).diagnostics
             close = nearest(name, known.step_names())

@@ -207,6 +207,14 @@ def test_a_damaged_weights_file_is_refused(folder, damage, named):
     assert str(file) in refusal(folder)
 
 
+def test_a_tokenizer_that_does_not_fit_is_noticed(tmp_path, capsys):
+    folder = write_checkpoint(tmp_path, vocab_size=256)
+    import_model(folder)
+    assert "the tokenizer has 259 tokens, but the model only 256" in capsys.readouterr().err
+    (folder / "tokenizer.json").write_text('{"model": {"ty')
+    assert "tokenizer.json is damaged" in refusal(folder)
+
+
 def test_missing_files_are_named(tmp_path):
     folder = write_checkpoint(tmp_path / "model", shards=2)
     assert f"did you mean '{folder}'" in refusal(tmp_path / "modle")

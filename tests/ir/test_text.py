@@ -107,6 +107,8 @@ def doubling(definition):
         ("builtin.module attributes {a = 1 : i99999999999} {}", "cannot be this wide"),
         ("builtin.module attributes {a = dense<1> : tensor<2xi99999999999>} {}", "this wide"),
         ('%w = llm.weight stored("' + "a" * 1000, "not closed"),
+        ("\x1b[1mfunc.func", r"U\+001B \(a control character\)"),
+        ("%w = llm.weight 1e999 : tensor<f32>", "too large"),
         (f"%w = llm.weight {'9' * 100_000} : tensor<f32>", "malformed"),
     ],
     ids=lambda value: value[:20],

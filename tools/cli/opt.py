@@ -86,7 +86,7 @@ def _names(text: str) -> list[str]:
 def _respelled(words: Sequence[str], flags: Sequence[str]) -> Iterator[str]:
     """The arguments, with mlir-opt's spellings turned into ours."""
     for word in words:
-        match = re.fullmatch(r"--?(?:mlir-)?([a-z][\w-]+)(?:=(.*))?", word, re.DOTALL)
+        match = re.fullmatch(r"(?:--|-(?=\w\w))(?:mlir-)?([a-z][\w-]*)(?:=(.*))?", word, re.DOTALL)
         if not match:
             yield word
         elif match[1] == "verify-each" and match[2] is not None:
@@ -134,6 +134,8 @@ def run(args: argparse.Namespace) -> int:
         return 0
     _check_watched([*args.before, *args.after], passes)
     name, text = _read(args.input)
+    if not text.strip() and args.input.suffix != ".json":
+        remarks.warn(f"{name} is empty")
     modules, failures = [], []
     for part in _parts(text) if args.split_input_file else [text]:
         try:
