@@ -7,7 +7,7 @@ from typing import Any
 
 from xdsl.passes import ModulePass
 
-from npuc.ir import registry
+from npuc.ir import registry, remarks
 from npuc.ir.diagnostics import InputError, NpucError, nearest, unknown_name
 from npuc.ir.options import Option, call_text, options_of
 from npuc.ir.pipeline_syntax import Call, Setting, parse_calls
@@ -60,12 +60,17 @@ def with_plugins(
     ]
     placed += [(*_place_of(type(step)), step) for text in added for step in parse_pipeline(text)]
     present = {step.name for step in (*passes, *(step for _, _, step in placed))}
-    placed += [
-        (*_place_of(kind), kind())
+    volunteers = {
+        kind.name: _place_of(kind)
         for kind in registry.current().plugin_passes()
         if _place_of(kind)[1] and kind.name not in present
         if not any(option.required for option in options_of(kind))
-    ]
+    }
+    while ready := [name for name, (_, anchor) in volunteers.items() if anchor in present]:
+        placed += [(*volunteers.pop(name), parse_pipeline(name)[0]) for name in ready]
+        present.update(ready)
+    for name, (side, anchor) in volunteers.items():
+        remarks.warn(f"'{name}' is left out: it runs {side} '{anchor}', which this pipeline lacks")
     return _insert(list(passes), placed)
 
 
@@ -79,8 +84,8 @@ def _split_request(side: str, request: str) -> tuple[str, list[ModulePass]]:
 
 def _place_of(kind: type[ModulePass]) -> tuple[str, str]:
     if anchor := getattr(kind, "run_after", None):
-        return "after", anchor
-    return "before", getattr(kind, "run_before", None) or ""
+        return "after", str(anchor)
+    return "before", str(getattr(kind, "run_before", None) or "")
 
 
 def _insert(
@@ -114,7 +119,7 @@ def _insert(
 
 
 def _changed_options(step: ModulePass) -> dict[str, Any]:
-    values = ((option, getattr(step, option.field)) for option in options_of(type(step)))
+    values = ((o, getattr(step, o.field, o.default)) for o in options_of(type(step)))
     return {o.field: value for o, value in values if o.required or value != o.default}
 
 

@@ -77,20 +77,23 @@ def kind_of(value: object) -> str | None:
 def definitions_in(module: ModuleType) -> Iterator[Definition]:
     """What the module defines, or imports from its own package."""
     package = module.__name__.partition(".")[0]
-    own = [value for value in vars(module).values() if kind_of(value)]
-    for value in {id(value): value for value in own}.values():
-        home = _home_of(value)
-        if home == module.__name__ or (package != "npuc" and home.partition(".")[0] == package):
-            yield value
+    found = {id(value): value for value in vars(module).values() if kind_of(value)}
+    return (value for value in found.values() if _belongs_to(value, package))
 
 
-def _home_of(definition: Definition) -> str:
-    if isinstance(definition, Dialect):
-        members = (*definition.operations, *definition.attributes)
-        return members[0].__module__ if members else ""
+def _belongs_to(definition: Definition, package: str) -> bool:
+    if isinstance(definition, Importer):
+        return True
     if isinstance(definition, NamedPipeline):
-        return definition.function.__module__
-    return (definition.load if isinstance(definition, Importer) else definition).__module__
+        return not definition.function.__module__.startswith("npuc.")
+    classes = [definition]
+    if isinstance(definition, Dialect):
+        classes = [*definition.operations, *definition.attributes]  # type: ignore[list-item]
+    return any(member.__module__.partition(".")[0] == package for member in classes)
+
+
+def step_options(step: type[ModulePass] | NamedPipeline) -> list[Option]:
+    return step.options if isinstance(step, NamedPipeline) else options_of(step)
 
 
 def crash_error(headline: str, error: BaseException) -> InputError:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import attrs
 from xdsl.context import Context
@@ -34,6 +34,7 @@ from npuc.ir.plugins import (
     crash_error,
     definitions_in,
     kind_of,
+    step_options,
 )
 
 ENTRY_POINTS = "npuc.plugins"
@@ -118,8 +119,14 @@ class Registry:
                 f"{holder or 'npuc'} has one of that name",
                 help="rename it",
             )
-        else:
-            self._definitions[key] = (definition, origin)
+            return
+        try:
+            if kind == "pass":
+                step_options(cast("Step", definition))
+        except Exception as error:
+            _warn_of(crash_error(f"cannot read the options of '{key[1]}' in {origin}", error))
+            return
+        self._definitions[key] = (definition, origin)
 
     def load_file(self, path: Path) -> None:
         """Run a Python file, and add what it defines."""

@@ -145,6 +145,11 @@ def test_plugins_take_their_places():
         with_plugins(base, after=["knobs{count=1}"])
 
 
+def test_a_plugin_with_no_place_in_this_pipeline_is_left_out_with_a_warning(capsys):
+    assert pipeline_text(with_plugins(parse_pipeline("dce"))) == "dce"
+    assert "'eager' is left out: it runs after 'cse'" in capsys.readouterr().err
+
+
 def test_the_fingerprint_follows_the_files_that_options_name(tmp_path):
     passes, seen = [Knobs(file=tmp_path)], []
     for contents in ("a", "b", "a"):

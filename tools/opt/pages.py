@@ -11,8 +11,8 @@ from pathlib import Path
 from xdsl.ir import Dialect, TypeAttribute
 
 from npuc.ir import registry
-from npuc.ir.plugins import NamedPipeline
-from npuc.tools.opt.reference import default_text, documentation, find_step, step_options
+from npuc.ir.plugins import NamedPipeline, step_options
+from npuc.tools.opt.reference import default_text, documentation, find_step
 
 _NOTICE = "Generated from the docstrings by `python -m npuc.tools.opt.pages docs`."
 

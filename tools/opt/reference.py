@@ -5,8 +5,8 @@ import textwrap
 
 from npuc.ir import registry
 from npuc.ir.diagnostics import unknown_name
-from npuc.ir.options import Option, options_of, value_text
-from npuc.ir.plugins import NamedPipeline
+from npuc.ir.options import Option, value_text
+from npuc.ir.plugins import NamedPipeline, step_options
 
 _XDSL_SUMMARIES = {
     "canonicalize": "xDSL's own: applies the rewrites that ops declare. `clean-up` has npuc's.",
@@ -21,11 +21,7 @@ def documentation(step: registry.Step) -> str:
     holder = step.function if isinstance(step, NamedPipeline) else step
     text = inspect.cleandoc(holder.__doc__ or "")
     # A dataclass with no docstring is given its signature as one.
-    return "" if text.startswith(f"{holder.__name__}(") else text
-
-
-def step_options(step: registry.Step) -> list[Option]:
-    return step.options if isinstance(step, NamedPipeline) else options_of(step)
+    return "" if text.startswith(f"{getattr(holder, '__name__', '')}(") else text
 
 
 def default_text(option: Option) -> str:

@@ -16,9 +16,10 @@ from npuc.dialects.step.simulate import language_models, logits_of
 from npuc.dialects.step.variants import caches
 from npuc.ir import tensors
 from npuc.ir.arrays import Array
-from npuc.ir.diagnostics import Diagnostic, RefusalError
+from npuc.ir.diagnostics import Diagnostic, InputError, NpucError, RefusalError
 from npuc.ir.interpreter import run_function
 from npuc.ir.pass_manager import Observer
+from npuc.ir.plugins import crash_error
 from npuc.ir.rewriting import functions, returned
 from npuc.ir.text import weights_in
 
@@ -97,6 +98,16 @@ def _relative_change(before: Array, after: Array) -> float:
     return change if math.isfinite(change) else math.inf
 
 
+def _results(module: ModuleOp, when: str) -> Results:
+    headline = f"the module cannot be run {when}"
+    try:
+        return Results.of(module)
+    except NpucError as error:
+        raise InputError(headline, *error.diagnostics) from None
+    except Exception as error:
+        raise crash_error(headline, error) from error
+
+
 @attrs.define
 class ResultChecker(Observer):
     """Runs the module after each pass, and stops at the first that changes its results."""
@@ -107,12 +118,12 @@ class ResultChecker(Observer):
 
     def before(self, index: int, step: ModulePass, module: ModuleOp) -> None:
         if index == 0:
-            self._earlier = Results.of(module)
+            self._earlier = _results(module, f"before the pass '{step.name}'")
             if not self._earlier.arrays:
                 raise RefusalError("the module has no function whose results could be compared")
 
     def after(self, index: int, step: ModulePass, module: ModuleOp, seconds: float) -> None:
-        earlier, self._earlier = self._earlier, Results.of(module)
+        earlier, self._earlier = self._earlier, _results(module, f"after the pass '{step.name}'")
         assert earlier is not None
         change, output = self._earlier.change_from(earlier)
         usual = ROUNDED_TOLERANCE if earlier.rounded or self._earlier.rounded else EXACT_TOLERANCE

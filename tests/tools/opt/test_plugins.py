@@ -16,6 +16,7 @@ func.func @norm(%x: tensor<4x8xf32>) -> tensor<4x8xf32> {
   return %y : tensor<4x8xf32>
 }
 """
+SQUARE = NORM.replace("llm.rms_norm %x {epsilon = 1e-5}", "demo.square %x")
 MARK = 'op.attributes["marked"] = UnitAttr()'
 
 
@@ -139,9 +140,11 @@ def test_installed_plugins_work_beside_broken_and_clashing_ones(opt, install):
         "from xdsl.universe import Universe\nU = Universe(all_passes={'other': lambda: Mine})"
     )
     install("e_for_xdsl", pass_source("pass", "other") + universe, "xdsl.universe", ":U")
+    install("f_mistyped", pass_source("pass", "odd").replace("level: int", "level: Missing"))
     status, output, errors = opt("in.mlir -p mine,other,decompose-rmsnorm")
     assert (status, "{marked}" in output, "llm.rsqrt" in output) == (0, True, True)
     assert "'b_broken' (b_broken) is broken, and is skipped: RuntimeError: no luck" in errors
+    assert "the options of 'odd' in the plugin 'f_mistyped'" in errors
     assert "'c_repeats' (c_repeats:Mine) is ignored: the plugin 'a_good'" in errors
     assert "'decompose-rmsnorm' of the plugin 'd_shadows' (d_shadows) is ignored: npuc" in errors
 
@@ -169,12 +172,18 @@ LOWER = NamedPipeline("lower-demo", lambda: "expand-ops,clean-up")
 
 @pytest.mark.parametrize(("lowering", "status"), [("MulOp", 0), ("AddOp", 1)])
 def test_an_op_brings_its_semantics_and_its_lowering(opt, tmp_path, lowering, status):
-    (tmp_path / "in.mlir").write_text(
-        NORM.replace("llm.rms_norm %x {epsilon = 1e-5}", "demo.square %x")
-    )
+    (tmp_path / "in.mlir").write_text(SQUARE)
     result = opt("in.mlir --load mine.py --lower-demo --check-results", DIALECT.format(lowering))
     assert result[0] == status
     assert ("%y = llm.mul %x, %x" in result[1]) == (status == 0)
+
+
+def test_semantics_that_crash_are_blamed_on_their_line(opt, tmp_path):
+    (tmp_path / "in.mlir").write_text(SQUARE)
+    source = DIALECT.format("MulOp").replace("x * x", "x * None")
+    errors = opt("in.mlir --load mine.py --dce --check-results", source)[2]
+    assert "cannot be run before the pass 'dce': TypeError" in errors
+    assert "in evaluate" in errors
 
 
 IMPORTER = """
