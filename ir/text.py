@@ -31,11 +31,19 @@ from npuc.ir.verify import at_span, verify
 from npuc.ir.weights import Weight
 
 _ONLY_COMMENTS = re.compile(r"(?:\s++|//[^\n]*+)*+")
+_NEEDS_NO_ESCAPE = re.compile(r"[ !#-\[\]-~]*")
 _REWORDED = {"Could not parse entire input!": "expected an op, such as func.func"}
 
 
 class _GenericPrinter(Printer):
     """Prints module paths, which are part of the model, but not places in earlier files."""
+
+    def print_string_literal(self, string: str) -> None:
+        # xDSL escapes a byte at a time, which would be half of all printing.
+        if _NEEDS_NO_ESCAPE.fullmatch(string):
+            self.print_string(f'"{string}"')
+        else:
+            super().print_string_literal(string)
 
     def print_op(self, op: Operation) -> None:
         super().print_op(op)
