@@ -16,6 +16,7 @@ from npuc.ir import remarks
 from npuc.ir.diagnostics import Diagnostic, RefusalError
 from npuc.ir.rewriting import retype
 from npuc.ir.tensors import OPEN, element_of, shape_of, tensor
+from npuc.passes.legalize import LegalizePass
 from npuc.passes.lower_to_qnn import LowerToQnnPass
 from npuc.passes.placing.marks import marks_of
 from npuc.targets.htp.socs import Soc
@@ -38,6 +39,8 @@ class NpuRules:
         try:
             with remarks.receiving(lambda _: None):
                 LowerToQnnPass().apply(Context(), module)
+                if self.soc is not None:
+                    LegalizePass(self.soc.name).apply(Context(), module)
         except RefusalError as error:
             return error.diagnostics[0]
         return None

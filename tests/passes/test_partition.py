@@ -4,11 +4,14 @@ import itertools
 
 import networkx as nx
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from npuc.dialects.step.ops import CallOp
 from npuc.dialects.step.variants import graphs, io_names, target_of
+from npuc.ir import remarks
+from npuc.ir.diagnostics import RefusalError
 from npuc.ir.graphs import producers
 from npuc.ir.interpreter import run_function
 from npuc.ir.locations import module_path
@@ -86,3 +89,57 @@ def test_no_placement_that_obeys_the_pins_costs_less(graph):
         for targets in itertools.product(*choices)
     )
     assert costs.total_cost({op: target_of(op) for op in ops}) == min(every_cost)
+
+
+# SM8635 has no float unit. SM8650 has one.
+FLOAT_ISLAND = """
+!codes = !qdq.q<u16, scale 0.001, offset -32768>
+func.func @f(%x: tensor<4x8x!codes>) -> tensor<4x8x!codes> {
+  %first = llm.add %x, %x : tensor<4x8x!codes>
+  %real = qdq.dequantize %first : tensor<4x8xf32>
+  %a = llm.exp %real : tensor<4x8xf32> loc("layers.0.act")
+  %b = llm.exp %a : tensor<4x8xf32> loc("layers.1.act")
+  %codes = qdq.quantize %b : tensor<4x8x!codes>
+  %w = llm.weight values("int8", [[1, 2, 3, 4, 5, 6, 7, 8]]) : tensor<1x8x!qdq.q<s8, axis 0, scales [0.01]>>
+  %gate = llm.linear %codes, %w : tensor<4x1x!codes>
+  %y = llm.mul %codes, %gate : tensor<4x8x!codes>
+  func.return %y : tensor<4x8x!codes>
+}
+"""
+
+
+def warnings_of(module, pipeline):
+    found = []
+    with remarks.receiving(found.append):
+        run_pipeline(module, pipeline)
+    return [each.render() for each in found if each.severity == "warning"]
+
+
+def test_an_op_that_the_soc_cannot_run_goes_to_the_cpu_with_one_warning():
+    module = parse_module(FLOAT_ISLAND)
+    warnings = warnings_of(module, "partition{soc=SM8635}")
+    (warning,) = (text for text in warnings if "llm.exp" in text)
+    assert "SM8635 (HTP v73) cannot run llm.exp; it will run on the CPU" in warning
+    assert "layers.0.act, and 1 more" in warning
+    placed = {op.name: op for op in placeable_ops(main_of(module))}
+    assert reason_for(placed["llm.exp"]).startswith("the NPU refuses it: ")
+    assert [target_of(placed[name]) for name in ("llm.exp", "llm.linear")] == ["cpu", "npu"]
+    rest = ["outline", *cpu_lowering(), "lower-to-qnn", "legalize{soc=SM8635}"]
+    run_pipeline(module, ",".join(rest))
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["soc=SM8650 strict=true", 'soc=SM8635 pin="exp=cpu","dequantize=cpu","quantize=cpu"'],
+)
+def test_no_warning_where_the_soc_can_run_it_or_the_user_pinned_it(options):
+    assert warnings_of(parse_module(FLOAT_ISLAND), f"partition{{{options}}}") == []
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [("strict=true", "cannot run llm.exp"), ('pin="exp=npu"', "and it is pinned by exp=npu")],
+)
+def test_strict_or_a_pin_to_the_npu_stops_instead(option, cause):
+    with pytest.raises(RefusalError, match=cause):
+        run_pipeline(parse_module(FLOAT_ISLAND), f"partition{{soc=SM8635 {option}}}")
