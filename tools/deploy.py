@@ -132,7 +132,8 @@ def _build(bundle: Bundle, own: _Folder, sources: _Folder) -> Iterator[str]:
     yield "trap 'rm -r \"$work\"' EXIT"
     yield " \\\n    ".join(
         [
-            f'"$ndk"/{build.NDK_CLANG} {build.ANDROID_TARGET} {" ".join(KERNEL_FLAGS)}',
+            f'"$ndk"/{build.NDK_CLANG} {" ".join(build.ANDROID_FLAGS)}',
+            " ".join(KERNEL_FLAGS),
             *parts,
             f'{" ".join(build.POSIX_LIBRARIES)} -o "$work"/{build.RUNNER}',
         ]

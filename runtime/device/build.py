@@ -15,7 +15,8 @@ from npuc.targets.cpu.build import Compiler
 
 RUNNER = "npuc-runner"
 SOURCES = Path(__file__).parent.parent / "native"
-ANDROID_TARGET = "--target=aarch64-linux-android26"
+ANDROID_FLAGS = ("--target=aarch64-linux-android26", "-Wl,-z,max-page-size=16384")
+"""NDKs before r28 must be told that a phone may have 16 kB pages."""
 NDK_VARIABLES = ("ANDROID_NDK_HOME", "ANDROID_NDK_ROOT")
 NDK_CLANG = "toolchains/llvm/prebuilt/*/bin/clang"
 POSIX_LIBRARIES = ("-pthread", "-ldl", "-lm")
@@ -32,7 +33,7 @@ def android_compiler() -> Compiler:
     found = sorted([*ndk.glob(NDK_CLANG), *ndk.glob(f"{NDK_CLANG}.exe")])
     if not found:
         raise InputError(f"{ndk} is not an Android NDK: it has no {NDK_CLANG}", help=_GET_NDK)
-    return Compiler((str(found[0].absolute()), ANDROID_TARGET))
+    return Compiler((str(found[0].absolute()), *ANDROID_FLAGS))
 
 
 def _find_ndk() -> Path:

@@ -41,6 +41,11 @@ class Failure:
 # A cause comes before the codes that it leads to.
 FAILURES = (
     Failure(
+        "QNN does not recognize this machine's chip",
+        ("it needs a Snapdragon with a Hexagon NPU, and an SDK that is no older than the chip",),
+        signs=r"no snapdragon soc detected",
+    ),
+    Failure(
         "the stub cannot load libcdsprpc, the system's link to the NPU",
         (
             "on a phone, check that /vendor/lib64/libcdsprpc.so exists and that the shell can read "

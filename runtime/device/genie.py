@@ -89,21 +89,21 @@ class GenieDecoder:
         process = self._process = self.site.start(ARGUMENTS)
         try:
             yield from self._reply(process, started, record)
-            if process.wait():
+            status, record.prefilled = process.wait(), len(prompt)
+            if len(record.tokens) == max_tokens:
+                record.stop = "max_tokens"
+            elif len(prompt) + len(record.tokens) >= manifest.context:
+                record.stop = "context"  # which Genie may report as a failure
+            elif status:
                 raise self.site.sudden_end(GENIE_PROGRAM, process)
+            else:
+                record.stop = "stop_token"
         finally:
             process.close(at_once=True)
-        record.prefilled = len(prompt)
-        if len(record.tokens) == max_tokens:
-            record.stop = "max_tokens"
-        elif len(prompt) + len(record.tokens) >= manifest.context:
-            record.stop = "context"
-        else:
-            record.stop = "stop_token"
-            # Genie keeps the stop token to itself, so it is known only where a model has just one.
-            if len(stop_tokens) == 1:
-                record.tokens += stop_tokens
-                yield from stop_tokens
+        # Genie keeps the stop token to itself, so it is known only where a model has just one.
+        if record.stop == "stop_token" and len(stop_tokens) == 1:
+            record.tokens += stop_tokens
+            yield from stop_tokens
 
     def close(self) -> None:
         if self._process:

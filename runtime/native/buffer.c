@@ -13,7 +13,8 @@ static const size_t LARGEST_BUFFER = INT32_MAX;
 Buffer buffer_read(const Json *type, int open_rows) {
     const Json *shape = json_list(type, "shape"), *encoding = json_find(type, "encoding");
     require_sound(shape->count <= MOST_AXES, "a buffer has %d axes", shape->count);
-    Buffer buffer = {.dtype = json_choice(json_member(type, "dtype"), DTYPES), .rank = shape->count};
+    Buffer buffer = {.dtype = json_choice(json_member(type, "dtype"), DTYPES),
+                     .rank = shape->count};
     buffer.bytes = buffer.item_bytes = ITEM_BYTES[buffer.dtype];
     for (int axis = buffer.rank - 1; axis >= 0; axis--) {
         int size = json_integer(&shape->items[axis], axis == 0 && open_rows ? -1 : 0, LONGEST_AXIS);
@@ -27,7 +28,8 @@ Buffer buffer_read(const Json *type, int open_rows) {
         buffer.is_quantized = true;
         buffer.scale = json_number(json_member(encoding, "scale"));
         buffer.offset = json_integer(json_member(encoding, "offset"), INT32_MIN, INT32_MAX);
-        require_sound(buffer.scale > 0 && isfinite(buffer.scale), "a buffer's scale is not positive");
+        require_sound(buffer.scale > 0 && isfinite(buffer.scale),
+                      "a buffer's scale is not positive");
     }
     return buffer;
 }

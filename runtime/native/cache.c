@@ -36,6 +36,7 @@ void cache_append(Cache *cache, int filled, const Buffer *entries, const int *ro
         if (in_line)
             memcpy(to, from, count * piece);
         else
-            for (int at = 0; at < count; at++) memcpy(to + at * piece, from + rows[at] * piece, piece);
+            for (int at = 0; at < count; at++)
+                memcpy(to + at * piece, from + rows[at] * piece, piece);
     }
 }

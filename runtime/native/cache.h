@@ -1,4 +1,5 @@
-/* The KV cache. Graphs read it in place, so it is laid out again when the next one's length differs. */
+/* The KV cache. Graphs read it in place, so it is laid out again when the next one's length
+ * differs. */
 #ifndef RUNNER_CACHE_H
 #define RUNNER_CACHE_H
 

@@ -26,15 +26,18 @@ static uint8_t *arena;
 
 static void run_function(Graph *graph, void *const *ports) {
     npuc_status status = ((const npuc_entry *)graph->state)->call(context, weights, arena, ports);
-    require(status != NPUC_OUT_OF_MEMORY, "memory", "%s cannot allocate its workspace", graph->name);
-    require_sound(status == NPUC_OK, "%s was given a token, position or row out of range", graph->name);
+    require(status != NPUC_OUT_OF_MEMORY, "memory", "%s cannot allocate its workspace",
+            graph->name);
+    require_sound(status == NPUC_OK, "%s was given a token, position or row out of range",
+                  graph->name);
 }
 
 static void read_ports(Graph *graph, const Json *functions) {
     for (int index = 0; index < functions->count; index++) {
         const Json *function = &functions->items[index];
         if (strcmp(json_string(json_member(function, "name")), graph->name) != 0) continue;
-        const Json *inputs = json_list(function, "inputs"), *outputs = json_list(function, "outputs");
+        const Json *inputs = json_list(function, "inputs");
+        const Json *outputs = json_list(function, "outputs");
         if (inputs->count != graph->inputs || inputs->count + outputs->count != graph->ports) break;
         for (int port = 0; port < graph->ports; port++) {
             const Json *type = port < inputs->count ? &inputs->items[port]

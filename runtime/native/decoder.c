@@ -71,7 +71,8 @@ static bool take_token(Decoder *decoder, Request *request, size_t row) {
 static int follow(bool *is_followed, const Draft *draft, int token) {
     int first = -1;
     for (int row = draft->count - 1; row >= 0; row--) {
-        is_followed[row] = row > 0 && draft->tokens[row] == token && is_followed[draft->parents[row]];
+        is_followed[row] =
+            row > 0 && draft->tokens[row] == token && is_followed[draft->parents[row]];
         if (is_followed[row]) first = row;
     }
     return first;
@@ -87,7 +88,8 @@ static bool decode_step(Decoder *decoder, Request *request, Speculator *speculat
     require_sound(program, "no step takes %d tokens after %d cached ones", draft->count,
                   stepper->cached);
     for (int row = 0; row < draft->count; row++) {
-        decoder->positions[row] = row ? decoder->positions[draft->parents[row]] + 1 : stepper->cached;
+        decoder->positions[row] =
+            row ? decoder->positions[draft->parents[row]] + 1 : stepper->cached;
         decoder->is_followed[row] = row == 0;
     }
     stepper_step(stepper, program,

@@ -1,4 +1,5 @@
-/* Drafters guess the next tokens, so that one step can check several. They follow runtime/drafters/. */
+/* Drafters guess the next tokens, so that one step can check several. They follow
+ * runtime/drafters/. */
 #ifndef RUNNER_DRAFT_H
 #define RUNNER_DRAFT_H
 

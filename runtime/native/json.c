@@ -168,7 +168,8 @@ const char *json_string(const Json *value) {
 }
 
 double json_number(const Json *value) {
-    return checked(value, value->type == JSON_NUMBER && isfinite(value->number), "a number")->number;
+    bool is_number = value->type == JSON_NUMBER && isfinite(value->number);
+    return checked(value, is_number, "a number")->number;
 }
 
 int64_t json_integer(const Json *value, int64_t least, int64_t most) {

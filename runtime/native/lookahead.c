@@ -10,7 +10,7 @@
 typedef struct {
     Drafter drafter;
     int vocabulary, ngram, window, gcap;
-    int32_t *levels; /* [ngram, window], the oldest first. The last is only for the step's results. */
+    int32_t *levels; /* [ngram, window], the oldest first; the last takes a step's results */
     bool has_levels, window_is_drafted;
     int32_t *pool; /* n-grams, one after another, in the order that they were seen */
     size_t pool_tokens;
@@ -19,7 +19,8 @@ typedef struct {
 } Lookahead;
 
 static void remember(Lookahead *self, const int32_t *first, int stride) {
-    for (int at = 0; at < self->ngram; at++) *APPEND(self->pool, self->pool_tokens) = first[at * stride];
+    for (int at = 0; at < self->ngram; at++)
+        *APPEND(self->pool, self->pool_tokens) = first[at * stride];
 }
 
 /* Adds the `gcap` most recent distinct continuations of the draft's first token. */
@@ -40,7 +41,8 @@ static void add_guesses(Lookahead *self, Draft *draft) {
 static void propose(Drafter *drafter, Text text, int rows, Draft *draft) {
     Lookahead *self = (Lookahead *)drafter;
     int window = self->window, cells = (self->ngram - 1) * window;
-    while (self->pooled + self->ngram <= text.count) remember(self, text.tokens + self->pooled++, 1);
+    while (self->pooled + self->ngram <= text.count)
+        remember(self, text.tokens + self->pooled++, 1);
     self->window_is_drafted = rows >= (window + self->gcap) * (self->ngram - 1);
     if (!self->window_is_drafted) return;
     for (int cell = 0; cell < cells && !self->has_levels; cell++) {
@@ -62,7 +64,8 @@ static void observe(Drafter *drafter, Text text, const Draft *checked, const flo
     if (!self->window_is_drafted || checked->count < cells) return;
     for (int column = 0; column < window; column++) {
         size_t row = cells - window + column;
-        self->levels[cells + column] = best_token(logits + row * self->vocabulary, self->vocabulary);
+        self->levels[cells + column] =
+            best_token(logits + row * self->vocabulary, self->vocabulary);
         remember(self, self->levels + column, window);
     }
     memmove(self->levels, self->levels + window, cells * sizeof *self->levels);

@@ -31,7 +31,8 @@ static Text read_tokens(const Json *object, const char *key, int highest) {
     if (!json_find(object, key)) return (Text){0};
     const Json *list = json_list(object, key);
     int32_t *tokens = NEW(int32_t, list->count);
-    for (int at = 0; at < list->count; at++) tokens[at] = json_integer(&list->items[at], 0, highest);
+    for (int at = 0; at < list->count; at++)
+        tokens[at] = json_integer(&list->items[at], 0, highest);
     return (Text){tokens, list->count};
 }
 
@@ -53,7 +54,8 @@ static Sampler read_sampler(const Json *request) {
         .increment = read_wide(request, "random_increment"),
     };
     require(sampler.temperature >= 0, "request", "the temperature must be 0 or more");
-    require(sampler.top_p > 0 && sampler.top_p <= 1, "request", "top_p must be above 0 and at most 1");
+    require(sampler.top_p > 0 && sampler.top_p <= 1, "request",
+            "top_p must be above 0 and at most 1");
     return sampler;
 }
 

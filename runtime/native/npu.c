@@ -42,7 +42,8 @@ static uint32_t voter;
 static int code_of(QnnResult result) { return result & QNN_ERROR_MASK; }
 
 static void check(QnnResult result, const char *action, const char *subject) {
-    require(!code_of(result), "qnn", "QNN cannot %s %s (error %d)", action, subject, code_of(result));
+    require(!code_of(result), "qnn", "QNN cannot %s %s (error %d)", action, subject,
+            code_of(result));
 }
 
 static void log_line(const char *format, uint32_t level, uint64_t time, va_list arguments) {
@@ -65,7 +66,8 @@ static const void *provider_of(const char *name, const char *symbol) {
 /* The host knows which chips can run which binaries, and judges these. */
 static void report_chip(void) {
     const QnnPlatform *platform = NULL;
-    if (!qnn->deviceGetPlatformInfo || code_of(qnn->deviceGetPlatformInfo(logger, &platform))) return;
+    if (!qnn->deviceGetPlatformInfo || code_of(qnn->deviceGetPlatformInfo(logger, &platform)))
+        return;
     const QnnChip *chip = platform && platform->count ? platform->devices[0].chip : NULL;
     if (chip) {
         report("fact htp_version %u", chip->arch);
@@ -101,8 +103,8 @@ void npu_hurry(bool is_busy) { vote(is_busy); }
 
 void npu_open(int emulated_soc) {
     qnn = provider_of("QnnHtp", "QnnInterface_getProviders");
-    require(qnn->core_api[0] == QNN_API_MAJOR, "library", "QnnHtp has version %u of the API, not %d",
-            qnn->core_api[0], QNN_API_MAJOR);
+    require(qnn->core_api[0] == QNN_API_MAJOR, "library",
+            "QnnHtp has version %u of the API, not %d", qnn->core_api[0], QNN_API_MAJOR);
     const char *build = NULL;
     if (!code_of(qnn->backendGetBuildId(&build)) && build) report("fact qnn %s", build);
     check(qnn->logCreate(log_line, QNN_LOG_WARNINGS, &logger), "create", "its log");
@@ -113,7 +115,8 @@ void npu_open(int emulated_soc) {
     const QnnConfig *configs[] = {&(QnnConfig){.custom = &choice}, NULL};
     check(qnn->deviceCreate(logger, emulated_soc ? configs : NULL, &device), "open", "the NPU");
 
-    if (!qnn->deviceGetInfrastructure || code_of(qnn->deviceGetInfrastructure(&power))) power = NULL;
+    if (!qnn->deviceGetInfrastructure || code_of(qnn->deviceGetInfrastructure(&power)))
+        power = NULL;
     bool is_fast = vote(true);
     report("fact performance_mode %s", is_fast ? "yes" : "no");
     if (!is_fast && !emulated_soc) report("warning the NPU refused its performance mode");
@@ -141,7 +144,8 @@ static QnnHandle registered(Context *context, const QnnTensor *tensor, void *mem
     int code = code_of(qnn->memRegister(context->handle, &described, 1, &known->handle));
     if (!code) return known->handle;
     report("fact shared_buffers no");
-    report("warning QNN refused a shared buffer (error %d), so calls to the NPU will be slower", code);
+    report("warning QNN refused a shared buffer (error %d), so calls to the NPU will be slower",
+           code);
     shares_memory = false;
     return known->handle = NULL;
 }
@@ -152,7 +156,8 @@ static void run_graph(Graph *graph, void *const *ports) {
     for (int index = 0; index < graph->ports; index++) {
         int port = loaded->ports[index];
         QnnTensor *tensor = &tensors[index];
-        QnnHandle handle = registered(loaded->context, tensor, ports[port], graph->port_bytes[port]);
+        QnnHandle handle =
+            registered(loaded->context, tensor, ports[port], graph->port_bytes[port]);
         tensor->memory_kind = handle ? QNN_REGISTERED_MEMORY : QNN_CLIENT_MEMORY;
         tensor->data = handle ? handle : ports[port];
         tensor->size = handle ? 0 : graph->port_bytes[port];
@@ -197,14 +202,15 @@ static void load_graph(Graph *graph, const QnnGraphInfo *info, Context *context)
 }
 
 /* The metadata's reader is never freed, since the graphs' tensors point into it. */
-static void load_binary(Bundle *bundle, const char *name, const QnnSystem *system, Context *context) {
+static void load_binary(Bundle *bundle, const char *name, const QnnSystem *system,
+                        Context *context) {
     Mapping file = bundle_map(bundle, name);
     QnnHandle reader;
     const QnnBinaryInfo *info;
     check(system->systemContextCreate(&reader), "read", name);
     check(system->systemContextGetMetaData(reader, file.data, file.size, &info), "read", name);
-    check(qnn->contextCreateFromBinary(backend, device, NULL, file.data, file.size, &context->handle,
-                                       NULL),
+    check(qnn->contextCreateFromBinary(backend, device, NULL, file.data, file.size,
+                                       &context->handle, NULL),
           "load", name);
     unmap_file(file);
     const QnnBinaryGraphs *held =

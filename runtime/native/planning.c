@@ -8,8 +8,9 @@
 /* A prompt stays on the target that has the prefill steps, unless none of those fits. */
 static const double OFF_TARGET = 1e6;
 
-#define EACH_PROGRAM(name, bundle) \
-    (const Program *name = (bundle)->programs; name < (bundle)->programs + (bundle)->program_count; name++)
+#define EACH_PROGRAM(name, bundle)             \
+    (const Program *name = (bundle)->programs; \
+     name < (bundle)->programs + (bundle)->program_count; name++)
 
 double program_cost(const Program *program, int rows) {
     if (!program->on_npu) return MAX(1 + 0.06 * (rows - 1), 0.75 + rows / 8.0);

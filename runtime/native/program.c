@@ -116,17 +116,19 @@ static void read_operands(Instruction *instruction, const Json *entry, Program *
     instruction->buffers = NEW(Buffer *, instruction->count);
     for (int port = 0; port < instruction->count; port++) {
         bool is_input = port < inputs->count;
-        const Json *number = is_input ? &inputs->items[port] : &outputs->items[port - inputs->count];
+        const Json *number =
+            is_input ? &inputs->items[port] : &outputs->items[port - inputs->count];
         int slot = json_integer(number, 0, program->buffer_count - 1);
         require_sound(is_defined[slot] == is_input, "the step %s %s", program->name,
-                      is_input ? "reads a buffer that it has not written" : "writes a buffer twice");
+                      is_input ? "reads a buffer that it has not written"
+                               : "writes a buffer twice");
         is_defined[slot] = true;
         instruction->buffers[port] = &program->buffers[slot];
         instruction->only_for_logits |= !is_input && program->buffers[slot].is_open;
     }
 }
 
-/* A cache's memory has one layout at a time, and holds nothing of use unless every step adds to it. */
+/* A cache's memory has one layout at a time, and every step must add to it. */
 static void check_caches(const Program *program, const Bundle *bundle) {
     for (Cache *cache = bundle->caches; cache < bundle->caches + bundle->cache_count; cache++) {
         int writes = 0;

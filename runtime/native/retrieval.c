@@ -1,14 +1,14 @@
 /* Grows the likeliest tree from three sources: earlier places in the text that end in the same
- * tokens, the model's predictions after those tokens, and the tokens that it predicts most often. */
+ * tokens, the model's predictions after those tokens, and its commonest predictions. */
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "draft.h"
 #include "report.h"
 #include "sampler.h"
 
-enum { LONGEST_MATCH = 8, LATEST_MATCHES = 8, KEPT_PREDICTIONS = 6, TABLE_BITS = 14, NO_TOKEN = -1 };
+enum { LONGEST_MATCH = 8, LATEST_MATCHES = 8, KEPT_PREDICTIONS = 6 };
+enum { TABLE_BITS = 14, NO_TOKEN = -1 };
 
 /* How often the text goes on as it did before, by the number of tokens that match. */
 static const double REPEAT_CHANCE[LONGEST_MATCH + 1] = {0, .25, .5, .68, .78, .84, .88, .91, .94};
@@ -59,7 +59,8 @@ static void add_chance(Guesses *guesses, int token, double chance) {
 
 static void blend(Guesses *guesses, const Candidate *shares, int count, double trust) {
     for (int at = 0; at < guesses->count; at++) guesses->items[at].chance *= 1 - trust;
-    for (int at = 0; at < count; at++) add_chance(guesses, shares[at].token, trust * shares[at].weight);
+    for (int at = 0; at < count; at++)
+        add_chance(guesses, shares[at].token, trust * shares[at].weight);
 }
 
 /* The last tokens of the text, were it to go through `row`: the latest first. */
@@ -136,7 +137,8 @@ static void propose(Drafter *drafter, Text text, int rows, Draft *draft) {
 static Prediction predict(const float *logits, int vocabulary) {
     Prediction made = {0};
     float highest = logits[best_token(logits, vocabulary)];
-    made.count = likeliest_tokens(logits, vocabulary, highest - LOGIT_MARGIN, KEPT_PREDICTIONS, made.next);
+    made.count =
+        likeliest_tokens(logits, vocabulary, highest - LOGIT_MARGIN, KEPT_PREDICTIONS, made.next);
     double total = 0;
     for (int at = 0; at < made.count; at++)
         total += made.next[at].weight = exp(made.next[at].logit - highest);

@@ -36,7 +36,8 @@ static Block *block_with_room(size_t bytes) {
     for (int index = 0; index < block_count; index++)
         if (blocks[index].bytes - blocks[index].used >= bytes) return &blocks[index];
     Block block = {.bytes = MAX(bytes, USUAL_BLOCK)};
-    if (block.bytes <= INT32_MAX) block.memory = rpcmem_alloc(SYSTEM_HEAP, DEFAULT_FLAGS, block.bytes);
+    if (block.bytes <= INT32_MAX)
+        block.memory = rpcmem_alloc(SYSTEM_HEAP, DEFAULT_FLAGS, block.bytes);
     if (!block.memory || (block.file = rpcmem_to_fd(block.memory)) < 0) return NULL;
     *APPEND(blocks, block_count) = block;
     return &blocks[block_count - 1];

@@ -112,7 +112,8 @@ static void call_by_rows(const Stepper *stepper, const Instruction *call, int wa
         int count = MIN(call->batch, wanted - first);
         for (int port = 0; port < call->inputs; port++) {
             const Buffer *input = call->buffers[port];
-            memcpy(call->ports[port], input->data + first * input->row_bytes, count * input->row_bytes);
+            memcpy(call->ports[port], input->data + first * input->row_bytes,
+                   count * input->row_bytes);
         }
         call_graph(stepper, call);
         for (int port = call->inputs; port < call->count; port++) {

@@ -36,12 +36,13 @@ static size_t size_of(uint32_t dtype, uint32_t rank, const uint32_t *dims) {
     return bytes;
 }
 
-static QnnResult enter(QnnHandle context, const QnnMemory *memory, uint32_t count, QnnHandle *handle) {
+static QnnResult enter(QnnHandle context, const QnnMemory *memory, uint32_t count,
+                       QnnHandle *handle) {
     Piece *piece = *handle = malloc(sizeof *piece);
     piece->bytes = size_of(memory->dtype, memory->rank, memory->dims);
     if (memory->piece->offset + piece->bytes > memory->piece->block_bytes) abort();
-    piece->memory = mmap(NULL, piece->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory->piece->file,
-                         memory->piece->offset);
+    piece->memory = mmap(NULL, piece->bytes, PROT_READ | PROT_WRITE, MAP_SHARED,
+                         memory->piece->file, memory->piece->offset);
     return piece->memory == MAP_FAILED;
 }
 

@@ -7,6 +7,7 @@ import subprocess
 import attrs
 import pytest
 
+from npuc.ir.diagnostics import InputError
 from npuc.tools.model import Model
 from tests.commands import npuc, refusal, succeeds
 from tests.runtime.device.stand_ins import SERIAL, write_program, write_sdk
@@ -221,9 +222,19 @@ def test_genie_needs_no_ndk_and_gives_the_twins_tokens(phone, bundles, monkeypat
     assert min(got["load_s"], got["first_token_s"], got["decode_tokens_per_s"]) > 0
     assert {"genie/genie-t2t-run", "genie/libGenie.so"} < {*phone.files()}
     with Model(bundle, "adb") as model:
-        with pytest.raises(Exception, match="50 tokens, and Genie takes at most 49"):
+        with pytest.raises(InputError, match="50 tokens, and Genie takes at most 49"):
             model.generate([97] * 50)
         assert model.generate([97] * 49).stop == "context"
+
+
+def test_genie_samples_by_its_seed(phone, bundles):
+    with Model(bundles("genie"), "adb") as model:
+        first, again, other = (
+            model.generate([97], max_tokens=6, temperature=3, seed=seed).tokens
+            for seed in (1, 1, 2)
+        )
+        assert first == again != other
+        assert len(model.generate([97], max_tokens=1).tokens) == 1
 
 
 def test_genies_failure_is_translated(phone, bundles, sdk):

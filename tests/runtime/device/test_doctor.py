@@ -58,6 +58,7 @@ def test_it_lists_every_fault_at_once(phone, bundles, sdk, monkeypatch):
             ["more VTCM", "could not take"],
         ),
         ('[ERROR] "Could not create context from binary ... : err 5000"', ["invalid"]),
+        ("<E> No Snapdragon SOC detected", ["does not recognize"]),
         ('dlopen failed: library "libcdsprpc.so" not found', ["libcdsprpc"]),
         ("Allocated total size = 5000 across 14001 buffers; error 50050 after 5005.1 ms", []),
     ],
