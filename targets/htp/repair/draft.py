@@ -46,9 +46,9 @@ class Rewrite:
 
 def span_of(tensor: Tensor) -> tuple[float, float]:
     """The lowest and highest values that a tensor with one scale can hold."""
-    encoding, codes = tensor.encoding, np.iinfo(tensor.dtype.numpy)
-    need(isinstance(encoding, PerTensor))
-    assert isinstance(encoding, PerTensor)
+    if not isinstance(encoding := tensor.encoding, PerTensor):
+        raise NotApplicableError
+    codes = np.iinfo(tensor.dtype.numpy)
     low, high = (encoding.scale * (code + encoding.offset) for code in (codes.min, codes.max))
     return low, high
 

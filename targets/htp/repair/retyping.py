@@ -10,7 +10,7 @@ import numpy as np
 
 from npuc.dialects.encodings import Blockwise, Encoding, PerAxis, PerTensor
 from npuc.dialects.qnn.graph import DataType, Node, Role, Tensor
-from npuc.dialects.qnn.op_table import operation_of, spec_of
+from npuc.dialects.qnn.op_table import COMPARISONS, operation_of, spec_of
 from npuc.ir.arrays import Array
 from npuc.ir.weights import from_array
 from npuc.targets.htp.repair.draft import (
@@ -36,6 +36,7 @@ _MOVES = (
     *("Gather", "ScatterNd", "Reshape", "Transpose", "Concat", "Split", "StridedSlice", "Tile"),
     *("Pad", "ElementWiseSelect"),
 )
+_LOGICAL = tuple(f"ElementWise{name}" for name in (*COMPARISONS, "And", "Or", "Xor", "Not"))
 _CONVERSIONS = ("Convert", "Cast", "Quantize", "Dequantize")
 _SAME_UNITS = (
     *(f"ElementWise{name}" for name in ("Add", "Subtract", "Maximum", "Minimum", "Select")),
@@ -62,7 +63,8 @@ def convert_into(draft: Draft, tensor: Tensor, result: Tensor) -> Tensor:
     if op := _conversion(draft, tensor.dtype, result.dtype):
         return draft.add(op, [tensor], result)
     for dtype in _WAYPOINTS:
-        if _loss(tensor.dtype, dtype) in (0, _loss(tensor.dtype, result.dtype)):
+        is_finest = dtype.is_quantized and result.dtype.is_quantized and dtype.bits >= result.dtype.bits
+        if _loss(tensor.dtype, dtype) == 0 or (is_finest and not _is_counted(tensor.dtype)):
             first, second = (
                 _conversion(draft, tensor.dtype, dtype),
                 _conversion(draft, dtype, result.dtype),
@@ -102,7 +104,7 @@ def _loss(source: DataType, target: DataType) -> float | None:
     if source.is_float:
         return _GUESS if target.is_quantized else 0
     bits = _HALF_BITS if target.is_float else target.bits  # the HTP computes float32 in float16
-    return max(0, min(source.bits, 16) - bits)
+    return max(0, source.bits - bits)
 
 
 def _guessed_span(node: Node, tensor: Tensor) -> tuple[float, float]:
@@ -143,12 +145,16 @@ def _recoded_constant(
     return draft.constant(tensor, TYPE_NAMES[dtype], values, dtype=dtype, encoding=encoding)
 
 
+def _keeps_scales(tensor: Tensor, axis: int) -> bool:
+    """Whether its scales serve for 8-bit codes. LPBQ's codes times its multipliers fit a byte."""
+    return tensor.dtype is DataType.QS8 and getattr(tensor.encoding, "axis", None) == axis
+
+
 def _channel_scales(tensor: Tensor, values: Array, axis: int, dtype: DataType) -> Array:
     encoding = tensor.encoding
-    fits = tensor.dtype.bits <= dtype.bits  # LPBQ's codes times its multipliers fit a byte too
-    own = encoding if isinstance(encoding, PerAxis | Blockwise) and fits else None
-    if own and own.axis == axis and own.scales:
-        return own.scales.read().astype(np.float32).reshape(-1)
+    if _keeps_scales(tensor, axis):
+        assert isinstance(encoding, PerAxis | Blockwise) and encoding.scales  # noqa: PT018
+        return encoding.scales.read().astype(np.float32).reshape(-1)
     peaks = np.abs(np.moveaxis(values, axis, 0)).reshape(tensor.dims[axis], -1).max(1)
     scales: Array = np.maximum(peaks, 1e-20) / (2 ** (dtype.bits - 1) - 1)
     return scales.astype(np.float32)
@@ -242,7 +248,7 @@ def _signature_rewrite(node: Node, signature: tuple[str, ...], per_channel: bool
         if dtype is tensor.dtype and not is_weight:
             continue
         loss = _loss(tensor.dtype, dtype)
-        is_logical = node.type in _MOVES or index >= len(node.inputs)
+        is_logical = node.type in _MOVES or operation_of(node) in _LOGICAL
         if loss is None or (tensor.dtype is DataType.BOOL and not is_logical):
             return None
         name = TYPE_NAMES[dtype] + " with a scale for each channel" * is_weight
@@ -263,7 +269,7 @@ def _signature_rewrite(node: Node, signature: tuple[str, ...], per_channel: bool
             cost = f"the {role} keeps {kept} of its {tensor.dtype.bits} bits"
         elif dtype.numpy.kind == "i" and _is_off_centre(tensor) and dtype.bits <= tensor.dtype.bits:
             loss, cost = 1.0, f"the {role} loses up to 1 bit"
-        elif is_weight and isinstance(tensor.encoding, PerTensor):
+        elif is_weight and not _keeps_scales(tensor, facts.channel_axis(node, "in1", len(tensor.dims))):
             loss, cost = 1.0, f"the {role} is rounded again"
         costs += [cost] if loss else []
         total += loss * (0.9 if is_weight else 1) + 0.01 + 0.002 * (dtype.numpy.kind == "i")

@@ -1,0 +1,154 @@
+"""The table against the vendor's backend, the codes' pages, and the tool that learns the table."""
+
+import re
+from itertools import islice
+from random import Random
+
+import pytest
+
+from npuc.dialects.qnn.builder import make_node as node
+from npuc.dialects.qnn.graph import Graph
+from npuc.dialects.qnn.op_table import operation_of
+from npuc.targets.htp.explain import wording
+from npuc.targets.htp.explain.pages import pages
+from npuc.targets.htp.explain.report import Problems, judge_for
+from npuc.targets.htp.reduce import shrink
+from npuc.targets.htp.rules import facts
+from npuc.targets.htp.rules.judge import Judge, likeness
+from npuc.targets.htp.rules.table import TABLE_FILE, Condition, Entry, Table, shipped_table
+from npuc.targets.htp.socs import SURVEYED, find_soc
+from npuc.targets.htp.survey import agreement
+from npuc.targets.htp.survey.changes import changes
+from npuc.targets.htp.survey.induce import induce
+from npuc.targets.htp.survey.learner import Learner
+from npuc.targets.htp.survey.signatures import learn_types
+from npuc.tools.explain.explaining import explain
+from tests.targets.htp.graphs import inner, needs_backend, output, tensor
+
+
+def random_graphs(count):
+    return islice(agreement.random_graphs(shipped_table(), seed=1), count)
+
+
+@needs_backend
+def test_the_rules_agree_with_the_backend(backends):
+    asked = {find_soc(name): backends(name) for name in SURVEYED}
+    trials = list(agreement.trials(shipped_table(), asked, count=200, seed=1))
+    for outcome in (True, False):
+        agreed = [trial.agrees for trial in trials if trial.verdict.ok is outcome]
+        assert len(agreed) >= 50
+        assert agreed.count(False) <= 2
+
+
+def test_the_table_prints_as_it_was_read():
+    assert str(shipped_table()) == TABLE_FILE.read_text(encoding="utf-8")
+
+
+def test_nodes_that_are_alike_have_the_same_facts():
+    seen = {}
+    for graph in random_graphs(600):
+        neighbours = facts.Neighbours.of(graph)
+        for each in graph.nodes:
+            known = facts.node_facts(each, neighbours)
+            assert seen.setdefault(likeness(each, neighbours), known) == known
+
+
+def test_every_fact_has_words():
+    for graph in random_graphs(400):
+        for each in graph.nodes:
+            for fact, value in facts.node_facts(each, facts.Neighbours()).items():
+                assert "{" not in wording.clause(each, Condition(fact, "=", value))
+
+
+def test_every_finding_has_a_page_and_names_its_op():
+    judge = judge_for(find_soc("SM7325"))
+    for graph in random_graphs(150):
+        problems = Problems(judge)
+        problems.add(graph, judge.examine(graph), {})
+        for diagnostic in (problem.diagnostic() for problem in problems.all()):
+            assert diagnostic.code in pages()
+            assert diagnostic.op in [each.name for each in graph.nodes]
+
+
+def examples_of(code, folder):
+    page = pages()[code]
+    paths = []
+    for index, (kind, text) in enumerate(re.findall(r"```(mlir|json)\n(.*?)```", page, re.DOTALL)):
+        paths.append(folder / f"{index}.{kind}")
+        paths[-1].write_text(text)
+    return re.search(r"On (\w+), this gives", page)[1], *paths
+
+
+GRAPH_CODES = [code for code, page in pages().items() if "```console" not in page]
+
+
+@pytest.mark.parametrize("code", [code for code in GRAPH_CODES if code != "H060"])
+def test_a_page_is_right_offline(code, tmp_path):
+    soc, failing, repaired = examples_of(code, tmp_path)
+    assert [each.code for each in explain(failing, soc, offline=True).diagnostics] == [code]
+    answer = explain(repaired, soc, offline=True)
+    assert (answer.ok, answer.diagnostics) == (True, [])
+
+
+@needs_backend
+@pytest.mark.parametrize("code", GRAPH_CODES)
+def test_the_backend_agrees_with_a_page(code, tmp_path, backends, monkeypatch):
+    soc, failing, repaired = examples_of(code, tmp_path)
+    shared = backends(soc)
+    monkeypatch.setattr("npuc.targets.htp.backend.Backend", lambda _: shared)
+    monkeypatch.setattr(type(shared), "__exit__", lambda *_: None)
+    answer = explain(failing, soc)
+    assert code in [each.code for each in answer.diagnostics]
+    assert answer.ok is (code in ("H003", "H024"))
+    assert explain(repaired, soc).ok
+
+
+def test_induction_finds_a_planted_rule():
+    random = Random(0)
+    samples = [
+        {"rank": random.randint(1, 6), "type": random.choice("abcd"), "noise": random.choice("xy")}
+        for _ in range(300)
+    ]
+    refused = [each for each in samples if each["rank"] >= 5 and each["type"] != "c"]
+    (rule,) = induce(refused, [each for each in samples if each not in refused])
+    assert list(map(str, rule)) == ["rank>=5", "type!=c"]
+
+
+@needs_backend
+def test_the_survey_learns_softmax_again(backends):
+    asked = {find_soc(name): backends(name) for name in ("SM7325", "SM8650")}
+    table = Table("", {"Softmax": Entry(learn_types("Softmax", asked))})
+    assert table.entries["Softmax"].types == shipped_table().entries["Softmax"].types
+    learner = Learner(table, asked, Random(0))
+    for _ in range(2):
+        learner.graph_round(60, ["Softmax"])
+    judge, x = Judge(find_soc("SM8650"), table), tensor("x", "u16", (2, 8, 32))
+    accepted = [judge.accepts(node("Softmax", [x], output("u16", x.dims), axis=a)) for a in (0, 1, 2)]
+    assert accepted == [False, False, True]
+
+
+def test_changes_between_tables_are_reported():
+    old, new = shipped_table(), Table.parse(str(shipped_table()))
+    (where,) = (key for key in new.entries["Sigmoid"].types if not key)
+    new.entries["Sigmoid"].types[where] -= {("s8", "s8")}
+    new.entries["Softmax"].rules.clear()
+    x = tensor("x", "u16", (8, 32))
+    graphs = [Graph.of("g", [node("Softmax", [x], output("u16", x.dims), axis=0)])]
+    assert list(changes(old, new, [find_soc("SM8650")], graphs)) == [
+        "Sigmoid no longer takes s8 s8 on SM8650",
+        "gone: [Softmax] validate: last_axis=no",
+    ]
+
+
+def test_shrinking_keeps_only_the_ops_that_fail_together():
+    ops = ["Relu"] * 9 + ["Tanh", "Gelu"] + ["Relu", "Tanh"] * 8
+    values = [tensor("x", "u16", (8,)), *(inner(f"t{i}", "u16", (8,)) for i in range(len(ops)))]
+    whole = Graph.of("g", [node(op, [values[i]], values[i + 1]) for i, op in enumerate(ops)])
+
+    def fails(part):
+        makers = facts.Neighbours.of(part).makers
+        return any(n.type == "Gelu" and makers.get(n.inputs[0].name) == "Tanh" for n in part.nodes)
+
+    small = shrink(whole, fails)
+    assert list(map(operation_of, small.nodes)) == ["Tanh", "Gelu"]
+    assert [t.name for t in (*small.inputs, *small.outputs)] == ["t8", "t10"]
