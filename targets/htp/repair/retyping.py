@@ -63,7 +63,9 @@ def convert_into(draft: Draft, tensor: Tensor, result: Tensor) -> Tensor:
     if op := _conversion(draft, tensor.dtype, result.dtype):
         return draft.add(op, [tensor], result)
     for dtype in _WAYPOINTS:
-        is_finest = dtype.is_quantized and result.dtype.is_quantized and dtype.bits >= result.dtype.bits
+        is_finest = (
+            dtype.is_quantized and result.dtype.is_quantized and dtype.bits >= result.dtype.bits
+        )
         if _loss(tensor.dtype, dtype) == 0 or (is_finest and not _is_counted(tensor.dtype)):
             first, second = (
                 _conversion(draft, tensor.dtype, dtype),
@@ -269,7 +271,9 @@ def _signature_rewrite(node: Node, signature: tuple[str, ...], per_channel: bool
             cost = f"the {role} keeps {kept} of its {tensor.dtype.bits} bits"
         elif dtype.numpy.kind == "i" and _is_off_centre(tensor) and dtype.bits <= tensor.dtype.bits:
             loss, cost = 1.0, f"the {role} loses up to 1 bit"
-        elif is_weight and not _keeps_scales(tensor, facts.channel_axis(node, "in1", len(tensor.dims))):
+        elif is_weight and not _keeps_scales(
+            tensor, facts.channel_axis(node, "in1", len(tensor.dims))
+        ):
             loss, cost = 1.0, f"the {role} is rounded again"
         costs += [cost] if loss else []
         total += loss * (0.9 if is_weight else 1) + 0.01 + 0.002 * (dtype.numpy.kind == "i")

@@ -69,7 +69,12 @@ def one(op, inputs, result, **params):
 CASES = {
     "narrow keys": ("SM8450", product(tensor("k", "u16", (64, 32))), "to u8", 0.02),
     "narrow weights": ("SM8450", biased(), "a scale for each channel", 0.02),
-    "re-centre": ("SM8650", product(tensor("k", "u16", (64, 32), offset=-20000)), "re-centre", 1e-3),
+    "re-centre": (
+        "SM8650",
+        product(tensor("k", "u16", (64, 32), offset=-20000)),
+        "re-centre",
+        1e-3,
+    ),
     "float constant": (
         "SM7325",
         one("ElementWiseAdd", [X, constant("c", "f32", (64,))], output("u16", X.dims, peak=8)),
@@ -78,7 +83,11 @@ CASES = {
     ),
     "boolean table": (
         "SM8650",
-        one("Gather", [tensor("m", "bool", (8, 8)), tensor("i", "i32", (2,))], output("bool", (2, 8))),
+        one(
+            "Gather",
+            [tensor("m", "bool", (8, 8)), tensor("i", "i32", (2,))],
+            output("bool", (2, 8)),
+        ),
         "table to u8",
         0,
     ),
@@ -86,7 +95,10 @@ CASES = {
         "SM8650",
         one(
             "Conv2d",
-            [tensor("x", "f16", (1, 1, 8, 64)), constant("w", "s8", (1, 1, 64, 32), encoding=Blockwise(3, 2))],
+            [
+                tensor("x", "f16", (1, 1, 8, 64)),
+                constant("w", "s8", (1, 1, 64, 32), encoding=Blockwise(3, 2)),
+            ],
             output("f16", (1, 1, 8, 32)),
             **POINTWISE,
         ),
@@ -95,13 +107,19 @@ CASES = {
     ),
     "per-channel constant": (
         "SM8650",
-        one("Dequantize", [constant("w", "s8", (8, 8), encoding=PerAxis(0))], output("f32", (8, 8))),
+        one(
+            "Dequantize", [constant("w", "s8", (8, 8), encoding=PerAxis(0))], output("f32", (8, 8))
+        ),
         "the constant",
         0,
     ),
     "per-channel input": (
         "SM8650",
-        one("Dequantize", [tensor("w", "s8", (16, 64), encoding=PerAxis(0))], output("f32", (16, 64))),
+        one(
+            "Dequantize",
+            [tensor("w", "s8", (16, 64), encoding=PerAxis(0))],
+            output("f32", (16, 64)),
+        ),
         "through a product",
         1e-3,
     ),
@@ -111,10 +129,17 @@ CASES = {
         "convert the result",
         0,
     ),
-    "range of Tanh": ("SM8650", one("Tanh", [X], output("u16", X.dims, offset=-9000)), "fixes", 1e-3),
+    "range of Tanh": (
+        "SM8650",
+        one("Tanh", [X], output("u16", X.dims, offset=-9000)),
+        "fixes",
+        1e-3,
+    ),
     "gamma": (
         "SM8650",
-        one("RmsNorm", [X, constant("g", "u16", (1, 64))], output("u16", X.dims, peak=16), axes=[1]),
+        one(
+            "RmsNorm", [X, constant("g", "u16", (1, 64))], output("u16", X.dims, peak=16), axes=[1]
+        ),
         "one axis",
         0,
     ),
@@ -137,7 +162,12 @@ CASES = {
         0,
     ),
     "six axes": ("SM8650", through_six_axes(), "fold", 0),
-    "first axis": ("SM8650", one("Softmax", [X], output("u16", X.dims, encoding=UNIT), axis=0), "axis", 0),
+    "first axis": (
+        "SM8650",
+        one("Softmax", [X], output("u16", X.dims, encoding=UNIT), axis=0),
+        "axis",
+        0,
+    ),
     "keep_dims": (
         "SM8650",
         one(
@@ -175,7 +205,13 @@ CASES = {
     ),
     "long maximum": (
         "SM7325",
-        one("ReduceMax", [tensor("x", "u16", (1, LONG))], output("u16", (1, 1)), axes=[1], keep_dims=True),
+        one(
+            "ReduceMax",
+            [tensor("x", "u16", (1, LONG))],
+            output("u16", (1, 1)),
+            axes=[1],
+            keep_dims=True,
+        ),
         "pieces",
         0,
     ),
@@ -211,7 +247,9 @@ def test_the_backend_refuses_it_before_and_takes_it_after(name, backends):
 
 
 @needs_backend
-@pytest.mark.parametrize("name", ["narrow weights", "re-centre", "boolean table", "six axes", "Hadamard"])
+@pytest.mark.parametrize(
+    "name", ["narrow weights", "re-centre", "boolean table", "six axes", "Hadamard"]
+)
 def test_the_emulator_computes_what_was_meant(name, backends, tmp_path):
     soc, nodes, _, tolerance = CASES[name]
     before, backend = graph(*nodes), backends(soc)
@@ -297,4 +335,6 @@ def test_any_transpose_of_many_axes_is_folded_exactly(dims, data):
     )
     after, inputs = repaired(before, "SM8650"), inputs_for(before)
     assert not after.left
-    np.testing.assert_array_equal(run_graph(after.graph, inputs)["y"], run_graph(before, inputs)["y"])
+    np.testing.assert_array_equal(
+        run_graph(after.graph, inputs)["y"], run_graph(before, inputs)["y"]
+    )

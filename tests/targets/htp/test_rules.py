@@ -123,7 +123,9 @@ def test_the_survey_learns_softmax_again(backends):
     for _ in range(2):
         learner.graph_round(60, ["Softmax"])
     judge, x = Judge(find_soc("SM8650"), table), tensor("x", "u16", (2, 8, 32))
-    accepted = [judge.accepts(node("Softmax", [x], output("u16", x.dims), axis=a)) for a in (0, 1, 2)]
+    accepted = [
+        judge.accepts(node("Softmax", [x], output("u16", x.dims), axis=a)) for a in (0, 1, 2)
+    ]
     assert accepted == [False, False, True]
 
 
