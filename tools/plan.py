@@ -129,7 +129,7 @@ def _cut(config: DecoderConfig, options: CompileOptions) -> list[Run]:
             precision = recipe.precision_at(module_path(user) or "").fitting(shape[1])
             return Size(precision.size_in_bytes(shape), math.prod(shape))
         if isinstance(user, llm.EmbeddingOp):
-            size = recipe.embedding_bytes(shape)
+            size = recipe.embedding_bytes((shape[0], shape[1]))
         else:
             size = math.prod(shape) * (4 if isinstance(user, llm.LinearOp) else 2)
         return Size(size, size)

@@ -100,7 +100,8 @@ func.func @f(%x: tensor<4x8x!codes>) -> tensor<4x8x!codes> {
   %a = llm.exp %real : tensor<4x8xf32> loc("layers.0.act")
   %b = llm.exp %a : tensor<4x8xf32> loc("layers.1.act")
   %codes = qdq.quantize %b : tensor<4x8x!codes>
-  %w = llm.weight values("int8", [[1, 2, 3, 4, 5, 6, 7, 8]]) : tensor<1x8x!qdq.q<s8, axis 0, scales [0.01]>>
+  %w = llm.weight values("int8", [[1, 2, 3, 4, 5, 6, 7, 8]])
+    : tensor<1x8x!qdq.q<s8, axis 0, scales [0.01]>>
   %gate = llm.linear %codes, %w : tensor<4x1x!codes>
   %y = llm.mul %codes, %gate : tensor<4x8x!codes>
   func.return %y : tensor<4x8x!codes>
