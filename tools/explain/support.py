@@ -1,0 +1,62 @@
+"""The manual's table of what each HTP takes, written from the rules."""
+
+from collections.abc import Iterator
+
+from npuc.targets.htp.rules.facts import soc_facts
+from npuc.targets.htp.rules.table import Entry, Signature, shipped_table
+from npuc.targets.htp.socs import SOCS
+
+# The types of language models. The rules hold the other combinations too.
+_COLUMNS = ("u8", "s8", "u16", "s16", "f16", "f32", "i32", "bool")
+_PRODUCTS = ("MatMul", "FullyConnected", "Conv2d", "RmsNorm", "LayerNorm")
+_WEIGHTS = ("u8", "s8", "u16", "s16", "f16", "f32")
+
+
+def _where(entry: Entry, wanted: set[Signature]) -> str:
+    """The SoCs that take any of these combinations, in a word."""
+    takers = {soc for soc in SOCS if entry.signatures(soc_facts(soc)) & wanted}
+    if takers in (set(), set(SOCS)):
+        return "all" if takers else ""
+    if takers == {soc for soc in SOCS if soc.has_float}:
+        return "float"
+    oldest = min(soc.arch for soc in takers)
+    if takers == {soc for soc in SOCS if soc.arch >= oldest}:
+        return f"v{oldest}+"
+    return ", ".join(sorted(soc.name for soc in takers))
+
+
+def _table(heading: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *rows))
+
+
+def _data_type(op: str, signature: Signature) -> str:
+    """Select's first operand is its condition."""
+    return signature[op == "ElementWiseSelect"]
+
+
+def support_page() -> Iterator[str]:
+    table = shipped_table()
+    without_float = ", ".join(soc.name for soc in SOCS if not soc.has_float)
+    yield (
+        f"As QAIRT {table.sdk} answered. A cell names the SoCs that take the types: `all`, those "
+        f"from an HTP version\non, or `float`, which is all but {without_float}. An empty cell "
+        "means none.\nRanks, offsets and sizes have [rules](rules.md) too, so ask "
+        "`npuc explain GRAPH --soc all` about a real graph."
+    )
+    yield "## Products and norms, by their first two operands"
+    rows = []
+    for op in _PRODUCTS:
+        entry = table.entries[op]
+        for first in _COLUMNS:
+            pairs = [{s for s in entry.signatures() if s[:2] == (first, w)} for w in _WEIGHTS]
+            if any(pairs):
+                rows.append([op, first, *(_where(entry, each) for each in pairs)])
+    yield _table(["op", "input", *(f"× {name}" for name in _WEIGHTS)], rows)
+    yield "## Other ops, by their input"
+    rows = []
+    for op, entry in sorted(table.entries.items()):
+        if op not in _PRODUCTS and (entry.types or "." not in op):
+            known = entry.signatures()
+            cells = [_where(entry, {s for s in known if _data_type(op, s) == t}) for t in _COLUMNS]
+            rows.append([op, *cells])
+    yield _table(["op", *_COLUMNS], rows)
