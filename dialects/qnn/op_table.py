@@ -214,7 +214,7 @@ _SPECS = (
         "gather",
         "The entries along `axis` at these indices.",
         "table indices",
-        "axis?",
+        "axis",
         "%a, %at {axis = 0} : tensor<3x4xf32>",
         "%at: tensor<3xi32>",
         signed_params=("axis",),

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from npuc.dialects.qnn.graph import Node, Scalar, Tensor
-from npuc.dialects.qnn.op_table import FAMILIES, MANY, REDUCTIONS, OpSpec, spec_of
+from npuc.dialects.qnn.op_table import FAMILIES, MANY, REDUCTIONS, OpSpec, operation_of, spec_of
 from npuc.ir.diagnostics import nearest
 
 Dims = tuple[int, ...]
@@ -218,7 +218,8 @@ def _check_params(node: Node, spec: OpSpec) -> None:
         kind = "a list of whole numbers" if is_list else "a single value"
         _need(isinstance(value, Scalar) != is_list, f"`{name}` must be {kind}")
         _need(not (is_list and value.dtype.is_float), f"`{name}` must be {kind}")
-    for name in spec.required_params:
+    bounds = ("min_value", "max_value") if operation_of(node) == "ReluMinMax" else ()
+    for name in (*spec.required_params, *bounds):
         _need(name in node.params, f"it needs the parameter `{name}`")
 
 

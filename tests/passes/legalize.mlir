@@ -1,5 +1,5 @@
-// RUN: npuc-opt %s --pipeline='legalize{soc=SM8450}' 2>%t | filecheck %s
-// RUN: cat %t | filecheck %s --check-prefix=SAID
+// RUN: npuc-opt %s --pipeline='legalize{soc=SM8450}' | filecheck %s
+// RUN: npuc-opt %s --pipeline='legalize{soc=SM8450}' 2>&1 | filecheck %s --check-prefix=SAID
 // RUN: npuc-opt %s --pipeline='legalize{soc=SM8650}' | filecheck %s --check-prefix=LATER
 
 // CHECK:      %[[NARROW:.*]] = qnn.convert %k : tensor<8x8x!qdq.q<u8

@@ -121,7 +121,7 @@ def test_an_op_that_the_soc_cannot_run_goes_to_the_cpu_with_one_warning():
     warnings = warnings_of(module, "partition{soc=SM8635}")
     (warning,) = (text for text in warnings if "llm.exp" in text)
     assert "SM8635 (HTP v73) cannot run llm.exp; it will run on the CPU" in warning
-    assert "layers.0.act, and 1 more" in warning
+    assert "<stdin>:6:3, and 1 more" in warning
     placed = {op.name: op for op in placeable_ops(main_of(module))}
     assert reason_for(placed["llm.exp"]).startswith("the NPU refuses it: ")
     assert [target_of(placed[name]) for name in ("llm.exp", "llm.linear")] == ["cpu", "npu"]

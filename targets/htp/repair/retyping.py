@@ -242,7 +242,9 @@ def _roles(node: Node) -> list[str]:
 
 def _signature_rewrite(node: Node, signature: tuple[str, ...], per_channel: bool) -> Rewrite | None:
     tensors, types = (*node.inputs, *node.outputs), _slot_types(node, signature)
-    if len(types) != len(tensors) or (node.type == "Concat" and len(set(signature)) > 1):
+    # A Reshape may also quantize, but then the HTP rounds negative values a code too low.
+    keeps_type = node.type in ("Concat", "Reshape")
+    if len(types) != len(tensors) or (keeps_type and len(set(signature)) > 1):
         return None
     steps, costs, total = [], [], 0.0
     for index, (role, tensor, dtype) in enumerate(zip(_roles(node), tensors, types, strict=True)):

@@ -51,7 +51,7 @@ class Planner:
 
     def rewrites(self, node: Node, findings: Sequence[Finding]) -> list[Rewrite]:
         """What could be tried, the least harmful first."""
-        if any(finding.kind == "malformed" for finding in findings):
+        if _will_cancel(node) or any(finding.kind == "malformed" for finding in findings):
             return []
         found = list(decomposing.rewrites(node))
         if spec_of(node):

@@ -13,7 +13,7 @@ import numpy as np
 
 from npuc.dialects.encodings import PerTensor
 from npuc.dialects.qnn.graph import Node, Tensor
-from npuc.dialects.qnn.op_table import REDUCTIONS
+from npuc.dialects.qnn.op_table import REDUCTIONS, operation_of
 from npuc.dialects.qnn.shapes import is_elementwise
 from npuc.targets.htp.repair.decomposing import unit_interval
 from npuc.targets.htp.repair.draft import Draft, Rewrite, covering, need, span_of
@@ -41,6 +41,15 @@ def _elementwise(draft: Draft) -> None:
     piece = _piece(draft.result.dims[-1])
     inputs = [draft.reshape(t, _cut(t, piece)) if t.dims else t for t in draft.node.inputs]
     draft.keep_reshaped(inputs, [_cut(draft.result, piece)])
+
+
+def _relu(draft: Draft) -> None:
+    """As a Maximum, since the backend would move a Relu back across the Reshapes."""
+    x = draft.node.inputs[0]
+    rows = draft.reshape(x, _cut(x, _piece(x.dims[-1])))
+    zero = draft.constant(x, "zero", lambda: np.zeros(1), dims=(1,))
+    made = draft.inner(draft.result, "pieces", dims=rows.dims)
+    draft.add("Reshape", [draft.add("ElementWiseMaximum", [rows, zero], made)], draft.result)
 
 
 def _copy(draft: Draft) -> None:
@@ -150,5 +159,7 @@ def rewrites(node: Node) -> Iterator[Rewrite]:
         yield Rewrite("split", action, _slice)
     elif node.type == "Reshape":
         yield Rewrite("split", action, _copy)
+    elif operation_of(node) == "Relu":
+        yield Rewrite("split", action, _relu)
     elif is_elementwise(node):
         yield Rewrite("split", action, _elementwise)

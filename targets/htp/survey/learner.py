@@ -136,7 +136,8 @@ class Learner:
         random, socs = self._random, list(self._backends)
         questions = [(random.choice(socs), chain) for chain in fresh]
         for soc, chain in self._surprises:
-            questions += [(other, chain) for other in random.sample(socs, 3) if other != soc]
+            others = random.sample(socs, min(3, len(socs)))
+            questions += [(other, chain) for other in others if other != soc]
             for _ in range(_NEIGHBOURS):
                 near = chain.mutated(random)
                 questions.append((soc, near.mutated(random) if random.random() < 0.5 else near))

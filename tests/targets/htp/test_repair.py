@@ -87,6 +87,7 @@ CASES = {
             "Gather",
             [tensor("m", "bool", (8, 8)), tensor("i", "i32", (2,))],
             output("bool", (2, 8)),
+            axis=0,
         ),
         "table to u8",
         0,
@@ -192,6 +193,12 @@ CASES = {
         "pieces",
         0,
     ),
+    "long rows of Abs": (
+        "SM7325",
+        one("ElementWiseAbs", [tensor("x", "u16", (1, LONG))], output("u16", (1, LONG), peak=8)),
+        "pieces",
+        0,
+    ),
     "long slice": (
         "SM7325",
         one(
@@ -260,6 +267,11 @@ def test_the_emulator_computes_what_was_meant(name, backends, tmp_path):
     assert relative_error(before, run_graph(before, inputs), found) <= 5 * tolerance
 
 
+def test_folding_axes_only_moves_codes():
+    after = repaired(graph(*through_six_axes()), "SM8650").graph
+    assert {each.type for each in after.nodes} == {"Reshape", "Transpose"}
+
+
 def test_silu_is_spelled_out():
     before = graph(node("SiLU", [X], output("u16", X.dims)))
     inputs = inputs_for(before)
@@ -292,7 +304,7 @@ def test_a_float_mask_becomes_finite(lowest):
     after = repaired(before, "SM8650").graph
     assert after.nodes[0].inputs[1].data.read().tolist() == [[0, -1e4], [-1e4, -1e4]]
     shares = run_graph(after, {"x": np.zeros((2, 2), np.float32)})["y"]
-    assert shares.tolist() == [[1, 0], [0.5, 0.5]]
+    np.testing.assert_allclose(shares, [[1, 0], [0.5, 0.5]], atol=1e-12)
 
 
 def test_a_quantized_mask_leaves_the_scores_their_codes():

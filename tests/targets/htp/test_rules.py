@@ -23,7 +23,7 @@ from npuc.targets.htp.survey.induce import induce
 from npuc.targets.htp.survey.learner import Learner
 from npuc.targets.htp.survey.signatures import learn_types
 from npuc.tools.explain.explaining import explain
-from tests.targets.htp.graphs import inner, needs_backend, output, tensor
+from tests.targets.htp.graphs import graph, inner, needs_backend, output, tensor
 
 
 def random_graphs(count):
@@ -101,6 +101,21 @@ def test_the_backend_agrees_with_a_page(code, tmp_path, backends, monkeypatch):
     assert code in [each.code for each in answer.diagnostics]
     assert answer.ok is (code in ("H003", "H024"))
     assert explain(repaired, soc).ok
+
+
+@needs_backend
+@pytest.mark.parametrize(
+    "lacking",
+    [
+        node("Gather", [tensor("x", "u8", (8, 8)), tensor("i", "i32", (2,))], output("u8", (2, 8))),
+        node("ElementWiseNeuron", [tensor("x", "u8", (8,))], output("u8", (8,)), operation=5),
+    ],
+    ids=["Gather's axis", "ReluMinMax's bounds"],
+)
+def test_a_parameter_that_looks_optional_is_needed(lacking, backends):
+    (finding,) = Judge(find_soc("SM8650")).findings(lacking)
+    assert "it needs the parameter" in finding.detail
+    assert backends("SM8650").check(graph(lacking)).stage == finding.stage == "validate"
 
 
 def test_induction_finds_a_planted_rule():

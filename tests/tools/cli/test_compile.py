@@ -12,14 +12,16 @@ from tests.commands import SMALL, files_of, npuc, refusal, start_npuc, succeeds
 
 # Stops the process with a signal as a stage starts, and lists the stages that it ran.
 STOP_AT = """
-import os, sys
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
 from npuc.tools.cli.support import display
 from npuc.tools import staging
 staging._PARSE_SECONDS_AN_OP = 0
 started = display._Display.started
 def watch(self, title):
     print("stage:", title, file=sys.stderr, flush=True)
-    if title.startswith({stage!r}):
+    is_rehearsal = any(each.title == "check the target" for each in self._stages)
+    if title.startswith({stage!r}) and not is_rehearsal:
         os.kill(os.getpid(), {signal})
     started(self, title)
 display._Display.started = watch

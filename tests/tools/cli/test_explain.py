@@ -117,7 +117,7 @@ def test_bad_input(wide_keys, tmp_path):
     assert "## H012" in succeeds("explain", "h012").out
     assert "did you mean" in refusal("explain", "H013")
     assert "--soc" in refusal("explain", wide_keys)
-    assert "SM8650" in refusal("explain", wide_keys, "--soc", "SM8560")
+    assert "SM8650" in refusal("explain", wide_keys, "--soc", "SN8650")
     (cut := tmp_path / "cut.json").write_bytes(wide_keys.read_bytes()[:200])
     assert "cut.json" in refusal("explain", cut, "--soc", "v75")
 
