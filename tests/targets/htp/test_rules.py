@@ -46,28 +46,28 @@ def test_the_table_prints_as_it_was_read():
 
 def test_nodes_that_are_alike_have_the_same_facts():
     seen = {}
-    for graph in random_graphs(600):
-        neighbours = facts.Neighbours.of(graph)
-        for each in graph.nodes:
+    for drawn in random_graphs(600):
+        neighbours = facts.Neighbours.of(drawn)
+        for each in drawn.nodes:
             known = facts.node_facts(each, neighbours)
             assert seen.setdefault(likeness(each, neighbours), known) == known
 
 
 def test_every_fact_has_words():
-    for graph in random_graphs(400):
-        for each in graph.nodes:
+    for drawn in random_graphs(400):
+        for each in drawn.nodes:
             for fact, value in facts.node_facts(each, facts.Neighbours()).items():
                 assert "{" not in wording.clause(each, Condition(fact, "=", value))
 
 
 def test_every_finding_has_a_page_and_names_its_op():
     judge = judge_for(find_soc("SM7325"))
-    for graph in random_graphs(150):
+    for drawn in random_graphs(150):
         problems = Problems(judge)
-        problems.add(graph, judge.examine(graph), {})
+        problems.add(drawn, judge.examine(drawn), {})
         for diagnostic in (problem.diagnostic() for problem in problems.all()):
             assert diagnostic.code in pages()
-            assert diagnostic.op in [each.name for each in graph.nodes]
+            assert diagnostic.op in [each.name for each in drawn.nodes]
 
 
 def examples_of(code, folder):
