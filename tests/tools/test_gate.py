@@ -80,7 +80,7 @@ def test_the_sides_of_a_sound_model_agree(small_bundle, tmp_path, sides):
     assert (status, found["departures"], found["first_accumulated"]) == (0, [], None)
     assert 0 < found["kl"] < 0.005
     tensors = [each["tensor"] for each in found["findings"]]
-    whole = {re.sub(r"\.p\d+$", "", tensor) for tensor in tensors}
+    whole = {re.sub(r"\.(p\d+|both)$", "", tensor) for tensor in tensors}
     assert {"model.embed_tokens", "model.layers.1.mlp.down_proj", "model.norm"} <= whole
     page = (tmp_path / "page.html").read_text()
     assert page.count("<circle") == len(tensors)
