@@ -15,6 +15,7 @@ from npuc.dialects.blocks import BLOCK, blocks_of
 from npuc.ir.remarks import remark
 from npuc.ir.rewriting import functions
 from npuc.ir.tensors import shape_of
+from npuc.passes.accuracy.channels import sole_writer
 from npuc.passes.accuracy.constants import float_weight, require_finite, set_constant
 from npuc.passes.accuracy.grids import GgufGrid, npu_grid
 from npuc.passes.accuracy.precision import precision_of
@@ -34,6 +35,9 @@ class CompensateWeights(SamplingPass):
     layer at a time, and each layer sees the outputs of the rounded ones before it. `damping` is
     added to the inputs' second moments, and `refinements` further sweeps round each input again.
 
+    `values_only` takes just the projections that make attention's values. They are the smallest,
+    and at 8 bits their rounding does the most harm.
+
     With `blocks`, it rounds to that format of the CPU target instead, in the functions marked for
     the CPU, or in all if none is. Weights already in blocks, or tied to an embedding, are left.
 
@@ -49,6 +53,7 @@ class CompensateWeights(SamplingPass):
     blocks: Literal["q8_0", "q4_0"] | None = None
     damping: float = 0.05
     refinements: int = 1
+    values_only: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,6 +72,9 @@ class CompensateWeights(SamplingPass):
     def _projections(self, function: FuncOp) -> set[llm.LinearOp]:
         ops = list(function.body.block.ops)
         tables = [llm.weight_of(op.table) for op in ops if isinstance(op, llm.EmbeddingOp)]
+        if self.values_only:
+            writers = {sole_writer(op.value) for op in ops if isinstance(op, llm.AttentionOp)}
+            ops = [op for op in ops if op in writers]
         found = set()
         for op in ops:
             if not isinstance(op, llm.LinearOp) or (weight := float_weight(op.weight)) is None:

@@ -35,7 +35,7 @@ class QuantizationOptions:
     )
     rounding: str | None = flag(
         None,
-        "how weights are rounded (default: compensated if any has 4 bits, else nearest)",
+        "how weights are rounded (default: all compensated if any has 4 bits, else only v_proj)",
         choices=("nearest", "compensated"),
     )
 
@@ -49,7 +49,7 @@ class QuantizationOptions:
 
     @property
     def compensates(self) -> bool:
-        """Whether the NPU's weights are rounded with their errors compensated."""
+        """Whether all the NPU's weights are rounded with their errors compensated."""
         return self.rounding == "compensated" if self.rounding else self.recipe.has_4_bit_weights
 
 
@@ -82,10 +82,19 @@ def _smoothing_tokens(options: QuantizationOptions) -> int | None:
 def rounding(options: QuantizationOptions) -> list[str]:
     """Passes that give every tensor of the NPU's functions a quantized type."""
     return [
-        *([_sampling("compensate-weights", options)] if options.compensates else []),
+        *_compensation(options),
         _sampling("calibrate", options, usually=4096 if options.calibration else None),
         pass_text("quantize", kv_bits=options.cache_bits),
     ]
+
+
+def _compensation(options: QuantizationOptions) -> list[str]:
+    if options.compensates:
+        return [_sampling("compensate-weights", options)]
+    if options.rounding == "nearest":
+        return []
+    # A short pass over the few weights that matter most keeps an 8-bit compile quick.
+    return [_sampling("compensate-weights", options, at_most=2048, usually=512, values_only=True)]
 
 
 def cpu_compensation(options: QuantizationOptions, format: str) -> list[str]:
