@@ -14,7 +14,7 @@ _SIXTEENS = Element(DataType.QU8, PerTensor(16.0, -128))
 
 
 def _gather(to: Lowering, table: Tensor, tokens: Tensor, name: str) -> Tensor:
-    dims = (*tokens.dims, table.dims[1])
+    dims = (*tokens.dims, *table.dims[1:])
     return to.add("Gather", [table, tokens], name, dims, axis=Scalar(DataType.I32, 0))
 
 
@@ -52,8 +52,10 @@ def lower_embedding(to: Lowering, op: llm.EmbeddingOp, name: str) -> Tensor:
         return _gather(to, to.cast(table, result), tokens, name)
     # Gather takes one scale a tensor, so each token's codes and its scale are looked up apart.
     dtype = working_type(result.dtype, DataType.QU16)
-    scales = encoding.scales.read().reshape(-1, 1)
+    scales = encoding.scales.read()
     by_token = to.array(f"{table.name}.scales", scales, Element(dtype).spanning(0, scales.max()))
     codes = to.stored_as(_codes(to, table, tokens, name), dtype)
-    factors = _gather(to, by_token, tokens, f"{name}.scales")
+    # Not as a column: where the backend cuts the Multiply into runs of rows, it then gives every
+    # run the first one's scales, and reports nothing.
+    factors = to.reshape(_gather(to, by_token, tokens, f"{name}.scales"), (*row, 1))
     return to.binary("Multiply", codes, factors, name, result.stored_as(dtype))

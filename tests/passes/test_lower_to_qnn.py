@@ -282,3 +282,35 @@ def test_the_emulator_agrees_with_the_twin(model, tmp_path, family, precision, s
                 backend, function, tmp_path / f"{function.sym_name.data}.bin"
             )
             assert error(found, expected) < 0.01, function.sym_name.data
+
+
+LOOKUP = """
+func.func @lookup(%tokens: tensor<{rows}xi32>) -> tensor<{rows}x{width}xf32> {{
+  %table = llm.weight random(0, [{tokens}, {width}]) : tensor<{tokens}x{width}xf32>
+  %x = llm.embedding %table, %tokens : tensor<{rows}x{width}xf32>
+  func.return %x : tensor<{rows}x{width}xf32>
+}}
+"""
+
+
+@needs_qnn
+@pytest.mark.parametrize(
+    ("tokens", "width", "rows", "precision", "soc"),
+    [(49152, 576, 128, "w8a16", "SM8650"), (8192, 2048, 256, "w4a16", "SM8450")],
+)
+def test_each_row_of_a_real_sized_table_gets_its_own_scale(
+    tmp_path, tokens, width, rows, precision, soc
+):
+    """The backend cuts a lookup into runs of rows only when the table is large."""
+    module = parse_module(LOOKUP.format(tokens=tokens, width=width, rows=rows))
+    rounding = f"assign-precision{{precision={precision}}},calibrate{{tokens=64}},quantize"
+    run_pipeline(module, f"name-tensors,{rounding},lower-to-qnn")
+    (graph,) = map(graph_of, graphs(module))
+    (ids,), (result,) = graph.inputs, graph.outputs
+    inputs = {ids.name: np.random.RandomState(0).randint(tokens, size=ids.dims, dtype=np.int32)}
+    with Backend(soc) as backend:
+        backend.compile([graph], tmp_path / "lookup.bin")
+        backend.load(tmp_path / "lookup.bin")
+        found = backend.run(graph.name, inputs)[result.name].astype(int)
+        expected = run_graph(graph, inputs, backend.soc.arch)[result.name]
+    assert np.abs(found.ravel() - expected.ravel()).max() <= 2
