@@ -6,12 +6,12 @@ They are the vendor's predictions, and nothing here is measured on a phone.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Self
 
 import attrs
 
-from npuc.dialects.qnn.graph import Graph
+from npuc.dialects.qnn.graph import Graph, Tensor
 from npuc.dialects.qnn.json_format import read_graph, to_document
 from npuc.dialects.qnn.subgraphs import without_weights
 from npuc.dialects.step.program import Program
@@ -111,6 +111,7 @@ class BundleCosts:
         is_own = estimator.soc.name == bundle.manifest.soc
         self._known = {name: Cost.of(Estimate(**e)) for name, e in recorded.items() if is_own}
         self.is_extrapolated = not self._known
+        self._by_outline: dict[Hashable, Cost] = {}
 
     def graph(self, name: str) -> Graph:
         file = str(self.bundle.manifest.graphs[name].file)
@@ -119,8 +120,22 @@ class BundleCosts:
 
     def __call__(self, name: str) -> Cost:
         if name not in self._known:
-            self._known[name] = self.estimator.extrapolated(self.graph(name))
+            graph = self.graph(name)
+            if (outline := _outline(graph)) not in self._by_outline:
+                self._by_outline[outline] = self.estimator.extrapolated(graph)
+            self._known[name] = self._by_outline[outline]
         return self._known[name]
+
+
+def _outline(graph: Graph) -> Hashable:
+    """Equal for graphs that differ only in names and scales, as a model's middle shards do."""
+
+    def sort_of(tensor: Tensor) -> Hashable:
+        encoding = tensor.encoding
+        grid = type(encoding), getattr(encoding, "bits", None), getattr(encoding, "blocks", None)
+        return tensor.role, tensor.dtype, tensor.dims, grid
+
+    return tuple((node.type, *map(sort_of, (*node.inputs, *node.outputs))) for node in graph.nodes)
 
 
 def prompt_graphs(steps: Iterable[Program], tokens: int) -> list[str]:

@@ -100,3 +100,17 @@ def test_a_bundles_breakdown_has_every_graph(bundle):
     text = "\n".join(breakdown_lines(bundle_breakdown(bundle)))
     assert "SM8650 has no estimator" in text
     assert all(f"{name}: " in text for name in bundle.manifest.graphs)
+
+
+def test_one_shard_answers_for_those_of_its_shape(tmp_path, monkeypatch):
+    model = write_checkpoint(tmp_path / "model", num_hidden_layers=7)
+    options = {"context": 64, "chunk": 8, "extra_graphs": False, "max_shard_size": "60kB"}
+    sharded = npuc.compile(model, tmp_path / "bundle", soc="SM8650", gate=False, **options)
+    names = [name for name in sharded.manifest.graphs if name.startswith("token")]
+    with Estimator("SM8650") as estimator:
+        asked, ask = [], estimator.extrapolated
+        monkeypatch.setattr(estimator, "extrapolated", lambda g: asked.append(g) or ask(g))
+        costs = BundleCosts(sharded, estimator)
+        shared = [costs(name).cycles for name in names]
+        assert len(asked) < len(names)
+        assert shared == pytest.approx([ask(costs.graph(n)).cycles for n in names], rel=0.05)

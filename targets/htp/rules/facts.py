@@ -180,6 +180,7 @@ def _slot_facts(
     yield "source", "constant" if tensor.role is Role.CONSTANT else "computed" if maker else "input"
     yield "maker", maker or "none"
     result = node.outputs[0]
+    yield "retyped", _yes(tensor.dtype is not result.dtype)
     if isinstance(tensor.encoding, PerTensor) and result.encoding:
         same_scale, same_offset = _kept(tensor.encoding, result.encoding)
         yield "recoded", _yes(not (same_scale and same_offset))
@@ -222,6 +223,7 @@ def _product_facts(node: Node) -> Facts:
         facts["transpose_in0"] = _yes(flipped)
         facts["transpose_in1"] = _yes(node.param("transpose_in1"))
         facts["in1.batched"] = _yes(math.prod(weight.dims[:-2]) > 1)
+        facts["in1.heads"] = _yes(math.prod(weight.dims[-3:-2]) > 1)
         facts["ranks_equal"] = _yes(len(x.dims) == len(weight.dims))
         facts["inner"] = x.dims[-2 if flipped else -1]
     elif node.type == "FullyConnected":
@@ -288,6 +290,7 @@ def node_facts(node: Node, neighbours: Neighbours) -> Facts:
         "rank": max(len(tensor.dims) for tensor in tensors.values()),
         "width": dims[-1],
         "width_aligned": _yes(dims[-1] % 32 == 0),
+        "width_by_four": _yes(dims[-1] % 4 == 0),
         "width_power_of_two": _yes(dims[-1].bit_count() == 1),
         "rows": math.prod(dims[-2:-1]),
         "batched": _yes(math.prod(dims[:-2]) > 1),

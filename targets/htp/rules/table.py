@@ -94,7 +94,7 @@ class Table:
     entries: dict[str, Entry]
 
     def __str__(self) -> str:
-        head = f"# Learned by `python -m npuc.targets.htp.survey learn`.\nsdk: {self.sdk}\n"
+        head = f"# Written by `python -m npuc.targets.htp.survey`.\nsdk: {self.sdk}\n"
         sections = (
             "\n".join(["", f"[{name}]", *entry.lines(), ""])
             for name, entry in sorted(self.entries.items())

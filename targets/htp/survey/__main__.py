@@ -1,6 +1,7 @@
 """Learn the HTP's rules from the installed SDK, or test them against it.
 
 python -m npuc.targets.htp.survey learn -o targets/htp/rules/rules.txt
+python -m npuc.targets.htp.survey audit MORE_RULES.txt -o targets/htp/rules/rules.txt
 python -m npuc.targets.htp.survey test --graphs 5000
 """
 
@@ -12,14 +13,18 @@ from itertools import islice
 from pathlib import Path
 from random import Random
 
+from rich.console import Console
+from rich.progress import track
+
 from npuc.dialects.qnn import json_format
 from npuc.ir.diagnostics import NpucError
-from npuc.ir.files import replacing
+from npuc.ir.files import read_text, replacing
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.rules.facts import NORMS, PRODUCTS
 from npuc.targets.htp.rules.table import Entry, Table, shipped_table
 from npuc.targets.htp.socs import SURVEYED, Soc, find_soc
 from npuc.targets.htp.survey import agreement
+from npuc.targets.htp.survey.audit import audited
 from npuc.targets.htp.survey.changes import changes
 from npuc.targets.htp.survey.learner import Learner
 from npuc.targets.htp.survey.signatures import learn_types
@@ -49,6 +54,7 @@ def _learn(args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
     for _ in range(3):
         _say("validate: asked and wrong", learner.validation_round(15000))
     for path in args.given:
+        json_format.search_weights_near(path)
         learner.take_as_given(json_format.read_graph(path))
     for _ in range(args.rounds):
         for kind, ask in (
@@ -59,11 +65,23 @@ def _learn(args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
         ):
             _say(f"{kind}: asked and wrong", ask())
     learner.revise(everything=True)
+    return _write(table, args, backends)
+
+
+def _audit(args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
+    others = [Table.parse(read_text(path)) for path in args.tables]
+    graphs = islice(agreement.random_graphs(shipped_table(), args.seed, "audit"), args.graphs)
+    counted = track(graphs, "graphs", args.graphs, console=Console(stderr=True))
+    return _write(audited(shipped_table(), others, backends, counted), args, backends)
+
+
+def _write(table: Table, args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
+    before = shipped_table()
     with replacing(args.output) as partial:
         partial.write_text(str(table), encoding="utf-8")
-    print(f"changes from QAIRT {shipped_table().sdk} to {table.sdk}:")
+    print(f"changes from QAIRT {before.sdk} to {table.sdk}:")
     graphs = islice(agreement.random_graphs(table, args.seed), 20000)
-    print(*changes(shipped_table(), table, list(backends), graphs), sep="\n")
+    print(*changes(before, table, list(backends), graphs), sep="\n")
     return 0
 
 
@@ -94,11 +112,16 @@ def main(words: Sequence[str] | None = None) -> int:
         "--given", type=Path, nargs="*", default=[], help="real graphs to learn from"
     )
     learn.set_defaults(run=_learn)
+    audit = commands.add_parser("audit", help="keep the rules that hold, of ours and of others")
+    audit.add_argument("tables", type=Path, nargs="*", help="more rules to try")
+    audit.add_argument("-o", "--output", type=Path, required=True)
+    audit.add_argument("--graphs", type=int, default=120_000, help="to look through for trials")
+    audit.set_defaults(run=_audit)
     test = commands.add_parser("test", help="compare the rules with the backend on random graphs")
     test.add_argument("--graphs", type=int, default=5000)
     test.add_argument("--save", type=Path, metavar="DIR", help="keep the graphs they disagree on")
     test.set_defaults(run=_test)
-    for command in (learn, test):
+    for command in (learn, audit, test):
         command.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(words)
     try:

@@ -29,9 +29,9 @@ class Trial:
         return self.expected.ok == self.verdict.ok
 
 
-def random_graphs(table: Table, seed: int) -> Iterator[Graph]:
-    """Chains of one to four ops. The seed's prefix keeps them apart from the learner's."""
-    random, generator = Random(f"test {seed}"), Generator(table, _WILDNESS)
+def random_graphs(table: Table, seed: int, purpose: str = "test") -> Iterator[Graph]:
+    """Chains of one to four ops. Each `purpose` has seeds of its own, as the learner has."""
+    random, generator = Random(f"{purpose} {seed}"), Generator(table, _WILDNESS)
     while True:
         if graph := generator.graph(generator.chain(random, random.randint(1, 4))):
             yield graph

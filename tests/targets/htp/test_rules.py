@@ -15,9 +15,10 @@ from npuc.targets.htp.explain.report import Problems, judge_for
 from npuc.targets.htp.reduce import shrink
 from npuc.targets.htp.rules import facts
 from npuc.targets.htp.rules.judge import Judge, likeness
-from npuc.targets.htp.rules.table import TABLE_FILE, Condition, Entry, Table, shipped_table
+from npuc.targets.htp.rules.table import TABLE_FILE, Condition, Entry, Rule, Table, shipped_table
 from npuc.targets.htp.socs import SURVEYED, find_soc
 from npuc.targets.htp.survey import agreement
+from npuc.targets.htp.survey.audit import audited, best_rules
 from npuc.targets.htp.survey.changes import changes
 from npuc.targets.htp.survey.induce import induce
 from npuc.targets.htp.survey.learner import Learner
@@ -169,3 +170,39 @@ def test_shrinking_keeps_only_the_ops_that_fail_together():
     small = shrink(whole, fails)
     assert list(map(operation_of, small.nodes)) == ["Tanh", "Gelu"]
     assert [t.name for t in (*small.inputs, *small.outputs)] == ["t8", "t10"]
+
+
+def test_an_audit_drops_a_wrong_rule_and_takes_a_right_one():
+    def rule(text):
+        return "Softmax", Rule("finalize", (Condition.parse(text),))
+
+    wrong, sound, right, loose = map(rule, ("rank>=4", "rank>=6", "rows>=64", "rows>=8"))
+    trials = [
+        *[(frozenset({wrong}), False)] * 3,
+        (frozenset({sound}), False),
+        *[(frozenset({right, loose}), True)] * 4,
+        *[(frozenset({loose}), False)] * 3,
+    ]
+    assert best_rules([wrong, sound], [loose, right], trials) == [sound, right]
+
+
+@needs_backend
+def test_an_audit_restores_a_rule_that_was_lost(backends):
+    lost = Table.parse(str(shipped_table()))
+    lost.entries["Softmax"].rules.clear()
+    x = tensor("x", "u16", (8, 32))
+    softmax = node("Softmax", [x], output("u16", x.dims), axis=0)
+    asked = {find_soc("SM8650"): backends("SM8650")}
+    table = audited(lost, [shipped_table()], asked, [graph(softmax)] * 2)
+    assert list(map(str, table.entries["Softmax"].rules)) == ["validate: last_axis=no"]
+
+
+@needs_backend
+@pytest.mark.parametrize(
+    ("batch", "stage"), [((1, 2), "finalize"), ((3,), "finalize"), ((2, 1), None), ((), None)]
+)
+def test_a_product_of_two_inputs_with_signed_heads_fails_late(batch, stage, backends):
+    operands = tensor("q", "u16", (*batch, 32, 64)), tensor("k", "s16", (*batch, 64, 32))
+    product = graph(node("MatMul", operands, output("u16", (*batch, 32, 32))))
+    assert backends("SM8650").check(product).stage == stage
+    assert Judge(find_soc("SM8650")).verdict(product).stage == stage
