@@ -17,6 +17,7 @@ from npuc.targets.htp.rules.judge import Finding, Judge
 from npuc.targets.htp.rules.table import Condition, Rule, Signature
 
 _MOST_SUGGESTED = 4
+_TANGLED = 5  # conditions: with so many, no one of them is the cause
 # A rule is filed under the first of these kinds that it has a condition of.
 _KINDS = (
     ("H040", ("rows_in_vtcm",)),
@@ -88,6 +89,8 @@ def _principal(rule: Rule) -> tuple[str, Condition | None]:
     after = [c for c in rule.conditions if c.fact.endswith("maker") and c.value != "none"]
     if after and not rule.is_about_vtcm:
         return "H050", after[0]
+    if rule.stage == "finalize" and len(rule.conditions) >= _TANGLED and not rule.is_about_vtcm:
+        return "H050", next((c for c in rule.conditions if c.fact.endswith(".type")), None)
     for code, names in _KINDS:
         for name in names:
             for condition in rule.conditions:

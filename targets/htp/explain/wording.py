@@ -29,7 +29,7 @@ _ABOUT_A_TENSOR: dict[str, str | tuple[str, str]] = {
     "reader": "goes to {}",
     "recoded": ("is encoded unlike the result", "is encoded like the result"),
     "retyped": ("has a type unlike the result's", "has the result's type"),
-    "heads": ("has a third axis from the end that is over 1", "has no third-last axis over 1"),
+    "heads": ("has several heads (its third axis from the end)", "has one head"),
     "same_offset": ("has the result's offset", "has an offset unlike the result's"),
     "broadcast": ("is broadcast", "is not broadcast"),
     "batched": ("is a batch of matrices", "is one matrix"),
