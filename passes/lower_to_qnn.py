@@ -61,7 +61,7 @@ class LowerToQnnPass(Choices, ModulePass):
 
     def __post_init__(self) -> None:
         for option in ("norm_pieces", "mlp_pieces", "logit_pieces", "height"):
-            if not 1 <= getattr(self, option) <= _MOST_PIECES:
+            if (value := getattr(self, option)) is not None and not 1 <= value <= _MOST_PIECES:
                 raise ValueError(f"{option.replace('_', '-')} must be from 1 to {_MOST_PIECES}")
         if self.schedule is not None and not 0 <= self.schedule <= _LAST_SCHEDULE:
             raise ValueError(f"schedule must be from 0 to {_LAST_SCHEDULE}")

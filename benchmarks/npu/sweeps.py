@@ -24,6 +24,7 @@ LAYERS = 4
 UNTAKEN = [
     ("attention", "batched"),
     ("keys", "apart"),
+    ("height", 8),
     ("rope", "swap"),
     ("norm", "mirror"),
     ("norm", "centred"),

@@ -32,8 +32,9 @@ class Choices:
     """Cut the gate and up projections into this many runs of channels."""
     logit_pieces: int = 6
     """Cut a projection that gives the graph's one row of output into up to this many runs."""
-    height: int = 16
-    """Fold the rows into an image this high, as the NPU's tiles are 8 high and 4 wide."""
+    height: int | None = None
+    """Fold the rows into an image this high, as the NPU's tiles are 8 high and 4 wide. By default
+    16, or 8 where every projection has 1,024 inputs or more."""
     order: Literal["stage", "head"] = "stage"
     """Add all of a layer's queries before its scores, or each just before it is used."""
     schedule: int | None = None

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
+from npuc.dialects import llm
 from npuc.dialects.qnn.attributes import tensor_of
 from npuc.dialects.qnn.graph import Role, Tensor
 from npuc.ir.tensors import shape_of
@@ -17,6 +18,7 @@ from npuc.passes.lowering.elements import Element
 from npuc.passes.lowering.nodes import Nodes
 
 TILE_HEIGHT, TILE_WIDTH, TILE_DEPTH = 8, 4, 32
+_WIDE = 1024
 
 
 def element(value: SSAValue) -> Element:
@@ -33,12 +35,19 @@ def has_one_use(value: SSAValue) -> bool:
     return value.uses.get_length() == 1
 
 
+def _usual_height(function: FuncOp) -> int:
+    """Two tiles suit a narrow model. By the estimate, they cost a wide one up to a third more."""
+    widths = (shape_of(op.input)[-1] for op in function.walk() if isinstance(op, llm.LinearOp))
+    return TILE_HEIGHT if min(widths, default=0) >= _WIDE else 2 * TILE_HEIGHT
+
+
 class Lowering(Nodes):
     """A value's tensor has its elements in the same order, in whatever shape suited its maker."""
 
     def __init__(self, function: FuncOp, choices: Choices) -> None:
         super().__init__(function)
         self.choices = choices
+        self._height = choices.height or _usual_height(function)
         self.tensors: dict[SSAValue, Tensor] = {}
         self.deferred: dict[SSAValue, Callable[[], Tensor]] = {}
         """Values that are made in pieces, and put together only if something wants them whole."""
@@ -64,7 +73,7 @@ class Lowering(Nodes):
 
     def image(self, rows: int) -> tuple[int, int, int]:
         """The batch, height and width as which so many rows are laid out."""
-        height = self.choices.height
+        height = self._height
         while height > 1 and (rows % height or rows // height < 2 * TILE_WIDTH):
             height //= 2
         return (1, height, rows // height) if height >= TILE_HEIGHT else (1, 1, rows)

@@ -314,3 +314,16 @@ def test_each_row_of_a_real_sized_table_gets_its_own_scale(
         found = backend.run(graph.name, inputs)[result.name].astype(int)
         expected = run_graph(graph, inputs, backend.soc.arch)[result.name]
     assert np.abs(found.ravel() - expected.ravel()).max() <= 2
+
+
+@pytest.mark.parametrize(("width", "image"), [(576, (1, 16, 8)), (1024, (1, 8, 16))])
+def test_a_wide_model_is_folded_into_a_lower_image(width, image):
+    module = parse_module(f"""
+        func.func @f(%x: tensor<128x{width}xf32>) -> tensor<128x8xf32> {{
+          %w = llm.weight random(0, [8, {width}]) : tensor<8x{width}xf32>
+          %y = llm.linear %x, %w : tensor<128x8xf32>
+          func.return %y : tensor<128x8xf32>
+        }}""")
+    run_pipeline(module, "name-tensors,calibrate{tokens=64},quantize,lower-to-qnn")
+    (graph,) = map(graph_of, graphs(module))
+    assert [node.inputs[0].dims[:3] for node in graph.nodes if node.type == "Conv2d"] == [image]
