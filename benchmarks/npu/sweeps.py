@@ -24,7 +24,6 @@ LAYERS = 4
 UNTAKEN = [
     ("attention", "batched"),
     ("keys", "apart"),
-    ("height", 8),
     ("rope", "swap"),
     ("norm", "mirror"),
     ("norm", "centred"),
