@@ -130,7 +130,7 @@ class BundleCosts:
 def _outline(graph: Graph) -> Hashable:
     """Equal for graphs that differ only in names and scales, as a model's middle shards do."""
 
-    def sort_of(tensor: Tensor) -> Hashable:
+    def sort_of(tensor: Tensor) -> tuple[object, ...]:
         encoding = tensor.encoding
         grid = type(encoding), getattr(encoding, "bits", None), getattr(encoding, "blocks", None)
         return tensor.role, tensor.dtype, tensor.dims, grid
