@@ -26,12 +26,12 @@ def tuned(capsys, model, *flags):
 
 
 def test_it_beats_the_baseline_and_compile_takes_its_pipeline(model, capsys, tmp_path, monkeypatch):
-    flags = ["--soc", "SM8650", "--lowering", "baseline", "--vary", "height"]
+    flags = ["--soc", "SM8450", "--lowering", "baseline", "--vary", "mask"]
     result, warnings = tuned(capsys, model, *flags, "-o", str(tmp_path / "pipeline.txt"))
-    assert "SM8650 has no estimator, so it borrows SA8255's" in warnings
+    assert "SM8450 has no estimator, so it borrows SA8540's" in warnings
     before, after = result["cycles"]["prefill"]
-    assert after < 0.99 * before
-    assert result["cycles"]["decode"][0] == result["cycles"]["decode"][1]
+    assert after < 0.9 * before
+    assert result["cycles"]["decode"][0] >= result["cycles"]["decode"][1]
 
     with monkeypatch.context() as patch:
         patch.delattr(Backend, "estimate")
@@ -40,7 +40,7 @@ def test_it_beats_the_baseline_and_compile_takes_its_pipeline(model, capsys, tmp
     pipeline, bundle = (tmp_path / "pipeline.txt").read_text(), tmp_path / "bundle"
     assert main(["compile", model, "-o", str(bundle), f"--pipeline={pipeline}"]) == 0
     graph = json.loads((bundle / "graphs/prompt_ar128_cl256_1_of_1.json").read_text())["graph"]
-    assert graph["tensors"]["model.layers.1.mlp.down_proj"]["dims"][1] > 1
+    assert "ElementWiseSelect" in {node["type"] for node in graph["nodes"].values()}
 
 
 def test_a_faster_choice_that_costs_accuracy_is_rejected(model, capsys):
