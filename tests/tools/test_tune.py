@@ -26,7 +26,7 @@ def tuned(capsys, model, *flags):
 
 
 def test_it_beats_the_baseline_and_compile_takes_its_pipeline(model, capsys, tmp_path, monkeypatch):
-    flags = ["--soc", "SM8450", "--lowering", "baseline", "--vary", "mask"]
+    flags = ["--soc", "SM8450", "--lowering", "baseline", "--vary", "mask", "--context", "1024"]
     result, warnings = tuned(capsys, model, *flags, "-o", str(tmp_path / "pipeline.txt"))
     assert "SM8450 has no estimator, so it borrows SA8540's" in warnings
     before, after = result["cycles"]["prefill"]
@@ -39,7 +39,7 @@ def test_it_beats_the_baseline_and_compile_takes_its_pipeline(model, capsys, tmp
 
     pipeline, bundle = (tmp_path / "pipeline.txt").read_text(), tmp_path / "bundle"
     assert main(["compile", model, "-o", str(bundle), f"--pipeline={pipeline}"]) == 0
-    graph = json.loads((bundle / "graphs/prompt_ar128_cl256_1_of_1.json").read_text())["graph"]
+    graph = json.loads((bundle / "graphs/prompt_ar128_cl1024_1_of_1.json").read_text())["graph"]
     assert "ElementWiseSelect" in {node["type"] for node in graph["nodes"].values()}
 
 
