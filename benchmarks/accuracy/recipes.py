@@ -29,8 +29,17 @@ from npuc.runtime.scoring import Score
 
 PEERS = ("Q8_0", "Q4_0")
 MIXED = str(Path(__file__).parents[1] / "npu" / "w4a16-mixed.toml")
-RECIPES = ("w8a16", "w8a16:kv16", "w8a8", "auto", MIXED)
-FOUR_BITS = ("w4a16-b16", "w4a16", "w4a16-b64", "w4a16-pc")
+RECIPES = (
+    "w8a16",
+    "w8a16:kv16",
+    "w8a8",
+    "auto",
+    MIXED,
+    "w4a16-b16",
+    "w4a16",
+    "w4a16-b64",
+    "w4a16-pc",
+)
 
 
 def weight_bytes(module: ModuleOp) -> int:
@@ -73,9 +82,7 @@ def cell(found: Iterable[Array], expected: list[Path], windows: list[list[int]])
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "recipes", nargs="*", default=(*RECIPES, *FOUR_BITS, *PEERS), metavar="RECIPE"
-    )
+    parser.add_argument("recipes", nargs="*", default=(*RECIPES, *PEERS), metavar="RECIPE")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, required=True, help="prose, such as WikiText-2")
     parser.add_argument("--windows", type=int, default=16, help="the most windows of the prose")

@@ -20,7 +20,6 @@ _MOST_SUGGESTED = 4
 _TANGLED = 5  # conditions: with so many, no one of them is the cause
 # A rule is filed under the first of these kinds that it has a condition of.
 _KINDS = (
-    ("H040", ("rows_in_vtcm",)),
     ("H022", ("channel_scales", "along_outputs", "block", "encoding")),
     ("H021", ("recoded", "same_offset", "span")),
     ("H020", ("centred", "zero_offset")),
@@ -87,9 +86,9 @@ def _types_cause(node: Node, judge: Judge) -> Cause:
 def _principal(rule: Rule) -> tuple[str, Condition | None]:
     """The rule's code, and the condition that a user would change."""
     after = [c for c in rule.conditions if c.fact.endswith("maker") and c.value != "none"]
-    if after and not rule.is_about_vtcm:
+    if after:
         return "H050", after[0]
-    if rule.stage == "finalize" and len(rule.conditions) >= _TANGLED and not rule.is_about_vtcm:
+    if rule.stage == "finalize" and len(rule.conditions) >= _TANGLED:
         return "H050", next((c for c in rule.conditions if c.fact.endswith(".type")), None)
     for code, names in _KINDS:
         for name in names:
@@ -133,6 +132,8 @@ def _vtcm_cause(node: Node, rule: Rule, judge: Judge) -> Cause:
 
 
 def _rule_cause(node: Node, rule: Rule, judge: Judge, neighbours: Neighbours) -> Cause:
+    if rule.is_about_vtcm:
+        return _vtcm_cause(node, rule, judge)
     known = facts.node_facts(node, neighbours)
     # "Anything but per-channel" is true, but the user wants to hear "LPBQ".
     actual = (
@@ -140,8 +141,6 @@ def _rule_cause(node: Node, rule: Rule, judge: Judge, neighbours: Neighbours) ->
     )
     rule = Rule(rule.stage, tuple(actual))
     code, principal = _principal(rule)
-    if code == "H040":
-        return _vtcm_cause(node, rule, judge)
     operation, tensor = operation_of(node), _at_fault(node, principal)
     notes = [f"{operation} {_STAGES[rule.stage]} {wording.clauses(node, rule.conditions)}"]
     why = f" when {wording.clause(node, principal)}" if principal else ""
