@@ -31,7 +31,7 @@ def test_it_beats_the_baseline_and_compile_takes_its_pipeline(model, capsys, tmp
     assert "SM8450 has no estimator, so it borrows SA8540's" in warnings
     before, after = result["cycles"]["prefill"]
     assert after < 0.9 * before
-    assert result["cycles"]["decode"][0] >= result["cycles"]["decode"][1]
+    assert result["cycles"]["decode"][0] == result["cycles"]["decode"][1]
 
     with monkeypatch.context() as patch:
         patch.delattr(Backend, "estimate")
