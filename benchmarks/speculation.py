@@ -21,12 +21,12 @@ from npuc.dialects.qnn.convert import graph_of
 from npuc.dialects.step.variants import graphs
 from npuc.importers.model import import_model
 from npuc.ir.tensors import shape_of
-from npuc.passes.specialize import SpecializePass
+from npuc.passes.steps.specialize import SpecializePass
 from npuc.runtime.decoding import Record
 from npuc.targets.bundle.manifest import Bundle
-from npuc.tools.compile import Request
-from npuc.tools.estimate import Estimator
-from npuc.tools.staging import content_key, run_cached
+from npuc.tools.compiling.compile import Request
+from npuc.tools.compiling.staging import content_key, run_cached
+from npuc.tools.speed.estimate import Estimator
 
 PROMPTS = tomllib.loads(Path(__file__).with_name("speculation_prompts.toml").read_text())
 SOC, CONTEXT, MOST_TOKENS, LOOP = "SA8255", 1024, 128, 12

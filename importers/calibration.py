@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from importlib import resources
 from pathlib import Path
 
-from npuc.importers.tokenizer import Tokenizer
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import read_text
 

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from npuc.importers import gguf_model, hf_folder, hub
 from npuc.importers.config import DecoderConfig
 from npuc.importers.contents import Checkpoint
+from npuc.importers.gguf import model as gguf_model
+from npuc.importers.hf import folder as hf_folder
+from npuc.importers.hf import hub
 from npuc.ir.stored import is_gguf
 
 __all__ = ["Checkpoint", "DecoderConfig", "open_checkpoint", "read_config"]

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from npuc.importers.config import EMBEDDING, LM_HEAD, DecoderConfig
-from npuc.importers.tokenizer import Tokenizer
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import progress, remarks
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError, nearest

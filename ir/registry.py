@@ -1,7 +1,7 @@
 """The passes, pipelines, dialects, importers and drafters that names stand for.
 
-Built-ins are imported only when named: the pass `foo-bar` is whatever `passes/foo_bar.py` defines,
-and the dialect `foo` is the `DIALECT` of `dialects/foo`, or of `dialects/foo/ops.py`.
+Built-ins are imported only when named: the pass `foo-bar` is whatever a `passes/*/foo_bar.py`
+defines, and the dialect `foo` is the `DIALECT` of `dialects/foo`, or of `dialects/foo/ops.py`.
 """
 
 from __future__ import annotations
@@ -40,6 +40,7 @@ from npuc.ir.plugins import (
 ENTRY_POINTS = "npuc.plugins"
 _XDSL_ENTRY_POINTS = "xdsl.universe"
 _PIPELINES = "npuc.passes.pipelines"
+_PASS_FOLDERS = ("model", "quant", "steps", "htp", "cpu")
 _DIALECTS = ("llm", "qdq", "qnn", "step", "cpu")
 _DRAFTERS = ("none", "lookahead", "retrieval")
 # xDSL's other passes are for its own dialects, and their names are left free for plugins.
@@ -236,14 +237,24 @@ def _module_names(package: str) -> frozenset[str]:
 
 @functools.cache
 def _steps_in(module: str) -> dict[str, Step]:
-    if module.rpartition(".")[2] not in _module_names("npuc.passes"):
-        return {}
     values = vars(importlib.import_module(module)).values()
     return {value.name: value for value in values if kind_of(value) == "pass"}
 
 
+@functools.cache
+def _pass_modules() -> dict[str, str]:
+    """By the name that its pass would have, each module that may hold one."""
+    packages = [f"npuc.passes.{folder}" for folder in _PASS_FOLDERS]
+    return {
+        module.replace("_", "-"): f"{package}.{module}"
+        for package in packages
+        for module in _module_names(package)
+    }
+
+
 def _builtin_pass(name: str) -> Step | None:
-    return None if "." in name else _steps_in(f"npuc.passes.{name.replace('-', '_')}").get(name)
+    module = _pass_modules().get(name)
+    return _steps_in(module).get(name) if module else None
 
 
 def _builtin_step(name: str) -> Step | None:
@@ -251,8 +262,7 @@ def _builtin_step(name: str) -> Step | None:
 
 
 def _builtin_step_names() -> list[str]:
-    names = (module.replace("_", "-") for module in _module_names("npuc.passes"))
-    return [*filter(_builtin_pass, names), *_steps_in(_PIPELINES)]
+    return [*filter(_builtin_pass, _pass_modules()), *_steps_in(_PIPELINES)]
 
 
 def _xdsl_pass(name: str) -> type[ModulePass] | None:

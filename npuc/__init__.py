@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from npuc.ir.diagnostics import InputError, NpucError, RefusalError
-    from npuc.tools.compile import compile
+    from npuc.tools.compiling.compile import compile
     from npuc.tools.evaluate import Evaluation, evaluate
     from npuc.tools.explain.explaining import Explanation, explain
     from npuc.tools.model import Model, Reply, load
@@ -31,7 +31,7 @@ __all__ = [
 # Imported on first use, so that running a bundle never loads the compiler.
 _HOMES = {
     "npuc.ir.diagnostics": ("InputError", "NpucError", "RefusalError"),
-    "npuc.tools.compile": ("compile",),
+    "npuc.tools.compiling.compile": ("compile",),
     "npuc.tools.evaluate": ("Evaluation", "evaluate"),
     "npuc.tools.explain.explaining": ("Explanation", "explain"),
     "npuc.tools.model": ("Model", "Reply", "load"),

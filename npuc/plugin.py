@@ -7,7 +7,7 @@ from xdsl.passes import ModulePass
 from npuc.dialects import llm, qdq
 from npuc.importers.checkpoint import Checkpoint, DecoderConfig, open_checkpoint
 from npuc.importers.model import import_model
-from npuc.importers.tokenizer import Tokenizer
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError
 from npuc.ir.drafts import Draft, Drafter
 from npuc.ir.graphs import users

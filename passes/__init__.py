@@ -1,1 +1,1 @@
-"""One pass a file, and the pipelines made of them."""
+"""The compile pipeline, and a folder of passes for each of its stages."""

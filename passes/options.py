@@ -8,12 +8,12 @@ import attrs
 
 from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.ir.diagnostics import InputError, unknown_name
-from npuc.passes.bind_kv_cache import LONGEST_CONTEXT
 from npuc.passes.flags import flag, flags_of
-from npuc.passes.specialize import MOST_ROWS
 from npuc.passes.stages.lowering import LoweringOptions, prefill_shapes
 from npuc.passes.stages.placement import PlacementOptions
 from npuc.passes.stages.quantization import QuantizationOptions
+from npuc.passes.steps.bind_kv_cache import LONGEST_CONTEXT
+from npuc.passes.steps.specialize import MOST_ROWS
 from npuc.targets.htp.socs import Soc, find_soc
 
 MODES = ("hybrid", "npu-prefill", "cpu", "lookahead")

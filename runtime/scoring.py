@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from npuc.importers.tokenizer import Tokenizer
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from npuc.dialects.step.program import Program
 from npuc.importers.config import plain_frequencies
-from npuc.importers.tokenizer import FILES as TOKENIZER_FILES
-from npuc.importers.tokenizer import Tokenizer
+from npuc.importers.tokenizers.tokenizer import FILES as TOKENIZER_FILES
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError, RefusalError
 from npuc.targets.bundle.manifest import Manifest
 from npuc.targets.htp.socs import find_soc

@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from npuc.importers import hf_config
 from npuc.importers.checkpoint import open_checkpoint
 from npuc.importers.config import EMBEDDING, LM_HEAD
+from npuc.importers.hf import config as hf_config
 from npuc.importers.settings import Settings
 
 SPECIAL_TOKENS = {"<|begin|>": 256, "<|turn|>": 257, "<|end|>": 258}

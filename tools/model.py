@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 import attrs
 
 from npuc.dialects.step.lookahead import LookaheadShape
-from npuc.importers.tokenizer import FILES as TOKENIZER_FILES
-from npuc.importers.tokenizer import Tokenizer
+from npuc.importers.tokenizers.tokenizer import FILES as TOKENIZER_FILES
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.ir.drafts import Drafter
@@ -209,7 +209,7 @@ def bundle_for(
     serial: str | None = None,
 ) -> Bundle:
     if not is_bundle(path := Path(model).expanduser()):
-        from npuc.tools.compile import Request, compile_cached
+        from npuc.tools.compiling.compile import Request, compile_cached
 
         if on == "adb" and not options.get("soc") and options.get("mode") != "cpu":
             from npuc.runtime.device.places import phone_soc

@@ -21,10 +21,10 @@ from npuc.ir.pipeline import parse_pipeline, pass_text
 from npuc.ir.rewriting import functions
 from npuc.ir.tensors import size_in_bytes
 from npuc.ir.text import load_module
-from npuc.passes.placing.marks import WHY, placeable_ops, reason_for
+from npuc.passes.steps.marks import WHY, placeable_ops, reason_for
 from npuc.targets.bundle.manifest import IR_FILE, Bundle, is_bundle
-from npuc.tools.compile import Request
-from npuc.tools.staging import content_key, run_cached
+from npuc.tools.compiling.compile import Request
+from npuc.tools.compiling.staging import content_key, run_cached
 
 _UNEXPLAINED = "no pass gave a reason"
 

@@ -11,18 +11,18 @@ from pathlib import Path
 from xdsl.dialects.builtin import ModuleOp
 
 from npuc.importers.model import import_model
-from npuc.importers.tokenizer import Tokenizer
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.arrays import Array
 from npuc.ir.pass_manager import run_pipeline
-from npuc.passes.bind_kv_cache import BindKvCachePass
-from npuc.passes.specialize import SpecializePass
+from npuc.passes.steps.bind_kv_cache import BindKvCachePass
+from npuc.passes.steps.specialize import SpecializePass
 from npuc.runtime import scoring
 from npuc.runtime.executors import open_executors
 from npuc.runtime.stepper import Stepper
 from npuc.targets.bundle.emitter import begin_bundle
 from npuc.targets.bundle.manifest import Bundle
-from npuc.tools.compile import Request
-from npuc.tools.jobs import JobOptions, run_jobs
+from npuc.tools.compiling.compile import Request
+from npuc.tools.compiling.jobs import JobOptions, run_jobs
 
 WINDOW = 512
 

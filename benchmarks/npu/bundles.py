@@ -14,10 +14,10 @@ from npuc.dialects.qnn.json_format import read_graph
 from npuc.ir.files import read_text
 from npuc.ir.pipeline import pipeline_text
 from npuc.ir.sizes import size_text
-from npuc.passes.specialize import SpecializePass
+from npuc.passes.steps.specialize import SpecializePass
 from npuc.targets.bundle.manifest import Bundle
-from npuc.tools.compile import Request
-from npuc.tools.estimate import REPORT, Estimator
+from npuc.tools.compiling.compile import Request
+from npuc.tools.speed.estimate import REPORT, Estimator
 
 TARGETS = {
     "900-token prompt": 0.55,

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from npuc.dialects.step.program import Program
-from npuc.tools.estimate import prompt_graphs
+from npuc.tools.speed.estimate import prompt_graphs
 
 Tables: TypeAlias = dict[str, list[dict[str, Any]]]
 CHUNK, CONTEXT = 128, 1024

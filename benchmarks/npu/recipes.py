@@ -9,7 +9,7 @@ from benchmarks.npu.common import Setting, Tables, millions
 from benchmarks.npu.sweeps import LAYERS, short_bench
 from npuc.ir.files import read_text
 from npuc.passes.stages.lowering import LoweringOptions, default_tuning
-from npuc.tools.estimate import Estimator
+from npuc.tools.speed.estimate import Estimator
 
 MOST_CYCLES, MOST_KL = 0.80, 0.15
 # A recipe's name, its size, its time, and then its KL on prose. llama.cpp's formats have no time.

@@ -11,12 +11,12 @@ from benchmarks.npu.common import Setting, Tables, cycles_of, workloads
 from benchmarks.random_checkpoints import SHAPES, write_random_checkpoint
 from npuc.dialects.step.variants import graphs
 from npuc.ir.pipeline import pipeline_text
-from npuc.passes.bind_kv_cache import BindKvCachePass
 from npuc.passes.stages.lowering import BASELINE, Tuning, default_tuning
+from npuc.passes.steps.bind_kv_cache import BindKvCachePass
 from npuc.targets.bundle.programs import step_programs
-from npuc.tools.compile import Request
-from npuc.tools.estimate import Estimator
-from npuc.tools.tune import KINDS, Bench, kind_of, prepare, quickly
+from npuc.tools.compiling.compile import Request
+from npuc.tools.speed.estimate import Estimator
+from npuc.tools.speed.tune import KINDS, Bench, kind_of, prepare, quickly
 
 SOCS = ("SA8540", "SA8255", "SA8797")
 OTHER_SHAPE = "qwen3-0.6b"

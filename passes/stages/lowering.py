@@ -6,8 +6,8 @@ import attrs
 
 from npuc.ir.pipeline import pipeline_text
 from npuc.passes.flags import flag
-from npuc.passes.lower_to_qnn import LowerToQnnPass
-from npuc.passes.lowering.choices import FEW_ROWS, Choices
+from npuc.passes.htp.lower_to_qnn import LowerToQnnPass
+from npuc.passes.htp.lowering.choices import FEW_ROWS, Choices
 from npuc.targets.htp.socs import Soc
 
 SHORT_CONTEXT = 128

@@ -4,10 +4,10 @@ import attrs
 
 from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.ir.pipeline import pass_text
+from npuc.passes.cpu.place_on_cpu import COPY_SUFFIX
 from npuc.passes.flags import flag
-from npuc.passes.place_on_cpu import COPY_SUFFIX
-from npuc.passes.placing.pins import parse_pin
 from npuc.passes.stages.quantization import QuantizationOptions, cpu_compensation
+from npuc.passes.steps.pins import parse_pin
 
 CPU_FORMATS = ("q8_0", "q4_0", "f32")
 CPU_FUNCTION = f"forward{COPY_SUFFIX}"

@@ -6,9 +6,9 @@ import attrs
 
 from npuc.ir.diagnostics import InputError
 from npuc.ir.pipeline import pass_text
-from npuc.passes.accuracy.precision import DEFAULT
-from npuc.passes.accuracy.recipes import AUTO, NAMES, Recipe, find_recipe
 from npuc.passes.flags import flag
+from npuc.passes.quant.precision import DEFAULT
+from npuc.passes.quant.recipes import AUTO, NAMES, Recipe, find_recipe
 
 
 @attrs.frozen

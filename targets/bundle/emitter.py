@@ -18,7 +18,7 @@ from npuc.dialects.qnn.convert import graph_of, is_lowered
 from npuc.dialects.qnn.json_format import write_graph
 from npuc.dialects.step import variants
 from npuc.dialects.step.lookahead import LookaheadShape
-from npuc.importers.tokenizer import Tokenizer
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import blobs, progress, weights
 from npuc.ir.diagnostics import InputError
 from npuc.ir.rewriting import functions

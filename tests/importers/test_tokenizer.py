@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npuc.importers import chat
 from npuc.importers.checkpoint import open_checkpoint
-from npuc.importers.tokenizer import Tokenizer
+from npuc.importers.tokenizers import chat
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError
 from tests.checkpoints import CHAT_TEMPLATE, byte_symbols, write_checkpoint, write_json
 from tests.importers.record import write_with_tokenizer

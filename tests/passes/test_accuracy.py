@@ -17,14 +17,14 @@ from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.rewriting import functions
 from npuc.ir.tensors import shape_of, tensor, to_real
 from npuc.ir.text import parse_module, print_module
-from npuc.passes.accuracy.gradients import _RULES
-from npuc.passes.accuracy.grids import GgufGrid, npu_grid
-from npuc.passes.accuracy.precision import PRECISIONS, precision_of
-from npuc.passes.accuracy.ranges import Range, least_error_range
-from npuc.passes.accuracy.recipes import Recipe, find_recipe
-from npuc.passes.accuracy.rounding import Compensator, round_to_nearest
-from npuc.passes.accuracy.samples import token_sample
-from npuc.passes.accuracy.sweep import Sweep, evaluate
+from npuc.passes.quant.gradients import _RULES
+from npuc.passes.quant.grids import GgufGrid, npu_grid
+from npuc.passes.quant.precision import PRECISIONS, precision_of
+from npuc.passes.quant.ranges import Range, least_error_range
+from npuc.passes.quant.recipes import Recipe, find_recipe
+from npuc.passes.quant.rounding import Compensator, round_to_nearest
+from npuc.passes.quant.samples import token_sample
+from npuc.passes.quant.sweep import Sweep, evaluate
 from npuc.passes.stages.quantization import QuantizationOptions, rewrites, rounding
 from npuc.runtime.scoring import Score
 from tests.checkpoints import PlainModel, write_checkpoint

@@ -19,8 +19,8 @@ from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.pipeline import parse_pipeline
 from npuc.ir.tensors import from_real, shape_of, to_real
 from npuc.ir.text import parse_module, print_module
-from npuc.passes.lower_to_qnn import LowerToQnnPass
-from npuc.passes.lowering.choices import Choices
+from npuc.passes.htp.lower_to_qnn import LowerToQnnPass
+from npuc.passes.htp.lowering.choices import Choices
 from npuc.passes.stages.lowering import LoweringOptions, default_tuning, prefill_shapes
 from npuc.runtime.twin import run_graph
 from npuc.targets.htp.backend import Backend

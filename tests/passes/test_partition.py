@@ -19,9 +19,9 @@ from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.pipeline import pass_text
 from npuc.ir.rewriting import functions
 from npuc.ir.text import parse_module, print_module
-from npuc.passes.placing import costs
-from npuc.passes.placing.marks import placeable_ops, reason_for
 from npuc.passes.stages.placement import cpu_lowering
+from npuc.passes.steps import placement_costs
+from npuc.passes.steps.marks import placeable_ops, reason_for
 
 KINDS = {"sigmoid": 1, "neg": 1, "add": 2, "sub": 2, "swiglu": 2}
 
@@ -85,10 +85,10 @@ def test_no_placement_that_obeys_the_pins_costs_less(graph):
     ops = placeable_ops(main_of(partitioned(text, pins)))
     choices = [[pins[path]] if (path := module_path(op)) in pins else ["cpu", "npu"] for op in ops]
     every_cost = (
-        costs.total_cost(dict(zip(ops, targets, strict=True)))
+        placement_costs.total_cost(dict(zip(ops, targets, strict=True)))
         for targets in itertools.product(*choices)
     )
-    assert costs.total_cost({op: target_of(op) for op in ops}) == min(every_cost)
+    assert placement_costs.total_cost({op: target_of(op) for op in ops}) == min(every_cost)
 
 
 # SM8635 has no float unit. SM8650 has one.

@@ -11,8 +11,8 @@ from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.rewriting import functions, returned
 from npuc.ir.tensors import from_real, to_real
 from npuc.ir.text import parse_module, print_module
-from npuc.passes.accuracy.ranges import is_float
-from npuc.passes.accuracy.samples import random_argument
+from npuc.passes.quant.ranges import is_float
+from npuc.passes.quant.samples import random_argument
 from tests.ir.modules import modules
 
 

@@ -2,9 +2,9 @@
 
 import attrs
 
-from npuc.passes.accuracy.channels import change
-from npuc.passes.accuracy.constants import set_constant
-from npuc.passes.accuracy.ranges import FULL, Range
+from npuc.passes.quant.channels import change
+from npuc.passes.quant.constants import set_constant
+from npuc.passes.quant.ranges import FULL, Range
 from npuc.plugin import ModulePass, element_of, llm, module_path, qdq
 
 

@@ -7,8 +7,8 @@ import npuc
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import find_libraries
 from npuc.targets.htp.socs import find_soc
-from npuc.tools.breakdown import breakdown, breakdown_lines, bundle_breakdown
-from npuc.tools.estimate import (
+from npuc.tools.speed.breakdown import breakdown, breakdown_lines, bundle_breakdown
+from npuc.tools.speed.estimate import (
     BundleCosts,
     Estimator,
     estimating_soc,
@@ -16,7 +16,7 @@ from npuc.tools.estimate import (
     speed_lines,
     speed_report,
 )
-from npuc.tools.layers import last_layers, layers_of
+from npuc.tools.speed.layers import last_layers, layers_of
 from tests.checkpoints import write_checkpoint
 
 pytestmark = pytest.mark.skipif(find_libraries() is None, reason="needs Qualcomm's libraries")

@@ -8,8 +8,14 @@ import attrs
 from npuc.ir.diagnostics import InputError, RefusalError
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags
 from npuc.tools.cli.support.summary import print_bundles, print_plan
-from npuc.tools.compile import ALL_OPTIONS, compile_all, describe_pipeline, dry_run, requests_for
-from npuc.tools.plan import check_plan
+from npuc.tools.compiling.compile import (
+    ALL_OPTIONS,
+    compile_all,
+    describe_pipeline,
+    dry_run,
+    requests_for,
+)
+from npuc.tools.compiling.plan import check_plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,7 +17,7 @@ from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.cpu.build import Compiler
 from npuc.tools.cli.run import add_reply_arguments, prompt_of, respond, settings_of
 from npuc.tools.cli.support.arguments import print_json
-from npuc.tools.deploy import Run, describe_steps, write_script
+from npuc.tools.device.deploy import Run, describe_steps, write_script
 from npuc.tools.model import Model, Settings, encode_prompt, load_tokenizer
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from npuc.ir.diagnostics import InputError
 from npuc.targets.bundle.manifest import is_bundle
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags, print_json
-from npuc.tools.compile import ALL_OPTIONS
+from npuc.tools.compiling.compile import ALL_OPTIONS
 from npuc.tools.diff.compare import SIDES, compare
 from npuc.tools.diff.findings import Comparison
 from npuc.tools.diff.page import write_page
-from npuc.tools.gate import held_out_tokens
+from npuc.tools.gate.gate import held_out_tokens
 from npuc.tools.model import bundle_for, encode_prompt, load_tokenizer
 
 

@@ -12,8 +12,8 @@ from npuc.runtime.device import failures
 from npuc.runtime.device.places import RUNNER_PLACES
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.cli.support.arguments import add_format, print_json
-from npuc.tools.doctor import Examination, Finding
-from npuc.tools.doctor_report import write_up
+from npuc.tools.device.doctor import Examination, Finding
+from npuc.tools.device.doctor_report import write_up
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,9 +8,9 @@ from npuc.ir.text import load_module
 from npuc.targets.bundle.folder import check_destination
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags
 from npuc.tools.cli.support.summary import print_bundles
-from npuc.tools.compile import emit
-from npuc.tools.gate import GateOptions
-from npuc.tools.jobs import JobOptions
+from npuc.tools.compiling.compile import emit
+from npuc.tools.compiling.jobs import JobOptions
+from npuc.tools.gate.gate import GateOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -28,7 +28,9 @@ def add_arguments(parser: Parser) -> None:
 
 
 def _add_compile_flags(parser: argparse.ArgumentParser) -> None:
-    from npuc.tools.compile import ALL_OPTIONS  # running a bundle does without the compiler
+    from npuc.tools.compiling.compile import (
+        ALL_OPTIONS,  # running a bundle does without the compiler
+    )
 
     add_flags(parser, ALL_OPTIONS, "compile options, for a MODEL")
     parser.set_defaults(option_classes=ALL_OPTIONS)
@@ -70,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
             plugins.enter_context(registry.loaded(options["load"]))
         bundle = bundle_for(args.model, args.on, options, drafts, args.serial)
         if bundle.path != Path(args.model).expanduser():
-            from npuc.tools.gate import gate_summary
+            from npuc.tools.gate.gate import gate_summary
 
             print(f"[gate: {gate_summary(bundle.manifest.reports['gate'])}]", file=sys.stderr)
         with Model(bundle, args.on, args.threads, args.serial) as model:

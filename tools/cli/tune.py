@@ -11,8 +11,8 @@ from npuc.ir.diagnostics import InputError
 from npuc.ir.files import replacing
 from npuc.passes.options import OPTION_CLASSES
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags, print_json
-from npuc.tools.compile import PipelineOptions, Request
-from npuc.tools.tune import Tuned, TuneOptions, tune
+from npuc.tools.compiling.compile import PipelineOptions, Request
+from npuc.tools.speed.tune import Tuned, TuneOptions, tune
 
 _COMPILE_OPTIONS = (*OPTION_CLASSES, PipelineOptions)
 _TITLES = {"decode": "decode", "short": "a first chunk", "prefill": "a full-context chunk"}

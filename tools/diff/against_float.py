@@ -21,9 +21,9 @@ from npuc.ir.locations import source_of
 from npuc.ir.rewriting import returned
 from npuc.ir.tensors import OPEN, shape_of
 from npuc.ir.weights import Weight
-from npuc.passes.accuracy.precision import precision_of
-from npuc.passes.accuracy.samples import token_sample
-from npuc.passes.accuracy.sweep import Sweep
+from npuc.passes.quant.precision import precision_of
+from npuc.passes.quant.samples import token_sample
+from npuc.passes.quant.sweep import Sweep
 from npuc.runtime.saturation import clipped_values
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.diff.findings import (

@@ -6,8 +6,8 @@ from xdsl.dialects.builtin import ModuleOp
 
 from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.ir.rewriting import functions
-from npuc.passes.accuracy.precision import precision_of
-from npuc.passes.accuracy.reference import reference_of
+from npuc.passes.quant.precision import precision_of
+from npuc.passes.quant.reference import reference_of
 from npuc.runtime.decoding import check_prompt
 from npuc.runtime.scoring import Score
 from npuc.targets.bundle.manifest import Bundle

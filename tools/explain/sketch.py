@@ -29,14 +29,14 @@ from npuc.ir.pipeline import parse_pipeline
 from npuc.ir.rewriting import functions
 from npuc.ir.tensors import is_quantized, shape_of
 from npuc.ir.weights import Weight
-from npuc.passes.accuracy import ranges
-from npuc.passes.accuracy.constants import set_constant
-from npuc.passes.accuracy.precision import precision_of
-from npuc.passes.accuracy.ranges import Range, is_float
-from npuc.passes.accuracy.samples import SamplingPass
-from npuc.passes.accuracy.scope import npu_functions
 from npuc.passes.options import CompileOptions
 from npuc.passes.pipelines import compile_pipeline
+from npuc.passes.quant import ranges
+from npuc.passes.quant.constants import set_constant
+from npuc.passes.quant.precision import precision_of
+from npuc.passes.quant.ranges import Range, is_float
+from npuc.passes.quant.samples import SamplingPass
+from npuc.passes.quant.scope import npu_functions
 
 # Off centre, as most calibrated ranges are.
 _ASSUMED_RANGE = Range(-7.0, 9.0)

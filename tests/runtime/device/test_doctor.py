@@ -81,7 +81,7 @@ def test_it_explains_a_code_or_a_log(tmp_path):
 def test_the_report_has_speed_and_agreement_and_nothing_private(
     phone, bundles, tmp_path, kind, monkeypatch
 ):
-    monkeypatch.setattr("npuc.tools.doctor_report._REPLY_TOKENS", 4)
+    monkeypatch.setattr("npuc.tools.device.doctor_report._REPLY_TOKENS", 4)
     succeeds("doctor", bundles(kind).path, "--report", path := tmp_path / "report.json")
     report = json.loads(text := path.read_text())
     assert min(report["load_s"], report["prefill_tokens_per_s"], report["decode_tokens_per_s"]) > 0

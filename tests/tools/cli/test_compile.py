@@ -15,7 +15,7 @@ STOP_AT = """
 import os, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
 from npuc.tools.cli.support import display
-from npuc.tools import staging
+from npuc.tools.compiling import staging
 staging._PARSE_SECONDS_AN_OP = 0
 started = display._Display.started
 def watch(self, title):

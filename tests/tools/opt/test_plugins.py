@@ -123,7 +123,7 @@ def test_check_results_names_the_first_pass_to_change_them(opt):
         ("def broken(:\n", "SyntaxError: invalid syntax\n  --> mine.py:1"),
         ("import no_such_package\n", "ModuleNotFoundError: No module named 'no_such_package'"),
         ("import sys; sys.exit(0)\n", "SystemExit"),
-        ("from npuc.passes.clean_up import CleanUpPass\n", "defines no pass"),
+        ("from npuc.passes.model.clean_up import CleanUpPass\n", "defines no pass"),
     ],
 )
 def test_a_file_that_cannot_be_loaded_stops_the_run(opt, source, named):

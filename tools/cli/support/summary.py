@@ -10,9 +10,9 @@ from npuc.ir.diagnostics import NpucError
 from npuc.ir.sizes import size_text
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.cli.support.arguments import print_json
-from npuc.tools.estimate import speed_lines, speed_report
-from npuc.tools.gate import gate_summary
-from npuc.tools.plan import Plan
+from npuc.tools.compiling.plan import Plan
+from npuc.tools.gate.gate import gate_summary
+from npuc.tools.speed.estimate import speed_lines, speed_report
 
 
 def print_bundles(bundles: Sequence[Bundle], output_format: str) -> None:

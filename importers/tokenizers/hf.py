@@ -1,0 +1,76 @@
+"""The tokenizer of a Hugging Face checkpoint, as transformers 4 or 5 saves it."""
+
+from pathlib import Path
+from typing import Any
+
+from npuc.importers.settings import Settings, read_limited_text
+from npuc.importers.tokenizers.tokenizer import LARGEST_DEFINITION, Tokenizer
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "merges.txt")
+FILES = (
+    *VOCABULARY_FILES,
+    "vocab.json",
+    "added_tokens.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+def read_tokenizer(folder: Path, model: Settings) -> Tokenizer | None:
+    source = next((folder / name for name in VOCABULARY_FILES if (folder / name).exists()), None)
+    if source is None:
+        return None
+    settings = Settings.read_if_present(folder / "tokenizer_config.json")
+    generation = Settings.read_if_present(folder / "generation_config.json")
+    special_tokens = _special_tokens(Settings.read_if_present(folder / "special_tokens_map.json"))
+    special_tokens |= _special_tokens(settings)
+    return Tokenizer(
+        _definition(source, settings, special_tokens),
+        chat_template=_chat_template(folder, settings),
+        special_tokens=special_tokens,
+        end_tokens=_end_tokens(generation) or _end_tokens(model),
+        source=str(source),
+    )
+
+
+def _definition(source: Path, settings: Settings, special_tokens: dict[str, str]) -> str:
+    if source.name == "tokenizer.json":
+        return read_limited_text(source, LARGEST_DEFINITION)
+    from npuc.importers.tokenizers import hf_slow  # seldom needed
+
+    return hf_slow.definition(source, settings, special_tokens)
+
+
+def _special_tokens(settings: Settings) -> dict[str, str]:
+    """`bos_token` and its like, each saved as a string or as an added token."""
+    tokens = {
+        key: value.get("content") if isinstance(value, dict) else value
+        for key, value in settings.values.items()
+        if key.endswith("_token")
+    }
+    return {key: token for key, token in tokens.items() if isinstance(token, str)}
+
+
+def _end_tokens(settings: Settings) -> tuple[int, ...]:
+    value = settings.get("eos_token_id", [])
+    tokens = value if isinstance(value, list) else [value]
+    if any(type(token) is not int for token in tokens):
+        raise settings.wrong("eos_token_id", "must be a token's id or a list of them")
+    return tuple(tokens)
+
+
+def _chat_template(folder: Path, settings: Settings) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_limited_text(folder / "chat_template.jinja")
+    if settings.get("chat_template") is None:
+        settings = Settings.read_if_present(folder / "chat_template.json")
+    template: Any = settings.get("chat_template")
+    if isinstance(template, list):
+        named = (entry for entry in template if isinstance(entry, dict))
+        template = next((e.get("template") for e in named if e.get("name") == "default"), template)
+    if not isinstance(template, str | None):
+        raise settings.wrong("chat_template", "must be a template, or a list with a default one")
+    return template or None

@@ -1,0 +1,185 @@
+"""Text to tokens and back, with the model's chat template and stop tokens."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import attrs
+import numpy as np
+import tokenizers
+
+from npuc.importers.settings import Settings, read_limited_text
+from npuc.importers.tokenizers.chat import Message, render_chats
+from npuc.ir import blobs
+from npuc.ir.diagnostics import InputError
+from npuc.ir.files import replacing
+
+LARGEST_DEFINITION = 128 << 20
+_DEFINITION_FILE = "tokenizer.json"
+_SETTINGS_FILE = "tokenizer_config.json"
+FILES = (_DEFINITION_FILE, _SETTINGS_FILE)
+
+
+@attrs.frozen(slots=False)
+class Tokenizer:
+    """A `tokenizer.json`, and what a chat needs besides. It is parsed when first used."""
+
+    definition: str = attrs.field(repr=False)
+    chat_template: str | None = attrs.field(default=None, repr=False)
+    special_tokens: Mapping[str, str] = attrs.field(factory=dict, hash=False)
+    """`bos_token`, `eos_token` and their like, which the template may use."""
+    end_tokens: tuple[int, ...] = ()
+    source: str = attrs.field(default=_DEFINITION_FILE, eq=False)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The text's tokens, after a start token if the model's tokenizer adds one."""
+        try:
+            encoding = self._compiled.encode(text, add_special_tokens=add_special_tokens)
+        except Exception as error:
+            raise InputError(f"cannot tokenize the text: {error}") from None
+        return encoding.ids
+
+    def render_chats(self, chats: Sequence[Sequence[Message]], *, reply: bool = True) -> list[str]:
+        """Each chat as the model expects it. With `reply`, it ends where the assistant begins."""
+        if self.chat_template is None:
+            raise InputError(
+                "the model has no chat template", help="give it plain text instead, with --raw"
+            )
+        variables = {**self.special_tokens, "add_generation_prompt": reply}
+        return render_chats(self.chat_template, chats, variables)
+
+    def encode_chat(self, messages: Sequence[Message], *, reply: bool = True) -> list[int]:
+        # The template writes the start token itself.
+        (text,) = self.render_chats([messages], reply=reply)
+        return self.encode(text, add_special_tokens=False)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The tokens' text, without special tokens or ids that only pad the vocabulary."""
+        known = [int(t) for t in tokens if self._compiled.id_to_token(int(t)) is not None]
+        return self._compiled.decode(known)
+
+    def stream(self, prompt: Sequence[int] = ()) -> TextStream:
+        """A decoder for tokens as they come. Give `prompt` if they continue its text."""
+        return TextStream(self, prompt)
+
+    def decode_stream(self, tokens: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
+        stream = self.stream(prompt)
+        yield from filter(None, map(stream.push, tokens))
+        yield from filter(None, [stream.finish()])
+
+    @functools.cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        """The tokens that end a reply."""
+        named = self.token_id(self.special_tokens.get("eos_token", ""))
+        return frozenset(self.end_tokens) | (set() if named is None else {named})
+
+    def token_id(self, token: str) -> int | None:
+        return self._compiled.token_to_id(token)
+
+    @property
+    def size(self) -> int:
+        return self._compiled.get_vocab_size()
+
+    def save(self, folder: Path) -> None:
+        """Write `FILES`, which transformers and Genie can read too."""
+        texts = (self.definition, json.dumps(self._settings(), indent=1))
+        for name, text in zip(FILES, texts, strict=True):
+            with replacing(folder / name) as partial:
+                partial.write_text(text, encoding="utf-8")
+
+    @staticmethod
+    def load(folder: Path) -> Tokenizer:
+        """Read what `save` wrote."""
+        definition = read_limited_text(folder / _DEFINITION_FILE, LARGEST_DEFINITION)
+        settings = Settings.read(folder / _SETTINGS_FILE)
+        return _from_settings(definition, settings, str(folder / _DEFINITION_FILE))
+
+    def to_blob(self) -> str:
+        """Store all of this as one blob, and return its name."""
+        text = f"{json.dumps(self._settings(), sort_keys=True)}\n{self.definition}"
+        return blobs.store(np.frombuffer(text.encode(), np.uint8))
+
+    @staticmethod
+    def from_blob(name: str) -> Tokenizer:
+        path = blobs.find(name)
+        try:
+            header, _, definition = blobs.load(name).tobytes().decode().partition("\n")
+            settings = Settings(dict(json.loads(header)), path)
+        except (ValueError, TypeError):
+            raise InputError(f"{path} is not a tokenizer") from None
+        return _from_settings(definition, settings, str(path))
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **self.special_tokens,
+            "chat_template": self.chat_template,
+            "end_token_ids": list(self.end_tokens),
+        }
+
+    @functools.cached_property
+    def _compiled(self) -> tokenizers.CompiledTokenizer:
+        try:
+            return _compile(self.definition)
+        except Exception as error:
+            message = f"the tokenizer {self.source} is damaged: {error}"
+            raise InputError(message, help="download or copy it again") from None
+
+
+def _compile(definition: str) -> tokenizers.CompiledTokenizer:
+    """A file's own padding and truncation are for training, and would cut prompts short."""
+    tokenizer = tokenizers.Tokenizer.from_str(definition)
+    if hasattr(tokenizer, "compile"):
+        tokenizer.padding = tokenizer.truncation = None
+        return tokenizer.compile()
+    # Before 1.0, which transformers still holds its users to, there is only the one class.
+    older: Any = tokenizer
+    older.no_padding()
+    older.no_truncation()
+    return cast("tokenizers.CompiledTokenizer", older)
+
+
+def _from_settings(definition: str, settings: Settings, source: str) -> Tokenizer:
+    special_tokens = {key: settings.text(key) for key in settings.values if key.endswith("_token")}
+    end_tokens = settings.get("end_token_ids", [])
+    if not isinstance(end_tokens, list) or any(type(token) is not int for token in end_tokens):
+        raise settings.wrong("end_token_ids", "must be a list of token ids")
+    template = settings.text("chat_template", "") or None
+    return Tokenizer(definition, template, special_tokens, tuple(end_tokens), source)
+
+
+class TextStream:
+    """Turns tokens into text one at a time, holding back a character until it is whole."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._decode = tokenizer.decode
+        # A token's text can depend on those before it: a leading space is dropped at the start.
+        self._context = [int(token) for token in prompt]
+        self._shown = self._decode(self._context)
+        self._held: list[int] = []
+
+    def push(self, token: int) -> str:
+        """The text that this token completes, which may be none."""
+        self._held.append(token)
+        text = self._new_text()
+        if not text or text.endswith("\N{REPLACEMENT CHARACTER}"):
+            return ""
+        self._context, self._held = self._held, []
+        self._shown = self._decode(self._context)
+        return text
+
+    def finish(self) -> str:
+        """Whatever is still held back, when no more tokens will come."""
+        text, self._held = self._new_text(), []
+        return text
+
+    def _new_text(self) -> str:
+        text = self._decode([*self._context, *self._held])
+        if text.startswith(self._shown):
+            return text[len(self._shown) :]
+        # A stray byte token spoils the whole run of bytes that it joins, shown ones included.
+        return self._decode(self._held)

@@ -1,1 +1,0 @@
-"""What the quantization passes share: sample inputs, number formats and the mathematics."""

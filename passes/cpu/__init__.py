@@ -1,0 +1,1 @@
+"""Passes that write the CPU's functions as kernel calls."""

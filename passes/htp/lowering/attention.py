@@ -1,0 +1,162 @@
+"""Attention as products and a masked softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.ir import Operation
+
+from npuc.dialects import llm
+from npuc.dialects.qnn.graph import DataType, Tensor
+from npuc.ir.remarks import remark
+from npuc.ir.tensors import shape_of
+from npuc.passes.htp.lowering.elements import BOOLEAN, CannotLowerError, Element, working_type
+from npuc.passes.htp.lowering.heads import Entries, Heads, cached_matrices
+from npuc.passes.htp.lowering.state import Lowering, element
+
+# Masked scores lie this far below all others, so that together they weigh much less than one code
+# of a probability. The backend fuses a selecting mask only if this is at least 20.
+_HEADROOM = 32.0
+_BLOCKED = -1024.0
+
+
+class Attention:
+    """One attention op, with the ops before it that it lowers head by head."""
+
+    def __init__(self, to: Lowering, op: llm.AttendingOp) -> None:
+        self.to, self.op = to, op
+        axes = op.token_axes if isinstance(op, llm.CachedAttentionOp) else (None, None)
+        self.past = op.past if isinstance(op, llm.CachedAttentionOp) else ()
+        self.queries = Heads(to, op.query)
+        self.keys, self.values = Entries(to, op.key, axes[0]), Entries(to, op.value, axes[1])
+        if self.keys.heads:
+            self.queries.pair_with(self.keys.heads)
+
+    @property
+    def claimed(self) -> list[Operation]:
+        return [*self.queries.claimed, *self.keys.claimed, *self.values.claimed]
+
+    def lower(self, name: str) -> Tensor:
+        to, choices = self.to, self.to.choices
+        if self.op.score_scale <= 0:
+            raise CannotLowerError("its scale is not positive", "negate the query instead")
+        kv_heads, group = self.keys.count, self.queries.count // self.keys.count
+        if choices.order == "stage":
+            for index in range(self.queries.count):
+                self.queries.head(index)
+            for entries in (self.keys, self.values):
+                for index in range(kv_heads):
+                    entries.matrix(index)
+        batch = kv_heads if choices.attention == "batched" else 1
+        stack = 1 if choices.attention == "head" else group
+        outputs: list[Tensor] = []
+        for first in range(0, kv_heads, batch):
+            kv_range = range(first, first + batch)
+            keys, values = (self._entries(which, kv_range, name) for which in (0, 1))
+            for place in range(0, group, stack):
+                label = f"{name}.h{first * group + place}"
+                heads = [range(kv * group + place, kv * group + place + stack) for kv in kv_range]
+                y = self._attend(self._stacked_queries(heads, label), keys, values[0], stack, label)
+                for kv, stacked in enumerate(heads):
+                    of_group = to.piece(y, 0, kv, batch, f"{name}.g{first + kv}")
+                    outputs += [
+                        to.piece(of_group, 2, at, stack, f"{name}.h{head}.out")
+                        for at, head in enumerate(stacked)
+                    ]
+        return to.cast(to.concat(outputs, 3, name), element(self.op.result))
+
+    def _stacked_queries(self, heads: Sequence[range], name: str) -> Tensor:
+        """Each range's heads side by side, as if they were more rows; and the ranges as a batch."""
+        to = self.to
+        groups = [to.concat([*map(self.queries.head, run)], 2, f"{name}.queries") for run in heads]
+        return to.concat(groups, 0, f"{name}.batch")
+
+    def _entries(self, which: int, heads: range, name: str) -> list[Tensor]:
+        """All the keys (0) or values (1) of these heads: in one tensor, or the old then the new."""
+        to, entries = self.to, (self.keys, self.values)[which]
+        name = f"{name}.{('keys', 'values')[which]}{heads.start}"
+        parts = [to.concat([*map(entries.matrix, heads)], 0, f"{name}.new")]
+        if self.past:
+            parts.insert(0, cached_matrices(to, self.past[which], heads.start, heads.stop))
+        if which == 0 and to.choices.keys == "apart":
+            return parts
+        return [to.concat(parts, entries.axis, name)]
+
+    def _scores(self) -> Element:
+        """The type in which the op computes, with room for the scaled scores and masked ones."""
+        op = self.op
+        dtypes = [element(value).dtype for value in (op.query, op.result, op.key, op.value)]
+        if not all(dtype.is_quantized for dtype in dtypes):
+            return Element(working_type(*dtypes))
+        if op.scores is None:
+            raise CannotLowerError(
+                "it is quantized, but has no type for its scores",
+                "run `quantize`, or write {scores = !qdq.q<u16, scale …, offset …>}",
+            )
+        limits = np.iinfo(op.scores.storage)
+        low, high = op.scores.to_real(np.array([limits.min, limits.max])).tolist()
+        is_narrow = limits.bits == 8 and all(dtype is DataType.QU8 for dtype in dtypes)
+        return Element(DataType.QU8 if is_narrow else DataType.QU16).spanning(low - _HEADROOM, high)
+
+    def _product(
+        self, left: Tensor, right: Tensor, flipped: bool, name: str, result: Element
+    ) -> Tensor:
+        if not (left.dtype.is_quantized and right.dtype is DataType.QU8):
+            right = self.to.stored_as(right, left.dtype)
+        dims = (*left.dims[:3], right.dims[2 if flipped else 3])
+        flip = {"transpose_in1": True} if flipped else {}
+        return self.to.add("MatMul", [left, right], name, dims, result, **flip)
+
+    def _attend(
+        self, query: Tensor, keys: Sequence[Tensor], values: Tensor, stack: int, name: str
+    ) -> Tensor:
+        to, scale, where = self.to, self.op.score_scale, self.to.choices.scale
+        scores = self._scores()
+        query = to.stored_as(query, scores.dtype)
+        if where == "query":
+            query = to.times(query, scale, f"{name}.query")
+        raw = scores if where == "query" else scores.scaled(1 / scale)
+        parts = [self._product(query, k, self.keys.axis == 2, f"{name}.scores", raw) for k in keys]
+        x = to.concat(parts, 3, f"{name}.all_scores")
+        if where == "scores":
+            x = to.times(x, scale, f"{name}.scaled")
+        beta = {"beta": scale} if where == "softmax" else {}
+        x = self._masked(x, stack, _HEADROOM / beta.get("beta", 1), name)
+        weights = to.add(
+            "Softmax", [x], f"{name}.weights", None, scores.probabilities(), axis=3, **beta
+        )
+        result = element(self.op.result).stored_as(scores.dtype)
+        return self._product(weights, values, self.values.axis == 3, name, result)
+
+    def _mask(self, dtype: DataType) -> Tensor:
+        to, rows = self.to, self.queries.rows
+        if isinstance(self.op, llm.CachedAttentionOp):
+            return to.reshape(to.whole(self.op.mask), (*to.image(rows), shape_of(self.op.mask)[1]))
+        causal = np.where(np.tri(rows, dtype=bool), 0, _BLOCKED).reshape(*to.image(rows), rows)
+        return to.array("causal_mask", causal, Element(dtype).spanning(_BLOCKED, 0))
+
+    def _masked(self, scores: Tensor, stack: int, headroom: float, name: str) -> Tensor:
+        to, same = self.to, Element.of(scores)
+        mask = self._mask(scores.dtype)
+        if self.queries.rows > 1:
+            mask = to.concat([mask] * stack, 2, f"{mask.name}.stacked")
+        deepest = Element.of(mask).range[0]
+        if to.choices.mask == "add" and scores.encoding and -np.inf < deepest < 0:
+            # The mask must be deep enough to take the highest score to the lowest code.
+            shortfall = (same.range[0] - same.range[1]) / deepest
+            mask = to.stored_as(mask, scores.dtype)
+            mask = to.times(mask, 2.0 ** max(0, math.ceil(math.log2(shortfall))), "deeper_mask")
+            return to.binary("Add", scores, mask, f"{name}.masked", same)
+        if to.choices.mask == "add":
+            remark(self.op, "not mask=add: that takes a quantized mask and scores")
+        # The backend knows exactly this chain, and computes it inside its softmax.
+        zero = to.array("attend", np.zeros(1), Element.of(mask))
+        visible = to.binary("Equal", mask, zero, f"{mask.name}.visible", BOOLEAN)
+        dims = (*scores.dims[:3], 1)
+        lowest = to.add("ReduceMin", [scores], f"{name}.lowest", dims, axes=[3], keep_dims=True)
+        drop = to.number("headroom", -headroom, scores.dtype)
+        floor = to.binary("Add", lowest, drop, f"{name}.floor", same)
+        operands = [visible, scores, floor]
+        return to.add("ElementWiseSelect", operands, f"{name}.masked", scores.dims, same)

@@ -1,0 +1,85 @@
+"""Whether the NPU can run an op: it is lowered on its own, and the HTP's rules are asked."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import attrs
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, TensorType
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from npuc.dialects import llm, qdq
+from npuc.dialects.encodings import PerTensor
+from npuc.ir import remarks
+from npuc.ir.diagnostics import Diagnostic, RefusalError
+from npuc.ir.rewriting import retype
+from npuc.ir.tensors import OPEN, element_of, shape_of, tensor
+from npuc.passes.htp.legalize import LegalizePass
+from npuc.passes.htp.lower_to_qnn import LowerToQnnPass
+from npuc.passes.steps.marks import marks_of
+from npuc.targets.htp.socs import Soc
+
+
+@attrs.define
+class NpuRules:
+    """With no SoC, only a missing lowering is a refusal."""
+
+    soc: Soc | None
+    _known: dict[Hashable, Diagnostic | None] = attrs.Factory(dict)
+
+    def refusal(self, op: Operation) -> Diagnostic | None:
+        """Why the NPU cannot run the op, even after repair."""
+        if (key := _likeness(op)) not in self._known:
+            self._known[key] = self._ask(ModuleOp([_alone(op)]))
+        return self._known[key]
+
+    def _ask(self, module: ModuleOp) -> Diagnostic | None:
+        try:
+            with remarks.receiving(lambda _: None):
+                LowerToQnnPass().apply(Context(), module)
+                if self.soc is not None:
+                    LegalizePass(self.soc.name).apply(Context(), module)
+        except RefusalError as error:
+            return error.diagnostics[0]
+        return None
+
+
+def _likeness(op: Operation) -> Hashable:
+    """Equal for ops that the rules cannot tell apart, so that one layer answers for all."""
+
+    def of_value(value: SSAValue) -> Hashable:
+        element: Hashable = element_of(value)
+        if isinstance(element, qdq.QuantizedType):
+            encoding = element.encoding
+            if isinstance(encoding, PerTensor):
+                element = (element.storage_name, encoding.offset in (0, -128, -32768))
+            else:
+                bits, blocks = (getattr(encoding, name, None) for name in ("bits", "blocks"))
+                element = (element.storage_name, encoding.axis, bits, blocks)
+        return shape_of(value), element, llm.weight_of(value) is not None
+
+    ignored = {"layer", "scores", *marks_of(op)}
+    settings = frozenset(item for item in op.attributes.items() if item[0] not in ignored)
+    return op.name, settings, tuple(map(of_value, (*op.operands, *op.results)))
+
+
+def _alone(op: Operation) -> FuncOp:
+    """A graph of just this op and its constants. Open rows are the wanted rows: one at a time."""
+
+    def fixed(value: SSAValue) -> TensorType[Attribute]:
+        return tensor([1 if size == OPEN else size for size in shape_of(value)], element_of(value))
+
+    operands = dict.fromkeys(op.operands)
+    constants = [x.owner for x in operands if isinstance(x.owner, llm.WeightOp)]
+    inputs = [x for x in operands if not isinstance(x.owner, llm.WeightOp)]
+    graph = FuncOp("probe", ([*map(fixed, inputs)], [*map(fixed, op.results)]))
+    copies: dict[SSAValue, SSAValue] = dict(zip(inputs, graph.args, strict=True))
+    graph.body.block.add_ops(
+        [*(each.clone(copies) for each in constants), clone := op.clone(copies)]
+    )
+    for mark in marks_of(clone):
+        del clone.attributes[mark]
+    graph.body.block.add_op(ReturnOp(*(retype(result, fixed(result)) for result in clone.results)))
+    return graph

@@ -1,0 +1,1 @@
+"""Passes on the float model, and those that tidy any module."""

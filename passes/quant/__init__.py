@@ -1,0 +1,1 @@
+"""Passes that make a model easier to round, and round it; and their mathematics."""

@@ -1,0 +1,168 @@
+"""Give more bits to the layers that need them most."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import attrs
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+
+from npuc.dialects import llm
+from npuc.ir.arrays import Array
+from npuc.ir.diagnostics import InputError
+from npuc.ir.locations import module_path
+from npuc.ir.remarks import remark
+from npuc.ir.sizes import parse_size, size_text
+from npuc.ir.tensors import shape_of
+from npuc.passes.quant.gradients import backward
+from npuc.passes.quant.grids import Grid, npu_grid, table_grid
+from npuc.passes.quant.precision import (
+    Precision,
+    precision_named,
+    precision_of,
+)
+from npuc.passes.quant.recipes import matches
+from npuc.passes.quant.rounding import round_to_nearest
+from npuc.passes.quant.samples import Sample, SamplingPass
+from npuc.passes.quant.scope import npu_functions
+from npuc.passes.quant.statistics import as_rows, typical_rows
+
+_DEFAULT_BITS = 5.25
+_ROWS_JUDGED = 128
+_DIRECTIONS_COMPENSATED = 32
+
+
+@attrs.frozen
+class _Choice:
+    precision: Precision
+    size: int
+    kl: float = 0.0
+
+
+@dataclass(frozen=True)
+class SpendBudget(SamplingPass):
+    """Chooses each projection's and embedding's `precision`, so that their weights fit in `size`.
+
+    It back-propagates through the model to estimate the KL that rounding each weight to each of
+    `precisions` would cause, then buys the upgrades that save the most KL for each byte. `size` is
+    by default 5.25 bits a weight. Modules that match a pattern in `keep` stay as they are.
+
+    ```mlir
+    %y = llm.linear %x, %w : tensor<?x8xf32>
+    // becomes, if it is among the most sensitive
+    %y = llm.linear %x, %w {precision = "w8a16"} : tensor<?x8xf32>
+    ```
+    """
+
+    name = "spend-budget"
+    tokens: int = 1024
+    size: str | None = None
+    precisions: tuple[str, ...] = ("w4a16-pc", "w4a16-b64", "w4a16-b32", "w4a16-b16", "w8a16")
+    keep: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not [precision_named(name) for name in self.precisions]:
+            raise ValueError("it needs at least one precision")
+        if self.size is not None:
+            parse_size(self.size, "the size budget")
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in npu_functions(op):
+            kinds = (llm.LinearOp, llm.EmbeddingOp)
+            menus: dict[Operation, list[_Choice]] = {
+                each: self._menu(each) for each in function.walk() if isinstance(each, kinds)
+            }
+            if not menus:
+                continue
+            budget, samples = self._budget(menus), self.samples(op, function)
+            tokens = sum(len(sample[0]) for sample in samples)
+            for each, inputs, gradients in backward(function, samples):
+                if each in menus:
+                    kl_of = _estimator(each, inputs, gradients)
+                    menus[each] = [
+                        attrs.evolve(choice, kl=kl_of(choice.precision) / tokens)
+                        for choice in menus[each]
+                    ]
+            for each, choice in _buy(menus, budget).items():
+                choice.precision.assign(each)
+                remark(each, f"{choice.precision.name}, for an estimated KL of {choice.kl:.2g}")
+
+    def _menu(self, op: Operation) -> list[_Choice]:
+        is_kept = any(matches(module_path(op) or "", pattern) for pattern in self.keep)
+        offered = [precision_of(op)] if is_kept else map(precision_named, self.precisions)
+        shape = shape_of(_matrix(op))
+        if isinstance(op, llm.EmbeddingOp):
+            offered = [each.for_table(shape[1]) for each in offered]
+        fitting = dict.fromkeys(each.fitting(shape[1]) for each in offered)
+        return [_Choice(each, each.size_in_bytes(shape)) for each in fitting]
+
+    def _budget(self, menus: dict[Operation, list[_Choice]]) -> int:
+        least = sum(min(choice.size for choice in menu) for menu in menus.values())
+        if self.size is None:
+            count = sum(int(np.prod(shape_of(_matrix(op)))) for op in menus)
+            return max(least, int(count * _DEFAULT_BITS / 8))
+        if (budget := parse_size(self.size, "the size budget")) < least:
+            raise InputError(
+                f"the weights do not fit in {size_text(budget)}: at the fewest bits they take "
+                f"{size_text(least)} ({least:,} bytes)",
+                help="raise --size-budget",
+            )
+        return budget
+
+
+def _matrix(op: Operation) -> SSAValue:
+    return op.operands[isinstance(op, llm.LinearOp)]
+
+
+def _estimator(
+    op: Operation, inputs: Sequence[Sample], gradients: Sequence[Array]
+) -> Callable[[Precision], float]:
+    """The KL, summed over the tokens, of rounding the op's matrix to a precision."""
+    squares = np.square(as_rows(gradients))
+    make_grid: Callable[[Precision, Array], Grid] = npu_grid
+    if isinstance(op, llm.EmbeddingOp):
+        weight = as_rows([table[tokens] for table, tokens in inputs])
+        energy, harm = np.ones(weight.shape[1]), squares.sum(axis=1)
+        make_grid = table_grid
+    else:
+        weight, x = inputs[0][1], np.square(_uncompensated(as_rows([each[0] for each in inputs])))
+        harm, energy = x.sum(axis=1) @ squares, squares.sum(axis=1) @ x
+    energy = energy / max(energy.sum(), 1e-30)
+    judged = weight[:: max(1, len(weight) // _ROWS_JUDGED)]
+    total = harm @ np.einsum("ij,ij->i", weight, weight) / 2
+    per_unit = total / max(np.square(judged).sum(), 1e-30)
+
+    def kl_of(precision: Precision) -> float:
+        rounded = round_to_nearest(judged, partial(make_grid, precision), with_values=True)
+        return float(per_unit * (np.square(judged - rounded.values) @ energy).sum())
+
+    return kl_of
+
+
+def _uncompensated(x: Array) -> Array:
+    """The inputs less their strongest directions, along which compensation cancels the error."""
+    count, typical = min(_DIRECTIONS_COMPENSATED, min(x.shape) // 4), typical_rows(x)
+    basis = typical[np.linspace(0, len(x) - 1, count).astype(int)].T
+    for _ in range(2):
+        basis = np.linalg.qr(typical.T @ (typical @ basis))[0]
+    return np.asarray(x - x @ basis @ basis.T)
+
+
+def _buy(menus: dict[Operation, list[_Choice]], budget: int) -> dict[Operation, _Choice]:
+    chosen = {op: min(menu, key=lambda choice: choice.size) for op, menu in menus.items()}
+    left = budget - sum(choice.size for choice in chosen.values())
+    while True:
+        upgrades = [
+            ((chosen[op].kl - choice.kl) / (choice.size - chosen[op].size), op, choice)
+            for op, menu in menus.items()
+            for choice in menu
+            if 0 < choice.size - chosen[op].size <= left and choice.kl < chosen[op].kl
+        ]
+        if not upgrades:
+            return chosen
+        _, op, choice = max(upgrades, key=lambda upgrade: upgrade[0])
+        left, chosen[op] = left - choice.size + chosen[op].size, choice

@@ -1,0 +1,1 @@
+"""Passes that turn one function into step programs and their graphs."""

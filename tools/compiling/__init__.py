@@ -1,0 +1,1 @@
+"""`npuc compile`: its plan, its cached stages and the vendor's jobs."""

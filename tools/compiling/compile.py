@@ -1,0 +1,270 @@
+"""Compiling: import, a pipeline, and the emitter."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import attrs
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from npuc.importers.checkpoint import Checkpoint, DecoderConfig, read_config
+from npuc.importers.decoder import import_checkpoint
+from npuc.importers.model import open_model
+from npuc.ir import cache, progress, registry
+from npuc.ir.diagnostics import InputError
+from npuc.ir.files import locked, read_text
+from npuc.ir.pass_manager import run_pipeline
+from npuc.ir.pipeline import fingerprint, parse_pipeline, pass_text, pipeline_text, with_plugins
+from npuc.passes.flags import flag, flags_of
+from npuc.passes.options import OPTION_CLASSES, CompileOptions
+from npuc.passes.pipelines import compile_pipeline
+from npuc.targets.bundle.binaries import sdk_digest
+from npuc.targets.bundle.emitter import begin_bundle
+from npuc.targets.bundle.folder import check_destination, replacing_folder
+from npuc.targets.bundle.manifest import Bundle, is_bundle
+from npuc.targets.bundle.settings import TARGET, Target, read_setting
+from npuc.targets.htp.socs import find_soc
+from npuc.tools.compiling.jobs import JobOptions, run_jobs
+from npuc.tools.compiling.plan import Plan, check_plan, make_plan
+from npuc.tools.compiling.staging import content_key, run_cached
+from npuc.tools.explain.sketch import check_early
+from npuc.tools.gate.gate import GateOptions, run_gate
+
+
+@attrs.frozen
+class PipelineOptions:
+    """Changes to the pipeline that the other options describe."""
+
+    pipeline: str | None = flag(None, "run these passes instead, or those in @FILE", metavar="TEXT")
+    load: tuple[Path, ...] = flag(
+        (), "take the plugins that this Python file defines", metavar="FILE"
+    )
+    add_pass: tuple[str, ...] = flag((), "add passes where they ask to run", metavar="PIPELINE")
+    before: tuple[str, ...] = flag((), "add passes before a named one", metavar="PASS=PIPELINE")
+    after: tuple[str, ...] = flag((), "add passes after a named one", metavar="PASS=PIPELINE")
+
+
+ALL_OPTIONS = (*OPTION_CLASSES, PipelineOptions, GateOptions, JobOptions)
+
+
+@attrs.frozen
+class Request:
+    """A compile's options, sorted by what they affect."""
+
+    options: CompileOptions
+    edits: PipelineOptions
+    gate: GateOptions
+    host: JobOptions
+
+    @staticmethod
+    def from_flags(**flags: Any) -> Request:
+        def take(kind: type) -> Any:
+            return kind(**{name: flags.pop(name) for name in flags_of(kind) if name in flags})
+
+        edits, gate, host = take(PipelineOptions), take(GateOptions), take(JobOptions)
+        return Request(CompileOptions.from_flags(**flags), edits, gate, host)
+
+    def for_model(self, config: DecoderConfig | None) -> Request:
+        """With the defaults that depend on the model's size."""
+        options = self.options.for_model(config.parameters) if config else self.options
+        return attrs.evolve(self, options=options)
+
+    def check_fit(self, config: DecoderConfig | None, output: Path) -> None:
+        """Refuse at once what could not finish. The user's own pipeline cannot be foreseen."""
+        if config and self.edits.pipeline is None:
+            check_plan(make_plan(config, self.options), self.options, self.host, output)
+
+    def passes(self) -> list[ModulePass]:
+        """Call it with the plugins loaded."""
+        edits = self.edits
+        text = compile_pipeline(self.options) if edits.pipeline is None else edits.pipeline
+        if text.startswith("@"):
+            text = read_text(Path(text[1:]))
+        passes = with_plugins(parse_pipeline(text), edits.add_pass, edits.before, edits.after)
+        if (
+            self.options.soc
+            and all(each.name != "set-target" for each in passes)
+            and edits.pipeline
+        ):
+            passes += parse_pipeline(pass_text("set-target", soc=self.options.chip.name))
+        return passes
+
+
+@attrs.frozen
+class _Source:
+    """An imported model, whose values have not been read yet."""
+
+    module: ModuleOp
+    checkpoint: Checkpoint | None
+    key: str
+
+    @staticmethod
+    def open(model: str | Path) -> _Source:
+        with progress.stage("import"):
+            opened = open_model(model)
+            if isinstance(opened, ModuleOp):
+                return _Source(opened, None, content_key(opened))
+            name = opened.path if Path(model).expanduser().exists() else model
+            module = import_checkpoint(opened, str(name))
+            return _Source(module, opened, content_key(module))
+
+    def check(self, requests: Iterable[Request]) -> None:
+        """Refuse NaN weights, and ops that a SoC cannot run, before any slow pass starts."""
+        if (checkpoint := self.checkpoint) is None:
+            return
+        _unless_passed(checkpoint.check_values, self.key)
+        for request in requests:
+            if request.edits == PipelineOptions() and not registry.current().plugin_passes():
+                check = functools.partial(check_early, checkpoint, request.options)
+                _unless_passed(check, self.key, request.options)
+
+
+def _unless_passed(check: Callable[[], None], *inputs: object) -> None:
+    note = cache.folder("digests") / f"{cache.key_of(*inputs)}.passed"
+    if not note.exists():
+        check()
+        note.touch()
+
+
+def compile(model: str | Path, output: str | Path, **options: Any) -> Bundle:
+    """Compile a hub name, a checkpoint, a GGUF file or IR into the bundle folder `output`.
+
+    The options are the flags of `npuc compile`, as in `soc="SM8650", context=2048`.
+    """
+    (bundle,) = compile_all(model, {Path(output): Request.from_flags(**options)})
+    return bundle
+
+
+def requests_for(socs: Sequence[str], output: Path, **flags: Any) -> dict[Path, Request]:
+    """One request for each SoC. With several, each gets a folder of its name within `output`."""
+    names = list(dict.fromkeys(find_soc(soc).name for soc in socs))
+    if len(names) > 1:
+        if is_bundle(output):
+            raise InputError(f"{output} is a bundle, and cannot hold a folder for each SoC")
+        return {output / name: Request.from_flags(soc=name, **flags) for name in names}
+    return {output: Request.from_flags(soc=next(iter(names), None), **flags)}
+
+
+def compile_all(model: str | Path, requests: dict[Path, Request]) -> list[Bundle]:
+    """Several bundles of one model, which share the stages that they have in common."""
+    first = next(iter(requests.values()))
+    with registry.loaded(first.edits.load):
+        first.passes()  # a mistake in the options is found before anything is downloaded
+        config = config_of(model)
+        requests = {output: request.for_model(config) for output, request in requests.items()}
+        for output, request in requests.items():
+            check_destination(output)
+            request.check_fit(config, output)
+        return _build(_Source.open(model), requests)
+
+
+def compile_cached(model: str | Path, request: Request) -> Bundle:
+    """The model's bundle from the cache, compiled now if it is not there."""
+    with registry.loaded(request.edits.load):
+        request.passes()
+        request = request.for_model(config := config_of(model))
+        passes, source = request.passes(), _Source.open(model)
+        on_npu = any(each.name == "set-target" for each in passes)
+        key = cache.key_of(
+            source.key, fingerprint(passes), request.gate, sdk_digest() if on_npu else ""
+        )
+        output = cache.folder("bundles") / key
+        with locked(key):
+            try:
+                bundle = Bundle.open(output)
+                bundle.check(bundle.manifest.files)
+            except InputError:
+                shutil.rmtree(output, ignore_errors=True)
+                request.check_fit(config, output)
+                (bundle,) = _build(source, {output: request})
+        return bundle
+
+
+def config_of(model: str | Path) -> DecoderConfig | None:
+    """A checkpoint's configuration, without its weights. IR and plugins' formats have none."""
+    path = Path(model).expanduser()
+    if is_bundle(path):
+        raise InputError(f"{model} is a compiled bundle", help="name the model that it came from")
+    if path.suffix == ".mlir" or (path.exists() and registry.current().importer_for(path)):
+        return None
+    return read_config(model)
+
+
+def describe_pipeline(model: str | Path | None, request: Request) -> str:
+    with registry.loaded(request.edits.load):
+        return pipeline_text(request.for_model(config_of(model) if model else None).passes())
+
+
+def dry_run(model: str | Path, request: Request) -> tuple[Plan, Request]:
+    """The plan, and the request as the model's size completes it. Nothing is refused yet."""
+    with registry.loaded(request.edits.load):
+        request.passes()
+        if (config := config_of(model)) is None or request.edits.pipeline is not None:
+            raise InputError("--dry-run plans only a checkpoint or a GGUF file, without --pipeline")
+    request = request.for_model(config)
+    return make_plan(config, request.options), request
+
+
+def emit(
+    module: ModuleOp, output: Path, gate: GateOptions, host: JobOptions, soc: str | None = None
+) -> Bundle:
+    """Write a module that has been through the pipeline as a bundle."""
+    target = read_setting(module, TARGET, Target)
+    if soc and target is None:
+        run_pipeline(module, pass_text("set-target", soc=soc))
+    elif soc and target and find_soc(soc) != find_soc(target.soc):
+        raise InputError(
+            f"the IR was prepared for {target.soc}, not {find_soc(soc).name}",
+            help="run the pipeline again for that SoC",
+        )
+    (bundle,) = _emit({output: lambda: module}, gate, host)
+    return bundle
+
+
+def _build(source: _Source, requests: dict[Path, Request]) -> list[Bundle]:
+    source.check(requests.values())
+
+    def lowered(request: Request) -> Callable[[], ModuleOp]:
+        return lambda: run_cached(source.module.clone(), request.passes(), source.key)
+
+    first = next(iter(requests.values()))
+    return _emit({path: lowered(each) for path, each in requests.items()}, first.gate, first.host)
+
+
+def _emit(
+    modules: dict[Path, Callable[[], ModuleOp]], gate: GateOptions, host: JobOptions
+) -> list[Bundle]:
+    """Modules are made one at a time, and are gone before the vendor's compiler starts."""
+    with ExitStack() as stack:
+        folders = [stack.enter_context(replacing_folder(output)) for output in sorted(modules)]
+        stack.enter_context(_collecting_rarely())
+        begun = [
+            begin_bundle(modules[output](), folder)
+            for output, folder in zip(sorted(modules), folders, strict=True)
+        ]
+        # The gate needs no binary, so a broken model is refused before the longest stage.
+        begun = [each.reporting("gate", run_gate(each.preview(), gate)) for each in begun]
+        gc.collect()
+        results = iter(run_jobs([job for each in begun for job in each.jobs], host))
+        with progress.stage("write the manifest"):
+            for each in begun:
+                each.finish([next(results) for _ in each.jobs])
+    return [Bundle.open(output) for output in modules]
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """IR is millions of long-lived objects, which Python would search for cycles over and over."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, 10, 10)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -1,0 +1,98 @@
+"""Running the vendor's compiler on several binaries side by side, within a memory limit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import attrs
+import psutil
+
+from npuc.ir import progress
+from npuc.ir.sizes import parse_size
+from npuc.passes.flags import flag
+from npuc.targets.bundle.binaries import BinaryJob, Builder, build_with, run_job
+from npuc.targets.htp.backend import Backend
+from npuc.targets.htp.records import Compiled
+
+
+@attrs.frozen
+class JobOptions:
+    """How to use the host. Nothing here changes a bundle."""
+
+    jobs: int = flag(1, "compile this many shards or SoCs side by side", metavar="N", least=1)
+    max_memory: str | None = flag(
+        None,
+        "start no job that would take the host past this, such as 8GB (default: 3/4 of its memory)",
+        metavar="SIZE",
+    )
+    cluster: str | None = flag(None, "run the jobs on this Dask scheduler", metavar="ADDRESS")
+
+    def __attrs_post_init__(self) -> None:
+        if self.max_memory is not None:
+            parse_size(self.max_memory, "--max-memory")
+
+    @property
+    def memory_limit(self) -> int:
+        if self.max_memory is None:
+            return psutil.virtual_memory().total * 3 // 4
+        return parse_size(self.max_memory, "--max-memory")
+
+
+def run_jobs(jobs: Sequence[BinaryJob], options: JobOptions) -> list[Compiled]:
+    if options.cluster and jobs:
+        from npuc.tools.compiling.cluster import cluster_builder
+
+        with cluster_builder(options.cluster) as (build, slots):
+            return _side_by_side(jobs, build, slots, None)
+    if options.jobs > 1 and len(jobs) > 1:
+        spare = options.memory_limit - psutil.Process().memory_info().rss
+        with _local_builder() as build:
+            return _side_by_side(jobs, build, options.jobs, spare)
+    results = []
+    for job in jobs:
+        with progress.stage(f"compile {job.output.name} for {job.soc}"):
+            results.append(run_job(job))
+    return results
+
+
+@contextmanager
+def _local_builder() -> Iterator[Builder]:
+    """Builds in threads, and ends their workers if the block is left early."""
+    backends: list[Backend] = []
+
+    def build(job: BinaryJob, path: Path) -> Compiled:
+        backends.append(backend := Backend(job.soc))
+        return build_with(backend, job, path)
+
+    try:
+        yield build
+    finally:
+        for backend in backends:
+            backend.close()
+
+
+def _side_by_side(
+    jobs: Sequence[BinaryJob], build: Builder, slots: int, memory: int | None
+) -> list[Compiled]:
+    """The largest first. A job that would not fit beside the others waits, or else runs alone."""
+    waiting = sorted(jobs, key=lambda job: -job.memory_bytes)
+    running: dict[Future[Compiled], BinaryJob] = {}
+    results: dict[BinaryJob, Compiled] = {}
+    with progress.stage(f"compile {len(jobs)} binaries"), ExitStack() as stack:
+        pool = ThreadPoolExecutor(slots)
+        # Not waiting lets the builder's own exit stop the jobs that are still running.
+        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+        while waiting or running:
+            progress.advance(len(results), len(jobs))
+            for job in list(waiting):
+                used = sum(other.memory_bytes for other in running.values())
+                fits = not running or memory is None or used + job.memory_bytes <= memory
+                if fits and len(running) < slots:
+                    waiting.remove(job)
+                    running[pool.submit(run_job, job, build)] = job
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                results[running.pop(future)] = future.result()
+    return [results[job] for job in jobs]

@@ -1,0 +1,254 @@
+"""What a compile will make and need, estimated from the model's configuration alone."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+import psutil
+
+from npuc.dialects import llm
+from npuc.dialects.llm.model import ModelInfo
+from npuc.importers.config import DecoderConfig
+from npuc.importers.decoder import build_decoder
+from npuc.ir import remarks
+from npuc.ir.diagnostics import Diagnostic, RefusalError
+from npuc.ir.files import cache_root
+from npuc.ir.graphs import users
+from npuc.ir.locations import module_path
+from npuc.ir.sizes import size_text
+from npuc.ir.tensors import shape_of
+from npuc.ir.weights import Weight
+from npuc.passes.htp.set_target import shares_weights
+from npuc.passes.options import CompileOptions
+from npuc.passes.stages.quantization import cpu_compensation
+from npuc.passes.steps.bind_kv_cache import check_context
+from npuc.passes.steps.shard_cuts import Run, cut
+from npuc.passes.steps.shard_sizes import CONTEXT_LIMIT, Size, shard_limit
+from npuc.targets.bundle.memory import finalize_memory, most_weights
+from npuc.tools.compiling.jobs import JobOptions
+
+LARGEST_PHONE = 24 * 10**9
+_CPU_BITS = {"q8_0": 8.5, "q4_0": 4.5, "f32": 32}
+# Fitted to benchmarks/compile_time.py and benchmarks/large_models.py, for one core.
+_OWN_MEMORY = 300 * 10**6
+_OWN_COPIES_OF_A_TENSOR = 3
+_BINARY_BYTES_A_NODE = 700
+_BUNDLE_BYTES_A_NODE = 1300
+_OUR_SECONDS_A_WEIGHT = 1e-7
+_COMPENSATION_SECONDS_A_WEIGHT = 1e-6
+_CPU_SECONDS_A_WEIGHT = 2e-8
+_VENDOR_SECONDS_A_WEIGHT = 2e-8
+_SECONDS_A_NODE = 4e-3
+
+
+@attrs.frozen
+class Shard:
+    """One context binary: the modules that it runs from and to, and its sizes in bytes."""
+
+    first: str
+    last: str
+    weights: int
+    binary: int
+    cache: int
+    host_memory: int
+
+
+@attrs.frozen
+class Plan:
+    """Every figure is an estimate. Sizes are in bytes."""
+
+    parameters: int
+    shards: tuple[Shard, ...]
+    bundle: int
+    kv_cache: int
+    phone_memory: int
+    pass_memory: int
+    """What npuc's own passes need, however the model is sharded."""
+    host_memory: int
+    host_disk: int
+    seconds: int
+
+
+def make_plan(config: DecoderConfig, options: CompileOptions) -> Plan:
+    with remarks.receiving(lambda _: None):
+        check_context(options.context, ModelInfo(sliding_window=config.sliding_window))
+        runs = [] if options.mode == "cpu" else _cut(config, options)
+    graphs = options.graphs_in_a_binary
+    shards = tuple(_shard(run, config, options) for run in runs)
+    handed = sum(run.size.handed for run in runs)
+    nodes = graphs * sum(_nodes(run, config) for run in runs)
+    binaries, on_cpu = sum(shard.binary for shard in shards), _cpu_weights(config, options)
+    bundle = binaries + handed + on_cpu + nodes * _BUNDLE_BYTES_A_NODE
+    kv_cache = config.layers * _cache_of_a_layer(config, options)
+    largest = 4 * max(map(math.prod, config.tensor_shapes().values()))
+    pass_memory = _OWN_MEMORY + _OWN_COPIES_OF_A_TENSOR * largest
+    seconds = (
+        handed * (_OUR_SECONDS_A_WEIGHT + graphs * _VENDOR_SECONDS_A_WEIGHT)
+        + nodes * _SECONDS_A_NODE
+        + config.parameters * (_CPU_SECONDS_A_WEIGHT if on_cpu else 0)
+        + config.parameters * (_COMPENSATION_SECONDS_A_WEIGHT if _compensates(options) else 0)
+    )
+    return Plan(
+        parameters=config.parameters,
+        shards=shards,
+        bundle=bundle,
+        kv_cache=kv_cache,
+        phone_memory=binaries + on_cpu + kv_cache,
+        pass_memory=pass_memory,
+        host_memory=max([pass_memory, *(_OWN_MEMORY + shard.host_memory for shard in shards)]),
+        host_disk=bundle + binaries + handed,
+        seconds=math.ceil(seconds),
+    )
+
+
+def check_plan(plan: Plan, options: CompileOptions, host: JobOptions, output: Path) -> None:
+    """Refuse what cannot fit, naming the options that would make it."""
+    faults = [
+        *_too_large_for_a_phone(plan, options),
+        *_too_much_memory(plan, options, host),
+        *_too_much_disk(plan, output),
+    ]
+    if faults:
+        raise RefusalError(*faults)
+
+
+def _cut(config: DecoderConfig, options: CompileOptions) -> list[Run]:
+    recipe = options.quantization.recipe
+    nothing = Weight("full", ((), 0.0))
+    function = build_decoder(
+        config, dict.fromkeys([*config.tensor_shapes(), "lm_head.weight"], nothing)
+    )
+
+    def size_of(weight: llm.WeightOp) -> Size:
+        shape, user = shape_of(weight.result), next(users(weight.result))
+        if isinstance(user, llm.LinearOp) and len(shape) == 2:
+            precision = recipe.precision_at(module_path(user) or "").fitting(shape[1])
+            return Size(precision.size_in_bytes(shape), math.prod(shape))
+        if isinstance(user, llm.EmbeddingOp):
+            size = recipe.embedding_bytes((shape[0], shape[1]))
+        else:
+            size = math.prod(shape) * (4 if isinstance(user, llm.LinearOp) else 2)
+        return Size(size, size)
+
+    return cut(function, shard_limit(options.max_shard_size, options.graphs_in_a_binary), size_of)
+
+
+def _layers(run: Run) -> int:
+    return sum(isinstance(op, llm.AttentionOp) for op in run.ops)
+
+
+def _nodes(run: Run, config: DecoderConfig) -> int:
+    """Roughly, in one lowered graph."""
+    return 5 + _layers(run) * (30 + 8 * config.heads + 6 * config.kv_heads)
+
+
+def _shard(run: Run, config: DecoderConfig, options: CompileOptions) -> Shard:
+    graphs, nodes = options.graphs_in_a_binary, _nodes(run, config)
+    copies = 1 if shares_weights(options.share_weights, run.size.handed) else graphs
+    return Shard(
+        first=module_path(run.ops[0]) or "",
+        last=module_path(run.ops[-1]) or "",
+        weights=run.size.packed,
+        binary=copies * run.size.packed + graphs * nodes * _BINARY_BYTES_A_NODE,
+        cache=_layers(run) * _cache_of_a_layer(config, options),
+        host_memory=finalize_memory(run.size.handed, graphs, nodes),
+    )
+
+
+def _kv_bits(options: CompileOptions) -> int:
+    return 16 if options.mode == "cpu" else options.quantization.cache_bits
+
+
+def _cache_of_a_layer(config: DecoderConfig, options: CompileOptions) -> int:
+    return 2 * config.kv_heads * config.head_size * options.context * _kv_bits(options) // 8
+
+
+def _cpu_weights(config: DecoderConfig, options: CompileOptions) -> int:
+    chosen = options.placement.cpu_quant
+    if options.mode == "cpu":
+        return int(
+            config.parameters * _CPU_BITS[options.quantization.quant or chosen or "q8_0"] / 8
+        )
+    if options.mode == "npu-prefill":
+        untied = config.parameters + config.tied * config.vocabulary * config.width
+        return int(untied * _CPU_BITS[chosen or "q8_0"] / 8)
+    return 0
+
+
+def _compensates(options: CompileOptions) -> bool:
+    quantization = options.quantization
+    if options.mode != "cpu" and quantization.compensates:
+        return True
+    blocks = quantization.quant if options.mode == "cpu" else None
+    return bool(cpu_compensation(quantization, blocks or options.placement.cpu_quant or "q8_0"))
+
+
+def _too_large_for_a_phone(plan: Plan, options: CompileOptions) -> Iterator[Diagnostic]:
+    smaller_cache = ["use a smaller --context"]
+    if options.mode != "cpu" and _kv_bits(options) > 8:
+        smaller_cache.append("keep the cache in 8 bits: --kv-bits 8")
+    if plan.phone_memory > LARGEST_PHONE:
+        narrower = "--quant q4_0" if options.mode == "cpu" else "--quant w4a16"
+        yield Diagnostic(
+            f"it would need about {size_text(plan.phone_memory)} on the phone, "
+            f"and the largest have {size_text(LARGEST_PHONE)}",
+            notes=(f"the KV cache is {size_text(plan.kv_cache)} of that",),
+            help=(f"halve the weights with {narrower}, or take a smaller model", *smaller_cache),
+        )
+        return
+    worst = max(plan.shards, key=lambda shard: shard.binary + shard.cache, default=None)
+    if worst and (needed := worst.binary + worst.cache) > CONTEXT_LIMIT:
+        size = _megabytes(worst.weights * 0.9 * CONTEXT_LIMIT / needed)
+        yield Diagnostic(
+            f"a shard with its KV cache would take about {size_text(needed)}, "
+            f"and the NPU can address {size_text(CONTEXT_LIMIT)}",
+            help=(f"cut smaller shards: --max-shard-size {size}", *smaller_cache),
+        )
+
+
+def _too_much_memory(plan: Plan, options: CompileOptions, host: JobOptions) -> Iterator[Diagnostic]:
+    limit = host.memory_limit if host.max_memory else psutil.virtual_memory().total
+    if plan.host_memory <= limit or host.cluster:
+        return
+    remedies, graphs = [], options.graphs_in_a_binary
+    worst = max(plan.shards, key=lambda shard: shard.host_memory, default=None)
+    if worst and plan.pass_memory <= limit:
+        share = most_weights(limit - _OWN_MEMORY, graphs, 0) / most_weights(
+            worst.host_memory, graphs, 0
+        )
+        if (fitting := 0.8 * share * worst.weights) > 1e6:
+            remedies.append(f"cut smaller shards: --max-shard-size {_megabytes(fitting)}")
+        if graphs > 2:
+            remedies.append("build fewer graphs: --no-extra-graphs")
+    if host.max_memory:
+        remedies.append(f"allow it: --max-memory {_megabytes(plan.host_memory + 1e6)}")
+    yield Diagnostic(
+        f"compiling would need about {size_text(plan.host_memory)} of memory, and "
+        f"{'--max-memory allows' if host.max_memory else 'this machine has'} {size_text(limit)}",
+        help=tuple(remedies) or ("use a machine with more memory",),
+    )
+
+
+def _too_much_disk(plan: Plan, output: Path) -> Iterator[Diagnostic]:
+    needs: dict[int, tuple[Path, int]] = {}
+    for path, size in ((output, plan.bundle), (cache_root(), plan.host_disk - plan.bundle)):
+        folder = next(each for each in (path.resolve(), *path.resolve().parents) if each.exists())
+        device = folder.stat().st_dev
+        needs[device] = (folder, size + needs.get(device, (folder, 0))[1])
+    for folder, size in needs.values():
+        if size > (free := shutil.disk_usage(folder).free):
+            yield Diagnostic(
+                f"compiling would write about {size_text(size)} to the disk that holds {folder}, "
+                f"which has {size_text(free)} free",
+                help=(
+                    "free some with `npuc cache clear`, or put -o or NPUC_CACHE on another disk",
+                ),
+            )
+
+
+def _megabytes(size: float) -> str:
+    return f"{max(1, int(size / 1e6))}MB"

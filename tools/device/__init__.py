@@ -1,0 +1,1 @@
+"""`npuc deploy` and `npuc doctor`."""

@@ -1,0 +1,1 @@
+"""Estimating a bundle's speed, and searching for a faster lowering."""

@@ -1,0 +1,201 @@
+"""Qualcomm's cycle estimates for a bundle's graphs, and the speeds that follow from them.
+
+They are the vendor's predictions, and nothing here is measured on a phone.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Self
+
+import attrs
+
+from npuc.dialects.qnn.graph import Graph, Tensor
+from npuc.dialects.qnn.json_format import read_graph, to_document
+from npuc.dialects.qnn.subgraphs import without_weights
+from npuc.dialects.step.program import Program
+from npuc.ir import cache, progress, remarks
+from npuc.ir.diagnostics import RefusalError
+from npuc.ir.files import replacing
+from npuc.runtime.planning import cheapest, plan_prefill
+from npuc.targets.bundle.binaries import sdk_digest
+from npuc.targets.bundle.manifest import Bundle
+from npuc.targets.htp.backend import Backend
+from npuc.targets.htp.library import find_libraries
+from npuc.targets.htp.records import Estimate, GraphOptions
+from npuc.targets.htp.socs import SOCS, Soc, find_soc
+from npuc.tools.speed.layers import last_layers, layers_of
+
+REPORT = "estimates"
+"""The manifest's report that holds each graph's estimate, where compiling gave them."""
+_SAMPLED_LAYERS = 4
+
+
+@attrs.frozen
+class Cost:
+    """What one run is estimated to take. Costs add up, and scale."""
+
+    cycles: float = 0
+    microseconds: float = 0
+    ddr_bytes: float = 0
+
+    @staticmethod
+    def of(estimate: Estimate) -> Cost:
+        return Cost(estimate.cycles, estimate.microseconds, estimate.ddr_bytes)
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(*map(sum, zip(attrs.astuple(self), attrs.astuple(other), strict=True)))
+
+    def __mul__(self, factor: float) -> Cost:
+        return Cost(*(figure * factor for figure in attrs.astuple(self)))
+
+    def to_json(self) -> dict[str, int]:
+        return {name: round(figure) for name, figure in attrs.asdict(self).items()}
+
+
+def estimating_soc(soc: Soc) -> Soc:
+    """The SoC itself if it has an estimator, or else the nearest that has."""
+    candidates = [each for each in SOCS if each.has_estimate]
+    return min(candidates, key=lambda each: (each != soc, abs(each.arch - soc.arch)))
+
+
+def borrowing_note(soc: Soc) -> str | None:
+    lender = estimating_soc(soc)
+    return None if lender == soc else f"{soc.name} has no estimator, so it borrows {lender.name}'s"
+
+
+class Estimator:
+    """Asks the backend what graphs cost, and keeps the answers in the cache."""
+
+    def __init__(self, soc: Soc | str) -> None:
+        self.target = find_soc(soc)
+        self.soc = estimating_soc(self.target)
+        self._backend = Backend(self.soc)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._backend.close()
+
+    def whole(self, graph: Graph, options: GraphOptions | None = None) -> Cost:
+        options = options or GraphOptions()
+        vtcm_mb = min(options.vtcm_mb or self.target.vtcm_mb, self.soc.vtcm_mb)
+        options, graph = attrs.evolve(options, vtcm_mb=vtcm_mb), without_weights(graph)
+        key = cache.key_of(sdk_digest(), self.soc.name, repr(options), str(to_document(graph)))
+        path = cache.folder("estimates") / f"{key}.json"
+        try:
+            return Cost(**json.loads(path.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            cost = Cost.of(self._backend.estimate(graph, options))
+        with replacing(path) as partial:
+            partial.write_text(json.dumps(cost.to_json()), encoding="utf-8")
+        return cost
+
+    def extrapolated(self, graph: Graph, options: GraphOptions | None = None) -> Cost:
+        """From the last layer and the last few, which takes a tenth as long for a whole model."""
+        count = len(layers_of(graph))
+        if count <= _SAMPLED_LAYERS + 1:
+            return self.whole(graph, options)
+        one, few = (self.whole(last_layers(graph, n), options) for n in (1, _SAMPLED_LAYERS))
+        return one + (few + one * -1) * ((count - 1) / (_SAMPLED_LAYERS - 1))
+
+
+class BundleCosts:
+    """Each graph's cost: from compiling it where that gave one, or else extrapolated."""
+
+    def __init__(self, bundle: Bundle, estimator: Estimator) -> None:
+        self.bundle, self.estimator = bundle, estimator
+        recorded = bundle.manifest.reports.get(REPORT, {})
+        is_own = estimator.soc.name == bundle.manifest.soc
+        self._known = {name: Cost.of(Estimate(**e)) for name, e in recorded.items() if is_own}
+        self.is_extrapolated = not self._known
+        self._by_outline: dict[Hashable, Cost] = {}
+
+    def graph(self, name: str) -> Graph:
+        file = str(self.bundle.manifest.graphs[name].file)
+        self.bundle.check([file])
+        return read_graph(self.bundle.path / file)
+
+    def __call__(self, name: str) -> Cost:
+        if name not in self._known:
+            graph = self.graph(name)
+            if (outline := _outline(graph)) not in self._by_outline:
+                self._by_outline[outline] = self.estimator.extrapolated(graph)
+            self._known[name] = self._by_outline[outline]
+        return self._known[name]
+
+
+def _outline(graph: Graph) -> Hashable:
+    """Equal for graphs that differ only in names and scales, as a model's middle shards do."""
+
+    def sort_of(tensor: Tensor) -> tuple[object, ...]:
+        encoding = tensor.encoding
+        grid = type(encoding), getattr(encoding, "bits", None), getattr(encoding, "blocks", None)
+        return tensor.role, tensor.dtype, tensor.dims, grid
+
+    return tuple((node.type, *map(sort_of, (*node.inputs, *node.outputs))) for node in graph.nodes)
+
+
+def prompt_graphs(steps: Iterable[Program], tokens: int) -> list[str]:
+    """The graphs that the runtime calls for a prompt, up to its first token's logits."""
+    *earlier, last = (step for step, _ in plan_prefill(list(steps), 0, tokens))
+    return [name for step in earlier for name in step.graphs(with_logits=False)] + last.graphs()
+
+
+def total(names: Iterable[str], cost_of: Callable[[str], Cost]) -> Cost:
+    return sum(map(cost_of, names), Cost())
+
+
+def speed_report(bundle: Bundle) -> dict[str, Any] | None:
+    """The time to a prompt's first token, and decode's speed, as far as the NPU does the work."""
+    manifest = bundle.manifest
+    if not (manifest.soc and manifest.steps and find_libraries()):
+        return None
+    chunk = min((step.rows for step in manifest.steps if step.kind == "prefill"), default=1)
+    decode = cheapest(manifest.steps, manifest.context - 1, 1)
+
+    def is_on_npu(names: list[str]) -> bool:
+        return bool(names) and all(manifest.graphs[name].target == "npu" for name in names)
+
+    with Estimator(manifest.soc) as estimator, progress.stage("estimate"):
+        costs, report = BundleCosts(bundle, estimator), dict[str, Any]()
+        # A second length would more than double the wait where graphs must be estimated anew.
+        lengths = {chunk} if costs.is_extrapolated else {chunk, max(1, manifest.context - chunk)}
+        prompts = {tokens: prompt_graphs(manifest.steps, tokens) for tokens in sorted(lengths)}
+        try:
+            report["first_token"] = [
+                {"prompt_tokens": tokens, **total(names, costs).to_json()}
+                for tokens, names in prompts.items()
+                if is_on_npu(names)
+            ]
+            if decode and is_on_npu(decode.graphs()):
+                cost = total(decode.graphs(), costs)
+                rate = round(1e6 / max(cost.microseconds, 1), 1)
+                report["decode"] = {"tokens_per_s": rate, **cost.to_json()}
+        except RefusalError as error:
+            reason = error.diagnostics[0].message
+            remarks.warn(f"there is no estimate of the bundle's speed: {reason}")
+            return None
+    if not any(report.values()):
+        return None
+    return report | {
+        "soc": estimator.soc.name,
+        "borrowed": estimator.soc != estimator.target,
+        "extrapolated": costs.is_extrapolated,
+    }
+
+
+def speed_lines(report: dict[str, Any]) -> list[str]:
+    """`speed_report` in words."""
+    lines = [
+        f"{prompt['microseconds'] / 1000:.3g} ms to the first token after "
+        f"{prompt['prompt_tokens']} tokens of prompt"
+        for prompt in report["first_token"]
+    ]
+    if decode := report.get("decode"):
+        lines.append(f"{decode['tokens_per_s']:,.0f} tokens/s at full context")
+    whose = f"Qualcomm's estimate for {report['soc']}"
+    whose += ", the nearest SoC that has one" if report["borrowed"] else ""
+    return [*lines, f"({whose}; NPU time only, not measured)"]
