@@ -7,7 +7,7 @@ from npuc.importers.contents import Checkpoint
 from npuc.importers.gguf import model as gguf_model
 from npuc.importers.hf import folder as hf_folder
 from npuc.importers.hf import hub
-from npuc.ir.stored import is_gguf
+from npuc.importers.stored import is_gguf
 
 __all__ = ["Checkpoint", "DecoderConfig", "open_checkpoint", "read_config"]
 

@@ -6,10 +6,10 @@ from xdsl.dialects.builtin import ModuleOp
 
 from npuc.importers.checkpoint import Checkpoint, open_checkpoint
 from npuc.importers.decoder import import_checkpoint
+from npuc.importers.stored import FLOAT_TYPES, open_stored
 from npuc.ir import registry
 from npuc.ir.diagnostics import InputError, NpucError
 from npuc.ir.plugins import Importer, crash_error
-from npuc.ir.stored import FLOAT_TYPES, open_stored
 from npuc.ir.text import load_module, weights_in
 from npuc.ir.verify import verify
 

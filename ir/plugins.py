@@ -9,14 +9,13 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import attrs
 from xdsl.ir import Dialect
 from xdsl.passes import ModulePass
 
 from npuc.ir.diagnostics import Diagnostic, Excerpt, InputError
-from npuc.ir.drafts import Drafter
 from npuc.ir.options import Option, options_of
 
 
@@ -58,20 +57,27 @@ class Importer:
     load: Callable[[Path], Any]
 
 
-Definition: TypeAlias = type[ModulePass] | NamedPipeline | Dialect | Importer | type[Drafter]
+class Extension(Protocol):
+    """A class or an object of a kind that a later layer defines, such as a drafter."""
+
+    name: str
+    plugin_kind: str
 
 
-_CLASSES = {ModulePass: "pass", Drafter: "drafter"}
+Definition: TypeAlias = type[ModulePass] | NamedPipeline | Dialect | Importer | Extension
+
 # A pipeline is named wherever a pass is, so the two share their names.
 _INSTANCES = {NamedPipeline: "pass", Dialect: "dialect", Importer: "importer"}
 
 
 def kind_of(value: object) -> str | None:
     """The kind of definition that `value` is, if it is one."""
-    if inspect.isclass(value):
-        kinds = (kind for base, kind in _CLASSES.items() if issubclass(value, base))
-        return next(kinds, None) if isinstance(getattr(value, "name", None), str) else None
-    return next((kind for base, kind in _INSTANCES.items() if isinstance(value, base)), None)
+    if not isinstance(getattr(value, "name", None), str):
+        return None
+    if inspect.isclass(value) and issubclass(value, ModulePass):
+        return "pass"
+    kinds = (kind for base, kind in _INSTANCES.items() if isinstance(value, base))
+    return next(kinds, getattr(value, "plugin_kind", None))
 
 
 def definitions_in(module: ModuleType) -> Iterator[Definition]:
@@ -86,9 +92,9 @@ def _belongs_to(definition: Definition, package: str) -> bool:
         return True
     if isinstance(definition, NamedPipeline):
         return not definition.function.__module__.startswith("npuc.")
-    classes = [definition]
+    classes: list[Any] = [definition]
     if isinstance(definition, Dialect):
-        classes = [*definition.operations, *definition.attributes]  # type: ignore[list-item]
+        classes = [*definition.operations, *definition.attributes]
     return any(member.__module__.partition(".")[0] == package for member in classes)
 
 

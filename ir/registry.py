@@ -26,7 +26,6 @@ from xdsl.passes import ModulePass
 
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError, NpucError
-from npuc.ir.drafts import Drafter
 from npuc.ir.plugins import (
     Definition,
     Importer,
@@ -42,7 +41,6 @@ _XDSL_ENTRY_POINTS = "xdsl.universe"
 _PIPELINES = "npuc.passes.pipelines"
 _PASS_FOLDERS = ("model", "quant", "steps", "htp", "cpu")
 _DIALECTS = ("llm", "qdq", "qnn", "step", "cpu")
-_DRAFTERS = ("none", "lookahead", "retrieval")
 # xDSL's other passes are for its own dialects, and their names are left free for plugins.
 _XDSL_PASSES = ("canonicalize", "cse", "dce")
 
@@ -59,16 +57,13 @@ class Registry:
     _sources: list[Path] = attrs.Factory(list)
 
     def find_step(self, name: str) -> Step | None:
-        return self._plugins("pass").get(name) or _builtin_step(name) or _xdsl_pass(name)
+        return self.plugins("pass").get(name) or _builtin_step(name) or _xdsl_pass(name)
 
     def step_names(self) -> list[str]:
-        return sorted({*_builtin_step_names(), *self._plugins("pass"), *_XDSL_PASSES})
+        return sorted({*_builtin_step_names(), *self.plugins("pass"), *_XDSL_PASSES})
 
     def plugin_passes(self) -> list[type[ModulePass]]:
-        return [step for step in self._plugins("pass").values() if isinstance(step, type)]
-
-    def drafters(self) -> dict[str, type[Drafter]]:
-        return self._plugins("drafter")
+        return [step for step in self.plugins("pass").values() if isinstance(step, type)]
 
     def origin(self, name: str) -> str | None:
         """The plugin that a pass or pipeline comes from."""
@@ -81,7 +76,7 @@ class Registry:
             for name in _DIALECTS
             if name in _module_names("npuc.dialects")
         }
-        added = self._plugins("dialect").values()
+        added = self.plugins("dialect").values()
         return {**ours, **{d.name: functools.partial(lambda same: same, d) for d in added}}
 
     def context(self) -> Context:
@@ -92,7 +87,7 @@ class Registry:
         return context
 
     def importer_for(self, path: Path) -> Importer | None:
-        importers: dict[str, Importer] = self._plugins("importer")
+        importers: dict[str, Importer] = self.plugins("importer")
         for importer in importers.values():
             try:
                 if importer.accepts(path):
@@ -114,7 +109,7 @@ class Registry:
         earlier, holder = self._definitions.get(key, (None, None))
         if earlier is definition:
             return
-        if holder or _is_builtin(*key):
+        if holder or _is_builtin(definition):
             remarks.warn(
                 f"the {kind} '{definition.name}' of {origin} is ignored: "
                 f"{holder or 'npuc'} has one of that name",
@@ -168,7 +163,7 @@ class Registry:
         for definition in definitions:
             self.add(definition, origin)
 
-    def _plugins(self, wanted: str) -> dict[str, Any]:
+    def plugins(self, wanted: str) -> dict[str, Any]:
         entries = self._definitions.items()
         return {name: found for (kind, name), (found, _) in entries if kind == wanted}
 
@@ -280,9 +275,10 @@ def _builtin_dialect(name: str) -> Dialect:
     return dialect
 
 
-def _is_builtin(kind: str, name: str) -> bool:
+def _is_builtin(definition: Definition) -> bool:
+    kind, name = kind_of(definition), definition.name
     if kind == "dialect":
         return name in (*_DIALECTS, "builtin", "func")
-    if kind == "drafter":
-        return name in _DRAFTERS
-    return kind == "pass" and (name in _XDSL_PASSES or _builtin_step(name) is not None)
+    if kind == "pass":
+        return name in _XDSL_PASSES or _builtin_step(name) is not None
+    return name in getattr(definition, "built_in_names", ())

@@ -134,10 +134,10 @@ def _slice(array: Array, axis: int, start: int, stop: int) -> Array:
 
 # Each function, or where to import it from when that would slow every start.
 FUNCTIONS: dict[str, Callable[..., Any] | str] = {
-    "stored": "npuc.ir.stored:read_stored",
+    "stored": "npuc.importers.stored:read_stored",
     "to_blocks": "npuc.dialects.blocks:to_blocks",
     "from_blocks": "npuc.dialects.blocks:from_blocks",
-    "rotate": "npuc.ir.hadamard:rotate",
+    "rotate": "npuc.dialects.hadamard:rotate",
     "blob": blobs.load,
     "values": lambda dtype, values: np.array(values, dtype),
     "full": lambda shape, value: np.full(_made(shape), value, np.float32),

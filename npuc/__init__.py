@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from npuc.ir.diagnostics import InputError, NpucError, RefusalError
     from npuc.tools.compiling.compile import compile
-    from npuc.tools.evaluate import Evaluation, evaluate
     from npuc.tools.explain.explaining import Explanation, explain
-    from npuc.tools.model import Model, Reply, load
+    from npuc.tools.running.evaluate import Evaluation, evaluate
+    from npuc.tools.running.model import Model, Reply, load
 
 __version__ = "0.1.0"
 __all__ = [
     "Evaluation",
+    "Explanation",
     "InputError",
     "Model",
     "NpucError",
@@ -24,7 +25,6 @@ __all__ = [
     "compile",
     "evaluate",
     "explain",
-    "Explanation",
     "load",
 ]
 
@@ -32,9 +32,9 @@ __all__ = [
 _HOMES = {
     "npuc.ir.diagnostics": ("InputError", "NpucError", "RefusalError"),
     "npuc.tools.compiling.compile": ("compile",),
-    "npuc.tools.evaluate": ("Evaluation", "evaluate"),
+    "npuc.tools.running.evaluate": ("Evaluation", "evaluate"),
     "npuc.tools.explain.explaining": ("Explanation", "explain"),
-    "npuc.tools.model": ("Model", "Reply", "load"),
+    "npuc.tools.running.model": ("Model", "Reply", "load"),
 }
 
 

@@ -1,4 +1,4 @@
-"""What plugins are written with. `docs/plugins.md` describes each name; all else is internal."""
+"""What plugins are written with. `docs/reference/plugins.md` describes each name."""
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -7,9 +7,9 @@ from xdsl.passes import ModulePass
 from npuc.dialects import llm, qdq
 from npuc.importers.checkpoint import Checkpoint, DecoderConfig, open_checkpoint
 from npuc.importers.model import import_model
+from npuc.importers.stored import stored_shapes
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError
-from npuc.ir.drafts import Draft, Drafter
 from npuc.ir.graphs import users
 from npuc.ir.interpreter import run_function
 from npuc.ir.locations import module_path
@@ -18,11 +18,11 @@ from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.plugins import Importer, NamedPipeline
 from npuc.ir.remarks import remark, warn
 from npuc.ir.rewriting import Build, apply_patterns, erase_unused, functions, replace
-from npuc.ir.stored import stored_shapes
 from npuc.ir.tensors import element_of, shape_of
 from npuc.ir.text import parse_module, print_module
 from npuc.ir.verify import at_op
 from npuc.ir.weights import Weight, concat, from_array, stored
+from npuc.runtime.drafters.drafter import Draft, Drafter
 from npuc.tools.opt.testing import assert_same_results, check_file
 
 __all__ = [

@@ -12,7 +12,7 @@ import numpy as np
 from npuc.ir import progress
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
-from npuc.ir.drafts import Draft, Drafter
+from npuc.runtime.drafters.drafter import Draft, Drafter
 from npuc.runtime.sampling import Sampler
 from npuc.runtime.speculation import Speculator, follow, path_to
 from npuc.runtime.stepper import Stepper

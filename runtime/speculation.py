@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
-from npuc.ir.drafts import Draft, Drafter
+from npuc.runtime.drafters.drafter import Draft, Drafter
 from npuc.runtime.planning import cheapest
 from npuc.runtime.stepper import Stepper
 

@@ -30,7 +30,7 @@ from npuc.runtime.cpu import default_threads
 from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.targets.cpu import folder
 from npuc.targets.cpu.build import Compiler
-from npuc.tools.model import load_tokenizer
+from npuc.tools.running.prompts import load_tokenizer
 
 HERE = Path(__file__).parent
 PEERS = ("llama.cpp", "llama.cpp-flash")

@@ -27,7 +27,7 @@ class Npuc:
         from npuc.runtime.executors import open_executors
         from npuc.runtime.stepper import Stepper
         from npuc.targets.bundle.manifest import Bundle
-        from npuc.tools.model import load_tokenizer
+        from npuc.tools.running.prompts import load_tokenizer
 
         bundle, self._resources = Bundle.open(Path(bundle_path)), ExitStack()
         self._tokenizer = load_tokenizer(bundle)  # llama.cpp holds its own too

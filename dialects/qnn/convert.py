@@ -21,7 +21,7 @@ from npuc.ir.locations import module_location, source_of
 from npuc.ir.rewriting import Build, returned, set_name
 from npuc.ir.syntax import to_attribute
 
-__all__ = ["Lowered", "append_node", "function_of", "graph_of", "is_lowered", "tensor_of"]
+__all__ = ["FunctionGraph", "append_node", "function_of", "graph_of", "is_lowered", "tensor_of"]
 
 
 def _name_results(op: Operation, tensors: tuple[Tensor, ...], exact: bool) -> None:
@@ -97,7 +97,7 @@ def _constant(op: ConstantOp | WeightOp, name: str) -> Tensor:
     return tensor_of(op.result, name, Role.CONSTANT, data)
 
 
-class Lowered:
+class FunctionGraph:
     """A function as a graph, with each node's op and each value's tensor."""
 
     def __init__(self, function: FuncOp) -> None:
@@ -185,4 +185,4 @@ class Lowered:
 
 def graph_of(function: FuncOp) -> Graph:
     """The graph of a function of `qnn` ops. Nodes keep the ops' order, and tensors their names."""
-    return Lowered(function).graph
+    return FunctionGraph(function).graph

@@ -11,10 +11,10 @@ from npuc.importers.config import EMBEDDING, LM_HEAD, DecoderConfig
 from npuc.importers.contents import Checkpoint, check_tensors
 from npuc.importers.hf.hub import gguf_parts
 from npuc.importers.settings import Settings
+from npuc.importers.stored import StoredTensor, open_stored, read_stored, require_dequantizable
 from npuc.importers.tokenizers import gguf as gguf_tokenizer
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
-from npuc.ir.stored import StoredTensor, open_stored, read_stored, require_dequantizable
 from npuc.ir.weights import Weight, stored
 
 _ARCHITECTURES = ("llama", "qwen2", "qwen3")

@@ -6,9 +6,9 @@ from npuc.importers.config import EMBEDDING, LM_HEAD, DecoderConfig
 from npuc.importers.contents import Checkpoint, check_tensors
 from npuc.importers.hf import config as hf_config
 from npuc.importers.settings import Settings
+from npuc.importers.stored import open_stored, require_dequantizable
 from npuc.importers.tokenizers import hf as hf_tokenizer
 from npuc.ir.diagnostics import InputError
-from npuc.ir.stored import open_stored, require_dequantizable
 from npuc.ir.weights import stored
 
 CONFIG = "config.json"

@@ -6,7 +6,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from npuc.dialects.qnn.convert import Lowered, is_lowered
+from npuc.dialects.qnn.convert import FunctionGraph, is_lowered
 from npuc.dialects.step.variants import graphs
 from npuc.ir import progress, remarks
 from npuc.ir.diagnostics import RefusalError
@@ -24,7 +24,7 @@ class LegalizePass(ModulePass):
     rows that do not fit VTCM, and replaces an infinite mask value, choosing what costs the least
     accuracy. Signatures stay as they are. A repair that is exact is reported as a remark, and any
     other as a warning with its cost. If any op has no repair, all such ops are listed and nothing
-    changes. docs/explain.md lists the repairs.
+    changes. docs/guides/explain.md lists the repairs.
 
     ```mlir
     %y = qnn.matmul %q, %k : tensor<8x8x!qdq.q<u16, scale 0.01, offset -32768>>
@@ -42,7 +42,7 @@ class LegalizePass(ModulePass):
         planner = Planner(judge_for(find_soc(self.soc)))
         fixed, left, changes = Problems(planner.judge), Problems(planner.judge), []
         for function in progress.track(list(filter(is_lowered, graphs(op, "npu")))):
-            lowered = Lowered(function)
+            lowered = FunctionGraph(function)
             result = repair(lowered.graph, planner)
             repaired = (finding for finding in result.found if finding.node.name in result.repairs)
             fixed.add(lowered.graph, repaired, result.repairs)

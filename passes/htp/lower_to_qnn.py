@@ -43,7 +43,8 @@ class LowerToQnnPass(Choices, ModulePass):
     `keys` (concat, apart), `mask` (select, add), `scale` (query, scores, softmax), `projections`
     (head, whole, joined), `rope` (halves, split, swap), `norm` (native, mirror, centred),
     `norm-pieces`, `mlp-pieces`, `logit-pieces`, `height`, `order` (stage, head) and `schedule`.
-    Only `norm=centred` changes results by more than rounding. docs/lowering.md explains each.
+    Only `norm=centred` changes results by more than rounding.
+    docs/reference/lowering.md explains each.
 
     ```mlir
     %y = llm.linear %x, %w : tensor<4x16xf32>

@@ -10,11 +10,11 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 
 from npuc.ir import progress
 from npuc.ir.diagnostics import InputError
-from npuc.ir.drafts import Drafter
 from npuc.runtime.decoding import Record, check_prompt
 from npuc.runtime.device.runner import LARGEST_COUNT
 from npuc.runtime.device.sdk import GENIE_PROGRAM
 from npuc.runtime.device.sites import OnPhone, Process
+from npuc.runtime.drafters.drafter import Drafter
 from npuc.runtime.sampling import Sampler, Sampling
 from npuc.targets import genie
 from npuc.targets.bundle.manifest import Bundle

@@ -11,10 +11,10 @@ import numpy as np
 
 from npuc.ir import progress, remarks
 from npuc.ir.diagnostics import InputError, NpucError, RefusalError
-from npuc.ir.drafts import Drafter
 from npuc.runtime.decoding import Record, check_prompt
 from npuc.runtime.device import compatibility, failures
 from npuc.runtime.device.sites import Process, Site
+from npuc.runtime.drafters.drafter import Drafter
 from npuc.runtime.drafters.lookahead import Lookahead
 from npuc.runtime.drafters.retrieval import Retrieval
 from npuc.runtime.sampling import Sampler, Sampling

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.ir.arrays import Array
-from npuc.ir.drafts import Draft, Drafter
+from npuc.runtime.drafters.drafter import Draft, Drafter
 
 
 class Lookahead(Drafter):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from npuc.ir.arrays import Array
-from npuc.ir.drafts import Draft, Drafter
+from npuc.runtime.drafters.drafter import Draft, Drafter
 
 # How often the text goes on as it did before, by the number of tokens that match.
 _REPEAT_CHANCE = (0.0, 0.25, 0.5, 0.68, 0.78, 0.84, 0.88, 0.91, 0.94)

@@ -1,5 +1,5 @@
 /* npuc-runner: loads a bundle, and answers each line of standard input with a stream of token ids.
- * docs/runner.md describes the lines. */
+ * docs/reference/runner.md describes the lines. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

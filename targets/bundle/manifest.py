@@ -55,7 +55,7 @@ class GraphEntry:
 
 @attrs.frozen(kw_only=True)
 class Manifest:
-    """docs/bundles.md describes each field."""
+    """docs/reference/bundles.md describes each field."""
 
     format_version: int = FORMAT_VERSION
     npuc_version: str

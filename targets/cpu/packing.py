@@ -1,7 +1,7 @@
 """The file of weights that the kernels map: matrices cut into panels, and small constants.
 
 One layout serves every instruction set, so a bundle that is compiled on a laptop runs on a phone.
-docs/cpu-kernels.md draws it.
+docs/reference/cpu-kernels.md draws it.
 """
 
 from __future__ import annotations

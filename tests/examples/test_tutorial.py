@@ -1,4 +1,4 @@
-"""Follows docs/writing-a-pass.md: saves its files, runs its commands and looks for their output."""
+"""Follows each tutorial: saves its files, runs its commands and looks for their output."""
 
 import os
 import re
@@ -14,7 +14,7 @@ PROGRAMS = {"npuc": "npuc.tools.cli.main", "npuc-opt": "npuc.tools.cli.opt", "py
 
 
 def test_the_tutorial_works_as_written(tmp_path):
-    page = (ROOT / "docs" / "writing-a-pass.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "tutorials" / "writing-a-pass.md").read_text(encoding="utf-8")
     for name, text in re.findall(r"Save \w+ as `(.+?)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(text, encoding="utf-8")
     shims = "".join(f'{name}() {{ "$PYTHON" -m {to} "$@"; }}\n' for name, to in PROGRAMS.items())
@@ -38,5 +38,5 @@ def test_the_tutorial_works_as_written(tmp_path):
 
 
 def test_the_reference_names_the_whole_api():
-    page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "plugins.md").read_text(encoding="utf-8")
     assert [name for name in plugin.__all__ if not re.search(rf"`{name}\b", page)] == []

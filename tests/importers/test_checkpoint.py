@@ -11,8 +11,8 @@ from safetensors.numpy import load_file, save_file
 from npuc.dialects.step.simulate import logits_of
 from npuc.importers.checkpoint import open_checkpoint, read_config
 from npuc.importers.model import import_model
+from npuc.importers.stored import read_stored
 from npuc.ir.diagnostics import InputError
-from npuc.ir.stored import read_stored
 from tests.checkpoints import FAMILIES, PlainModel, write_checkpoint, write_json
 from tests.importers.cases import MODELS, ROWS, TOKENS, recorded_logits
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import npuc
 from npuc.dialects.step.lookahead import LookaheadShape
-from npuc.ir.drafts import Draft, Drafter
 from npuc.runtime.decoding import Record
+from npuc.runtime.drafters.drafter import Draft, Drafter
 from npuc.runtime.drafters.lookahead import Lookahead
 from npuc.runtime.drafters.retrieval import Retrieval
 from npuc.runtime.sampling import Sampler, Sampling

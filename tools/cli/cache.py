@@ -6,8 +6,8 @@ import attrs
 
 from npuc.ir.files import cache_root
 from npuc.ir.sizes import size_text
-from npuc.tools import cache
 from npuc.tools.cli.support.arguments import add_format, print_json
+from npuc.tools.compiling import cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,8 @@ from npuc.targets.cpu.build import Compiler
 from npuc.tools.cli.run import add_reply_arguments, prompt_of, respond, settings_of
 from npuc.tools.cli.support.arguments import print_json
 from npuc.tools.device.deploy import Run, describe_steps, write_script
-from npuc.tools.model import Model, Settings, encode_prompt, load_tokenizer
+from npuc.tools.running.model import Model, Settings
+from npuc.tools.running.prompts import encode_prompt, load_tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,8 @@ from npuc.tools.diff.compare import SIDES, compare
 from npuc.tools.diff.findings import Comparison
 from npuc.tools.diff.page import write_page
 from npuc.tools.gate.gate import held_out_tokens
-from npuc.tools.model import bundle_for, encode_prompt, load_tokenizer
+from npuc.tools.running.model import bundle_for
+from npuc.tools.running.prompts import encode_prompt, load_tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from npuc.runtime.device import failures
 from npuc.runtime.device.places import RUNNER_PLACES
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.cli.support.arguments import add_format, print_json
-from npuc.tools.device.doctor import Examination, Finding
+from npuc.tools.device.doctor import Checkup, Examination
 from npuc.tools.device.doctor_report import write_up
 
 
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     return int(examination.failed)
 
 
-def _lines(finding: Finding) -> str:
+def _lines(finding: Checkup) -> str:
     more = [line for each in finding.diagnostics for line in each.render().splitlines()][1:]
     headline = f"{finding.status:8}{finding.subject:14}{finding.detail}"
     return "\n".join([headline, *(f"{'':19}{line}" for line in more)])

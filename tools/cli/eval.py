@@ -8,7 +8,7 @@ import attrs
 from npuc.ir.files import read_text
 from npuc.runtime.executors import NPU_EXECUTORS
 from npuc.tools.cli.support.arguments import add_format, print_json
-from npuc.tools.evaluate import evaluate
+from npuc.tools.running.evaluate import evaluate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

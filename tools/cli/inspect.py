@@ -5,7 +5,7 @@ import argparse
 from npuc.ir.diagnostics import InputError
 from npuc.targets.htp.library import find_libraries
 from npuc.tools.cli.support.arguments import add_format, print_json
-from npuc.tools.inspecting import inspect
+from npuc.tools.reports.inspecting import inspect
 from npuc.tools.speed.breakdown import breakdown_lines, bundle_breakdown
 
 

@@ -11,8 +11,8 @@ from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.ir.files import replacing
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags, print_json
 from npuc.tools.compiling.compile import ALL_OPTIONS
-from npuc.tools.partition import Region, StepPartition, partition_of
-from npuc.tools.partition_picture import kinds_of, picture, span_of
+from npuc.tools.reports.partition import Region, StepPartition, partition_of
+from npuc.tools.reports.partition_picture import kinds_of, picture, span_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

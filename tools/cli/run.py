@@ -13,7 +13,7 @@ from npuc.ir.diagnostics import InputError
 from npuc.runtime.device import DEVICES
 from npuc.runtime.executors import NPU_EXECUTORS
 from npuc.tools.cli.support.arguments import Parser, add_flags, add_format, given_flags, print_json
-from npuc.tools.model import DEFAULT_MAX_TOKENS, Model, Reply, Settings, bundle_for
+from npuc.tools.running.model import DEFAULT_MAX_TOKENS, Model, Reply, Settings, bundle_for
 
 _LOOKAHEAD_FLAGS = ("ngram", "window", "gcap")
 

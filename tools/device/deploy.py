@@ -20,7 +20,8 @@ from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.cpu import folder as cpu_folder
 from npuc.targets.cpu.build import KERNEL_FLAGS
 from npuc.targets.genie import CONFIGURATION
-from npuc.tools.model import Settings, choose_drafter, load_tokenizer
+from npuc.tools.running.model import Settings, choose_drafter
+from npuc.tools.running.prompts import load_tokenizer
 
 SCRIPT = "deploy.sh"
 RUNNER_SOURCES = "runner"

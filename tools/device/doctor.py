@@ -29,7 +29,7 @@ Status = Literal["ok", "warning", "failed"]
 
 
 @attrs.frozen
-class Finding:
+class Checkup:
     """A warning is something that only other uses of npuc need."""
 
     subject: str
@@ -53,7 +53,7 @@ class Examination:
     _chip: Soc | None = attrs.field(default=None, init=False)
     _has_ndk: bool = attrs.field(default=False, init=False)
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self) -> Iterator[Checkup]:
         yield self._check("QNN compiler", _describe_compiler, needed=self.on == "emulator")
         yield self._check("C compiler", _describe_c_compiler, needed=self.on != "adb")
         if self.bundle:
@@ -67,15 +67,15 @@ class Examination:
         elif self.on == "npu" or (self._phone and self._has_ndk):
             yield self._check("NPU", self._probe)
 
-    def _check(self, subject: str, look: Callable[[], str], needed: bool = True) -> Finding:
+    def _check(self, subject: str, look: Callable[[], str], needed: bool = True) -> Checkup:
         try:
-            return Finding(subject, "ok", look())
+            return Checkup(subject, "ok", look())
         except NpucError as error:
             self.failed |= needed
             status: Status = "failed" if needed else "warning"
-            return Finding(subject, status, error.diagnostics[0].message, error.diagnostics)
+            return Checkup(subject, status, error.diagnostics[0].message, error.diagnostics)
 
-    def _phone_findings(self) -> Iterator[Finding]:
+    def _phone_findings(self) -> Iterator[Checkup]:
         manifest = self.bundle.manifest if self.bundle else None
         needs_ndk = manifest is not None and not genie.is_for_genie(manifest)
         yield (ndk := self._check("Android NDK", _describe_ndk, needs_ndk))

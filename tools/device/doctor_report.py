@@ -26,7 +26,7 @@ from npuc.runtime.sampling import Sampler, Sampling
 from npuc.runtime.stepper import Stepper
 from npuc.targets import genie
 from npuc.targets.bundle.manifest import Bundle
-from npuc.tools.model import load_tokenizer
+from npuc.tools.running.prompts import load_tokenizer
 
 REPORT_VERSION = 1
 _REPLY_TOKENS = 32

@@ -14,13 +14,15 @@ from npuc.ir.weights import Weight
 from npuc.runtime.saturation import clipped_values
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.htp.socs import find_soc
-from npuc.tools.diff.findings import Finding, combined, signal_to_noise
+from npuc.tools.diff.findings import Divergence, combined, signal_to_noise
 from npuc.tools.diff.tracing import trace
 
 _FLOOR = 25.0
 
 
-def compare_with_emulator(bundle: Bundle, tokens: list[int]) -> tuple[list[Finding], Array, Array]:
+def compare_with_emulator(
+    bundle: Bundle, tokens: list[int]
+) -> tuple[list[Divergence], Array, Array]:
     """A finding for each node that computes, then the twin's logits and the emulator's."""
     version = find_soc(str(bundle.manifest.soc)).arch
     waiting = defaultdict[str, deque[Array]](deque)
@@ -50,7 +52,7 @@ def compare_with_emulator(bundle: Bundle, tokens: list[int]) -> tuple[list[Findi
         name, ratios = nodes[0].outputs[0].name, (combined(isolated), combined(accumulated))
         place = (name, nodes[0].type, nodes[0].source)
         findings.append(
-            Finding(*place, *ratios, _FLOOR, max(clipped), name if max(clipped) else None)
+            Divergence(*place, *ratios, _FLOOR, max(clipped), name if max(clipped) else None)
         )
     return findings, twin, emulator
 

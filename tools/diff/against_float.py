@@ -30,7 +30,7 @@ from npuc.tools.diff.findings import (
     FLOOR,
     FLOOR_OF_ATTENTION,
     FLOOR_OF_COARSE,
-    Finding,
+    Divergence,
     signal_to_noise,
 )
 from npuc.tools.diff.tracing import trace
@@ -89,7 +89,7 @@ class _Recorder:
 
 def compare_with_float(
     function: FuncOp, bundle: Bundle, on: str, tokens: list[int]
-) -> tuple[list[Finding], Array, Array]:
+) -> tuple[list[Divergence], Array, Array]:
     """A finding for each op whose result the bundle also holds, then both sides' logits.
 
     The float model runs twice, side by side. One run is left alone. The other has each such result
@@ -114,7 +114,7 @@ def compare_with_float(
                 isolated, accumulated = (signal_to_noise(both[i], found) for i in (_FORCED, _PURE))
                 place = (name, op.name, source_of(op))
                 clipped = (clip.share, clip.tensor if clip.share else None)
-                findings.append(Finding(*place, isolated, accumulated, floor, *clipped))
+                findings.append(Divergence(*place, isolated, accumulated, floor, *clipped))
                 both[_FORCED] = found
                 if result is last:
                     exact = both[_PURE]

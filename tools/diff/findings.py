@@ -23,7 +23,7 @@ FLOOR, FLOOR_OF_ATTENTION, FLOOR_OF_COARSE = 20.0, 12.0, 6.0
 
 
 @attrs.frozen
-class Finding:
+class Divergence:
     """Signal-to-noise ratios are in decibels.
 
     `isolated` is the op's own, when both sides are given the same operands, and `accumulated` that
@@ -64,10 +64,10 @@ class Comparison:
     kl: float
     top1: float
     kl_limit: float
-    findings: tuple[Finding, ...]
+    findings: tuple[Divergence, ...]
 
     @property
-    def departures(self) -> list[Finding]:
+    def departures(self) -> list[Divergence]:
         """The ops whose own error is more than their precision explains."""
         usual = self._usual()
         return [
@@ -77,7 +77,7 @@ class Comparison:
         ]
 
     @property
-    def first_accumulated(self) -> Finding | None:
+    def first_accumulated(self) -> Divergence | None:
         """The first op by which the run has lost too much, or at which it loses much at once."""
         lost = max(min((each.floor for each in self.findings), default=0.0) - _DROP, _LOST)
         least = EXACT
@@ -91,7 +91,7 @@ class Comparison:
     def diverges(self) -> bool:
         return not self.kl <= self.kl_limit or bool(self.departures)
 
-    def noisiest(self, count: int) -> list[Finding]:
+    def noisiest(self, count: int) -> list[Divergence]:
         return sorted(self.findings, key=lambda each: each.isolated)[:count]
 
     def to_json(self) -> dict[str, Any]:
@@ -111,7 +111,7 @@ class Comparison:
         return {role: sorted(ratios)[len(ratios) // 2] for role, ratios in peers.items()}
 
 
-def _role(finding: Finding) -> tuple[str, float]:
+def _role(finding: Divergence) -> tuple[str, float]:
     return re.sub(r"\d+", "", finding.tensor), finding.floor
 
 

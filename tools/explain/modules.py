@@ -8,7 +8,7 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from npuc.dialects.qnn.convert import Lowered
+from npuc.dialects.qnn.convert import FunctionGraph
 from npuc.dialects.qnn.graph import Graph
 from npuc.dialects.step import variants
 from npuc.importers.decoder import import_checkpoint
@@ -43,7 +43,7 @@ def module_subject(source: str | Path, soc: Soc, flags: Mapping[str, Any]) -> Su
             raise InputError(f"{flag_name(next(iter(flags)))} applies only to a whole model")
         else:
             run_pipeline(module, "expand-ops,lower-to-qnn")
-    lowered = [Lowered(function) for function in variants.graphs(module, "npu")]
+    lowered = [FunctionGraph(function) for function in variants.graphs(module, "npu")]
 
     def save(repaired: Sequence[Graph], output: Path) -> None:
         if is_made_up:

@@ -23,9 +23,9 @@ from npuc.runtime.scoring import Score
 from npuc.runtime.stepper import Stepper
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.diff.compare import compare, kl_limit
-from npuc.tools.diff.findings import Comparison, Finding
+from npuc.tools.diff.findings import Comparison, Divergence
 from npuc.tools.diff.tracing import open_stepper
-from npuc.tools.model import load_tokenizer
+from npuc.tools.running.prompts import load_tokenizer
 
 _TOKENS = 128
 _MOST_BLAMED = 4
@@ -141,7 +141,7 @@ def _failure(score: Score, limit: float, comparison: Comparison) -> Diagnostic:
     )
 
 
-def _remedies(finding: Finding, stands_out: bool) -> Iterator[str]:
+def _remedies(finding: Divergence, stands_out: bool) -> Iterator[str]:
     if finding.clipped > _NOTABLE_CLIPPING:
         yield (
             f"the range of {finding.clipped_in} is too narrow: calibrate on text like your prompts "

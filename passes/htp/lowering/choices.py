@@ -9,7 +9,7 @@ FEW_ROWS = 32
 
 @dataclass(frozen=True)
 class Choices:
-    """The defaults suit graphs of many rows. docs/npu-speed.md says what each choice gains."""
+    """The defaults suit graphs of many rows. docs/guides/npu-speed.md gives the gains."""
 
     attention: Literal["head", "group", "batched"] = "head"
     """One product for each query head, for each KV head's group of them, or for all at once."""

@@ -87,7 +87,7 @@ NPUC_API void npuc_decode(npuc_context *context, float *y, const void *codes,
 
 typedef enum { NPUC_WEIGHTS_Q8_0, NPUC_WEIGHTS_Q4_0, NPUC_WEIGHTS_F32 } npuc_format;
 
-/* A matrix [outputs, inputs], packed into panels as docs/cpu-kernels.md describes. */
+/* A matrix [outputs, inputs], packed into panels as docs/reference/cpu-kernels.md describes. */
 typedef struct {
     const uint8_t *panels;
     npuc_format format;

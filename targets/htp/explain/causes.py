@@ -13,7 +13,7 @@ from npuc.targets.htp.explain import wording
 from npuc.targets.htp.repair.masks import infinite_operand
 from npuc.targets.htp.rules import facts
 from npuc.targets.htp.rules.facts import PRODUCTS, TYPES_BY_NAME, Neighbours
-from npuc.targets.htp.rules.judge import Finding, Judge
+from npuc.targets.htp.rules.judge import Judge, Objection
 from npuc.targets.htp.rules.table import Condition, Rule, Signature
 
 _MOST_SUGGESTED = 4
@@ -159,7 +159,7 @@ def _rule_cause(node: Node, rule: Rule, judge: Judge, neighbours: Neighbours) ->
     return Cause(code, headline, tensor, tuple(notes))
 
 
-def cause_of(finding: Finding, judge: Judge, neighbours: Neighbours) -> Cause:
+def cause_of(finding: Objection, judge: Judge, neighbours: Neighbours) -> Cause:
     node = finding.node
     if finding.rule:
         return _rule_cause(node, finding.rule, judge, neighbours)

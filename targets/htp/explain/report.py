@@ -15,7 +15,7 @@ from npuc.targets.htp.explain import wording
 from npuc.targets.htp.explain.causes import Cause, cause_of
 from npuc.targets.htp.repair.graphs import Repair
 from npuc.targets.htp.rules.facts import Neighbours
-from npuc.targets.htp.rules.judge import Finding, Judge, likeness
+from npuc.targets.htp.rules.judge import Judge, Objection, likeness
 from npuc.targets.htp.socs import SOCS, Soc
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.|$)")
@@ -40,7 +40,7 @@ class Problem:
     """Nodes that are refused for one cause, and what would be done about the first."""
 
     cause: Cause
-    finding: Finding
+    finding: Objection
     neighbours: Neighbours
     repair: Repair | None
     nodes: list[Node] = attrs.Factory(list)
@@ -139,7 +139,9 @@ class Problems:
         self._judge = judge
         self._by_cause: dict[object, Problem] = {}
 
-    def add(self, graph: Graph, findings: Iterable[Finding], repairs: Mapping[str, Repair]) -> None:
+    def add(
+        self, graph: Graph, findings: Iterable[Objection], repairs: Mapping[str, Repair]
+    ) -> None:
         neighbours, causes = None, dict[object, Cause]()
         for finding in findings:
             neighbours = neighbours or Neighbours.of(graph)

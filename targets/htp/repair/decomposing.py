@@ -12,8 +12,9 @@ from npuc.dialects.encodings import PerTensor
 from npuc.dialects.qnn.graph import DataType, Node, Role, Tensor
 from npuc.dialects.qnn.op_table import operation_of
 from npuc.ir.arrays import Array
-from npuc.targets.htp.repair.draft import (
-    Draft,
+from npuc.targets.htp.repair.folding import axes_of
+from npuc.targets.htp.repair.revision import (
+    Revision,
     Rewrite,
     covering,
     has_values,
@@ -21,7 +22,6 @@ from npuc.targets.htp.repair.draft import (
     real_values,
     span_of,
 )
-from npuc.targets.htp.repair.folding import axes_of
 from npuc.targets.htp.rules.facts import NORMS, PRODUCTS
 
 _LARGEST_HADAMARD = 1024
@@ -35,34 +35,36 @@ def unit_interval(dtype: DataType) -> PerTensor | None:
     return PerTensor(2.0**-dtype.bits, -int(np.iinfo(dtype.numpy).min))
 
 
-def _filled(draft: Draft, like: Tensor, dims: tuple[int, ...], value: float) -> Tensor:
+def _filled(revision: Revision, like: Tensor, dims: tuple[int, ...], value: float) -> Tensor:
     encoding = covering(like.dtype, -value, value, centred=True)
-    return draft.constant(like, "ones", lambda: np.full(dims, value), dims=dims, encoding=encoding)
+    return revision.constant(
+        like, "ones", lambda: np.full(dims, value), dims=dims, encoding=encoding
+    )
 
 
-def _silu(draft: Draft) -> None:
-    need(len(draft.node.inputs) == len(draft.node.outputs) == 1)
-    x = draft.node.inputs[0]
-    gate = draft.compute("Sigmoid", [x], unit_interval(x.dtype))
-    draft.add("ElementWiseMultiply", [x, gate], draft.result)
+def _silu(revision: Revision) -> None:
+    need(len(revision.node.inputs) == len(revision.node.outputs) == 1)
+    x = revision.node.inputs[0]
+    gate = revision.compute("Sigmoid", [x], unit_interval(x.dtype))
+    revision.add("ElementWiseMultiply", [x, gate], revision.result)
 
 
-def _reciprocal(draft: Draft) -> None:
-    x = draft.node.inputs[0]
-    draft.add("ElementWiseDivide", [_filled(draft, x, (1,), 1.0), x], draft.result)
+def _reciprocal(revision: Revision) -> None:
+    x = revision.node.inputs[0]
+    revision.add("ElementWiseDivide", [_filled(revision, x, (1,), 1.0), x], revision.result)
 
 
-def _negative(draft: Draft) -> None:
-    x = draft.node.inputs[0]
-    zero = draft.constant(x, "zero", lambda: np.zeros(1), dims=(1,))
-    draft.add("ElementWiseSubtract", [zero, x], draft.result)
+def _negative(revision: Revision) -> None:
+    x = revision.node.inputs[0]
+    zero = revision.constant(x, "zero", lambda: np.zeros(1), dims=(1,))
+    revision.add("ElementWiseSubtract", [zero, x], revision.result)
 
 
-def _hadamard(draft: Draft) -> None:
-    x = draft.node.inputs[0]
+def _hadamard(revision: Revision) -> None:
+    x = revision.node.inputs[0]
     size = x.dims[-1]
     need(size.bit_count() == 1 and size <= _LARGEST_HADAMARD)
-    factor = draft.node.param("scale", 1.0) / math.sqrt(size)
+    factor = revision.node.param("scale", 1.0) / math.sqrt(size)
 
     def matrix() -> Array:
         indices = np.arange(size)
@@ -70,68 +72,70 @@ def _hadamard(draft: Draft) -> None:
         return np.asarray(np.where(is_negative, -factor, factor))
 
     codes = {"dtype": DataType.QS8, "encoding": PerTensor(abs(factor) / 127)}
-    weight = draft.constant(
+    weight = revision.constant(
         x, "hadamard", matrix, dims=(size, size), **(codes if x.dtype.is_quantized else {})
     )
-    rows = draft.reshape(x, (x.size // size, size))
-    made = draft.inner(draft.result, "rows", dims=rows.dims)
-    draft.add("Reshape", [draft.add("FullyConnected", [rows, weight], made)], draft.result)
+    rows = revision.reshape(x, (x.size // size, size))
+    made = revision.inner(revision.result, "rows", dims=rows.dims)
+    revision.add("Reshape", [revision.add("FullyConnected", [rows, weight], made)], revision.result)
 
 
-def _with_gamma(draft: Draft) -> None:
-    (x,) = draft.node.inputs
-    dims = tuple(x.dims[axis] for axis in axes_of(draft.node))
-    draft.keep([x, _filled(draft, x, dims, 1.0)])
+def _with_gamma(revision: Revision) -> None:
+    (x,) = revision.node.inputs
+    dims = tuple(x.dims[axis] for axis in axes_of(revision.node))
+    revision.keep([x, _filled(revision, x, dims, 1.0)])
 
 
-def _bias_apart(draft: Draft) -> None:
+def _bias_apart(revision: Revision) -> None:
     """The op, with room in its result for the bias to be taken off, and then an Add."""
-    x, weight, bias = draft.node.inputs
-    result, encoding = draft.result, None
+    x, weight, bias = revision.node.inputs
+    result, encoding = revision.result, None
     values = (lambda: real_values(bias)) if has_values(bias) else None
     if result.dtype.is_quantized:
         low, high = span_of(result)
-        peak = float(np.abs(values()).max()) if values and not draft.dry else max(-low, high)
+        peak = float(np.abs(values()).max()) if values and not revision.dry else max(-low, high)
         if bias.role is not Role.CONSTANT:
             peak = max(map(abs, span_of(bias)))
         encoding = covering(result.dtype, low - peak, high + peak)
         stored = covering(result.dtype, -peak, peak, centred=True)
         if bias.role is Role.CONSTANT:
-            bias = draft.constant(bias, "apart", values, dtype=result.dtype, encoding=stored)
-    need(draft.node.type in PRODUCTS or bias.dims == x.dims[-1:])
-    made = draft.inner(result, "unbiased", encoding=encoding)
-    draft.keep([x, weight], [made])
-    draft.add("ElementWiseAdd", [made, bias], result)
+            bias = revision.constant(bias, "apart", values, dtype=result.dtype, encoding=stored)
+    need(revision.node.type in PRODUCTS or bias.dims == x.dims[-1:])
+    made = revision.inner(result, "unbiased", encoding=encoding)
+    revision.keep([x, weight], [made])
+    revision.add("ElementWiseAdd", [made, bias], result)
 
 
-def _transposed(draft: Draft, tensor: Tensor) -> Tensor:
+def _transposed(revision: Revision, tensor: Tensor) -> Tensor:
     rank, encoding = len(tensor.dims), tensor.encoding
     order = [*range(rank - 2), rank - 1, rank - 2]
     if tensor.role is not Role.CONSTANT:
-        return draft.compute("Transpose", [tensor], perm=order)
+        return revision.compute("Transpose", [tensor], perm=order)
     if encoding and not isinstance(encoding, PerTensor):
         encoding = attrs.evolve(encoding, axis=order.index(encoding.axis))
-    turned = draft.inner(tensor, "turned", dims=tuple(tensor.dims[axis] for axis in order))
+    turned = revision.inner(tensor, "turned", dims=tuple(tensor.dims[axis] for axis in order))
     data = tensor.data and tensor.data.reshape(tensor.dims).transpose(order)
     return attrs.evolve(turned, role=Role.CONSTANT, encoding=encoding, data=data)
 
 
-def _transposes_apart(draft: Draft) -> None:
-    inputs = list(draft.node.inputs)
+def _transposes_apart(revision: Revision) -> None:
+    inputs = list(revision.node.inputs)
     for index in (0, 1):
-        if draft.node.param(f"transpose_in{index}"):
-            inputs[index] = _transposed(draft, inputs[index])
-    draft.keep(inputs, transpose_in0=None, transpose_in1=None)
+        if revision.node.param(f"transpose_in{index}"):
+            inputs[index] = _transposed(revision, inputs[index])
+    revision.keep(inputs, transpose_in0=None, transpose_in1=None)
 
 
-def _as_fully_connected(draft: Draft) -> None:
-    x, weight, *bias = draft.node.inputs
-    need(math.prod(weight.dims[:-2]) == 1 and not draft.node.param("transpose_in0"))
-    weight = draft.reshape(weight, weight.dims[-2:])
-    weight = weight if draft.node.param("transpose_in1") else _transposed(draft, weight)
-    rows = draft.reshape(x, (x.size // x.dims[-1], x.dims[-1]))
-    made = draft.inner(draft.result, "rows", dims=(rows.dims[0], weight.dims[0]))
-    draft.add("Reshape", [draft.add("FullyConnected", [rows, weight, *bias], made)], draft.result)
+def _as_fully_connected(revision: Revision) -> None:
+    x, weight, *bias = revision.node.inputs
+    need(math.prod(weight.dims[:-2]) == 1 and not revision.node.param("transpose_in0"))
+    weight = revision.reshape(weight, weight.dims[-2:])
+    weight = weight if revision.node.param("transpose_in1") else _transposed(revision, weight)
+    rows = revision.reshape(x, (x.size // x.dims[-1], x.dims[-1]))
+    made = revision.inner(revision.result, "rows", dims=(rows.dims[0], weight.dims[0]))
+    revision.add(
+        "Reshape", [revision.add("FullyConnected", [rows, weight, *bias], made)], revision.result
+    )
 
 
 def rewrites(node: Node) -> Iterator[Rewrite]:

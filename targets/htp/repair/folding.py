@@ -12,7 +12,7 @@ import numpy as np
 from npuc.dialects.qnn.graph import Node, Tensor
 from npuc.dialects.qnn.op_table import REDUCTIONS
 from npuc.dialects.qnn.shapes import Dims, is_elementwise
-from npuc.targets.htp.repair.draft import Draft, Rewrite, need
+from npuc.targets.htp.repair.revision import Revision, Rewrite, need
 from npuc.targets.htp.rules.facts import NORMS
 
 NATIVE_RANK = 4
@@ -55,9 +55,9 @@ def _fold(dims: Dims, groups: Sequence[Sequence[int]]) -> Dims:
     return tuple(math.prod(dims[axis] for axis in group) for group in groups)
 
 
-def _broadcasting(draft: Draft, fixed: int) -> None:
+def _broadcasting(revision: Revision, fixed: int) -> None:
     """Fold an op that broadcasts over all but its last `fixed` axes."""
-    node, result = draft.node, draft.result
+    node, result = revision.node, revision.result
     operands = node.inputs[:2] if fixed else node.inputs
     shapes = [padded(tensor.dims, len(result.dims)) for tensor in operands]
     labels: list[Hashable] = [
@@ -66,9 +66,9 @@ def _broadcasting(draft: Draft, fixed: int) -> None:
     labels[len(labels) - fixed :] = [None] * fixed
     groups = _groups(labels, result.dims)
     inputs = [
-        draft.reshape(t, _fold(dims, groups)) for t, dims in zip(operands, shapes, strict=True)
+        revision.reshape(t, _fold(dims, groups)) for t, dims in zip(operands, shapes, strict=True)
     ]
-    draft.keep_reshaped([*inputs, *node.inputs[len(inputs) :]], [_fold(result.dims, groups)])
+    revision.keep_reshaped([*inputs, *node.inputs[len(inputs) :]], [_fold(result.dims, groups)])
 
 
 def axes_of(node: Node) -> list[int]:
@@ -77,27 +77,30 @@ def axes_of(node: Node) -> list[int]:
     return sorted({axis % rank for axis in np.ravel(given).tolist()})
 
 
-def _along_axes(draft: Draft) -> None:
-    node, dims, axes = draft.node, draft.node.inputs[0].dims, axes_of(draft.node)
+def _along_axes(revision: Revision) -> None:
+    node, dims, axes = revision.node, revision.node.inputs[0].dims, axes_of(revision.node)
     groups = _groups(["along" if axis in axes else "free" for axis in range(len(dims))], dims)
     moved = [place for place, group in enumerate(groups) if set(group) & set(axes)]
     data = node.inputs if node.type == "Concat" else node.inputs[:1]
-    inputs = [*(draft.reshape(t, _fold(t.dims, groups)) for t in data), *node.inputs[len(data) :]]
+    inputs = [
+        *(revision.reshape(t, _fold(t.dims, groups)) for t in data),
+        *node.inputs[len(data) :],
+    ]
     if node.type in REDUCTIONS:
         kept = [1 if place in moved else size for place, size in enumerate(inputs[0].dims)]
-        return draft.keep_reshaped(inputs, [kept], axes=moved, keep_dims=True)
+        return revision.keep_reshaped(inputs, [kept], axes=moved, keep_dims=True)
     params: dict[str, Any] = {}
     if node.type not in ("TopK", "HadamardTransform"):
         params = {"axes": moved} if node.type in NORMS else {"axis": moved[0]}
-    return draft.keep_reshaped(inputs, [_fold(t.dims, groups) for t in node.outputs], **params)
+    return revision.keep_reshaped(inputs, [_fold(t.dims, groups) for t in node.outputs], **params)
 
 
-def _per_axis(draft: Draft) -> None:
-    node, x = draft.node, draft.node.inputs[0]
+def _per_axis(revision: Revision) -> None:
+    node, x = revision.node, revision.node.inputs[0]
     name, width = _PER_AXIS[node.type]
     need(not any(node.param(key) for key in ("begin_mask", "end_mask", "new_axes_mask")))
     rows, shrunk = np.reshape(node.param(name), (-1, width)).tolist(), node.param("shrink_axes", 0)
-    sizes = iter(draft.result.dims)
+    sizes = iter(revision.result.dims)
     result = tuple(1 if shrunk >> axis & 1 else next(sizes) for axis in range(len(x.dims)))
     rows = [[r[0], r[0] + 1, 1] if shrunk >> axis & 1 else r for axis, r in enumerate(rows)]
 
@@ -113,39 +116,41 @@ def _per_axis(draft: Draft) -> None:
         rows[g[0]] if len(g) == 1 else whole(size) for g, size in zip(groups, dims, strict=True)
     ]
     params = {name: np.ravel(rows).tolist() if width == 1 else rows, "shrink_axes": None}
-    draft.keep_reshaped([draft.reshape(x, dims)], [_fold(result, groups)], **params)
+    revision.keep_reshaped([revision.reshape(x, dims)], [_fold(result, groups)], **params)
 
 
-def _gather(draft: Draft) -> None:
-    table, indices = draft.node.inputs
-    axis = draft.node.param("axis", 0) % len(table.dims)
+def _gather(revision: Revision) -> None:
+    table, indices = revision.node.inputs
+    axis = revision.node.param("axis", 0) % len(table.dims)
     before = (math.prod(table.dims[:axis]),) * (axis > 0)
     after = math.prod(table.dims[axis + 1 :])
-    flat = [draft.reshape(table, (*before, table.dims[axis], after))]
-    flat.append(draft.reshape(indices, (indices.size,)))
-    draft.keep_reshaped(flat, [(*before, indices.size, after)], axis=len(before))
+    flat = [revision.reshape(table, (*before, table.dims[axis], after))]
+    flat.append(revision.reshape(indices, (indices.size,)))
+    revision.keep_reshaped(flat, [(*before, indices.size, after)], axis=len(before))
 
 
-def _scatter(draft: Draft) -> None:
-    data, indices, updates = draft.node.inputs
+def _scatter(revision: Revision) -> None:
+    data, indices, updates = revision.node.inputs
     depth = indices.dims[-1]
     count, rest = indices.size // depth, (math.prod(data.dims[depth:]),) * (depth < len(data.dims))
     shapes = [(*data.dims[:depth], *rest), (count, depth), (count, *rest)]
-    inputs = [draft.reshape(*pair) for pair in zip((data, indices, updates), shapes, strict=True)]
-    draft.keep_reshaped(inputs, shapes[:1])
+    inputs = [
+        revision.reshape(*pair) for pair in zip((data, indices, updates), shapes, strict=True)
+    ]
+    revision.keep_reshaped(inputs, shapes[:1])
 
 
-def _fully_connected(draft: Draft) -> None:
-    x, weight, *bias = draft.node.inputs
+def _fully_connected(revision: Revision) -> None:
+    x, weight, *bias = revision.node.inputs
     rows = x.size // weight.dims[1]
-    inputs = [draft.reshape(x, (rows, weight.dims[1])), weight, *bias]
-    draft.keep_reshaped(inputs, [(rows, weight.dims[0])], keep_dims=None)
+    inputs = [revision.reshape(x, (rows, weight.dims[1])), weight, *bias]
+    revision.keep_reshaped(inputs, [(rows, weight.dims[0])], keep_dims=None)
 
 
-def _transpose(draft: Draft) -> None:
+def _transpose(revision: Revision) -> None:
     """Axes that travel together become one. If too many remain, they are moved a run at a time."""
-    x = draft.node.inputs[0]
-    wanted = [axis for axis in np.ravel(draft.node.param("perm")).tolist() if x.dims[axis] > 1]
+    x = revision.node.inputs[0]
+    wanted = [axis for axis in np.ravel(revision.node.param("perm")).tolist() if x.dims[axis] > 1]
     present = sorted(wanted)
     runs = [
         [axis for _, axis in run]
@@ -155,25 +160,27 @@ def _transpose(draft: Draft) -> None:
     if len(runs) <= NATIVE_RANK:
         spare = NATIVE_RANK - len(runs)
         order = [*range(spare), *(spare + current.index(run) for run in runs)]
-        folded = draft.reshape(x, padded(_fold(x.dims, current), NATIVE_RANK))
-        return draft.keep_reshaped([folded], [[folded.dims[axis] for axis in order]], perm=order)
+        folded = revision.reshape(x, padded(_fold(x.dims, current), NATIVE_RANK))
+        return revision.keep_reshaped([folded], [[folded.dims[axis] for axis in order]], perm=order)
     moved: Tensor = x
     for place, run in enumerate(runs):
         if (found := current.index(run)) > place:
             parts = current[:place], current[place:found], [run], current[found + 1 :]
             dims = [math.prod(_fold(x.dims, part)) for part in parts]
-            moved = draft.compute("Transpose", [draft.reshape(moved, dims)], perm=[0, 2, 1, 3])
+            moved = revision.compute(
+                "Transpose", [revision.reshape(moved, dims)], perm=[0, 2, 1, 3]
+            )
             current.insert(place, current.pop(found))
-    need(moved.encoding == draft.result.encoding)
-    draft.add("Reshape", [moved], draft.result)
+    need(moved.encoding == revision.result.encoding)
+    revision.add("Reshape", [moved], revision.result)
     return None
 
 
-_FOLDS: dict[str, Callable[[Draft], None]] = {
+_FOLDS: dict[str, Callable[[Revision], None]] = {
     **dict.fromkeys((*_SOFTMAXES, *NORMS, *REDUCTIONS), _along_axes),
     **dict.fromkeys(("Concat", "Split", "TopK", "HadamardTransform"), _along_axes),
     **dict.fromkeys(_PER_AXIS, _per_axis),
-    "MatMul": lambda draft: _broadcasting(draft, 2),
+    "MatMul": lambda revision: _broadcasting(revision, 2),
     "FullyConnected": _fully_connected,
     "Gather": _gather,
     "ScatterNd": _scatter,
@@ -181,30 +188,34 @@ _FOLDS: dict[str, Callable[[Draft], None]] = {
 }
 
 
-def _flat_operands(draft: Draft) -> None:
+def _flat_operands(revision: Revision) -> None:
     """A norm's gamma and beta have one axis for each that it normalizes."""
-    x, *affine = draft.node.inputs
-    dims = [x.dims[axis] for axis in axes_of(draft.node)]
+    x, *affine = revision.node.inputs
+    dims = [x.dims[axis] for axis in axes_of(revision.node)]
     need(all(tensor.size == math.prod(dims) for tensor in affine))
-    draft.keep([x, *(draft.reshape(tensor, dims) for tensor in affine)])
+    revision.keep([x, *(revision.reshape(tensor, dims) for tensor in affine)])
 
 
-def _on_last_axis(draft: Draft) -> None:
-    node, axes = draft.node, axes_of(draft.node)
+def _on_last_axis(revision: Revision) -> None:
+    node, axes = revision.node, axes_of(revision.node)
     x, *affine = node.inputs
     need(axes == [*range(axes[0], axes[-1] + 1)])
     before, after = math.prod(x.dims[: axes[0]]), math.prod(x.dims[axes[-1] + 1 :])
     along = x.size // (before * after)
     need(all(tensor.size == along for tensor in affine))
-    affine = [draft.reshape(tensor, (along,)) for tensor in affine]
+    affine = [revision.reshape(tensor, (along,)) for tensor in affine]
     params: dict[str, Any] = {"axes": [2]} if node.type in NORMS else {"axis": 2}
     if after == 1:
-        rows = draft.reshape(x, (1, before, along))
-        return draft.keep_reshaped([rows, *affine], [rows.dims], **params)
-    turned = draft.compute("Transpose", [draft.reshape(x, (before, along, after))], perm=[0, 2, 1])
-    made = draft.inner(draft.result, "turned", dims=turned.dims)
-    draft.keep([turned, *affine], [made], **params)
-    draft.add("Reshape", [draft.compute("Transpose", [made], perm=[0, 2, 1])], draft.result)
+        rows = revision.reshape(x, (1, before, along))
+        return revision.keep_reshaped([rows, *affine], [rows.dims], **params)
+    turned = revision.compute(
+        "Transpose", [revision.reshape(x, (before, along, after))], perm=[0, 2, 1]
+    )
+    made = revision.inner(revision.result, "turned", dims=turned.dims)
+    revision.keep([turned, *affine], [made], **params)
+    revision.add(
+        "Reshape", [revision.compute("Transpose", [made], perm=[0, 2, 1])], revision.result
+    )
     return None
 
 
@@ -214,6 +225,6 @@ def rewrites(node: Node) -> Iterator[Rewrite]:
     if node.type in _FOLDS:
         yield Rewrite("rank", "fold its axes", _FOLDS[node.type], 0.001)
     elif is_elementwise(node):
-        yield Rewrite("rank", "fold its axes", lambda draft: _broadcasting(draft, 0), 0.001)
+        yield Rewrite("rank", "fold its axes", lambda revision: _broadcasting(revision, 0), 0.001)
     if node.type in (*NORMS, *_SOFTMAXES):
         yield Rewrite("axis", "move the axis to the end", _on_last_axis, 0.002)

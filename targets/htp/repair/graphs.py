@@ -12,7 +12,7 @@ from npuc.targets.htp.repair import masks
 from npuc.targets.htp.repair.search import Plan, Planner
 from npuc.targets.htp.rules import facts
 from npuc.targets.htp.rules.facts import Neighbours
-from npuc.targets.htp.rules.judge import Finding, Judge
+from npuc.targets.htp.rules.judge import Judge, Objection
 
 _MOST_ROUNDS = 3
 
@@ -36,9 +36,9 @@ class Repaired:
     """`found` is what was wrong at first, and `left` what still is. `repairs` are by node name."""
 
     graph: Graph
-    found: Sequence[Finding]
+    found: Sequence[Objection]
     repairs: Mapping[str, Repair]
-    left: Sequence[Finding]
+    left: Sequence[Objection]
 
 
 _FINITE_MASK = Repair(
@@ -47,10 +47,10 @@ _FINITE_MASK = Repair(
 _FOLDED_AWAY = Repair("fold it into the ops around it", "exact")
 
 
-def examine(graph: Graph, judge: Judge) -> list[Finding]:
+def examine(graph: Graph, judge: Judge) -> list[Objection]:
     """The rules' findings, and the masks that the backend takes but cannot compute with."""
     infinite = (node for node in graph.nodes if masks.infinite_operand(node) is not None)
-    return [*(Finding(node, "mask") for node in infinite), *judge.examine(graph)]
+    return [*(Objection(node, "mask") for node in infinite), *judge.examine(graph)]
 
 
 def names_in(graph: Graph) -> Names:
@@ -96,7 +96,7 @@ def repair(graph: Graph, planner: Planner) -> Repaired:
     return Repaired(graph, found, {n: r for n, r in repairs.items() if n not in stuck}, left)
 
 
-def _blamed_maker(finding: Finding, makers: Mapping[str, Node]) -> Node | None:
+def _blamed_maker(finding: Objection, makers: Mapping[str, Node]) -> Node | None:
     """The op before this one, if the rule is about the two together."""
     for condition in finding.rule.conditions if finding.rule else ():
         slot, _, name = condition.fact.partition(".")

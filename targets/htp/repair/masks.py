@@ -15,7 +15,7 @@ from npuc.dialects.encodings import PerTensor
 from npuc.dialects.qnn.builder import Names
 from npuc.dialects.qnn.graph import Graph, Node, Role, Tensor
 from npuc.dialects.qnn.op_table import operation_of
-from npuc.targets.htp.repair.draft import Draft, covering, real_values, span_of
+from npuc.targets.htp.repair.revision import Revision, covering, real_values, span_of
 from npuc.targets.htp.rules.judge import Judge
 
 FLOAT_MASK = -10000.0
@@ -49,8 +49,8 @@ def with_finite_mask(graph: Graph, node: Node, judge: Judge, names: Names) -> Gr
     assert index is not None
     mask, result, changes = node.inputs[index], node.outputs[0], {}
     if mask.dtype.is_float:
-        draft = Draft(node, judge, names, dry=False)
-        changes[mask.name] = draft.constant(
+        revision = Revision(node, judge, names, dry=False)
+        changes[mask.name] = revision.constant(
             mask,
             "finite",
             lambda: np.where(real_values(mask) < -_HALF_LIMIT, FLOAT_MASK, real_values(mask)),

@@ -13,9 +13,9 @@ from npuc.dialects.qnn.graph import DataType, Node, Role, Tensor
 from npuc.dialects.qnn.op_table import COMPARISONS, operation_of, spec_of
 from npuc.ir.arrays import Array
 from npuc.ir.weights import from_array
-from npuc.targets.htp.repair.draft import (
-    Draft,
+from npuc.targets.htp.repair.revision import (
     NotApplicableError,
+    Revision,
     Rewrite,
     covering,
     has_values,
@@ -48,33 +48,35 @@ def _is_counted(dtype: DataType) -> bool:
     return not dtype.is_quantized and not dtype.is_float
 
 
-def _conversion(draft: Draft, source: DataType, target: DataType) -> str | None:
+def _conversion(revision: Revision, source: DataType, target: DataType) -> str | None:
     """The op that keeps the numbers' meaning. A Cast of codes would take them for numbers."""
     if source.is_quantized or target.is_quantized:
         ops = ["Dequantize"] * target.is_float + ["Quantize"] * source.is_float + ["Convert"]
     else:
         ops = ["Cast", "Convert"]
     types = (TYPE_NAMES[source], TYPE_NAMES[target])
-    return next((op for op in ops if types in draft.judge.signatures(op)), None)
+    return next((op for op in ops if types in revision.judge.signatures(op)), None)
 
 
-def convert_into(draft: Draft, tensor: Tensor, result: Tensor) -> Tensor:
+def convert_into(revision: Revision, tensor: Tensor, result: Tensor) -> Tensor:
     """Make `result` from `tensor` with one op, or with two by way of a type that loses nothing."""
-    if op := _conversion(draft, tensor.dtype, result.dtype):
-        return draft.add(op, [tensor], result)
+    if op := _conversion(revision, tensor.dtype, result.dtype):
+        return revision.add(op, [tensor], result)
     for dtype in _WAYPOINTS:
         is_finest = (
             dtype.is_quantized and result.dtype.is_quantized and dtype.bits >= result.dtype.bits
         )
         if _loss(tensor.dtype, dtype) == 0 or (is_finest and not _is_counted(tensor.dtype)):
             first, second = (
-                _conversion(draft, tensor.dtype, dtype),
-                _conversion(draft, dtype, result.dtype),
+                _conversion(revision, tensor.dtype, dtype),
+                _conversion(revision, dtype, result.dtype),
             )
             if first and second:
                 like = tensor if tensor.dtype.is_quantized or not result.encoding else result
-                middle = draft.inner(tensor, "between", dtype=dtype, encoding=_carried(like, dtype))
-                return draft.add(second, [draft.add(first, [tensor], middle)], result)
+                middle = revision.inner(
+                    tensor, "between", dtype=dtype, encoding=_carried(like, dtype)
+                )
+                return revision.add(second, [revision.add(first, [tensor], middle)], result)
     raise NotApplicableError
 
 
@@ -127,7 +129,7 @@ def _code_bits(tensor: Tensor) -> int:
 
 
 def _recoded_constant(
-    draft: Draft, tensor: Tensor, dtype: DataType, centred: bool, axis: int | None
+    revision: Revision, tensor: Tensor, dtype: DataType, centred: bool, axis: int | None
 ) -> Tensor:
     """The constant in another type: with a scale for each channel along `axis`, if one is given."""
     values = functools.cache(lambda: real_values(tensor)) if has_values(tensor) else None
@@ -135,16 +137,18 @@ def _recoded_constant(
     if not dtype.is_quantized:
         encoding = None
     elif axis is not None:
-        scales = None if draft.dry or not values else _channel_scales(tensor, values(), axis, dtype)
+        scales = (
+            None if revision.dry or not values else _channel_scales(tensor, values(), axis, dtype)
+        )
         encoding = PerAxis(axis, scales if scales is None else from_array(scales))
     elif isinstance(tensor.encoding, PerTensor) or tensor.dtype is DataType.BOOL:
         encoding = _carried(tensor, dtype, centred)
     elif values:
-        peak = 1.0 if draft.dry else float(np.abs(values()).max())
+        peak = 1.0 if revision.dry else float(np.abs(values()).max())
         encoding = covering(dtype, -peak, peak, centred=True)
     else:
-        encoding = covering(dtype, *_guessed_span(draft.node, tensor), centred=True)
-    return draft.constant(tensor, TYPE_NAMES[dtype], values, dtype=dtype, encoding=encoding)
+        encoding = covering(dtype, *_guessed_span(revision.node, tensor), centred=True)
+    return revision.constant(tensor, TYPE_NAMES[dtype], values, dtype=dtype, encoding=encoding)
 
 
 def _keeps_scales(tensor: Tensor, axis: int) -> bool:
@@ -163,14 +167,18 @@ def _channel_scales(tensor: Tensor, values: Array, axis: int, dtype: DataType) -
 
 
 def converted(
-    draft: Draft, tensor: Tensor, dtype: DataType, centred: bool = False, axis: int | None = None
+    revision: Revision,
+    tensor: Tensor,
+    dtype: DataType,
+    centred: bool = False,
+    axis: int | None = None,
 ) -> Tensor:
     if tensor.role is Role.CONSTANT:
-        return _recoded_constant(draft, tensor, dtype, centred, axis)
+        return _recoded_constant(revision, tensor, dtype, centred, axis)
     need(axis is None and isinstance(tensor.encoding, PerTensor | None))
-    encoding = _encoding_for(draft.node, tensor, dtype, centred)
-    result = draft.inner(tensor, TYPE_NAMES[dtype], dtype=dtype, encoding=encoding)
-    return convert_into(draft, tensor, result)
+    encoding = _encoding_for(revision.node, tensor, dtype, centred)
+    result = revision.inner(tensor, TYPE_NAMES[dtype], dtype=dtype, encoding=encoding)
+    return convert_into(revision, tensor, result)
 
 
 def _encoding_for(node: Node, tensor: Tensor, dtype: DataType, centred: bool) -> PerTensor | None:
@@ -179,9 +187,11 @@ def _encoding_for(node: Node, tensor: Tensor, dtype: DataType, centred: bool) ->
     return _carried(tensor, dtype, centred)
 
 
-def keep_product(draft: Draft, inputs: list[Tensor], outputs: list[Tensor] | None = None) -> None:
+def keep_product(
+    revision: Revision, inputs: list[Tensor], outputs: list[Tensor] | None = None
+) -> None:
     """Keep the node. The HTP reads a 32-bit bias in the units of its sum, so that follows suit."""
-    node = draft.node
+    node = revision.node
     is_biased = node.type in PRODUCTS and len(inputs) == 3 and inputs[2].dtype is DataType.QS32
     if is_biased and tuple(inputs) != node.inputs:
         x, weight, bias = inputs[0].encoding, inputs[1].encoding, node.inputs[2]
@@ -193,8 +203,10 @@ def keep_product(draft: Draft, inputs: list[Tensor], outputs: list[Tensor] | Non
         else:
             encoding = PerAxis(len(bias.dims) - 1, weight.scales and weight.scales * x.scale)
         values = (lambda: real_values(bias)) if has_values(bias) else None
-        inputs[2] = draft.constant(bias, "rescaled", values, dtype=DataType.QS32, encoding=encoding)
-    draft.keep(inputs, outputs)
+        inputs[2] = revision.constant(
+            bias, "rescaled", values, dtype=DataType.QS32, encoding=encoding
+        )
+    revision.keep(inputs, outputs)
 
 
 def _slot_types(node: Node, signature: tuple[str, ...]) -> list[DataType]:
@@ -205,21 +217,21 @@ def _slot_types(node: Node, signature: tuple[str, ...]) -> list[DataType]:
     return types
 
 
-def _retype(draft: Draft, signature: tuple[str, ...], per_channel: bool) -> None:
-    node = draft.node
+def _retype(revision: Revision, signature: tuple[str, ...], per_channel: bool) -> None:
+    node = revision.node
     types = _slot_types(node, signature)
     inputs = list(node.inputs)
     for index, (tensor, dtype) in enumerate(zip(node.inputs, types, strict=False)):
         if index == 1 and per_channel:
             axis = facts.channel_axis(node, "in1", len(tensor.dims))
-            inputs[1] = converted(draft, tensor, dtype, axis=axis)
+            inputs[1] = converted(revision, tensor, dtype, axis=axis)
         elif dtype is not tensor.dtype:
             is_factor = node.type in PRODUCTS and index == 1 and dtype.bits == 16
-            inputs[index] = converted(draft, tensor, dtype, centred=is_factor)
+            inputs[index] = converted(revision, tensor, dtype, centred=is_factor)
     outputs = [
         result
         if dtype is result.dtype
-        else draft.inner(
+        else revision.inner(
             result,
             TYPE_NAMES[dtype],
             dtype=dtype,
@@ -227,10 +239,10 @@ def _retype(draft: Draft, signature: tuple[str, ...], per_channel: bool) -> None
         )
         for result, dtype in zip(node.outputs, types[len(inputs) :], strict=True)
     ]
-    keep_product(draft, inputs, outputs)
+    keep_product(revision, inputs, outputs)
     for made, result in zip(outputs, node.outputs, strict=True):
         if made is not result:
-            convert_into(draft, made, result)
+            convert_into(revision, made, result)
 
 
 def _roles(node: Node) -> list[str]:
@@ -305,45 +317,45 @@ def _other_signatures(node: Node, judge: Judge) -> list[Rewrite]:
     return sorted(filter(None, found), key=lambda rewrite: rewrite.loss)[:_MOST_SIGNATURES]
 
 
-def _recentre(draft: Draft, index: int) -> None:
-    inputs = list(draft.node.inputs)
-    inputs[index] = converted(draft, inputs[index], inputs[index].dtype, centred=True)
-    keep_product(draft, inputs)
+def _recentre(revision: Revision, index: int) -> None:
+    inputs = list(revision.node.inputs)
+    inputs[index] = converted(revision, inputs[index], inputs[index].dtype, centred=True)
+    keep_product(revision, inputs)
 
 
-def _one_scale(draft: Draft, index: int) -> None:
+def _one_scale(revision: Revision, index: int) -> None:
     """Give a per-channel constant one scale, in 16 bits where the op's other tensors have them."""
-    inputs = list(draft.node.inputs)
+    inputs = list(revision.node.inputs)
     need(inputs[index].role is Role.CONSTANT)
-    inputs[index] = converted(draft, inputs[index], inputs[index].dtype)
-    keep_product(draft, inputs)
+    inputs[index] = converted(revision, inputs[index], inputs[index].dtype)
+    keep_product(revision, inputs)
 
 
-def _through(draft: Draft, encoding: Encoding | None) -> None:
+def _through(revision: Revision, encoding: Encoding | None) -> None:
     """Give the result this encoding, and convert it afterwards."""
-    result = draft.result
+    result = revision.result
     need(isinstance(result.encoding, PerTensor) and isinstance(encoding, PerTensor))
     need(encoding != result.encoding)
-    made = draft.inner(result, "native", encoding=encoding)
-    draft.keep(outputs=[made, *draft.node.outputs[1:]])
-    convert_into(draft, made, result)
+    made = revision.inner(result, "native", encoding=encoding)
+    revision.keep(outputs=[made, *revision.node.outputs[1:]])
+    convert_into(revision, made, result)
 
 
-def _as_input(draft: Draft) -> None:
-    need(draft.node.inputs[0].dtype is draft.result.dtype)
-    _through(draft, draft.node.inputs[0].encoding)
+def _as_input(revision: Revision) -> None:
+    need(revision.node.inputs[0].dtype is revision.result.dtype)
+    _through(revision, revision.node.inputs[0].encoding)
 
 
-def _as_unit(draft: Draft) -> None:
-    dtype = draft.result.dtype
-    if operation_of(draft.node) == "Tanh":
-        _through(draft, PerTensor(2.0 ** (1 - dtype.bits), centre(dtype)))
+def _as_unit(revision: Revision) -> None:
+    dtype = revision.result.dtype
+    if operation_of(revision.node) == "Tanh":
+        _through(revision, PerTensor(2.0 ** (1 - dtype.bits), centre(dtype)))
     else:
-        _through(draft, PerTensor(2.0**-dtype.bits, -int(np.iinfo(dtype.numpy).min)))
+        _through(revision, PerTensor(2.0**-dtype.bits, -int(np.iinfo(dtype.numpy).min)))
 
 
-def _parts_as_result(draft: Draft) -> None:
-    result = draft.result
+def _parts_as_result(revision: Revision) -> None:
+    result = revision.result
     need(isinstance(result.encoding, PerTensor))
 
     def alike(part: Tensor) -> Tensor:
@@ -351,40 +363,42 @@ def _parts_as_result(draft: Draft) -> None:
             return part
         if part.role is Role.CONSTANT:
             values = (lambda: real_values(part)) if has_values(part) else None
-            return draft.constant(part, "alike", values, encoding=result.encoding)
-        return convert_into(draft, part, draft.inner(part, "alike", encoding=result.encoding))
+            return revision.constant(part, "alike", values, encoding=result.encoding)
+        return convert_into(revision, part, revision.inner(part, "alike", encoding=result.encoding))
 
-    parts = tuple(map(alike, draft.node.inputs))
-    need(parts != draft.node.inputs)
-    draft.keep(parts)
+    parts = tuple(map(alike, revision.node.inputs))
+    need(parts != revision.node.inputs)
+    revision.keep(parts)
 
 
-def _reconvert(draft: Draft) -> None:
+def _reconvert(revision: Revision) -> None:
     """A conversion by another op, or in two steps. One of a constant is done here and now."""
-    (x,), result = draft.node.inputs, draft.result
-    is_cast_of_codes = draft.node.type == "Cast" and (x.encoding or result.encoding)
+    (x,), result = revision.node.inputs, revision.result
+    is_cast_of_codes = revision.node.type == "Cast" and (x.encoding or result.encoding)
     need(not is_cast_of_codes)
     if x.role is Role.CONSTANT:
         values = (lambda: real_values(x)) if has_values(x) else None
-        folded = draft.constant(result, "folded", values)
-        draft.add("Reshape", [folded], result)
+        folded = revision.constant(result, "folded", values)
+        revision.add("Reshape", [folded], result)
     elif isinstance(x.encoding, PerAxis):
-        convert_into(draft, _read_channels(draft, x), result)
+        convert_into(revision, _read_channels(revision, x), result)
     else:
-        convert_into(draft, x, result)
+        convert_into(revision, x, result)
 
 
-def _read_channels(draft: Draft, x: Tensor) -> Tensor:
+def _read_channels(revision: Revision, x: Tensor) -> Tensor:
     """Only a product takes a per-channel input, as its weight: so multiply it by the identity."""
     assert isinstance(x.encoding, PerAxis)
     need(len(x.dims) == 2 and x.encoding.axis == 0 and x.dims[1] <= 256)
     channels, width = x.dims
     codes = {"dtype": DataType.QU16, "dims": (width, width), "encoding": PerTensor(2.0**-15, 0)}
-    identity = draft.constant(x, "identity", lambda: np.eye(width), **codes)
-    encoding = covering(DataType.QU16, *_guessed_span(draft.node, x), centred=True)
-    turned = draft.inner(x, "read", dtype=DataType.QU16, dims=(width, channels), encoding=encoding)
-    draft.add("FullyConnected", [identity, x], turned)
-    return draft.compute("Transpose", [turned], perm=[1, 0])
+    identity = revision.constant(x, "identity", lambda: np.eye(width), **codes)
+    encoding = covering(DataType.QU16, *_guessed_span(revision.node, x), centred=True)
+    turned = revision.inner(
+        x, "read", dtype=DataType.QU16, dims=(width, channels), encoding=encoding
+    )
+    revision.add("FullyConnected", [identity, x], turned)
+    return revision.compute("Transpose", [turned], perm=[1, 0])
 
 
 def rewrites(node: Node, judge: Judge) -> Iterator[Rewrite]:

@@ -10,9 +10,9 @@ from npuc.dialects.qnn.builder import Names
 from npuc.dialects.qnn.graph import Node, Role
 from npuc.dialects.qnn.op_table import spec_of
 from npuc.targets.htp.repair import decomposing, folding, retyping, splitting
-from npuc.targets.htp.repair.draft import Draft, NotApplicableError, Rewrite, has_values
+from npuc.targets.htp.repair.revision import NotApplicableError, Revision, Rewrite, has_values
 from npuc.targets.htp.rules.facts import Neighbours
-from npuc.targets.htp.rules.judge import Finding, Judge, likeness
+from npuc.targets.htp.rules.judge import Judge, Objection, likeness
 
 _DEEPEST = 3
 _LARGEST_RANK = 5
@@ -49,7 +49,7 @@ class Planner:
         self.judge = judge
         self._plans: dict[Hashable, Plan | None] = {}
 
-    def rewrites(self, node: Node, findings: Sequence[Finding]) -> list[Rewrite]:
+    def rewrites(self, node: Node, findings: Sequence[Objection]) -> list[Rewrite]:
         """What could be tried, the least harmful first."""
         if _will_cancel(node) or any(finding.kind == "malformed" for finding in findings):
             return []
@@ -87,31 +87,33 @@ class Planner:
         neighbours: Neighbours,
         tried: frozenset[str] = frozenset(),
     ) -> Plan | None:
-        draft = Draft(node, self.judge, Names(t.name for t in (*node.inputs, *node.outputs)), True)
+        revision = Revision(
+            node, self.judge, Names(t.name for t in (*node.inputs, *node.outputs)), True
+        )
         try:
-            rewrite.write(draft)
+            rewrite.write(revision)
         except NotApplicableError:
             return None
-        if draft.nodes == [node]:
+        if revision.nodes == [node]:
             return None
-        near = neighbours.around(draft.nodes)
+        near = neighbours.around(revision.nodes)
         further, tried = [], tried | {f"{node.type} {rewrite.kind}"}
-        for place, made in enumerate(draft.nodes):
+        for place, made in enumerate(revision.nodes):
             if self.judge.accepts(made, near) or _will_cancel(made):
                 continue
             if len(tried) >= _DEEPEST or not (plan := self.plan(made, near, tried)):
                 return None
             further.append((place, plan))
-        loss = rewrite.loss + _COST_OF_A_NODE * len(draft.nodes)
+        loss = rewrite.loss + _COST_OF_A_NODE * len(revision.nodes)
         return Plan(rewrite, tuple(further), loss + sum(plan.loss for _, plan in further))
 
     def carry_out(self, plan: Plan, node: Node, names: Names) -> list[Node]:
-        draft = Draft(node, self.judge, names, dry=False)
-        plan.rewrite.write(draft)
+        revision = Revision(node, self.judge, names, dry=False)
+        plan.rewrite.write(revision)
         further = dict(plan.further)
         return [
             each
-            for place, made in enumerate(draft.nodes)
+            for place, made in enumerate(revision.nodes)
             for each in (
                 self.carry_out(further[place], made, names) if place in further else [made]
             )

@@ -16,8 +16,8 @@ from npuc.dialects.qnn.graph import Node, Tensor
 from npuc.dialects.qnn.op_table import REDUCTIONS, operation_of
 from npuc.dialects.qnn.shapes import is_elementwise
 from npuc.targets.htp.repair.decomposing import unit_interval
-from npuc.targets.htp.repair.draft import Draft, Rewrite, covering, need, span_of
 from npuc.targets.htp.repair.folding import axes_of, padded
+from npuc.targets.htp.repair.revision import Revision, Rewrite, covering, need, span_of
 from npuc.targets.htp.rules.facts import NORMS
 
 _PIECE = 2048
@@ -37,42 +37,46 @@ def _cut(tensor: Tensor, piece: int) -> tuple[int, ...]:
     return (*leading, width // piece, piece) if width > 1 else (*leading, 1, 1)
 
 
-def _elementwise(draft: Draft) -> None:
-    piece = _piece(draft.result.dims[-1])
-    inputs = [draft.reshape(t, _cut(t, piece)) if t.dims else t for t in draft.node.inputs]
-    draft.keep_reshaped(inputs, [_cut(draft.result, piece)])
+def _elementwise(revision: Revision) -> None:
+    piece = _piece(revision.result.dims[-1])
+    inputs = [revision.reshape(t, _cut(t, piece)) if t.dims else t for t in revision.node.inputs]
+    revision.keep_reshaped(inputs, [_cut(revision.result, piece)])
 
 
-def _relu(draft: Draft) -> None:
+def _relu(revision: Revision) -> None:
     """As a Maximum, since the backend would move a Relu back across the Reshapes."""
-    x = draft.node.inputs[0]
-    rows = draft.reshape(x, _cut(x, _piece(x.dims[-1])))
-    zero = draft.constant(x, "zero", lambda: np.zeros(1), dims=(1,))
-    made = draft.inner(draft.result, "pieces", dims=rows.dims)
-    draft.add("Reshape", [draft.add("ElementWiseMaximum", [rows, zero], made)], draft.result)
+    x = revision.node.inputs[0]
+    rows = revision.reshape(x, _cut(x, _piece(x.dims[-1])))
+    zero = revision.constant(x, "zero", lambda: np.zeros(1), dims=(1,))
+    made = revision.inner(revision.result, "pieces", dims=rows.dims)
+    revision.add(
+        "Reshape", [revision.add("ElementWiseMaximum", [rows, zero], made)], revision.result
+    )
 
 
-def _copy(draft: Draft) -> None:
+def _copy(revision: Revision) -> None:
     """A Reshape from an input straight to an output is a copy, which needs an op to tile."""
-    x, piece = draft.node.inputs[0], _piece(draft.result.size)
-    rows = draft.reshape(x, (x.size // piece, piece))
-    draft.add("Reshape", [draft.compute("ElementWiseMaximum", [rows, rows])], draft.result)
+    x, piece = revision.node.inputs[0], _piece(revision.result.size)
+    rows = revision.reshape(x, (x.size // piece, piece))
+    revision.add("Reshape", [revision.compute("ElementWiseMaximum", [rows, rows])], revision.result)
 
 
-def _joined(draft: Draft) -> None:
+def _joined(revision: Revision) -> None:
     """Concat and Split. Along the last axis, every cut must fall between the short rows."""
-    node = draft.node
+    node = revision.node
     piece = _piece(*(tensor.dims[-1] for tensor in (*node.inputs, *node.outputs)))
     (axis,) = axes_of(node)
     cuts = node.param("split_index")
     if cuts and axis == len(node.inputs[0].dims) - 1:
         cuts = [cut // piece for cut in cuts]
-    inputs = [draft.reshape(tensor, _cut(tensor, piece)) for tensor in node.inputs]
-    draft.keep_reshaped(inputs, [_cut(t, piece) for t in node.outputs], axis=axis, split_index=cuts)
+    inputs = [revision.reshape(tensor, _cut(tensor, piece)) for tensor in node.inputs]
+    revision.keep_reshaped(
+        inputs, [_cut(t, piece) for t in node.outputs], axis=axis, split_index=cuts
+    )
 
 
-def _slice(draft: Draft) -> None:
-    node, x = draft.node, draft.node.inputs[0]
+def _slice(revision: Revision) -> None:
+    node, x = revision.node, revision.node.inputs[0]
     *outer, (begin, end, stride) = np.reshape(node.param("ranges"), (-1, 3)).tolist()
     need(
         stride == 1
@@ -81,65 +85,67 @@ def _slice(draft: Draft) -> None:
     )
     piece = _piece(x.dims[-1], begin, end)
     ranges = [*outer, [begin // piece, end // piece, 1], [0, piece, 1]]
-    draft.keep_reshaped(
-        [draft.reshape(x, _cut(x, piece))], [_cut(draft.result, piece)], ranges=ranges
+    revision.keep_reshaped(
+        [revision.reshape(x, _cut(x, piece))], [_cut(revision.result, piece)], ranges=ranges
     )
 
 
-def _in_pieces(draft: Draft) -> Tensor:
+def _in_pieces(revision: Revision) -> Tensor:
     """The operand as [rows, pieces, piece], for an op along its last axis."""
-    x = draft.node.inputs[0]
-    need(axes_of(draft.node) == [len(x.dims) - 1])
+    x = revision.node.inputs[0]
+    need(axes_of(revision.node) == [len(x.dims) - 1])
     width, piece = x.dims[-1], _piece(x.dims[-1])
-    return draft.reshape(x, (x.size // width, width // piece, piece))
+    return revision.reshape(x, (x.size // width, width // piece, piece))
 
 
-def _reduce(draft: Draft) -> None:
-    op, pieces, encoding = draft.node.type, _in_pieces(draft), None
+def _reduce(revision: Revision) -> None:
+    op, pieces, encoding = revision.node.type, _in_pieces(revision), None
     if op == "ReduceSum" and pieces.encoding:
         low, high = span_of(pieces)
-        total = 2 * max(map(abs, span_of(draft.result)))
+        total = 2 * max(map(abs, span_of(revision.result)))
         count = pieces.dims[2]
         encoding = covering(pieces.dtype, max(low * count, -total), min(high * count, total))
-    partial = draft.compute(op, [pieces], encoding, axes=[2], keep_dims=False)
-    draft.keep_reshaped([partial], [(pieces.dims[0], 1)], axes=[1], keep_dims=True)
+    partial = revision.compute(op, [pieces], encoding, axes=[2], keep_dims=False)
+    revision.keep_reshaped([partial], [(pieces.dims[0], 1)], axes=[1], keep_dims=True)
 
 
-def _softmax(draft: Draft) -> None:
+def _softmax(revision: Revision) -> None:
     """Each piece's own softmax, weighted by the softmax of the pieces' log-sum-exps.
 
     A piece's log-sum-exp is its largest element less the logarithm of its largest probability.
     """
-    need(draft.node.param("beta", 1) == 1)
-    x = _in_pieces(draft)
+    need(revision.node.param("beta", 1) == 1)
+    x = _in_pieces(revision)
     unit, reach = unit_interval(x.dtype), math.log(x.dims[2])
     logarithms, sums = covering(x.dtype, -reach, 0), None
     if isinstance(x.encoding, PerTensor):
         low, high = span_of(x)
         sums = covering(x.dtype, low, high + reach)
-    within = draft.compute("Softmax", [x], unit, axis=2)
+    within = revision.compute("Softmax", [x], unit, axis=2)
     largest, likeliest = (
-        draft.compute("ReduceMax", [each], axes=[2], keep_dims=False) for each in (x, within)
+        revision.compute("ReduceMax", [each], axes=[2], keep_dims=False) for each in (x, within)
     )
-    shortfall = draft.compute("ElementWiseLog", [likeliest], logarithms)
-    totals = draft.compute("ElementWiseSubtract", [largest, shortfall], sums)
-    shares = draft.reshape(draft.compute("Softmax", [totals], unit, axis=1), (*x.dims[:2], 1))
-    made = draft.inner(draft.result, "pieces", dims=x.dims)
-    draft.add("Reshape", [draft.add("ElementWiseMultiply", [within, shares], made)], draft.result)
+    shortfall = revision.compute("ElementWiseLog", [likeliest], logarithms)
+    totals = revision.compute("ElementWiseSubtract", [largest, shortfall], sums)
+    shares = revision.reshape(revision.compute("Softmax", [totals], unit, axis=1), (*x.dims[:2], 1))
+    made = revision.inner(revision.result, "pieces", dims=x.dims)
+    revision.add(
+        "Reshape", [revision.add("ElementWiseMultiply", [within, shares], made)], revision.result
+    )
 
 
-def _row_by_row(draft: Draft) -> None:
+def _row_by_row(revision: Revision) -> None:
     """Rows go to an outer axis, along which the HTP takes one at a time."""
-    node = draft.node
+    node = revision.node
     x, *others = node.inputs
     need(len(x.dims) > 1 and axes_of(node) == [len(x.dims) - 1])
     rows = x.size // x.dims[-1]
-    lone = draft.reshape(x, (rows, 1, 1, x.dims[-1]))
+    lone = revision.reshape(x, (rows, 1, 1, x.dims[-1]))
     results = [padded((result.size // rows,), 3) for result in node.outputs]
     params: dict[str, object] = {"axis": 3} if "Softmax" in node.type else {}
     params |= {"axes": [3]} if "axes" in node.params else {}
     params |= {"keep_dims": True} if node.type in REDUCTIONS else {}
-    draft.keep_reshaped([lone, *others], [(rows, *dims) for dims in results], **params)
+    revision.keep_reshaped([lone, *others], [(rows, *dims) for dims in results], **params)
 
 
 def rewrites(node: Node) -> Iterator[Rewrite]:

@@ -28,7 +28,7 @@ _NO_SUCH_OPS = ("SiLU",)
 
 
 @attrs.frozen
-class Finding:
+class Objection:
     """Why the backend would refuse a node, or that nobody knows (`unchecked`)."""
 
     node: Node
@@ -76,7 +76,7 @@ class Judge:
     def broken_rules(self, operation: str, known: Facts) -> list[Rule]:
         return [rule for rule in self._rules(operation) if all_hold(rule.conditions, known)]
 
-    def findings(self, node: Node, neighbours: Neighbours = _ALONE) -> list[Finding]:
+    def findings(self, node: Node, neighbours: Neighbours = _ALONE) -> list[Objection]:
         """All that is wrong with the node at the first stage that would refuse it."""
         if (key := likeness(node, neighbours)) in self._fine:
             return []
@@ -84,31 +84,31 @@ class Judge:
             self._fine.add(key)
         return found
 
-    def _findings(self, node: Node, neighbours: Neighbours) -> list[Finding]:
+    def _findings(self, node: Node, neighbours: Neighbours) -> list[Objection]:
         if node.type in _NO_SUCH_OPS and node.package == STOCK_PACKAGE:
-            return [Finding(node, "no op")]
+            return [Objection(node, "no op")]
         if spec_of(node) is None:
-            return [Finding(node, "unchecked", detail=f"npuc has no rule for {node.type}")]
+            return [Objection(node, "unchecked", detail=f"npuc has no rule for {node.type}")]
         if problem := malformation(node):
-            return [Finding(node, "malformed", detail=problem)]
+            return [Objection(node, "malformed", detail=problem)]
         if facts.signature(node) not in self.signatures(facts.variant_of(node)):
-            return [Finding(node, "types")]
+            return [Objection(node, "types")]
         for tensor in (*node.inputs, *node.outputs):
             if tensor.dtype.is_quantized and tensor.encoding is None:
                 detail = f"npuc cannot read the encoding of '{tensor.name}'"
-                return [Finding(node, "unchecked", detail=detail)]
+                return [Objection(node, "unchecked", detail=detail)]
         known = facts.facts_on(self.soc, node, facts.node_facts(node, neighbours))
         broken = self.broken_rules(operation_of(node), known)
         if not broken and any(map(facts.has_bad_scale, (*node.inputs, *node.outputs))):
-            return [Finding(node, "scale")]
+            return [Objection(node, "scale")]
         first = min((rule.stage for rule in broken), key=STAGES.index, default=None)
-        return [Finding(node, "rule", rule) for rule in broken if rule.stage == first]
+        return [Objection(node, "rule", rule) for rule in broken if rule.stage == first]
 
     def accepts(self, node: Node, neighbours: Neighbours = _ALONE) -> bool:
         """Whether the node is known to be fine."""
         return not self.findings(node, neighbours)
 
-    def examine(self, graph: Graph) -> Iterator[Finding]:
+    def examine(self, graph: Graph) -> Iterator[Objection]:
         neighbours = Neighbours.of(graph)
         for node in graph.nodes:
             yield from self.findings(node, neighbours)
@@ -118,7 +118,7 @@ class Judge:
         return verdict_from(self.examine(graph))
 
 
-def verdict_from(findings: Iterable[Finding]) -> Verdict:
+def verdict_from(findings: Iterable[Objection]) -> Verdict:
     refusals = (finding for finding in findings if finding.stage)
     first = min(refusals, key=lambda finding: finding.stage == "finalize", default=None)
     return Verdict(first.stage, first.node.name) if first else Verdict()

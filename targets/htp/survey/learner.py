@@ -13,7 +13,7 @@ from npuc.targets.htp.records import Stage, Verdict
 from npuc.targets.htp.reduce import culprit, shrink
 from npuc.targets.htp.rules import facts
 from npuc.targets.htp.rules.facts import Facts, Neighbours
-from npuc.targets.htp.rules.judge import STAGES, Finding, Judge, likeness, verdict_from
+from npuc.targets.htp.rules.judge import STAGES, Judge, Objection, likeness, verdict_from
 from npuc.targets.htp.rules.table import Condition, Conditions, Entry, Rule, Table, all_hold
 from npuc.targets.htp.socs import Soc
 from npuc.targets.htp.survey.chains import Chain, Generator
@@ -131,7 +131,7 @@ class Learner:
 
     def _questions(
         self, fresh: Iterable[Chain]
-    ) -> Iterator[tuple[Soc, Chain, Graph, list[Finding]]]:
+    ) -> Iterator[tuple[Soc, Chain, Graph, list[Objection]]]:
         """New chains, and neighbours of the last round's surprises, with the rules' findings."""
         random, socs = self._random, list(self._backends)
         questions = [(random.choice(socs), chain) for chain in fresh]

@@ -1,7 +1,7 @@
 """Stands in for `adb`, with no server and no socket. The first word names the phone's folder.
 
 Commands really run, in a bare environment, and files are really copied. It follows adb's manual and
-source in what npuc relies on, which docs/deploying.md lists.
+source in what npuc relies on, which docs/guides/deploying.md lists.
 """
 
 import json

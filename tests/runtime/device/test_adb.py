@@ -8,7 +8,7 @@ import attrs
 import pytest
 
 from npuc.ir.diagnostics import InputError
-from npuc.tools.model import Model
+from npuc.tools.running.model import Model
 from tests.commands import npuc, refusal, succeeds
 from tests.runtime.device.stand_ins import SERIAL, write_program, write_sdk
 

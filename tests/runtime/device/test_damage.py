@@ -11,7 +11,7 @@ import pytest
 from npuc.runtime.device.build import build_runner
 from npuc.targets.cpu.build import Compiler
 from npuc.targets.htp.library import find_libraries
-from npuc.tools.model import Model
+from npuc.tools.running.model import Model
 
 SANITIZED = Compiler(("cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"))
 PROMPT = list(b"a rose is a rose is a")

@@ -16,7 +16,7 @@ from npuc.runtime.device.sites import Here
 from npuc.runtime.drafters.retrieval import Retrieval
 from npuc.runtime.sampling import Sampler, Sampling
 from npuc.targets.cpu.build import Compiler
-from npuc.tools.model import Model
+from npuc.tools.running.model import Model
 from tests.commands import refusal, succeeds
 
 # The QNN files in onnxruntime-qnn 2.7.0's wheels for manylinux_2_34_aarch64 and win_arm64.

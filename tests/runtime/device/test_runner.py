@@ -8,15 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npuc.ir.diagnostics import InputError
-from npuc.ir.drafts import Draft, Drafter
 from npuc.runtime.decoding import Record
 from npuc.runtime.device.build import SOURCES, build_runner
 from npuc.runtime.device.runner import RunnerDecoder
 from npuc.runtime.device.sites import Here
+from npuc.runtime.drafters.drafter import Draft, Drafter
 from npuc.runtime.sampling import Sampler, Sampling
 from npuc.targets.cpu.build import Compiler
 from npuc.targets.htp.library import require_libraries
-from npuc.tools.model import Model
+from npuc.tools.running.model import Model
 from tests.runtime.device.stand_ins import HERE
 
 PROMPT = list(b"a rose is a rose is a")

@@ -12,7 +12,7 @@ from tests.checkpoints import PlainModel, write_checkpoint
 from tests.commands import SMALL, npuc, refusal, succeeds
 from tests.targets.htp.graphs import graph, inner, output, tensor
 
-DUMPS = sorted((Path(__file__).parents[2] / "passes/onnxruntime").glob("*.json"))
+DUMPS = sorted((Path(__file__).parents[2] / "passes/model/onnxruntime").glob("*.json"))
 
 
 def saved(path, *nodes):

@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 
 from npuc.ir import registry
-from npuc.tools.opt.pages import pages
+from npuc.tools.manual.pages import pages
 from npuc.tools.opt.reference import documentation, find_step
 
-DOCS = Path(__file__).parents[3] / "docs"
+DOCS = Path(__file__).parents[3] / "docs" / "reference"
 
 
 def test_every_pass_and_op_is_described():
@@ -19,5 +19,5 @@ def test_every_pass_and_op_is_described():
 @pytest.mark.extended
 def test_the_pages_are_up_to_date():
     for name, text in pages().items():
-        remedy = "run `python -m npuc.tools.opt.pages docs`"
+        remedy = "run `python -m npuc.tools.manual.pages docs/reference`"
         assert (DOCS / name).read_text(encoding="utf-8") == text, remedy

@@ -1,0 +1,1 @@
+"""Reports on what was compiled: what a bundle holds, and what runs where."""

@@ -1,0 +1,1 @@
+"""Using a bundle: generating text from it, and scoring it."""
