@@ -4,17 +4,17 @@ import argparse
 
 import attrs
 
-from npuc.targets.htp.socs import SOCS, find_soc
+from npuc.targets.htp.socs import SOCS, socs_named
 from npuc.tools.cli.support.arguments import add_format, print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", nargs="*", help="show only the chip that this names")
+    parser.add_argument("name", nargs="*", help="show only this chip, or those of this version")
     add_format(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    socs = [find_soc(" ".join(args.name))] if args.name else SOCS
+    socs = socs_named(" ".join(args.name)) if args.name else SOCS
     if args.format == "json":
         print_json({"socs": [attrs.asdict(soc) for soc in socs]})
         return 0

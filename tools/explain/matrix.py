@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -53,17 +54,24 @@ class Matrix:
         }
 
     def lines(self) -> list[str]:
-        groups = soc_groups()
+        alike: dict[tuple[str, ...], list[Soc]] = {}
+        for soc in SOCS:
+            alike.setdefault(tuple(row[soc] for row in self.cells.values()), []).append(soc)
+        groups = list(alike.values())
         rows = [
             ["", *(group[0].name for group in groups)],
-            ["", *(f"v{group[0].arch} {group[0].vtcm_mb}MB" for group in groups)],
             *([op, *(row[group[0]] for group in groups)] for op, row in self.cells.items()),
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        alike = (f"like {a.name}: {', '.join(s.name for s in rest)}" for a, *rest in groups if rest)
+        likes = (f"like {a.name}: {', '.join(s.name for s in rest)}" for a, *rest in groups if rest)
         legend = "* --fix can repair it; ? unchecked; `npuc explain CODE` describes a code"
-        return [*table, "", legend, *alike]
+        return [
+            *table,
+            "",
+            legend,
+            *(textwrap.fill(line, 100, subsequent_indent="  ") for line in likes),
+        ]
 
 
 def explain_everywhere(source: str | Path, flags: Mapping[str, Any]) -> Matrix:

@@ -17,12 +17,10 @@ def _where(entry: Entry, wanted: set[Signature]) -> str:
     takers = {soc for soc in SOCS if entry.signatures(soc_facts(soc)) & wanted}
     if takers in (set(), set(SOCS)):
         return "all" if takers else ""
-    if takers == {soc for soc in SOCS if soc.has_float}:
-        return "float"
-    oldest = min(soc.arch for soc in takers)
-    if takers == {soc for soc in SOCS if soc.arch >= oldest}:
-        return f"v{oldest}+"
-    return ", ".join(sorted(soc.name for soc in takers))
+    oldest, newest = min(soc.arch for soc in takers), max(soc.arch for soc in takers)
+    words = [f"v{oldest}+"] * (oldest > SOCS[0].arch)
+    words += [f"to v{newest}"] * (newest < SOCS[-1].arch)
+    return " ".join(words + ["float"] * all(soc.has_float for soc in takers)) or "some"
 
 
 def _table(heading: list[str], rows: list[list[str]]) -> str:
@@ -36,10 +34,10 @@ def _data_type(op: str, signature: Signature) -> str:
 
 def support_page() -> Iterator[str]:
     table = shipped_table()
-    without_float = ", ".join(soc.name for soc in SOCS if not soc.has_float)
     yield (
         f"As QAIRT {table.sdk} answered. A cell names the SoCs that take the types: `all`, those "
-        f"from an HTP version\non, or `float`, which is all but {without_float}. An empty cell "
+        "from an HTP version\non, or `float`, those with a float unit (see `npuc socs`). "
+        "An empty cell "
         "means none.\nRanks, offsets and sizes have [rules](rules.md) too, so ask "
         "`npuc explain GRAPH --soc all` about a real graph."
     )

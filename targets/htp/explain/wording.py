@@ -1,7 +1,8 @@
 """A rule's conditions in English."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import combinations
 
 from npuc.dialects.encodings import Blockwise, PerAxis
 from npuc.dialects.qnn.graph import Node, Role, Tensor
@@ -81,6 +82,7 @@ _VALUES = {
     "narrow": "per-channel in under 8 bits",
     "other": "another size",
 }
+_MOST_CHIPS = 5
 _RELATIONS = {"=": "{}", "!=": "anything but {}", "<=": "at most {}", ">=": "at least {}"}
 
 
@@ -149,15 +151,38 @@ def wanted_offset(tensor: Tensor, condition: Condition) -> int | None:
     return wanted if condition.value == "no" else None
 
 
-def where_it_works(working: Iterable[Soc]) -> str:
+def chips(socs: Iterable[Soc]) -> str:
+    """Such as `SM8635, SM7675, SM7635 and 9 more`."""
+    names = [soc.name for soc in socs]
+    shown = names[:_MOST_CHIPS]
+    return listed([*shown, f"{len(names) - len(shown)} more"] if names[len(shown) :] else shown)
+
+
+def what_it_needs(working: Iterable[Soc]) -> list[str] | None:
+    """The capabilities that pick exactly these SoCs, if any do."""
     chosen = set(working)
-    if not chosen:
+    oldest, least = min(soc.arch for soc in chosen), min(soc.vtcm_mb for soc in chosen)
+    first = next(soc for soc in SOCS if soc.arch == oldest)
+    capabilities = {
+        f"HTP v{oldest} or later ({first.product or first.name} and on)": {
+            soc for soc in SOCS if soc.arch >= oldest
+        },
+        "a float unit": {soc for soc in SOCS if soc.has_float},
+        f"{least} MB of VTCM": {soc for soc in SOCS if soc.vtcm_mb >= least},
+    }
+    for count in range(len(capabilities) + 1):
+        for needs in combinations(capabilities, count):
+            if set(SOCS).intersection(*(capabilities[need] for need in needs)) == chosen:
+                return list(needs)
+    return None
+
+
+def where_it_works(working: Sequence[Soc]) -> str:
+    if not working:
         return "no SoC takes this as it is"
-    oldest = min(soc.arch for soc in chosen)
-    if chosen == {soc for soc in SOCS if soc.arch >= oldest}:
-        first = next(soc for soc in SOCS if soc.arch == oldest)
-        return f"this needs HTP v{oldest} or later ({first.product or first.name} and on)"
-    others = [soc.name for soc in SOCS if soc not in chosen]
-    if len(others) < len(chosen):
-        return f"this works on every SoC but {listed(others)}"
-    return f"this works on {listed(soc.name for soc in SOCS if soc in chosen)}"
+    if needs := what_it_needs(working):
+        return f"this needs {listed(needs)}"
+    others = [soc for soc in SOCS if soc not in working]
+    if 0 < len(others) < len(working):
+        return f"this works on every SoC but {chips(others)}"
+    return f"this works on {chips(working)}"

@@ -69,7 +69,7 @@ def test_nothing_is_written_while_an_error_remains(tmp_path):
 def test_the_table_of_socs(wide_keys):
     ops = answer(wide_keys, "--soc", "all")["ops"]
     assert [ops["MatMul u16"][soc] for soc in ("SM8450", "SM8550")] == ["H012*", "ok"]
-    assert "like SM8450: SM8475" in npuc("explain", wide_keys, "--soc", "all").out
+    assert "SM8450, QCS8450, SM8475" in npuc("explain", wide_keys, "--soc", "all").out
 
 
 def test_an_op_with_no_rule_is_never_called_fine(tmp_path):
