@@ -14,6 +14,7 @@ from xdsl.printer import Printer
 
 from npuc.dialects import encodings
 from npuc.dialects.encodings import Blockwise, Encoding, PerAxis, PerTensor
+from npuc.dialects.interfaces.structure import Conversion
 from npuc.ir.arrays import Array
 from npuc.ir.ops import TensorOp, require
 from npuc.ir.syntax import float_text, parse_weight, print_weight
@@ -131,7 +132,7 @@ def encoding_of(value: SSAValue) -> Encoding | None:
     return element.encoding if isinstance(element, QuantizedType) else None
 
 
-class _Conversion(TensorOp):
+class _Conversion(Conversion):
     input = operand_def()
 
     def evaluate(self, *inputs: Array) -> Array:

@@ -48,7 +48,7 @@ def _load_with(importer: Importer, path: Path) -> Checkpoint | ModuleOp:
     except Exception as error:
         raise crash_error(f"the importer '{importer.name}' failed on {path}", error) from error
     if isinstance(loaded, ModuleOp):
-        verify(loaded)
+        verify(loaded, is_input=True)
     elif not isinstance(loaded, Checkpoint):
         kind = type(loaded).__name__
         raise InputError(f"the importer '{importer.name}' gave a {kind}, not a Checkpoint or IR")

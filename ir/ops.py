@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Self
 
 from xdsl.dialects.builtin import f32
 from xdsl.ir import Attribute, SSAValue
@@ -15,6 +15,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from npuc.ir import tensors
 from npuc.ir.arrays import Array
+from npuc.ir.diagnostics import nearest
 from npuc.ir.interpreter import Context, Runnable
 from npuc.ir.syntax import print_attributes, to_attribute, to_python
 from npuc.ir.tensors import QuantizedElement, Shape, describe, element_of, shape_of
@@ -34,8 +35,34 @@ def check_tensor_type(value: SSAValue | Attribute) -> None:
         element.check_shape(shape)
 
 
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in sorted(names)) or "none"
+
+
 class PlainOp(IRDLOperation):
-    """An op written `%r = name %a, %b {attributes} : result types`."""
+    """An op written `%r = name %a, %b {attributes} : result types`.
+
+    It takes the attributes that it declares with `attr_def` or `opt_attr_def`, the `MARKS`, and any
+    whose name has a dot in it. A mark or a dotted name never changes what the op computes.
+    """
+
+    MARKS: ClassVar[tuple[str, ...]] = (
+        *("target", "why", "part", "binary"),
+        *("precision", "range", "range8"),
+    )
+    """What passes note on any op: its placement, and how to quantize it."""
+
+    @classmethod
+    def check_attributes(cls, names: Iterable[str]) -> None:
+        """Refuse what the op would ignore. A plugin's op that declares none may read any."""
+        declared = cls.get_irdl_definition().attributes
+        if cls.name.startswith("qnn.") or not (declared or cls.__module__.startswith("npuc.")):
+            return
+        for name in names:
+            if name not in declared and name not in cls.MARKS and "." not in name:
+                match = nearest(name, [*declared, *cls.MARKS])
+                hint = f"did you mean `{match}`?" if match else f"it takes {_listed(declared)}"
+                raise VerifyException(f"it has no attribute `{name}`: {hint}")
 
     def option(self, name: str, default: Any = None) -> Any:
         """An attribute as a Python number, string or list."""
@@ -97,6 +124,8 @@ class TensorOp(PlainOp, Runnable):
         """The op, with its result's shape inferred and by default its first operand's element."""
         element = element or (element_of(operands[0]) if operands else f32)
         named = {key: to_attribute(value) for key, value in attributes.items() if value is not None}
+        # Attributes that are copied from another op may hold a plugin's own notes.
+        cls.check_attributes(key for key in named if named[key] is not attributes[key])
         op = cls.create(
             operands=operands, result_types=[tensors.tensor(shape or (), element)], attributes=named
         )

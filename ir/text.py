@@ -87,7 +87,7 @@ def parse_module(text: str, context: Context | None = None, name: str = "<stdin>
         assert parser is not None
         reason = " ".join(str(error).split())[:300] or type(error).__name__
         raise InputError(at_span(parser.here, f"malformed text before here: {reason}")) from None
-    verify(module)
+    verify(module, is_input=True)
     return module
 
 

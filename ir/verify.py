@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
 import attrs
 from xdsl.dialects.builtin import ModuleOp, UnregisteredOp
@@ -16,6 +16,7 @@ from xdsl.utils.lexer import Span
 
 from npuc.ir.diagnostics import Diagnostic, Excerpt, InputError, NpucError, Severity
 from npuc.ir.locations import module_path, source_of
+from npuc.ir.ops import PlainOp
 from npuc.ir.symbols import symbol_name
 
 _MOST_ERRORS = 20
@@ -50,11 +51,24 @@ def at_op(op: Operation, message: str, severity: Severity = "error") -> Diagnost
     return attrs.evolve(at_span(span, "", line), message=message, severity=severity, notes=notes)
 
 
-def verify(module: ModuleOp) -> None:
-    """Raise `InputError` with the ops that break a rule."""
-    faults = islice(_faults(module, set()), _MOST_ERRORS)
+def verify(module: ModuleOp, is_input: bool = False) -> None:
+    """Raise `InputError` with the ops that break a rule.
+
+    Input is refused for an undeclared attribute too. Between passes, one may be a plugin's note.
+    """
+    undeclared = _undeclared_attributes(module) if is_input else ()
+    faults = islice(chain(undeclared, _faults(module, set())), _MOST_ERRORS)
     if problems := [at_op(op, f"{op.name}: {fault}") for op, fault in faults]:
         raise InputError(*problems)
+
+
+def _undeclared_attributes(module: ModuleOp) -> Iterator[tuple[Operation, str]]:
+    for op in module.walk():
+        try:
+            if isinstance(op, PlainOp):
+                op.check_attributes(op.attributes)
+        except VerifyException as error:
+            yield op, str(error)
 
 
 def _faults(op: Operation, defined: set[SSAValue]) -> Iterator[tuple[Operation, str]]:

@@ -26,6 +26,8 @@ class KernelOp(PlainOp):
     STRIDED: ClassVar[tuple[int, ...]] = ()
     """The operands whose rows need not be adjacent in memory."""
 
+    at = opt_attr_def()
+
 
 class RowOp(KernelOp):
     """A kernel whose rows are independent: row i of each result needs row i of some operands."""

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ArrayAttr, FloatAttr, IntegerAttr
+from xdsl.ir import SSAValue
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, var_operand_def
 
+from npuc.dialects.interfaces.state import Appended, BoundEntries, Stateful
+from npuc.dialects.interfaces.structure import Product
 from npuc.dialects.llm.layers import expect_axes, expect_shape
 from npuc.dialects.llm.primitives import softmax
 from npuc.dialects.qdq import QuantizedType
 from npuc.ir.arrays import Array
 from npuc.ir.interpreter import Context
-from npuc.ir.ops import TensorOp, require
+from npuc.ir.ops import require
+from npuc.ir.rewriting import Build
 from npuc.ir.tensors import OPEN, Shape, element_of, from_real, shape_of
 
 
-class AttendingOp(TensorOp):
+class AttendingOp(Product):
     """What both forms of attention share.
 
     `scale` multiplies the scores, and is 1/√size unless given. `scores` is the quantized type of
@@ -65,7 +70,7 @@ class AttendingOp(TensorOp):
 
 
 @irdl_op_definition
-class AttentionOp(AttendingOp):
+class AttentionOp(AttendingOp, Stateful):
     """Causal attention: each row attends to itself and the rows before it.
 
     The query is `[rows, heads, size]`; keys and values are `[rows, kv_heads, size]`, each head
@@ -90,6 +95,16 @@ class AttentionOp(AttendingOp):
         query, key, value = self.real_operands(inputs)
         causal = np.tri(len(query), dtype=bool)
         return self._attend(query, key.swapaxes(0, 1), value.swapaxes(0, 1), causal, context)
+
+    def state(self) -> Sequence[Appended]:
+        return [Appended("key", self.key), Appended("value", self.value)]
+
+    def bound(self, build: Build, state: Sequence[BoundEntries], mask: SSAValue) -> SSAValue:
+        keys, values = state
+        operands = (self.query, keys.new, values.new, mask, keys.past, values.past)
+        axes = {"key_axis": keys.token_axis, "value_axis": values.token_axis}
+        options: dict[str, Any] = {**self.attributes, **axes}
+        return build(CachedAttentionOp, *operands, element=element_of(self.result), **options)
 
 
 @irdl_op_definition

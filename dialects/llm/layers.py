@@ -7,7 +7,16 @@ from xdsl.dialects.builtin import FloatAttr
 from xdsl.ir import SSAValue
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_operand_def
 
+from npuc.dialects.interfaces.structure import (
+    HeadWise,
+    Normalization,
+    Product,
+    RowWise,
+    SplitsByOutput,
+    WholeModule,
+)
 from npuc.dialects.llm.primitives import sigmoid
+from npuc.dialects.llm.weight import weight_of
 from npuc.ir.arrays import Array
 from npuc.ir.ops import TensorOp, require
 from npuc.ir.tensors import Shape, describe, is_integer, shape_of
@@ -30,7 +39,7 @@ def expect_axes(role: str, value: SSAValue, *axes: str) -> Shape:
 
 
 @irdl_op_definition
-class EmbeddingOp(TensorOp):
+class EmbeddingOp(WholeModule, SplitsByOutput):
     """The rows of a `[vocabulary, width]` table that the tokens name.
 
     ```mlir
@@ -50,9 +59,12 @@ class EmbeddingOp(TensorOp):
     def evaluate(self, *inputs: Array) -> Array:
         return np.asarray(inputs[0][inputs[1]])
 
+    def output_axes(self) -> dict[int, int]:
+        return {0: 1}
+
 
 @irdl_op_definition
-class LinearOp(TensorOp):
+class LinearOp(WholeModule, Product, RowWise, HeadWise, SplitsByOutput):
     """x · weightᵀ + bias over the last axis. The weight is `[outputs, inputs]`.
 
     ```mlir
@@ -80,9 +92,19 @@ class LinearOp(TensorOp):
         x, weight, *bias = inputs
         return np.asarray(x @ weight.T + bias[0] if bias else x @ weight.T)
 
+    @property
+    def has_constant_weights(self) -> bool:
+        return all(map(weight_of, self.operands[1:]))
+
+    def works_by_head(self) -> bool:
+        return self.has_constant_weights
+
+    def output_axes(self) -> dict[int, int]:
+        return dict.fromkeys(range(1, len(self.operands)), 0)
+
 
 @irdl_op_definition
-class RmsNormOp(TensorOp):
+class RmsNormOp(Normalization):
     """x / √(mean(x²) + epsilon) over the last axis, times the weight if there is one.
 
     ```mlir
@@ -110,7 +132,7 @@ class RmsNormOp(TensorOp):
 
 
 @irdl_op_definition
-class RopeOp(TensorOp):
+class RopeOp(HeadWise):
     """Rotary position embedding of `[rows, heads, size]`: element i turns with i + size/2.
 
     The cosines and sines are `[rows, size/2]`, as `step.rope_table` gives them.

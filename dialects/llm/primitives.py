@@ -10,6 +10,7 @@ import numpy as np
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, var_operand_def
 
+from npuc.dialects.interfaces.structure import Conversion, HeadWise, RowWise
 from npuc.ir.arrays import Array
 from npuc.ir.ops import TensorOp, require
 from npuc.ir.tensors import OPEN, Shape, describe, is_quantized, shape_of
@@ -48,7 +49,7 @@ class BinaryOp(TensorOp):
         return np.asarray(self.FUNCTION(*inputs))
 
 
-class UnaryOp(TensorOp):
+class UnaryOp(RowWise, HeadWise):
     """Elementwise on one operand."""
 
     input = operand_def()
@@ -264,7 +265,7 @@ class MaxOp(ReductionOp):
 
 
 @irdl_op_definition
-class CastOp(UnaryOp):
+class CastOp(UnaryOp, Conversion):
     """The same values in another float or integer type. Floats are truncated to integers.
 
     ```mlir

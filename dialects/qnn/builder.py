@@ -13,7 +13,8 @@ from npuc.dialects.qnn.op_table import SPECS
 class Names:
     """Hands out names that differ from each other and from those `taken`."""
 
-    def __init__(self, taken: Iterable[str] = ()) -> None:
+    def __init__(self, taken: Iterable[str] = (), separator: str = "_") -> None:
+        self._separator = separator
         self._taken = set(taken)
         self._repeats: Counter[str] = Counter()
 
@@ -21,7 +22,7 @@ class Names:
         name = stem
         while name in self._taken:
             self._repeats[stem] += 1
-            name = f"{stem}_{self._repeats[stem]}"
+            name = f"{stem}{self._separator}{self._repeats[stem]}"
         self._taken.add(name)
         return name
 

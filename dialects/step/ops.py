@@ -28,6 +28,7 @@ from xdsl.irdl import (
     attr_def,
     irdl_op_definition,
     operand_def,
+    opt_attr_def,
     result_def,
     traits_def,
     var_operand_def,
@@ -400,6 +401,7 @@ class CallOp(_WithSymbol, HostOp):
     name = "step.call"
     SYMBOL_ATTRIBUTE: ClassVar = "callee"
     callee = attr_def(SymbolRefAttr)
+    batch = opt_attr_def(IntegerAttr)
     inputs = var_operand_def()
     outputs = var_result_def()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-import attrs
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, TensorType
 from xdsl.dialects.func import FuncOp, ReturnOp
@@ -22,31 +21,19 @@ from npuc.passes.steps.marks import marks_of
 from npuc.targets.htp.socs import Soc
 
 
-@attrs.define
-class NpuRules:
-    """With no SoC, only a missing lowering is a refusal."""
-
-    soc: Soc | None
-    _known: dict[Hashable, Diagnostic | None] = attrs.Factory(dict)
-
-    def refusal(self, op: Operation) -> Diagnostic | None:
-        """Why the NPU cannot run the op, even after repair."""
-        if (key := _likeness(op)) not in self._known:
-            self._known[key] = self._ask(ModuleOp([_alone(op)]))
-        return self._known[key]
-
-    def _ask(self, module: ModuleOp) -> Diagnostic | None:
-        try:
-            with remarks.receiving(lambda _: None):
-                LowerToQnnPass().apply(Context(), module)
-                if self.soc is not None:
-                    LegalizePass(self.soc.name).apply(Context(), module)
-        except RefusalError as error:
-            return error.diagnostics[0]
-        return None
+def refusal(op: Operation, soc: Soc | None) -> Diagnostic | None:
+    module = ModuleOp([_alone(op)])
+    try:
+        with remarks.receiving(lambda _: None):
+            LowerToQnnPass().apply(Context(), module)
+            if soc is not None:
+                LegalizePass(soc.name).apply(Context(), module)
+    except RefusalError as error:
+        return error.diagnostics[0]
+    return None
 
 
-def _likeness(op: Operation) -> Hashable:
+def likeness(op: Operation) -> Hashable:
     """Equal for ops that the rules cannot tell apart, so that one layer answers for all."""
 
     def of_value(value: SSAValue) -> Hashable:

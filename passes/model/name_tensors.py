@@ -11,11 +11,9 @@ from xdsl.irdl import IRDLOperation
 from xdsl.passes import ModulePass
 
 from npuc.dialects import llm
+from npuc.dialects.interfaces.structure import WholeModule
 from npuc.ir.locations import module_path
 from npuc.ir.rewriting import functions, set_name, valid_name
-
-# These are the whole of a source module, so their result takes its path.
-_MODULES = (llm.EmbeddingOp, llm.LinearOp, llm.RmsNormOp)
 
 
 @dataclass(frozen=True)
@@ -72,4 +70,4 @@ def _stem(value: SSAValue) -> str:
         kind = "bias"
     if path is None:
         return kind
-    return path if isinstance(op, _MODULES) else f"{path}.{kind}"
+    return path if isinstance(op, WholeModule) else f"{path}.{kind}"

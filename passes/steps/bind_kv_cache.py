@@ -11,12 +11,14 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint
 
 from npuc.dialects import llm, qdq
+from npuc.dialects.interfaces.state import BoundEntries, Stateful
 from npuc.dialects.llm.attention import cache_shape
 from npuc.dialects.llm.model import ModelInfo
 from npuc.dialects.step import ops as step
-from npuc.dialects.step.variants import TARGET, caches
+from npuc.dialects.step.variants import TARGET, caches, takes_tokens
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
+from npuc.ir.graphs import users
 from npuc.ir.rewriting import Build, functions, replace, set_name
 from npuc.ir.syntax import to_attribute
 from npuc.ir.tensors import OPEN, QuantizedElement, element_of, is_quantized, shape_of, tensor
@@ -26,7 +28,6 @@ LONGEST_CONTEXT = 131_072
 # Genie writes 65535 to attend and 0 not to. Here those mean 0 and about -1024.
 _QUANTIZED_MASK = qdq.per_tensor("u16", 1 / 64, -65535)
 _TOKEN_AXIS = {"rows": 1, "columns": 2}
-_HOLDS = ("key", "value")
 
 
 @dataclass(frozen=True)
@@ -56,24 +57,33 @@ class BindKvCachePass(ModulePass):
     float_type: Literal["f32", "f16"] = "f32"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        unbound = {f: layers for f in functions(op) if (layers := _attention_by_layer(f))}
+        unbound = {f: layers for f in functions(op) if (layers := _stateful_by_layer(f))}
         if not unbound:
             return
         check_context(self.context, ModelInfo.of(op))
+        for function in filter(takes_tokens, unbound):
+            _check_position_tables(function, self.context)
         buffers = {(c.option("layer"), c.option("holds")): c for c in caches(op)}
         declare = Build(InsertPoint.before(next(functions(op))))
-        everywhere = [entry for layers in unbound.values() for entry in layers.items()]
-        # Quantized attention goes first, since a shared cache has its types.
-        for layer, attention in sorted(
-            everywhere, key=lambda entry: not is_quantized(entry[1].key)
-        ):
-            for holds, entries in zip(_HOLDS, attention.operands[1:], strict=True):
-                if (layer, holds) not in buffers:
-                    buffers[layer, holds] = declare.insert(self._buffer(layer, holds, entries))
+        wanted = [
+            (layer, state)
+            for layers in unbound.values()
+            for layer, stateful in layers.items()
+            for state in stateful.state()
+        ]
+        # Quantized entries go first, since a shared cache has their types.
+        for layer, state in sorted(wanted, key=lambda each: not is_quantized(each[1].entries)):
+            if (key := (layer, state.holds)) not in buffers:
+                buffers[key] = declare.insert(self._buffer(*key, state.entries))
         for function, layers in unbound.items():
-            mask = _mask(function, next(iter(layers.values())))
-            for layer, attention in layers.items():
-                _bind(attention, [buffers[layer, holds] for holds in _HOLDS], mask)
+            mask = _mask(function, next(iter(layers.values())).operands[0])
+            for layer, stateful in layers.items():
+                build = Build.before(stateful)
+                bound = [
+                    _bind(stateful, state.entries, buffers[layer, state.holds])
+                    for state in stateful.state()
+                ]
+                replace(stateful, stateful.bound(build, bound, mask))
 
     def _buffer(self, layer: int, holds: str, entries: SSAValue) -> step.CacheOp:
         _, heads, size = shape_of(entries)
@@ -106,49 +116,45 @@ def check_context(context: int, model: ModelInfo) -> None:
         )
 
 
-def _attention_by_layer(function: FuncOp) -> dict[int, llm.AttentionOp]:
-    found = [op for op in function.body.ops if isinstance(op, llm.AttentionOp)]
-    layers: dict[int, llm.AttentionOp] = {}
-    for number, op in enumerate(op for op in found if shape_of(op.query)[0] == OPEN):
+def _check_position_tables(function: FuncOp, context: int) -> None:
+    for op in users(function.args[1]):
+        if isinstance(op, llm.EmbeddingOp) and (known := shape_of(op.table)[0]) < context:
+            raise InputError(
+                f"the model has learned {known} positions, too few for a context of {context}",
+                help=f"use --context {known} or less",
+            )
+
+
+def _stateful_by_layer(function: FuncOp) -> dict[int, Stateful]:
+    found = [op for op in function.body.ops if isinstance(op, Stateful)]
+    layers: dict[int, Stateful] = {}
+    for number, op in enumerate(op for op in found if shape_of(op.operands[0])[0] == OPEN):
         if layers.setdefault(layer := op.option("layer", number), op) is not op:
             raise InputError(at_op(op, f"another attention in this function is layer {layer} too"))
     return layers
 
 
-def _mask(function: FuncOp, attention: llm.AttentionOp) -> SSAValue:
-    element = _QUANTIZED_MASK if is_quantized(attention.query) else element_of(attention.query)
+def _mask(function: FuncOp, query: SSAValue) -> SSAValue:
+    element = _QUANTIZED_MASK if is_quantized(query) else element_of(query)
     build = Build(InsertPoint.at_start(function.body.block))
     mask = build.insert(step.MaskOp.make(types=[tensor([OPEN, OPEN], element)])).result
     set_name(mask, "mask")
     return mask
 
 
-def _bind(attention: llm.AttentionOp, buffers: list[step.CacheOp], mask: SSAValue) -> None:
-    build, new, past = Build.before(attention), [], []
-    placement = {TARGET: attention.option(TARGET)}
-    for buffer, entries in zip(buffers, attention.operands[1:], strict=True):
-        symbol, name = SymbolRefAttr(buffer.sym_name), buffer.sym_name.data
-        order = [1, 0, 2] if buffer.option("token_axis") == 1 else [1, 2, 0]
-        entries = _converted(build, entries, element_of(buffer.type), placement)
-        new.append(build(llm.TransposeOp, entries, order=order, name=f"new_{name}", **placement))
-        if new[-1].type != buffer.holding(OPEN):
-            raise InputError(at_op(attention, f"this attention does not fit the cache @{name}"))
-        build.insert(step.CacheWriteOp.make(new[-1], cache=symbol))
-        read = build.insert(step.CacheReadOp.make(types=[buffer.holding(OPEN)], cache=symbol))
-        set_name(read.result, f"past_{name}")
-        past.append(read.result)
-    key_axis, value_axis = (buffer.option("token_axis") for buffer in buffers)
-    bound = llm.CachedAttentionOp.make(
-        attention.query,
-        *new,
-        mask,
-        *past,
-        element=element_of(attention.result),
-        key_axis=key_axis,
-        value_axis=value_axis,
-    )
-    bound.attributes = attention.attributes | bound.attributes
-    replace(attention, build.insert(bound).result)
+def _bind(op: Stateful, entries: SSAValue, buffer: step.CacheOp) -> BoundEntries:
+    build, placement = Build.before(op), {TARGET: op.option(TARGET)}
+    symbol, name = SymbolRefAttr(buffer.sym_name), buffer.sym_name.data
+    axis = buffer.option("token_axis")
+    order = [1, 0, 2] if axis == 1 else [1, 2, 0]
+    entries = _converted(build, entries, element_of(buffer.type), placement)
+    new = build(llm.TransposeOp, entries, order=order, name=f"new_{name}", **placement)
+    if new.type != buffer.holding(OPEN):
+        raise InputError(at_op(op, f"this attention does not fit the cache @{name}"))
+    build.insert(step.CacheWriteOp.make(new, cache=symbol))
+    past = build.insert(step.CacheReadOp.make(types=[buffer.holding(OPEN)], cache=symbol)).result
+    set_name(past, f"past_{name}")
+    return BoundEntries(new, past, axis)
 
 
 def _converted(

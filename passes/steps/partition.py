@@ -9,22 +9,17 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
-from npuc.dialects import llm
+from npuc.dialects.interfaces.structure import Product
 from npuc.dialects.step.variants import TARGET, target_of
 from npuc.ir import remarks
 from npuc.ir.diagnostics import Diagnostic, InputError, RefusalError
 from npuc.ir.rewriting import functions
 from npuc.ir.syntax import to_python
 from npuc.ir.verify import at_op
-from npuc.passes.cpu.lowerings import why_not_on_cpu
-from npuc.passes.htp.refusals import NpuRules
 from npuc.passes.steps import placement_costs
 from npuc.passes.steps.marks import WHY, place, placeable_ops
-from npuc.passes.steps.pins import TARGETS, Pin, parse_pin
-from npuc.targets.htp.socs import find_soc
-
-# They are what the NPU is for. Were they free to move, a one-row step would go whole to the CPU.
-_PRODUCTS = (llm.LinearOp, llm.AttendingOp)
+from npuc.passes.steps.pins import Pin, parse_pin
+from npuc.targets.target import NAMES, Target, cpu, npu
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,7 @@ class PartitionPass(ModulePass):
 
     1. a `pin`, such as `rms_norm=cpu` or `layers.3.mlp=cpu`; of several, the last;
     2. a `target` that the op has already;
-    3. the HTP's rules for `soc`: an op that they refuse goes to the CPU with a warning, or stops
+    3. the NPU's rules for `soc`: an op that they refuse goes to the CPU with a warning, or stops
        the pass under `strict`;
     4. projections and attention stay on the NPU, as does an op that the CPU cannot run;
     5. the least total cost, in which each tensor that crosses is counted once.
@@ -61,7 +56,7 @@ class PartitionPass(ModulePass):
         ops = {f: placeable_ops(f) for f in functions(op) if target_of(f) != "cpu"}
         for pin in pins:
             pin.check_matches_any([each for group in ops.values() for each in group])
-        placer = _Placer(pins, NpuRules(find_soc(self.soc) if self.soc else None))
+        placer = _Placer(pins, npu(self.soc), cpu())
         decisions = {function: placer.decide(group) for function, group in ops.items()}
         if stops := placer.impossible + (placer.refused if self.strict else []):
             raise RefusalError(*_by_cause(stops))
@@ -78,7 +73,8 @@ class PartitionPass(ModulePass):
 @attrs.define
 class _Placer:
     pins: list[Pin]
-    rules: NpuRules
+    npu: Target
+    cpu: Target
     refused: list[Diagnostic] = attrs.Factory(list)
     impossible: list[Diagnostic] = attrs.Factory(list)
 
@@ -87,14 +83,14 @@ class _Placer:
         return {op: decision for op in ops if (decision := self._decide(op))}
 
     def _decide(self, op: Operation) -> tuple[str, str] | None:
-        demand, not_on_cpu = self._demand(op), why_not_on_cpu(op)
+        demand, by_cpu = self._demand(op), self.cpu.refusal(op)
+        not_on_cpu = by_cpu and by_cpu.message
         if demand and demand[0] == "cpu":
             if not_on_cpu:
                 self.impossible.append(at_op(op, f"{op.name} is {demand[1]}, but {not_on_cpu}"))
             return demand
-        if refusal := self.rules.refusal(op):
-            chip = self.rules.soc or "the NPU"
-            cause = at_op(op, f"{chip} cannot run {op.name}")
+        if refusal := self.npu.refusal(op):
+            cause = at_op(op, f"{self.npu} cannot run {op.name}")
             cause = attrs.evolve(
                 cause, code=refusal.code, notes=(refusal.message, *refusal.notes), help=refusal.help
             )
@@ -107,14 +103,15 @@ class _Placer:
             return "cpu", f"the NPU refuses it: {refusal.message}"
         if demand or not_on_cpu:
             return demand or ("npu", str(not_on_cpu))
-        return ("npu", "the mode keeps products on the NPU") if isinstance(op, _PRODUCTS) else None
+        # They are what the NPU is for. Were they free to move, a one-row step would all leave it.
+        return ("npu", "the mode keeps products on the NPU") if isinstance(op, Product) else None
 
     def _demand(self, op: Operation) -> tuple[str, str] | None:
         if pin := next((pin for pin in reversed(self.pins) if pin.matches(op)), None):
             return pin.target, f"pinned by {pin}"
         if TARGET not in op.attributes:
             return None
-        if target_of(op) not in TARGETS:
+        if target_of(op) not in NAMES:
             raise InputError(at_op(op, 'a target must be "cpu" or "npu"'))
         return target_of(op), str(to_python(op.attributes.get(WHY)) or "marked so in the IR")
 

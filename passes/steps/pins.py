@@ -9,8 +9,7 @@ from xdsl.ir import Operation
 from npuc.dialects import llm
 from npuc.ir.diagnostics import InputError, nearest, unknown_name
 from npuc.ir.locations import module_path
-
-TARGETS = ("cpu", "npu")
+from npuc.targets.target import NAMES
 
 
 def kind_of(op: Operation) -> str:
@@ -48,6 +47,6 @@ def parse_pin(text: str) -> Pin:
     what, _, target = (part.strip() for part in text.rpartition("="))
     if not what:
         raise InputError(f"'{text}' is not a pin", help="write WHAT=TARGET, such as rms_norm=cpu")
-    if target.lower() not in TARGETS:
-        raise unknown_name("target", target, TARGETS)
+    if target.lower() not in NAMES:
+        raise unknown_name("target", target, NAMES)
     return Pin(what, target.lower())

@@ -15,9 +15,9 @@ from xdsl.ir import Operation, SSAValue
 from npuc.dialects import llm
 from npuc.ir.graphs import users
 from npuc.ir.tensors import size_in_bytes
+from npuc.targets.target import cpu, npu
 
 # All costs are in nanoseconds.
-_BYTES_A_NANOSECOND = {"cpu": 10, "npu": 40}
 _CROSSING = 100_000  # ending one graph and starting another
 _CROSSING_BYTES_A_NANOSECOND = 10
 
@@ -29,7 +29,8 @@ def _bytes(value: SSAValue) -> int:
 def op_cost(op: Operation, target: str) -> int:
     if isinstance(op, llm.ReshapeOp):
         return 0
-    return math.ceil(sum(map(_bytes, (*op.operands, *op.results))) / _BYTES_A_NANOSECOND[target])
+    rate = (cpu() if target == "cpu" else npu()).bytes_a_nanosecond
+    return math.ceil(sum(map(_bytes, (*op.operands, *op.results))) / rate)
 
 
 def crossing_cost(value: SSAValue) -> int:

@@ -13,6 +13,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from npuc.dialects import llm, qdq
 from npuc.dialects.encodings import PerTensor
+from npuc.dialects.interfaces.structure import SplitsByOutput
 from npuc.dialects.step.ops import HostOp
 from npuc.dialects.step.variants import target_of
 from npuc.ir.diagnostics import InputError
@@ -124,11 +125,9 @@ def _balanced(units: list[Run], limit: Size) -> list[Run]:
 
 def _split(op: Operation, share: float) -> None:
     """An embedding or a projection becomes several, each for a run of its outputs. It is exact."""
-    if not isinstance(op, llm.EmbeddingOp | llm.LinearOp):
+    if not isinstance(op, SplitsByOutput):
         return
-    axes = (
-        {0: 1} if isinstance(op, llm.EmbeddingOp) else dict.fromkeys(range(1, len(op.operands)), 0)
-    )
+    axes = op.output_axes()
     if not all(isinstance(op.operands[index].owner, llm.WeightOp) for index in axes):
         return
     outputs = shape_of(op.result)[-1]

@@ -9,11 +9,11 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from npuc.dialects import llm
+from npuc.dialects.interfaces.structure import Conversion, Normalization
 from npuc.dialects.step.variants import PART, TARGET, target_of
 from npuc.ir.ops import TensorOp
 from npuc.ir.rewriting import functions
 from npuc.ir.syntax import to_attribute
-from npuc.passes.cpu.lowerings import CONVERSIONS
 from npuc.passes.steps.layer_parts import before_attention
 from npuc.passes.steps.marks import place
 
@@ -62,6 +62,6 @@ def _split(function: FuncOp) -> None:
 def _norm_before(projection: llm.LinearOp) -> Operation:
     """The norm that feeds a projection, or else the projection itself."""
     op = projection.input.owner
-    while isinstance(op, CONVERSIONS):
-        op = op.input.owner
-    return op if isinstance(op, llm.RmsNormOp) else projection
+    while isinstance(op, Conversion):
+        op = op.operands[0].owner
+    return op if isinstance(op, Normalization) else projection

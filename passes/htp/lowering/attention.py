@@ -9,10 +9,10 @@ import numpy as np
 from xdsl.ir import Operation
 
 from npuc.dialects import llm
+from npuc.dialects.qnn.elements import BOOLEAN, CannotLowerError, Element, working_type
 from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.ir.remarks import remark
 from npuc.ir.tensors import shape_of
-from npuc.passes.htp.lowering.elements import BOOLEAN, CannotLowerError, Element, working_type
 from npuc.passes.htp.lowering.heads import Entries, Heads, cached_matrices
 from npuc.passes.htp.lowering.state import Lowering, element
 
@@ -105,9 +105,8 @@ class Attention:
     ) -> Tensor:
         if not (left.dtype.is_quantized and right.dtype is DataType.QU8):
             right = self.to.stored_as(right, left.dtype)
-        dims = (*left.dims[:3], right.dims[2 if flipped else 3])
         flip = {"transpose_in1": True} if flipped else {}
-        return self.to.add("MatMul", [left, right], name, dims, result, **flip)
+        return self.to.compute("MatMul", [left, right], name, result, **flip)
 
     def _attend(
         self, query: Tensor, keys: Sequence[Tensor], values: Tensor, stack: int, name: str
@@ -124,8 +123,8 @@ class Attention:
             x = to.times(x, scale, f"{name}.scaled")
         beta = {"beta": scale} if where == "softmax" else {}
         x = self._masked(x, stack, _HEADROOM / beta.get("beta", 1), name)
-        weights = to.add(
-            "Softmax", [x], f"{name}.weights", None, scores.probabilities(), axis=3, **beta
+        weights = to.compute(
+            "Softmax", [x], f"{name}.weights", scores.probabilities(), axis=3, **beta
         )
         result = element(self.op.result).stored_as(scores.dtype)
         return self._product(weights, values, self.values.axis == 3, name, result)
@@ -154,9 +153,8 @@ class Attention:
         # The backend knows exactly this chain, and computes it inside its softmax.
         zero = to.array("attend", np.zeros(1), Element.of(mask))
         visible = to.binary("Equal", mask, zero, f"{mask.name}.visible", BOOLEAN)
-        dims = (*scores.dims[:3], 1)
-        lowest = to.add("ReduceMin", [scores], f"{name}.lowest", dims, axes=[3], keep_dims=True)
+        lowest = to.compute("ReduceMin", [scores], f"{name}.lowest", axes=[3], keep_dims=True)
         drop = to.number("headroom", -headroom, scores.dtype)
         floor = to.binary("Add", lowest, drop, f"{name}.floor", same)
         operands = [visible, scores, floor]
-        return to.add("ElementWiseSelect", operands, f"{name}.masked", scores.dims, same)
+        return to.compute("ElementWiseSelect", operands, f"{name}.masked", same)

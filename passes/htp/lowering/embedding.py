@@ -4,9 +4,9 @@ import math
 
 from npuc.dialects import llm
 from npuc.dialects.encodings import PerAxis, PerTensor
-from npuc.dialects.qnn.graph import DataType, Scalar, Tensor
+from npuc.dialects.qnn.elements import Element, working_type
+from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.ir.tensors import shape_of
-from npuc.passes.htp.lowering.elements import Element, working_type
 from npuc.passes.htp.lowering.state import Lowering, element
 
 _BYTES = Element(DataType.QS8, PerTensor(1.0))
@@ -14,8 +14,7 @@ _SIXTEENS = Element(DataType.QU8, PerTensor(16.0, -128))
 
 
 def _gather(to: Lowering, table: Tensor, tokens: Tensor, name: str) -> Tensor:
-    dims = (*tokens.dims, *table.dims[1:])
-    return to.add("Gather", [table, tokens], name, dims, axis=Scalar(DataType.I32, 0))
+    return to.compute("Gather", [table, tokens], name, axis=0)
 
 
 def _codes(to: Lowering, table: Tensor, tokens: Tensor, name: str) -> Tensor:
@@ -27,7 +26,7 @@ def _codes(to: Lowering, table: Tensor, tokens: Tensor, name: str) -> Tensor:
     if is_packed:
         data = data.slice(1, 0, width // 2) * 16 + data.slice(1, width // 2, width)
     dims = (vocabulary, width // 2 if is_packed else width)
-    stored = to.constant(f"{table.name}.codes", data, dims, _BYTES)
+    stored = to.stored(f"{table.name}.codes", data, dims, _BYTES)
     codes = to.stored_as(_gather(to, stored, tokens, f"{name}.codes"), DataType.QU16)
     if not is_packed:
         return codes

@@ -10,6 +10,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from npuc.dialects import llm
+from npuc.dialects.qnn.elements import CannotLowerError
 from npuc.dialects.qnn.graph import Node, Role, Tensor
 from npuc.dialects.qnn.ops import ConstantOp, NodeOp
 from npuc.ir.diagnostics import Diagnostic
@@ -20,7 +21,6 @@ from npuc.ir.weights import Weight, from_array
 from npuc.passes.htp.lowering import layers, primitives
 from npuc.passes.htp.lowering.attention import Attention
 from npuc.passes.htp.lowering.choices import Choices
-from npuc.passes.htp.lowering.elements import CannotLowerError
 from npuc.passes.htp.lowering.embedding import lower_embedding
 from npuc.passes.htp.lowering.projections import lower_linear
 from npuc.passes.htp.lowering.state import Lowering, element, name_of
@@ -112,7 +112,7 @@ def lower_function(function: FuncOp, choices: Choices, stored: StoredWeights) ->
         if isinstance(op, llm.WeightOp):
             try:
                 name, dims = name_of(op.result), _dims(op.result)
-                to.tensors[op.result] = to.constant(name, stored.of(op), dims, element(op.result))
+                to.tensors[op.result] = to.stored(name, stored.of(op), dims, element(op.result))
             except CannotLowerError as error:
                 record(op, error)
     if failures:
@@ -151,7 +151,8 @@ def _lower_op(to: Lowering, op: Operation, attention: Attention | None) -> None:
         operands = [_exactly(to, x) for x in op.operands]
         results = [to.tensor(name_of(x), shape_of(x), element(x)) for x in op.results]
         node = op.to_node(results[0].name, operands, results)
-        to.added.append((attrs.evolve(node, source=None), op))
+        to.origin = op
+        to.append(attrs.evolve(node, source=None))
         to.tensors.update(zip(op.results, results, strict=True))
         return
     if isinstance(op, ConstantOp):
@@ -175,6 +176,5 @@ def _output(to: Lowering, value: SSAValue, others: list[Tensor]) -> Tensor:
     tensor = _exactly(to, value)
     if tensor.role is not Role.INNER or tensor in others:
         copy = to.tensor(f"{name_of(value)}.copy", tensor.dims, element(value))
-        to.added.append((Node(copy.name, "Reshape", (tensor,), (copy,)), to.origin))
-        return copy
+        return to.add("Reshape", [tensor], copy)
     return tensor

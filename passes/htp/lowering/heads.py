@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm, qdq
+from npuc.dialects.qnn.elements import Element
 from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.ir.ops import TensorOp
 from npuc.ir.tensors import element_of, shape_of
-from npuc.passes.htp.lowering.elements import Element
 from npuc.passes.htp.lowering.layers import is_private_projection, normalized, rotated, turned
 from npuc.passes.htp.lowering.projections import Projection, has_constant_weights, projection
 from npuc.passes.htp.lowering.state import TILE_DEPTH, Lowering, element, has_one_use, name_of

@@ -9,10 +9,10 @@ import numpy as np
 from xdsl.ir import Block, Operation
 
 from npuc.dialects import llm
+from npuc.dialects.qnn.elements import Element
 from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.ir.remarks import remark
 from npuc.ir.tensors import shape_of
-from npuc.passes.htp.lowering.elements import Element
 from npuc.passes.htp.lowering.projections import has_constant_weights, projection
 from npuc.passes.htp.lowering.state import TILE_WIDTH, Lowering, element, has_one_use
 
@@ -42,10 +42,10 @@ def normalized(to: Lowering, op: llm.RmsNormOp, x: Tensor, name: str) -> Tensor:
         # A 16-bit gamma would need HTP v73.
         operands = [x, to.ones(x.dims[3], DataType.QU8)]
         label = f"{name}.both" if form == "mirror" else name
-        y = to.add("LayerNorm", operands, label, None, working, epsilon=epsilon, axes=[3])
+        y = to.compute("LayerNorm", operands, label, working, epsilon=epsilon, axes=[3])
         return to.cast(to.slice(y, 3, 0, width, name), result)
     operands = [x, *(gamma or [to.ones(width, x.dtype)])]
-    y = to.add("RmsNorm", operands, name, None, working, epsilon=epsilon, axes=[3])
+    y = to.compute("RmsNorm", operands, name, working, epsilon=epsilon, axes=[3])
     return to.cast(y, result)
 
 
@@ -90,7 +90,7 @@ def rotated(
         y = to.concat(turned(to, parts[0], parts[1], cos, sin, name, working), 3, name)
         return to.cast(y, result)
     swapped = to.concat([parts[index ^ 1] for index in range(halves)], 3, f"{name}.swapped")
-    negated = to.add("ElementWiseNeg", [sin], f"{sin.name}.negated")
+    negated = to.compute("ElementWiseNeg", [sin], f"{sin.name}.negated")
     cosines = to.repeated(cos, halves)
     sines = to.repeated(to.concat([negated, sin], 3, f"{sin.name}.signed"), halves // 2)
     products = Element.of(x).symmetric()
@@ -108,7 +108,7 @@ def lower_rope(to: Lowering, op: llm.RopeOp, name: str) -> Tensor:
 
 def _gated(to: Lowering, gate: Tensor, up: Tensor, name: str, result: Element) -> Tensor:
     working, (gate, up) = to.unified(result, gate, up)
-    sigmoid = to.add("Sigmoid", [gate], f"{name}.sigmoid", element=working.probabilities())
+    sigmoid = to.compute("Sigmoid", [gate], f"{name}.sigmoid", element=working.probabilities())
     silus = working.spanning(_LOWEST_SILU, Element.of(gate).range[1])
     silu = to.binary("Multiply", gate, sigmoid, f"{name}.silu", silus)
     return to.cast(to.binary("Multiply", silu, up, name, working), result)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from npuc.dialects import llm, qdq
+from npuc.dialects.qnn.elements import Element
 from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.ir.ops import TensorOp
 from npuc.ir.tensors import shape_of
-from npuc.passes.htp.lowering.elements import Element
 from npuc.passes.htp.lowering.state import Lowering, element
 
 Rule: TypeAlias = Callable[[Lowering, Any, str], Tensor]
@@ -31,7 +31,7 @@ def _unary(op_type: str) -> Rule:
     def lower(to: Lowering, op: llm.UnaryOp, name: str) -> Tensor:
         result, operands = to.unified(element(op.result), to.rows(op.input))
         result = result.probabilities() if op_type == "Sigmoid" else result
-        return to.add(op_type, operands, name, element=result)
+        return to.compute(op_type, operands, name, element=result)
 
     return lower
 
@@ -40,8 +40,7 @@ def _reduction(op_type: str) -> Rule:
     def lower(to: Lowering, op: llm.ReductionOp, name: str) -> Tensor:
         result, (x,) = to.unified(element(op.result), to.shaped(op.input))
         result = Element.of(x) if op_type == "ReduceMax" else result
-        dims = shape_of(op.result)
-        return to.add(op_type, [x], name, dims, result, axes=[op.along], keep_dims=True)
+        return to.compute(op_type, [x], name, result, axes=[op.along], keep_dims=True)
 
     return lower
 
@@ -53,7 +52,7 @@ def _softmax(to: Lowering, op: llm.SoftmaxOp, name: str) -> Tensor:
     order = list(range(last + 1))
     order[op.along], order[last] = last, op.along
     x = to.transpose(x, order, f"{name}.moved")
-    y = to.add("Softmax", [x], name, element=result.probabilities(), axis=last)
+    y = to.compute("Softmax", [x], name, element=result.probabilities(), axis=last)
     return to.transpose(y, order, f"{name}.restored")
 
 
@@ -63,9 +62,9 @@ def _matmul(to: Lowering, op: llm.MatMulOp, name: str) -> Tensor:
     if operands[1].dtype is DataType.QU8:
         result, (left,) = to.unified(element(op.result), operands[0])
         if result.dtype.is_quantized:
-            return to.add("MatMul", [left, operands[1]], name, dims, result)
+            return to.compute("MatMul", [left, operands[1]], name, result)
     result, operands = to.unified(element(op.result), *operands)
-    return to.add("MatMul", operands, name, dims, result)
+    return to.compute("MatMul", operands, name, result)
 
 
 def _same_values(to: Lowering, op: TensorOp, name: str) -> Tensor:

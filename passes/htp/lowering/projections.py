@@ -11,12 +11,12 @@ from xdsl.ir import SSAValue
 
 from npuc.dialects import llm
 from npuc.dialects.encodings import Blockwise, Encoding, PerAxis, PerTensor
+from npuc.dialects.qnn.elements import CannotLowerError, Element, working_type
 from npuc.dialects.qnn.graph import DataType, Tensor
+from npuc.dialects.qnn.nodes import real_values
 from npuc.ir import weights
 from npuc.ir.graphs import users
 from npuc.ir.weights import Weight
-from npuc.passes.htp.lowering.elements import CannotLowerError, Element, working_type
-from npuc.passes.htp.lowering.nodes import real_values
 from npuc.passes.htp.lowering.state import TILE_DEPTH, Lowering, element
 
 
@@ -117,9 +117,9 @@ class Projection:
         if isinstance(stored.encoding, PerAxis | Blockwise):
             stored = Element(stored.dtype, attrs.evolve(stored.encoding, axis=3))
         data = self.weight.data.transpose().reshape(dims)
-        operands = [self.input, to.constant(f"{name}.weight", data, dims, stored)]
+        operands = [self.input, to.stored(f"{name}.weight", data, dims, stored)]
         if bias := self.bias:
-            operands.append(to.constant(f"{name}.bias", bias.data, bias.shape, bias.element))
+            operands.append(to.stored(f"{name}.bias", bias.data, bias.shape, bias.element))
         working = result.stored_as(self.input.dtype)
         y = to.convolve(operands, name if working == result else f"{name}.sum", working)
         return to.cast(y, result, name)
@@ -202,9 +202,8 @@ def lower_linear(to: Lowering, op: llm.LinearOp, name: str) -> Tensor:
         return layer.emit(to, name, result)
     operands = [to.rows(op.input), to.shaped(op.weight, 4), *map(to.shaped, op.operands[2:])]
     working, (x, weight, *bias) = to.unified(result, *operands)
-    dims = (*x.dims[:3], weight.dims[2])
     # Before the bias is added, the product may lie outside the result's range by as much.
     low, high = Element.of(bias[0]).range if bias else (0, 0)
     product = working.spanning(working.range[0] - high, working.range[1] - low) if bias else working
-    y = to.add("MatMul", [x, weight], f"{name}.product", dims, product, transpose_in1=True)
+    y = to.compute("MatMul", [x, weight], f"{name}.product", product, transpose_in1=True)
     return to.cast(to.binary("Add", y, bias[0], name, working) if bias else y, result, name)

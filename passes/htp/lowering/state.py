@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm
+from npuc.dialects.encodings import PerTensor
 from npuc.dialects.qnn.attributes import tensor_of
-from npuc.dialects.qnn.graph import Role, Tensor
+from npuc.dialects.qnn.builder import Names
+from npuc.dialects.qnn.elements import Element
+from npuc.dialects.qnn.graph import DataType, Node, Role, Tensor
+from npuc.dialects.qnn.nodes import Nodes
 from npuc.ir.tensors import shape_of
-from npuc.passes.htp.lowering.choices import Choices
-from npuc.passes.htp.lowering.elements import Element
-from npuc.passes.htp.lowering.nodes import Nodes
+from npuc.passes.htp.lowering.choices import FEW_ROWS, Choices
 
 TILE_HEIGHT, TILE_WIDTH, TILE_DEPTH = 8, 4, 32
 _WIDE = 1024
@@ -45,12 +48,19 @@ class Lowering(Nodes):
     """A value's tensor has its elements in the same order, in whatever shape suited its maker."""
 
     def __init__(self, function: FuncOp, choices: Choices) -> None:
-        super().__init__(function)
+        super().__init__(Names(separator="."))
+        self.origin: Operation = function
+        """The op that new nodes come from."""
+        self.origins: list[Operation] = []
         self.choices = choices
         self._height = choices.height or _usual_height(function)
         self.tensors: dict[SSAValue, Tensor] = {}
         self.deferred: dict[SSAValue, Callable[[], Tensor]] = {}
         """Values that are made in pieces, and put together only if something wants them whole."""
+
+    def append(self, node: Node) -> None:
+        super().append(node)
+        self.origins.append(self.origin)
 
     @contextmanager
     def at(self, op: Operation) -> Iterator[str]:
@@ -82,3 +92,24 @@ class Lowering(Nodes):
         """The value as an image whose channels are its last axis."""
         *leading, width = shape_of(value) or (1,)
         return self.reshape(self.whole(value), (*self.image(math.prod(leading)), width))
+
+    def repeated(self, image: Tensor, count: int) -> Tensor:
+        """An image's channels `count` times over.
+
+        The backend sees through a Concat or a Tile, and cuts every op that reads one into narrow
+        pieces. Over many rows that costs a quarter of a layer, so a convolution copies them.
+        """
+        name, (_, height, width, channels) = f"{image.name}.repeated", image.dims
+        if count == 1 or height * width <= FEW_ROWS or not image.dtype.is_quantized:
+            return self.concat([image] * count, 3, name)
+        copies = np.tile(np.eye(channels), count)[None, None]
+        weight = self.array("copies", copies, Element(DataType.QS8, PerTensor(1 / 64)))
+        return self.convolve([image, weight], name, Element.of(image))
+
+    def needed_for(self, results: Sequence[Tensor]) -> list[tuple[Node, Operation]]:
+        needed, kept = {tensor.name for tensor in results}, []
+        for node, origin in zip(self.nodes[::-1], self.origins[::-1], strict=True):
+            if any(tensor.name in needed for tensor in node.outputs):
+                needed.update(tensor.name for tensor in node.inputs)
+                kept.append((node, origin))
+        return kept[::-1]

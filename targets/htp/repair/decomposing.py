@@ -9,7 +9,9 @@ import attrs
 import numpy as np
 
 from npuc.dialects.encodings import PerTensor
+from npuc.dialects.qnn.elements import Element
 from npuc.dialects.qnn.graph import DataType, Node, Role, Tensor
+from npuc.dialects.qnn.nodes import real_values
 from npuc.dialects.qnn.op_table import operation_of
 from npuc.ir.arrays import Array
 from npuc.targets.htp.repair.folding import axes_of
@@ -19,20 +21,12 @@ from npuc.targets.htp.repair.revision import (
     covering,
     has_values,
     need,
-    real_values,
     span_of,
 )
 from npuc.targets.htp.rules.facts import NORMS, PRODUCTS
 
 _LARGEST_HADAMARD = 1024
 _ROUNDING = "one more rounding"
-
-
-def unit_interval(dtype: DataType) -> PerTensor | None:
-    """The encoding of probabilities."""
-    if not dtype.is_quantized:
-        return None
-    return PerTensor(2.0**-dtype.bits, -int(np.iinfo(dtype.numpy).min))
 
 
 def _filled(revision: Revision, like: Tensor, dims: tuple[int, ...], value: float) -> Tensor:
@@ -45,7 +39,7 @@ def _filled(revision: Revision, like: Tensor, dims: tuple[int, ...], value: floa
 def _silu(revision: Revision) -> None:
     need(len(revision.node.inputs) == len(revision.node.outputs) == 1)
     x = revision.node.inputs[0]
-    gate = revision.compute("Sigmoid", [x], unit_interval(x.dtype))
+    gate = revision.compute("Sigmoid", [x], element=Element.of(x).probabilities())
     revision.add("ElementWiseMultiply", [x, gate], revision.result)
 
 

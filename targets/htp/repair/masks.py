@@ -14,8 +14,9 @@ import numpy as np
 from npuc.dialects.encodings import PerTensor
 from npuc.dialects.qnn.builder import Names
 from npuc.dialects.qnn.graph import Graph, Node, Role, Tensor
+from npuc.dialects.qnn.nodes import real_values
 from npuc.dialects.qnn.op_table import operation_of
-from npuc.targets.htp.repair.revision import Revision, covering, real_values, span_of
+from npuc.targets.htp.repair.revision import Revision, covering, span_of
 from npuc.targets.htp.rules.judge import Judge
 
 FLOAT_MASK = -10000.0

@@ -10,6 +10,7 @@ import numpy as np
 
 from npuc.dialects.encodings import Blockwise, Encoding, PerAxis, PerTensor
 from npuc.dialects.qnn.graph import DataType, Node, Role, Tensor
+from npuc.dialects.qnn.nodes import real_values
 from npuc.dialects.qnn.op_table import COMPARISONS, operation_of, spec_of
 from npuc.ir.arrays import Array
 from npuc.ir.weights import from_array
@@ -20,7 +21,6 @@ from npuc.targets.htp.repair.revision import (
     covering,
     has_values,
     need,
-    real_values,
     span_of,
 )
 from npuc.targets.htp.rules import facts

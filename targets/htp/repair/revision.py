@@ -10,12 +10,12 @@ import numpy as np
 
 from npuc.dialects import encodings
 from npuc.dialects.encodings import Encoding, PerTensor
-from npuc.dialects.qnn.builder import Names, make_node, make_params
+from npuc.dialects.qnn.builder import Names, make_params
+from npuc.dialects.qnn.elements import Element
 from npuc.dialects.qnn.graph import DataType, Node, Role, Tensor, literal
-from npuc.dialects.qnn.shapes import result_dims
+from npuc.dialects.qnn.nodes import Nodes
 from npuc.ir.arrays import Array
 from npuc.ir.weights import Weight, from_array
-from npuc.targets.htp.rules.facts import centre
 from npuc.targets.htp.rules.judge import Judge
 
 _LONGEST_LITERAL = 1 << 16
@@ -46,28 +46,13 @@ class Rewrite:
 
 def span_of(tensor: Tensor) -> tuple[float, float]:
     """The lowest and highest values that a tensor with one scale can hold."""
-    if not isinstance(encoding := tensor.encoding, PerTensor):
-        raise NotApplicableError
-    codes = np.iinfo(tensor.dtype.numpy)
-    low, high = (encoding.scale * (code + encoding.offset) for code in (codes.min, codes.max))
-    return low, high
+    need(isinstance(tensor.encoding, PerTensor))
+    return Element.of(tensor).range
 
 
 def covering(dtype: DataType, low: float, high: float, centred: bool = False) -> PerTensor | None:
-    """An encoding of `dtype` that holds these values and zero. Signed codes are always centred."""
-    if not dtype.is_quantized:
-        return None
-    low, high, half = min(low, 0), max(high, 0), 1 << dtype.bits - 1
-    if centred or dtype.numpy.kind == "i" or low == high:
-        return PerTensor(max(-low / half, high / (half - 1)) or 1 / half, centre(dtype))
-    scale = (high - low) / (2 * half - 1)
-    return PerTensor(scale, round(low / scale))
-
-
-def real_values(tensor: Tensor) -> Array:
-    assert tensor.data
-    codes = tensor.data.read().reshape(tensor.dims)
-    return encodings.dequantize(codes, tensor.encoding) if tensor.encoding else codes
+    """The encoding of `Element.spanning`, or none for floats."""
+    return Element(dtype).spanning(low, high, centred).affine if dtype.is_quantized else None
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -76,13 +61,12 @@ def has_values(tensor: Tensor) -> bool:
     return bool(tensor.data) and all(parts.get(key, True) for key in ("scales", "multipliers"))
 
 
-class Revision:
+class Revision(Nodes):
     """While the search only tries a rewrite out, the revision is `dry`, and computes no values."""
 
     def __init__(self, node: Node, judge: Judge, names: Names, dry: bool) -> None:
         self.node, self.judge, self.dry = node, judge, dry
-        self.nodes: list[Node] = []
-        self._names = names
+        super().__init__(names)
 
     @property
     def result(self) -> Tensor:
@@ -111,20 +95,12 @@ class Revision:
         data = literal(codes, tensor.dtype) if is_small else from_array(codes)
         return attrs.evolve(tensor, data=data)
 
-    def add(self, op: str, inputs: Sequence[Tensor], result: Tensor, **params: Any) -> Tensor:
-        node = make_node(op, inputs, result, source=self.node.source, **params)
-        self.nodes.append(attrs.evolve(node, name=self._names.fresh(f"{result.name}.{op}")))
-        return result
+    def append(self, node: Node) -> None:
+        name = self._names.fresh(f"{node.outputs[0].name}.{node.type}")
+        super().append(attrs.evolve(node, name=name, source=self.node.source))
 
-    def compute(
-        self, op: str, inputs: Sequence[Tensor], encoding: Encoding | None = None, **params: Any
-    ) -> Tensor:
-        """Add an op whose result has its first operand's type, and by default its encoding."""
-        like = attrs.evolve(inputs[0], name=self.result.name)
-        dims = result_dims(make_node(op, inputs, like, **params))[0]
-        suffix = op.removeprefix("ElementWise").lower()
-        result = self.inner(like, suffix, dims=dims, encoding=encoding or like.encoding)
-        return self.add(op, inputs, result, **params)
+    def name_for(self, suffix: str, operand: Tensor) -> str:
+        return f"{self.result.name}.{suffix}"
 
     def keep(
         self,
@@ -139,18 +115,19 @@ class Revision:
         changed = kept | make_params(node.type, **params)
         self.nodes.append(attrs.evolve(node, inputs=inputs, outputs=outputs, params=changed))
 
-    def reshape(self, tensor: Tensor, dims: Sequence[int]) -> Tensor:
-        if (dims := tuple(dims)) == tensor.dims:
-            return tensor
-        if tensor.role is not Role.CONSTANT:
-            need(isinstance(tensor.encoding, PerTensor | None))
-            return self.add("Reshape", [tensor], self.inner(tensor, "reshaped", dims=dims))
-        data = tensor.data
+    def reshape(self, x: Tensor, dims: Sequence[int], name: str | None = None) -> Tensor:
+        """Unlike a lowering's, it keeps a constant's scales, and needs none of its values."""
+        if (dims := tuple(dims)) == x.dims:
+            return x
+        if x.role is not Role.CONSTANT:
+            need(isinstance(x.encoding, PerTensor | None))
+            return self.add("Reshape", [x], self.inner(x, "reshaped", dims=dims))
+        data = x.data
         if data and data.function == "values":
-            data = literal(data.read().reshape(dims), tensor.dtype)
+            data = literal(data.read().reshape(dims), x.dtype)
         elif data:
             data = data.reshape(dims)
-        reshaped = self.inner(tensor, "reshaped", dims=dims, encoding=_moved(tensor, dims))
+        reshaped = self.inner(x, "reshaped", dims=dims, encoding=_moved(x, dims))
         return attrs.evolve(reshaped, role=Role.CONSTANT, data=data)
 
     def keep_reshaped(

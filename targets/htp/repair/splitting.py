@@ -12,12 +12,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from npuc.dialects.encodings import PerTensor
+from npuc.dialects.qnn.elements import Element
 from npuc.dialects.qnn.graph import Node, Tensor
 from npuc.dialects.qnn.op_table import REDUCTIONS, operation_of
 from npuc.dialects.qnn.shapes import is_elementwise
-from npuc.targets.htp.repair.decomposing import unit_interval
 from npuc.targets.htp.repair.folding import axes_of, padded
-from npuc.targets.htp.repair.revision import Revision, Rewrite, covering, need, span_of
+from npuc.targets.htp.repair.revision import Revision, Rewrite, need, span_of
 from npuc.targets.htp.rules.facts import NORMS
 
 _PIECE = 2048
@@ -99,13 +99,14 @@ def _in_pieces(revision: Revision) -> Tensor:
 
 
 def _reduce(revision: Revision) -> None:
-    op, pieces, encoding = revision.node.type, _in_pieces(revision), None
+    op, pieces = revision.node.type, _in_pieces(revision)
+    element = Element.of(pieces)
     if op == "ReduceSum" and pieces.encoding:
         low, high = span_of(pieces)
         total = 2 * max(map(abs, span_of(revision.result)))
         count = pieces.dims[2]
-        encoding = covering(pieces.dtype, max(low * count, -total), min(high * count, total))
-    partial = revision.compute(op, [pieces], encoding, axes=[2], keep_dims=False)
+        element = element.spanning(max(low * count, -total), min(high * count, total))
+    partial = revision.compute(op, [pieces], element=element, axes=[2], keep_dims=False)
     revision.keep_reshaped([partial], [(pieces.dims[0], 1)], axes=[1], keep_dims=True)
 
 
@@ -116,18 +117,20 @@ def _softmax(revision: Revision) -> None:
     """
     need(revision.node.param("beta", 1) == 1)
     x = _in_pieces(revision)
-    unit, reach = unit_interval(x.dtype), math.log(x.dims[2])
-    logarithms, sums = covering(x.dtype, -reach, 0), None
+    unit, reach = Element.of(x).probabilities(), math.log(x.dims[2])
+    logarithms, sums = unit.spanning(-reach, 0), None
     if isinstance(x.encoding, PerTensor):
         low, high = span_of(x)
-        sums = covering(x.dtype, low, high + reach)
-    within = revision.compute("Softmax", [x], unit, axis=2)
+        sums = unit.spanning(low, high + reach)
+    within = revision.compute("Softmax", [x], element=unit, axis=2)
     largest, likeliest = (
         revision.compute("ReduceMax", [each], axes=[2], keep_dims=False) for each in (x, within)
     )
-    shortfall = revision.compute("ElementWiseLog", [likeliest], logarithms)
-    totals = revision.compute("ElementWiseSubtract", [largest, shortfall], sums)
-    shares = revision.reshape(revision.compute("Softmax", [totals], unit, axis=1), (*x.dims[:2], 1))
+    shortfall = revision.compute("ElementWiseLog", [likeliest], element=logarithms)
+    totals = revision.compute("ElementWiseSubtract", [largest, shortfall], element=sums)
+    shares = revision.reshape(
+        revision.compute("Softmax", [totals], element=unit, axis=1), (*x.dims[:2], 1)
+    )
     made = revision.inner(revision.result, "pieces", dims=x.dims)
     revision.add(
         "Reshape", [revision.add("ElementWiseMultiply", [within, shares], made)], revision.result

@@ -1,4 +1,4 @@
-"""Element types of QNN tensors, and the encodings that lowering derives for those that it adds."""
+"""Element types of QNN tensors, and the encodings that lowering and repair derive from them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ import numpy as np
 from npuc.dialects.encodings import Encoding, PerTensor, dequantize, quantize
 from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.ir.arrays import Array
-
-_NARROWEST_RANGE = 1e-20
 
 
 class CannotLowerError(Exception):
@@ -55,21 +53,27 @@ class Element:
         """Whether the negatives of its values are among its values, but for the lowest."""
         return self.encoding is None or sum(self.codes) + 2 * self.affine.offset == -1
 
-    def spanning(self, low: float, high: float) -> Element:
-        """The finest encoding that holds this range, and zero exactly."""
+    def spanning(self, low: float, high: float, centred: bool = False) -> Element:
+        """The finest encoding that holds this range, and zero exactly.
+
+        With `centred`, zero is the middle code. Signed codes are always centred.
+        """
         if not self.dtype.is_quantized:
             return self
         low, high, (first, last) = min(low, 0.0), max(high, 0.0), self.codes
-        scale = max(high - low, _NARROWEST_RANGE) / (last - first)
-        return Element(self.dtype, PerTensor(scale, round(low / scale) - first))
+        half = 1 << self.dtype.bits - 1
+        if centred or first < 0 or low == high:
+            scale = max(-low / half, high / (half - 1)) or 1 / half
+            return Element(self.dtype, PerTensor(scale, -half - first))
+        scale = (high - low) / last
+        return Element(self.dtype, PerTensor(scale, round(low / scale)))
 
     def symmetric(self) -> Element:
         """An encoding that holds these values with either sign."""
         if self.is_symmetric:
             return self
-        first, last = self.codes
-        steps = (last - first) // 2
-        return Element(self.dtype, PerTensor(max(map(abs, self.range)) / steps, steps - last))
+        peak = max(map(abs, self.range))
+        return self.spanning(-peak, peak, centred=True)
 
     def covering(self, other: Element) -> Element:
         if self == other:

@@ -1,0 +1,54 @@
+"""What the general passes may ask of the hardware. They import no target but through here."""
+
+from __future__ import annotations
+
+import importlib
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from xdsl.ir import Operation
+
+from npuc.dialects.qdq import QuantizedType
+from npuc.ir.diagnostics import Diagnostic
+
+# A target is defined beside its passes, and imported when it is first asked for.
+_MODULES = {"cpu": "npuc.passes.cpu.target", "npu": "npuc.passes.htp.target"}
+NAMES = tuple(_MODULES)
+
+
+class Target(ABC):
+    """A processor that ops can be placed on. As a string, it is what messages call it."""
+
+    name: ClassVar[str]
+    """What an op's `target` attribute says to place it here."""
+    bytes_a_nanosecond: ClassVar[int]
+    """How fast it gets through a small op's tensors: a rough estimate for a recent phone."""
+
+    @abstractmethod
+    def refusal(self, op: Operation) -> Diagnostic | None:
+        """Why it cannot run the op, if it cannot."""
+
+
+class Accelerator(Target):
+    """A target that computes on integer codes, and has its own rules for their encodings."""
+
+    @abstractmethod
+    def activation_type(
+        self, low: float, high: float, bits: int, centred: bool = False
+    ) -> QuantizedType:
+        """The type for values in this range. `centred` puts zero at the middle code."""
+
+    @abstractmethod
+    def probability_type(self, bits: int) -> QuantizedType:
+        """The type in which it gives the results of a sigmoid or a softmax."""
+
+
+def cpu() -> Target:
+    found: Target = importlib.import_module(_MODULES["cpu"]).Cpu()
+    return found
+
+
+def npu(soc: str | None = None) -> Accelerator:
+    """The NPU of a SoC. With none, it has only the rules that every SoC shares."""
+    found: Accelerator = importlib.import_module(_MODULES["npu"]).Htp(soc)
+    return found
