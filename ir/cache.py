@@ -1,4 +1,7 @@
-"""Keys for the user's cache, which holds each stage's result under a hash of what made it."""
+"""The user's cache, which holds each result under a hash of what made it.
+
+Nothing in it is trusted. A file counts only with its seal, which is its size and checksum.
+"""
 
 import functools
 import hashlib
@@ -6,11 +9,17 @@ import importlib.util
 from pathlib import Path
 
 import npuc
-from npuc.ir.diagnostics import InputError
-from npuc.ir.files import cache_root, replacing
+from npuc.ir import eviction, remarks
+from npuc.ir.diagnostics import Diagnostic, InputError
+from npuc.ir.files import FileCheck, cache_root, replacing
 
 _SOURCES = (".py", ".c", ".h", ".inc", ".txt", ".toml", ".json")
 _LAYERS = ("ir", "dialects", "importers", "targets", "passes", "tools")
+_QUICKER_TO_HASH = 1 << 20
+
+
+class DamageWarning(Diagnostic):
+    """It is about the cache and not the model, so it is never kept with a result."""
 
 
 def key_of(*parts: object) -> str:
@@ -33,18 +42,62 @@ def folder(name: str) -> Path:
     return path
 
 
+def has(path: Path) -> bool:
+    """Whether the file is there as it was sealed. Ask before making it, too: this holds it."""
+    eviction.hold(path)
+    try:
+        is_sound = _seal_of(path).read_bytes() == _seal_text(path)
+    except FileNotFoundError:
+        return False
+    if not is_sound:
+        warn_of_damage(path)
+        _seal_of(path).unlink(missing_ok=True)
+    return is_sound
+
+
+def seal(path: Path) -> None:
+    with replacing(_seal_of(path)) as partial:
+        partial.write_bytes(_seal_text(path))
+
+
+def read(path: Path) -> str | None:
+    return path.read_text(encoding="utf-8") if has(path) else None
+
+
+def write(path: Path, text: str) -> None:
+    eviction.hold(path)
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+    seal(path)
+
+
+def warn_of_damage(path: Path) -> None:
+    remarks.report(DamageWarning(f"the cached {path} is damaged, so it is made again", "warning"))
+
+
 def digest_of(path: Path) -> str:
-    """A file's SHA-256. It is remembered until the file changes, since weights are large."""
+    """A file's SHA-256. A large one's is remembered until the file changes."""
     try:
         status = path.stat()
+        if status.st_size <= _QUICKER_TO_HASH:
+            return hashlib.sha256(path.read_bytes()).hexdigest()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     stamp = (path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     note = folder("digests") / hashlib.sha256(repr(stamp).encode()).hexdigest()[:24]
-    if not note.is_file():
-        with path.open("rb") as file, replacing(note) as partial:
-            partial.write_text(hashlib.file_digest(file, "sha256").hexdigest())
-    return note.read_text()
+    if (digest := read(note)) is None:
+        with path.open("rb") as file:
+            write(note, digest := hashlib.file_digest(file, "sha256").hexdigest())
+    return digest
+
+
+def _seal_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.seal")
+
+
+def _seal_text(path: Path) -> bytes:
+    check = FileCheck.of(path)
+    return f"{check.size} {check.crc32:08x}".encode()
 
 
 @functools.cache

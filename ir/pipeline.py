@@ -1,14 +1,15 @@
 """Pipelines: from text to passes, back to text, and with plugins' passes put in their places."""
 
-import hashlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from xdsl.passes import ModulePass
 
-from npuc.ir import registry, remarks
+from npuc.ir import cache, registry, remarks
 from npuc.ir.diagnostics import InputError, NpucError, nearest, unknown_name
+from npuc.ir.files import cache_root
 from npuc.ir.options import Option, call_text, options_of
 from npuc.ir.pipeline_syntax import Call, Setting, parse_calls
 from npuc.ir.plugins import NamedPipeline, crash_error
@@ -31,13 +32,42 @@ def pass_text(name: str, /, **options: Any) -> str:
 
 def fingerprint(passes: Sequence[ModulePass]) -> str:
     """Changes when the passes, their options, the files that those name, or any plugin changes."""
-    digest = hashlib.sha256(f"{pipeline_text(passes)}{registry.current().fingerprint()}".encode())
-    values = (value for step in passes for value in _changed_options(step).values())
-    for path in (value for value in values if isinstance(value, Path)):
-        for file in filter(Path.is_file, sorted(path.iterdir()) if path.is_dir() else [path]):
-            with file.open("rb") as contents:
-                digest.update(hashlib.file_digest(contents, "sha256").digest())
-    return digest.hexdigest()[:24]
+    return fingerprints(passes)[-1]
+
+
+def fingerprints(passes: Sequence[ModulePass]) -> list[str]:
+    """That of the first n passes, for each n from 0."""
+    found = [registry.current().fingerprint()]
+    for step in passes:
+        is_plugin = registry.current().origin(step.name) is not None
+        values = [getattr(step, o.field, o.default) for o in options_of(type(step))]
+        files = sorted(file for path in _paths_in(values, is_plugin) for file in _files_in(path))
+        contents = [(file, cache.digest_of(file)) for file in files]
+        found.append(cache.key_of(found[-1], pipeline_text([step]), contents))
+    return found
+
+
+def _paths_in(value: object, even_text: bool) -> Iterator[Path]:
+    """A plugin may well take a file's name as plain text."""
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _paths_in(item, even_text)
+    elif isinstance(value, Path):
+        yield value
+    elif even_text and isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113  (any text)
+        yield Path(value)
+
+
+def _files_in(path: Path) -> Iterator[Path]:
+    """Through links too, but never into the cache, which every compile changes."""
+    seen = {cache_root().resolve()}
+    waiting = [path]
+    while waiting:
+        if (path := waiting.pop()).is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in seen:
+            seen.add(path.resolve())
+            waiting += sorted(path.iterdir())
 
 
 def with_plugins(

@@ -26,6 +26,7 @@ from xdsl.passes import ModulePass
 
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError, NpucError
+from npuc.ir.plugin_sources import digest_of_code, importing_afresh
 from npuc.ir.plugins import (
     Definition,
     Importer,
@@ -54,7 +55,7 @@ class Registry:
     files: list[Path] = attrs.Factory(list)
     """What `--load` named, for another process to load too."""
     _definitions: dict[tuple[str, str], tuple[Definition, str]] = attrs.Factory(dict)
-    _sources: list[Path] = attrs.Factory(list)
+    _code_digests: list[bytes] = attrs.Factory(list)
 
     def find_step(self, name: str) -> Step | None:
         return self.plugins("pass").get(name) or _builtin_step(name) or _xdsl_pass(name)
@@ -97,11 +98,8 @@ class Registry:
         return None
 
     def fingerprint(self) -> str:
-        """Changes when any plugin's code does."""
-        digest = hashlib.sha256()
-        for source in self._sources:
-            digest.update(source.read_bytes())
-        return digest.hexdigest()
+        """Changes when any plugin's code does, or code that it imports."""
+        return hashlib.sha256(b"".join(self._code_digests)).hexdigest()
 
     def add(self, definition: Definition, origin: str) -> None:
         kind = str(kind_of(definition))
@@ -128,14 +126,15 @@ class Registry:
         """Run a Python file, and add what it defines."""
         if path.resolve() in self.files:
             return
-        definitions = list(definitions_in(_run_file(path)))
+        with importing_afresh() as imported:
+            definitions = list(definitions_in(_run_file(path)))
         if not definitions:
             raise InputError(
                 f"{path} defines no pass or other extension",
                 help='a pass is a subclass of ModulePass, with a `name = "my-pass"` and an `apply`',
             )
         self.files.append(path.resolve())
-        self._sources.append(path.resolve())
+        self._code_digests.append(digest_of_code([path.resolve()], imported))
         for definition in definitions:
             self.add(definition, f"the plugin {path}")
 
@@ -159,7 +158,7 @@ class Registry:
         package = sys.modules[entry.module.partition(".")[0]]
         folders = getattr(package, "__path__", ())
         files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
-        self._sources += files or [Path(str(package.__file__))]
+        self._code_digests.append(digest_of_code(files or [Path(str(package.__file__))], ()))
         for definition in definitions:
             self.add(definition, origin)
 
@@ -183,7 +182,7 @@ def current() -> Registry:
 def loaded(files: Iterable[Path]) -> Iterator[Registry]:
     """Have the plugins in these Python files for the length of the block."""
     outer = current()
-    inner = Registry([*outer.files], dict(outer._definitions), [*outer._sources])
+    inner = Registry([*outer.files], dict(outer._definitions), [*outer._code_digests])
     _registries.append(inner)
     try:
         for file in files:

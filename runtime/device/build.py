@@ -7,7 +7,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from npuc.ir import progress
+from npuc.ir import cache, progress
 from npuc.ir.diagnostics import InputError
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.cpu import folder
@@ -66,7 +66,7 @@ def build_runner(bundle: Bundle | None, compiler: Compiler) -> Path:
         sources += [with_code.path / name for name in cpu_sources(with_code)]
     for_windows = _builds_for_windows(compiler)
     runner = compiler.place_for(sources) / (f"{RUNNER}.exe" if for_windows else RUNNER)
-    if not runner.exists():
+    if not cache.has(runner):
         with progress.stage("build the runner"):
             objects = [o for o in compiler.kernel_objects(SOURCES) if o.stem != _CPU_CALLER.stem]
             parts = [_CPU_CALLER, *objects, *(() if for_windows else POSIX_LIBRARIES)]
@@ -75,6 +75,7 @@ def build_runner(bundle: Bundle | None, compiler: Compiler) -> Path:
                 compiler.link(runner, code, [model_definition(with_code), "-I", code, *parts])
             else:
                 compiler.write(runner, *parts)
+        cache.seal(runner)
     return runner
 
 

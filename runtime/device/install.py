@@ -5,12 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from npuc.ir import progress, remarks
+from npuc.ir.files import FileCheck
 from npuc.runtime.device import compatibility, push, sdk
 from npuc.runtime.device.adb import Phone
 from npuc.runtime.device.build import RUNNER, android_compiler, build_runner
 from npuc.runtime.device.layout import ROOT, Layout
 from npuc.runtime.device.sites import OnPhone
-from npuc.targets.bundle.manifest import MANIFEST, Bundle, FileCheck
+from npuc.targets.bundle.manifest import MANIFEST, Bundle
 
 
 def program_of(layout: Layout) -> str:

@@ -12,9 +12,8 @@ import attrs
 import cattrs
 
 from npuc.dialects.qnn.json_format import read_graph
-from npuc.ir import cache
-from npuc.ir.files import locked, replacing
-from npuc.targets.bundle.manifest import FileCheck
+from npuc.ir import cache, eviction
+from npuc.ir.files import locked
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import require_libraries
 from npuc.targets.htp.records import Compiled, GraphOptions
@@ -41,12 +40,6 @@ class BinaryJob:
 Builder: TypeAlias = Callable[[BinaryJob, Path], Compiled]
 
 
-@attrs.frozen
-class _Receipt:
-    compiled: Compiled
-    check: FileCheck
-
-
 def sdk_digest() -> str:
     """Tells one version of Qualcomm's libraries from another, without loading them."""
     return cache.key_of(*map(cache.digest_of, sorted(require_libraries().glob("*QnnHtp.*"))))
@@ -66,18 +59,10 @@ def run_job(job: BinaryJob, build: Builder = build_here) -> Compiled:
     """Write the job's output, building it only if the cache has no sound copy."""
     key = job.key()
     binary, note = (cache.folder("binaries") / f"{key}.{end}" for end in ("bin", "json"))
-    with locked(key):
-        if (receipt := _sound_receipt(binary, note)) is None:
-            receipt = _Receipt(build(job, binary), FileCheck.of(binary))
-            with replacing(note) as partial:
-                partial.write_text(json.dumps(cattrs.unstructure(receipt)))
+    with locked(key), eviction.leasing():
+        if not cache.has(binary) or (text := cache.read(note)) is None:
+            text = json.dumps(cattrs.unstructure(build(job, binary)))
+            cache.seal(binary)
+            cache.write(note, text)
         shutil.copyfile(binary, job.output)
-    return receipt.compiled
-
-
-def _sound_receipt(binary: Path, note: Path) -> _Receipt | None:
-    try:
-        receipt = cattrs.structure(json.loads(note.read_bytes()), _Receipt)
-        return receipt if FileCheck.of(binary) == receipt.check else None
-    except (OSError, ValueError, cattrs.BaseValidationError):
-        return None
+    return cattrs.structure(json.loads(text), Compiled)

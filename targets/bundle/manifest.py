@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import zlib
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -16,6 +15,7 @@ import numpy as np
 from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.dialects.step.program import Buffer, CacheBuffer, Instruction, Program
 from npuc.ir.diagnostics import InputError
+from npuc.ir.files import FileCheck as FileCheck
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -25,20 +25,6 @@ WEIGHTS = "model.weights"
 _LARGEST_MANIFEST = 64 << 20
 _LARGEST_BUFFER = 4 << 30
 _converter = cattrs.Converter()
-
-
-@attrs.frozen
-class FileCheck:
-    size: int
-    crc32: int
-
-    @staticmethod
-    def of(path: Path) -> FileCheck:
-        crc = 0
-        with path.open("rb") as file:
-            while piece := file.read(1 << 22):
-                crc = zlib.crc32(piece, crc)
-            return FileCheck(file.tell(), crc)
 
 
 @attrs.frozen

@@ -14,11 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import attrs
-from filelock import FileLock
 
-from npuc.ir import progress
+from npuc.ir import cache, eviction, progress
 from npuc.ir.diagnostics import Diagnostic, InputError
-from npuc.ir.files import cache_root, replacing
+from npuc.ir.files import locked, replacing
 from npuc.targets.cpu import folder
 
 KERNEL_FLAGS = (
@@ -79,8 +78,9 @@ class Compiler:
         digest = hashlib.sha256(repr((self, version, platform.machine(), KERNEL_FLAGS)).encode())
         for source in sorted(sources):
             digest.update(source.name.encode() + hashlib.sha256(source.read_bytes()).digest())
-        place = cache_root() / "cpu" / digest.hexdigest()[:24]
-        place.mkdir(parents=True, exist_ok=True)
+        place = cache.folder("cpu") / digest.hexdigest()[:24]
+        eviction.hold(place)
+        place.mkdir(exist_ok=True)
         return place
 
     def kernel_objects(self, kernels: Path = folder.KERNEL_SOURCES) -> list[Path]:
@@ -90,9 +90,10 @@ class Compiler:
 
         def compile_one(output: Path) -> None:
             self.write(output, *KERNEL_FLAGS, "-fPIC", "-DNPUC_BUILD_SHARED", "-c", objects[output])
+            cache.seal(output)
 
-        with FileLock(place / "lock"):
-            if missing := [output for output in objects if not output.exists()]:
+        with locked(place.name):
+            if missing := [output for output in objects if not cache.has(output)]:
                 with (
                     progress.stage("build the CPU kernels (once)"),
                     ThreadPoolExecutor(os.cpu_count()) as pool,
@@ -111,8 +112,9 @@ def shared_library(code: Path, compiler: Compiler | None = None) -> Path:
     compiler = compiler or Compiler.of_host()
     sources = [code / folder.MODEL, *(code / folder.KERNELS).glob("*.*")]
     library = compiler.place_for(sources) / ("model.dll" if _ON_WINDOWS else "model.so")
-    if not library.exists():
+    if not cache.has(library):
         system = ["-DNPUC_BUILD_SHARED"] if _ON_WINDOWS else ["-fPIC", "-pthread", "-lm"]
         with progress.stage("build the model's CPU code"):
             compiler.link(library, code.absolute(), ["-shared", *system])
+        cache.seal(library)
     return library

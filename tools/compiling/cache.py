@@ -1,13 +1,13 @@
 """Looking at the user's cache, and emptying it."""
 
-import shutil
-from pathlib import Path
+import re
 
 import attrs
 
+from npuc.ir import eviction
+from npuc.ir.eviction import Entry
 from npuc.ir.files import cache_root
 
-# Only these are ever removed, whatever else NPUC_CACHE may hold.
 PARTS = {
     "blobs": "quantized weights and tokenizers",
     "stages": "the IR after slow passes",
@@ -19,6 +19,8 @@ PARTS = {
     "digests": "hashes of checkpoint files",
     "reproducers": "IR on which a pass failed",
 }
+# Files whose paths an error gave to the user. They have readable names, and stay until cleared.
+_SHOWN = re.compile(r".+(-[0-9a-f]{8}|\.reduced)\.(mlir|json|weights)")
 
 
 @attrs.frozen
@@ -30,20 +32,27 @@ class Part:
 
 
 def contents() -> list[Part]:
-    return [
-        Part(name, holds, len(list(folder.iterdir())), _size(folder))
-        for name, holds in PARTS.items()
-        if (folder := cache_root() / name).is_dir()
-    ]
+    return [_part(name, _entries(name)) for name in PARTS if (cache_root() / name).is_dir()]
 
 
 def clear() -> list[Part]:
-    """Remove everything, and say what it was. Saved IR and bundles hold their own weights."""
-    parts = contents()
-    for part in parts:
-        shutil.rmtree(cache_root() / part.name)
-    return parts
+    """Remove all that no other process is using, and say what it was."""
+    removed = []
+    with eviction.held_entries(cache_root(), but_ours=True) as held:
+        for name in (name for name in PARTS if (cache_root() / name).is_dir()):
+            unused = [entry for entry in _entries(name) if entry.name not in held]
+            for entry in unused:
+                entry.remove()
+            removed.append(_part(name, unused))
+    return removed
 
 
-def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+def _entries(part: str) -> list[Entry]:
+    folder = cache_root() / part
+    if part in eviction.PARTS:
+        return eviction.entries(folder)
+    return [Entry.of(path.name, [path]) for path in folder.iterdir() if _SHOWN.fullmatch(path.name)]
+
+
+def _part(name: str, entries: list[Entry]) -> Part:
+    return Part(name, PARTS[name], len(entries), sum(entry.size for entry in entries))

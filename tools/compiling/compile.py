@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import gc
 import shutil
@@ -17,7 +18,7 @@ from xdsl.passes import ModulePass
 from npuc.importers.checkpoint import Checkpoint, DecoderConfig, read_config
 from npuc.importers.decoder import import_checkpoint
 from npuc.importers.model import open_model
-from npuc.ir import cache, progress, registry
+from npuc.ir import cache, eviction, progress, registry
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import locked, read_text
 from npuc.ir.pass_manager import run_pipeline
@@ -128,6 +129,7 @@ class _Source:
 
 def _unless_passed(check: Callable[[], None], *inputs: object) -> None:
     note = cache.folder("digests") / f"{cache.key_of(*inputs)}.passed"
+    eviction.hold(note)
     if not note.exists():
         check()
         note.touch()
@@ -155,7 +157,7 @@ def requests_for(socs: Sequence[str], output: Path, **flags: Any) -> dict[Path, 
 def compile_all(model: str | Path, requests: dict[Path, Request]) -> list[Bundle]:
     """Several bundles of one model, which share the stages that they have in common."""
     first = next(iter(requests.values()))
-    with registry.loaded(first.edits.load):
+    with registry.loaded(first.edits.load), eviction.leasing():
         first.passes()  # a mistake in the options is found before anything is downloaded
         config = config_of(model)
         requests = {output: request.for_model(config) for output, request in requests.items()}
@@ -167,7 +169,8 @@ def compile_all(model: str | Path, requests: dict[Path, Request]) -> list[Bundle
 
 def compile_cached(model: str | Path, request: Request) -> Bundle:
     """The model's bundle from the cache, compiled now if it is not there."""
-    with registry.loaded(request.edits.load):
+    outside = contextvars.copy_context()
+    with registry.loaded(request.edits.load), eviction.leasing():
         request.passes()
         request = request.for_model(config := config_of(model))
         passes, source = request.passes(), _Source.open(model)
@@ -176,12 +179,15 @@ def compile_cached(model: str | Path, request: Request) -> Bundle:
             source.key, fingerprint(passes), request.gate, sdk_digest() if on_npu else ""
         )
         output = cache.folder("bundles") / key
+        outside.run(eviction.hold, output)  # it is read for as long as the model runs
         with locked(key):
             try:
                 bundle = Bundle.open(output)
                 bundle.check(bundle.manifest.files)
             except InputError:
-                shutil.rmtree(output, ignore_errors=True)
+                if output.exists():
+                    cache.warn_of_damage(output)
+                    shutil.rmtree(output)
                 request.check_fit(config, output)
                 (bundle,) = _build(source, {output: request})
         return bundle

@@ -14,9 +14,8 @@ from xdsl.passes import ModulePass
 
 from npuc.ir import blobs, cache, progress, registry, remarks
 from npuc.ir.diagnostics import Diagnostic, NpucError
-from npuc.ir.files import replacing
 from npuc.ir.pass_manager import Observer, run_pipeline
-from npuc.ir.pipeline import fingerprint
+from npuc.ir.pipeline import fingerprints
 from npuc.ir.text import blob_names, parse_module, print_module, weights_in
 
 # Parsing takes about this long for each op, so a result is kept only if redoing it is slower.
@@ -38,10 +37,7 @@ def content_key(module: ModuleOp) -> str:
 def run_cached(module: ModuleOp, passes: Sequence[ModulePass], key: str) -> ModuleOp:
     """The pipeline's result, from the latest cached stage on. `key` is the module's content key."""
     folder = cache.folder("stages")
-    paths = [
-        folder / f"{cache.key_of(key, fingerprint(passes[: index + 1]))}.json"
-        for index in range(len(passes))
-    ]
+    paths = [folder / f"{cache.key_of(key, each)}.json" for each in fingerprints(passes)[1:]]
     done, warnings = 0, list[Diagnostic]()
     for index in reversed(range(len(passes))):
         if found := _load(paths[index], passes[index].name):
@@ -52,7 +48,8 @@ def run_cached(module: ModuleOp, passes: Sequence[ModulePass], key: str) -> Modu
     outside = contextvars.copy_context()
 
     def overhear(diagnostic: Diagnostic) -> None:
-        warnings.append(diagnostic)
+        if not isinstance(diagnostic, cache.DamageWarning):
+            warnings.append(diagnostic)
         outside.run(remarks.report, diagnostic)
 
     with remarks.receiving(overhear):
@@ -65,15 +62,15 @@ def run_cached(module: ModuleOp, passes: Sequence[ModulePass], key: str) -> Modu
 
 def _load(path: Path, name: str) -> tuple[ModuleOp, list[Diagnostic]] | None:
     """A cached stage. One that is damaged, or whose weights have gone, is simply made again."""
-    if not path.is_file():
+    if (text := cache.read(path)) is None:
         return None
     try:
         with progress.stage(f"resume after {name}"):
-            stage = cattrs.structure(json.loads(path.read_bytes()), _Stage)
+            stage = cattrs.structure(json.loads(text), _Stage)
             module = parse_module(stage.text, name=str(path))
             for blob in blob_names(module):
-                blobs.load(blob)
-    except (NpucError, ValueError, cattrs.BaseValidationError):
+                blobs.find(blob)
+    except NpucError:
         return None
     return module, stage.warnings
 
@@ -90,7 +87,6 @@ class _Keeper(Observer):
             warnings = [each for each in self.warnings if each.severity == "warning"]
             # Blobs may lie beside the IR file that was compiled, which can go away.
             blobs.export(blob_names(module), cache.folder("blobs"))
-            with replacing(self.paths[index]) as partial:
-                stage = _Stage(print_module(module), warnings)
-                partial.write_text(json.dumps(cattrs.unstructure(stage)), encoding="utf-8")
+            stage = _Stage(print_module(module), warnings)
+            cache.write(self.paths[index], json.dumps(cattrs.unstructure(stage)))
             self.unsaved_seconds = 0.0

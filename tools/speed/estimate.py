@@ -17,7 +17,6 @@ from npuc.dialects.qnn.subgraphs import without_weights
 from npuc.dialects.step.program import Program
 from npuc.ir import cache, progress, remarks
 from npuc.ir.diagnostics import RefusalError
-from npuc.ir.files import replacing
 from npuc.runtime.planning import cheapest, plan_prefill
 from npuc.targets.bundle.binaries import sdk_digest
 from npuc.targets.bundle.manifest import Bundle
@@ -85,12 +84,10 @@ class Estimator:
         options, graph = attrs.evolve(options, vtcm_mb=vtcm_mb), without_weights(graph)
         key = cache.key_of(sdk_digest(), self.soc.name, repr(options), str(to_document(graph)))
         path = cache.folder("estimates") / f"{key}.json"
-        try:
-            return Cost(**json.loads(path.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            cost = Cost.of(self._backend.estimate(graph, options))
-        with replacing(path) as partial:
-            partial.write_text(json.dumps(cost.to_json()), encoding="utf-8")
+        if (text := cache.read(path)) is not None:
+            return Cost(**json.loads(text))
+        cost = Cost.of(self._backend.estimate(graph, options))
+        cache.write(path, json.dumps(cost.to_json()))
         return cost
 
     def extrapolated(self, graph: Graph, options: GraphOptions | None = None) -> Cost:
