@@ -14,6 +14,7 @@ from xdsl.printer import Printer
 
 from npuc.dialects import encodings
 from npuc.dialects.encodings import Blockwise, Encoding, PerAxis, PerTensor
+from npuc.dialects.interfaces.gradients import Elementwise
 from npuc.dialects.interfaces.structure import Conversion
 from npuc.ir.arrays import Array
 from npuc.ir.ops import TensorOp, require
@@ -132,7 +133,7 @@ def encoding_of(value: SSAValue) -> Encoding | None:
     return element.encoding if isinstance(element, QuantizedType) else None
 
 
-class _Conversion(Conversion):
+class _Conversion(Elementwise, Conversion):
     input = operand_def()
 
     def evaluate(self, *inputs: Array) -> Array:

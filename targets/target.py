@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import importlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
-from xdsl.ir import Operation
+from xdsl.ir import Attribute, Operation
 
+from npuc.dialects.interfaces.quantization import OperandRole
 from npuc.dialects.qdq import QuantizedType
+from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic
 
 # A target is defined beside its passes, and imported when it is first asked for.
@@ -32,6 +35,11 @@ class Target(ABC):
 class Accelerator(Target):
     """A target that computes on integer codes, and has its own rules for their encodings."""
 
+    centred_roles: ClassVar[frozenset[OperandRole]]
+    """Operands in these roles get zero at their middle code."""
+    largest_bias_code: ClassVar[int]
+    """A bias is held in the units of its product's sums. A larger one is added apart."""
+
     @abstractmethod
     def activation_type(
         self, low: float, high: float, bits: int, centred: bool = False
@@ -41,6 +49,18 @@ class Accelerator(Target):
     @abstractmethod
     def probability_type(self, bits: int) -> QuantizedType:
         """The type in which it gives the results of a sigmoid or a softmax."""
+
+    @abstractmethod
+    def weighted_sum_type(self, usual: Attribute, values: Attribute) -> Attribute:
+        """The type nearest to `usual` for a product of probabilities and these values."""
+
+    @abstractmethod
+    def exact_gains(self, gains: Array) -> Array:
+        """The nearest factors by which it can scale a product's sums without error."""
+
+    @abstractmethod
+    def quicker_if_alike(self, op: Operation) -> Iterable[Sequence[Operation]]:
+        """Sets of ops ahead of this one that it runs sooner if their results have one type."""
 
 
 def cpu() -> Target:

@@ -10,10 +10,12 @@ from xdsl.dialects.builtin import ArrayAttr, FloatAttr, IntegerAttr
 from xdsl.ir import SSAValue
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, var_operand_def
 
+from npuc.dialects.interfaces.gradients import Differentiable
+from npuc.dialects.interfaces.quantization import Attends
 from npuc.dialects.interfaces.state import Appended, BoundEntries, Stateful
 from npuc.dialects.interfaces.structure import Product
 from npuc.dialects.llm.layers import expect_axes, expect_shape
-from npuc.dialects.llm.primitives import softmax
+from npuc.dialects.llm.primitives import softmax, through_softmax
 from npuc.dialects.qdq import QuantizedType
 from npuc.ir.arrays import Array
 from npuc.ir.interpreter import Context
@@ -70,7 +72,7 @@ class AttendingOp(Product):
 
 
 @irdl_op_definition
-class AttentionOp(AttendingOp, Stateful):
+class AttentionOp(AttendingOp, Stateful, Attends, Differentiable):
     """Causal attention: each row attends to itself and the rows before it.
 
     The query is `[rows, heads, size]`; keys and values are `[rows, kv_heads, size]`, each head
@@ -105,6 +107,20 @@ class AttentionOp(AttendingOp, Stateful):
         axes = {"key_axis": keys.token_axis, "value_axis": values.token_axis}
         options: dict[str, Any] = {**self.attributes, **axes}
         return build(CachedAttentionOp, *operands, element=element_of(self.result), **options)
+
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        query, key, value = inputs
+        to_query, to_key, to_value = map(np.zeros_like, inputs)
+        causal, group = np.tri(len(query), dtype=bool), query.shape[1] // key.shape[1]
+        for head in range(query.shape[1]):
+            kv, g = head // group, gradient[:, head]
+            q, k, v = query[:, head] * self.score_scale, key[:, kv], value[:, kv]
+            weights = softmax(np.where(causal, q @ k.T, -np.inf))
+            to_scores = through_softmax(g @ v.T, weights)
+            to_query[:, head] = to_scores @ k * self.score_scale
+            to_key[:, kv] += to_scores.T @ q
+            to_value[:, kv] += weights.T @ g
+        return to_query, to_key, to_value
 
 
 @irdl_op_definition

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from xdsl.dialects.builtin import FloatAttr
 from xdsl.ir import SSAValue
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_operand_def
 
+from npuc.dialects.interfaces.gradients import Differentiable, Elementwise
+from npuc.dialects.interfaces.linearity import EndsInGain, PassesRotation, PassesScale
+from npuc.dialects.interfaces.quantization import HasEncodings, Lookup, OperandRole, Projection
 from npuc.dialects.interfaces.structure import (
     HeadWise,
     Normalization,
@@ -18,7 +23,7 @@ from npuc.dialects.interfaces.structure import (
 from npuc.dialects.llm.primitives import sigmoid
 from npuc.dialects.llm.weight import weight_of
 from npuc.ir.arrays import Array
-from npuc.ir.ops import TensorOp, require
+from npuc.ir.ops import require
 from npuc.ir.tensors import Shape, describe, is_integer, shape_of
 
 
@@ -38,8 +43,13 @@ def expect_axes(role: str, value: SSAValue, *axes: str) -> Shape:
     return found
 
 
+def by_last_axis(values: Array) -> Array:
+    """The largest of the values at each index of the last axis."""
+    return np.asarray(values.reshape(-1, values.shape[-1]).max(axis=0))
+
+
 @irdl_op_definition
-class EmbeddingOp(WholeModule, SplitsByOutput):
+class EmbeddingOp(Lookup, Differentiable, WholeModule, SplitsByOutput):
     """The rows of a `[vocabulary, width]` table that the tokens name.
 
     ```mlir
@@ -48,8 +58,6 @@ class EmbeddingOp(WholeModule, SplitsByOutput):
     """
 
     name = "llm.embedding"
-    table = operand_def()
-    tokens = operand_def()
 
     def result_shape(self) -> Shape:
         _, width = expect_axes("table", self.table, "vocabulary", "width")
@@ -62,9 +70,14 @@ class EmbeddingOp(WholeModule, SplitsByOutput):
     def output_axes(self) -> dict[int, int]:
         return {0: 1}
 
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        return []
+
 
 @irdl_op_definition
-class LinearOp(WholeModule, Product, RowWise, HeadWise, SplitsByOutput):
+class LinearOp(
+    Projection, PassesScale, Differentiable, WholeModule, Product, RowWise, HeadWise, SplitsByOutput
+):
     """x · weightᵀ + bias over the last axis. The weight is `[outputs, inputs]`.
 
     ```mlir
@@ -73,9 +86,6 @@ class LinearOp(WholeModule, Product, RowWise, HeadWise, SplitsByOutput):
     """
 
     name = "llm.linear"
-    input = operand_def()
-    weight = operand_def()
-    bias = opt_operand_def()
 
     def result_shape(self) -> Shape:
         outputs, inputs = expect_axes("weight", self.weight, "outputs", "inputs")
@@ -102,9 +112,23 @@ class LinearOp(WholeModule, Product, RowWise, HeadWise, SplitsByOutput):
     def output_axes(self) -> dict[int, int]:
         return dict.fromkeys(range(1, len(self.operands)), 0)
 
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        return [gradient @ inputs[1]]
+
+    def scale_routes(self) -> Sequence[Sequence[int]]:
+        return [range(1, len(self.operands))] if self.has_constant_weights else []
+
+    def operand_factors(self, index: int, factors: Array) -> Array:
+        return by_last_axis(factors)[:, None] if index == 1 else by_last_axis(factors)
+
+    def tied(self, sizes: Array) -> Array:
+        return np.broadcast_to(by_last_axis(sizes), sizes.shape)
+
 
 @irdl_op_definition
-class RmsNormOp(Normalization):
+class RmsNormOp(
+    Normalization, EndsInGain, PassesScale, PassesRotation, Differentiable, HasEncodings
+):
     """x / √(mean(x²) + epsilon) over the last axis, times the weight if there is one.
 
     ```mlir
@@ -130,9 +154,30 @@ class RmsNormOp(Normalization):
         normal = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self.option("epsilon"))
         return np.asarray(normal * weight[0] if weight else normal)
 
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        x, *weight = inputs
+        inverse = (np.mean(x * x, axis=-1, keepdims=True) + self.option("epsilon")) ** -0.5
+        g, normal = gradient * weight[0] if weight else gradient, x * inverse
+        return [inverse * (g - normal * np.mean(g * normal, axis=-1, keepdims=True))]
+
+    def operand_role(self, index: int) -> OperandRole:
+        return OperandRole.PLAIN if index else OperandRole.SIGNED
+
+    def rotated_operands(self) -> Sequence[int]:
+        return (0,) if self.weight is None else ()
+
+    def scale_routes(self) -> Sequence[Sequence[int]]:
+        return [] if self.weight is None else [(1,)]
+
+    def operand_factors(self, index: int, factors: Array) -> Array:
+        return by_last_axis(factors)
+
+    def tied(self, sizes: Array) -> Array:
+        return np.broadcast_to(by_last_axis(sizes), sizes.shape)
+
 
 @irdl_op_definition
-class RopeOp(HeadWise):
+class RopeOp(HeadWise, PassesScale, Differentiable, HasEncodings):
     """Rotary position embedding of `[rows, heads, size]`: element i turns with i + size/2.
 
     The cosines and sines are `[rows, size/2]`, as `step.rope_table` gives them.
@@ -159,9 +204,21 @@ class RopeOp(HeadWise):
         cos, sin = inputs[1][:, None], inputs[2][:, None]
         return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        return [self.evaluate(gradient, inputs[1], -inputs[2])]
+
+    def operand_role(self, index: int) -> OperandRole:
+        return OperandRole.SIGNED
+
+    def scale_routes(self) -> Sequence[Sequence[int]]:
+        return [(0,)]
+
+    def tied(self, sizes: Array) -> Array:
+        return np.tile(np.maximum(*np.split(sizes, 2, axis=-1)), 2)
+
 
 @irdl_op_definition
-class SwiGluOp(TensorOp):
+class SwiGluOp(Elementwise, PassesScale):
     """gate × sigmoid(gate) × up, element by element.
 
     ```mlir
@@ -180,3 +237,11 @@ class SwiGluOp(TensorOp):
     def evaluate(self, *inputs: Array) -> Array:
         gate, up = inputs
         return np.asarray(gate * sigmoid(gate) * up)
+
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        gate, up = inputs
+        opening = sigmoid(gate)
+        return [gradient * up * opening * (1 + gate * (1 - opening)), gradient * gate * opening]
+
+    def scale_routes(self) -> Sequence[Sequence[int]]:
+        return [(1,)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import ClassVar
 
@@ -10,6 +11,14 @@ import numpy as np
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, var_operand_def
 
+from npuc.dialects.interfaces.gradients import Differentiable, Elementwise
+from npuc.dialects.interfaces.linearity import PassesRotation, PassesScale
+from npuc.dialects.interfaces.quantization import (
+    GivesProbabilities,
+    HasEncodings,
+    MovesCodes,
+    OperandRole,
+)
 from npuc.dialects.interfaces.structure import Conversion, HeadWise, RowWise
 from npuc.ir.arrays import Array
 from npuc.ir.ops import TensorOp, require
@@ -35,7 +44,12 @@ def softmax(x: Array, axis: int = -1) -> Array:
     return np.asarray(powers / powers.sum(axis, keepdims=True))
 
 
-class BinaryOp(TensorOp):
+def through_softmax(gradient: Array, weights: Array, axis: int = -1) -> Array:
+    """The gradient of a softmax's operand, given its result and that one's gradient."""
+    return np.asarray(weights * (gradient - (weights * gradient).sum(axis, keepdims=True)))
+
+
+class BinaryOp(Elementwise):
     """Elementwise on two operands, which broadcast as in NumPy."""
 
     FUNCTION: ClassVar[np.ufunc]
@@ -48,8 +62,25 @@ class BinaryOp(TensorOp):
     def evaluate(self, *inputs: Array) -> Array:
         return np.asarray(self.FUNCTION(*inputs))
 
+    def _with_every_channel(self) -> list[int]:
+        """The operands that are broadcast along nothing but rows."""
+        channels = shape_of(self.result)[1:]
+        shapes = map(shape_of, self.operands)
+        return [at for at, shape in enumerate(shapes) if channels in (shape, shape[1:])]
 
-class UnaryOp(RowWise, HeadWise):
+
+class _SumOp(BinaryOp, PassesScale, PassesRotation):
+    def scale_routes(self) -> Sequence[Sequence[int]]:
+        return [(0, 1)] if len(self._with_every_channel()) == 2 else []
+
+    def rotated_operands(self) -> Sequence[int]:
+        return (0, 1) if shape_of(self.left)[-1:] == shape_of(self.right)[-1:] else ()
+
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        return [gradient, self.FUNCTION(0, gradient)]
+
+
+class UnaryOp(Elementwise, RowWise, HeadWise):
     """Elementwise on one operand."""
 
     input = operand_def()
@@ -72,7 +103,7 @@ class AxisOp(TensorOp):
         return (*shape[: self.along], size, *shape[self.along + 1 :])
 
 
-class ReductionOp(AxisOp):
+class ReductionOp(AxisOp, Differentiable):
     """Reduces one axis to size 1."""
 
     METHOD: ClassVar[str]
@@ -86,7 +117,7 @@ class ReductionOp(AxisOp):
 
 
 @irdl_op_definition
-class AddOp(BinaryOp):
+class AddOp(_SumOp):
     """The sum, element by element, with NumPy's broadcasting.
 
     ```mlir
@@ -99,7 +130,7 @@ class AddOp(BinaryOp):
 
 
 @irdl_op_definition
-class SubOp(BinaryOp):
+class SubOp(_SumOp):
     """The difference, element by element, with NumPy's broadcasting.
 
     ```mlir
@@ -112,7 +143,7 @@ class SubOp(BinaryOp):
 
 
 @irdl_op_definition
-class MulOp(BinaryOp):
+class MulOp(BinaryOp, PassesScale, PassesRotation):
     """The product, element by element, with NumPy's broadcasting.
 
     ```mlir
@@ -122,6 +153,13 @@ class MulOp(BinaryOp):
 
     name = "llm.mul"
     FUNCTION: ClassVar = np.multiply
+
+    def scale_routes(self) -> Sequence[Sequence[int]]:
+        return [(index,) for index in reversed(self._with_every_channel())]
+
+    def rotated_operands(self) -> Sequence[int]:
+        is_wide = [shape_of(x)[-1:] not in ((), (1,)) for x in self.operands]
+        return (is_wide.index(True),) if sum(is_wide) == 1 else ()
 
 
 @irdl_op_definition
@@ -211,7 +249,7 @@ class ExpOp(UnaryOp):
 
 
 @irdl_op_definition
-class SigmoidOp(UnaryOp):
+class SigmoidOp(UnaryOp, GivesProbabilities):
     """1 / (1 + exp(−x)), element by element.
 
     ```mlir
@@ -237,6 +275,9 @@ class MeanOp(ReductionOp):
     name = "llm.mean"
     METHOD: ClassVar = "mean"
 
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        return [np.broadcast_to(gradient / inputs[0].shape[self.along], inputs[0].shape)]
+
 
 @irdl_op_definition
 class SumOp(ReductionOp):
@@ -250,6 +291,9 @@ class SumOp(ReductionOp):
     name = "llm.sum"
     METHOD: ClassVar = "sum"
 
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        return [np.broadcast_to(gradient, inputs[0].shape)]
+
 
 @irdl_op_definition
 class MaxOp(ReductionOp):
@@ -262,6 +306,9 @@ class MaxOp(ReductionOp):
 
     name = "llm.max"
     METHOD: ClassVar = "max"
+
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        return [gradient * (inputs[0] == self.evaluate(*inputs))]
 
 
 @irdl_op_definition
@@ -287,7 +334,7 @@ class CastOp(UnaryOp, Conversion):
 
 
 @irdl_op_definition
-class SoftmaxOp(AxisOp):
+class SoftmaxOp(AxisOp, Differentiable, GivesProbabilities):
     """exp(x) divided by its sum along an axis.
 
     ```mlir
@@ -304,9 +351,12 @@ class SoftmaxOp(AxisOp):
     def evaluate(self, *inputs: Array) -> Array:
         return softmax(inputs[0], self.along)
 
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        return [through_softmax(gradient, self.evaluate(*inputs), self.along)]
+
 
 @irdl_op_definition
-class MatMulOp(TensorOp):
+class MatMulOp(Differentiable, HasEncodings):
     """The matrix product over the last two axes. The axes before them broadcast.
 
     ```mlir
@@ -329,9 +379,15 @@ class MatMulOp(TensorOp):
     def evaluate(self, *inputs: Array) -> Array:
         return np.asarray(inputs[0] @ inputs[1])
 
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        return [gradient @ inputs[1].mT, inputs[0].mT @ gradient]
+
+    def operand_role(self, index: int) -> OperandRole:
+        return OperandRole.FACTOR if index else OperandRole.PLAIN
+
 
 @irdl_op_definition
-class ReshapeOp(TensorOp):
+class ReshapeOp(MovesCodes, PassesScale, Differentiable):
     """The same elements, in row-major order, in the result's shape. One size may be open.
 
     ```mlir
@@ -358,9 +414,19 @@ class ReshapeOp(TensorOp):
     def evaluate(self, *inputs: Array) -> Array:
         return inputs[0].reshape(shape_of(self.result))
 
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        return [gradient.reshape(inputs[0].shape)]
+
+    def scale_routes(self) -> Sequence[Sequence[int]]:
+        before, after = (math.prod(shape_of(x)[1:]) for x in (self.input, self.result))
+        return [(0,)] if before == after > 0 else []
+
+    def operand_factors(self, index: int, factors: Array) -> Array:
+        return factors.reshape(shape_of(self.input)[1:])
+
 
 @irdl_op_definition
-class TransposeOp(TensorOp):
+class TransposeOp(MovesCodes, Differentiable):
     """Permutes axes: the result's axis i is the operand's axis `order[i]`.
 
     ```mlir
@@ -383,9 +449,12 @@ class TransposeOp(TensorOp):
     def evaluate(self, *inputs: Array) -> Array:
         return inputs[0].transpose(self.option("order"))
 
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        return [gradient.transpose(np.argsort(self.option("order")))]
+
 
 @irdl_op_definition
-class SliceOp(AxisOp):
+class SliceOp(AxisOp, MovesCodes, Differentiable):
     """The indices from `start` up to, but not including, `stop` along an axis.
 
     ```mlir
@@ -412,9 +481,14 @@ class SliceOp(AxisOp):
         indices = slice(self.option("start"), self.option("stop"))
         return inputs[0][(*[slice(None)] * self.along, indices)]
 
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        whole = np.zeros_like(inputs[0])
+        self.evaluate(whole)[...] = gradient
+        return [whole]
+
 
 @irdl_op_definition
-class ConcatOp(AxisOp):
+class ConcatOp(AxisOp, Differentiable):
     """Joins its operands along an axis.
 
     ```mlir
@@ -437,3 +511,7 @@ class ConcatOp(AxisOp):
 
     def evaluate(self, *inputs: Array) -> Array:
         return np.concatenate(inputs, self.along)
+
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        ends = np.cumsum([x.shape[self.along] for x in inputs[:-1]], dtype=int)
+        return np.split(gradient, ends, self.along)

@@ -40,6 +40,7 @@ from xdsl.traits import Pure, SymbolOpInterface
 from xdsl.utils.exceptions import VerifyException
 
 from npuc.dialects.encodings import PerTensor
+from npuc.dialects.interfaces.quantization import Encodings, HasEncodings, RelativePositions
 from npuc.dialects.llm.layers import expect_axes, expect_shape
 from npuc.dialects.qdq import QuantizedType
 from npuc.dialects.step import host
@@ -268,7 +269,7 @@ class MaskOp(HostOp):
 
 
 @irdl_op_definition
-class RopeTableOp(HostOp):
+class RopeTableOp(HostOp, HasEncodings, RelativePositions):
     """The cosine and sine of each position times each frequency, for `llm.rope`.
 
     ```mlir
@@ -297,6 +298,9 @@ class RopeTableOp(HostOp):
 
     def instruction_options(self) -> dict[str, Any]:
         return {"frequencies": self.option("frequencies")}
+
+    def result_element(self, usual: Attribute, target: Encodings) -> Attribute:
+        return target.activation_type(-1, 1, 16, centred=True)
 
 
 class _RowFactsOp(HostOp):
