@@ -30,9 +30,11 @@ SHAPES = {
 _QUANTILES = np.array([NormalDist(0, 0.02).inv_cdf((n + 0.5) / 256) for n in range(256)], "f2")
 
 
-def write_random_checkpoint(folder: Path, shape: str, layers: int | None = None) -> Path:
+def write_random_checkpoint(
+    folder: Path, shape: str, layers: int | None = None, **changes: int
+) -> Path:
     folder.mkdir(parents=True)
-    config = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, **SHAPES[shape]}
+    config = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, **SHAPES[shape], **changes}
     config["num_hidden_layers"] = layers or config["num_hidden_layers"]
     (folder / "config.json").write_text(json.dumps(config))
     random, files = np.random.default_rng(0), {}

@@ -51,7 +51,8 @@ def _steps(options: CompileOptions) -> list[str]:
         "head_rows": 1 if options.has_head_graph else None,
     }
     verify = (str(options.draft_rows),) if options.draft_rows > 1 else None
-    decode = {"decode": ("1",), "verify": verify}
+    one_layout = bool(verify) and options.runtime != "genie"
+    decode = {"decode": ("1",), "verify": verify, "one_layout": one_layout or None}
     clones: list[dict[str, Any]]
     if options.mode == "npu-prefill":
         clones = [{"function": placement.CPU_FUNCTION, **decode}, prefill]

@@ -7,7 +7,7 @@ from npuc.dialects.step.program import Program
 from npuc.ir.diagnostics import InputError
 
 # A prompt stays on the target that has the prefill steps, unless none of those fits.
-_OFF_TARGET = 1e6
+_OFF_TARGET = 1e9
 
 
 def cheapest(programs: Sequence[Program], cached: int, rows: int) -> Program | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal, TypeAlias
 
 import attrs
@@ -46,6 +47,10 @@ class CacheBuffer:
     def capacity(self) -> int:
         return self.type.shape[self.token_axis]
 
+    @property
+    def bytes_a_token(self) -> int:
+        return np.dtype(self.type.dtype).itemsize * math.prod(self.type.shape) // self.capacity
+
 
 @attrs.frozen
 class Instruction:
@@ -61,7 +66,8 @@ class Instruction:
 class Program:
     """Computes up to `rows` tokens after at most `past` cached ones, `context` in all.
 
-    `target` is "npu" if it calls any NPU graph, and "cpu" if not.
+    `target` is "npu" if it calls any NPU graph, and "cpu" if not. `costs` are its rough times in
+    microseconds with 1, 2, ... rows in use.
     """
 
     name: str
@@ -72,19 +78,22 @@ class Program:
     target: Literal["npu", "cpu"]
     buffers: tuple[Buffer, ...]
     instructions: tuple[Instruction, ...]
+    costs: tuple[int, ...] = attrs.field(
+        default=(), validator=attrs.validators.deep_iterable(attrs.validators.gt(0))
+    )
+
+    @property
+    def vocabulary(self) -> int:
+        return self.buffers[self.instructions[-1].inputs[0]].shape[-1]
 
     def fits(self, cached: int, rows: int) -> bool:
         return rows <= self.rows and cached <= self.past and cached + rows <= self.context
 
     def cost(self, rows: int) -> float:
-        """Rough time for so many rows, where reading the weights once takes 1.
-
-        The NPU computes every row of its graph, and the CPU only those in use. The factors are
-        fitted to the vendor's cycle estimates and to timings of the CPU kernels.
-        """
-        if self.target == "cpu":
-            return max(1 + 0.06 * (rows - 1), 0.75 + rows / 8)
-        return 1 + self.rows * (0.0055 + 4e-6 * self.context)
+        if self.costs:
+            return self.costs[min(rows, len(self.costs)) - 1]
+        # The first bundles have none. The NPU computes every row, and the CPU those in use.
+        return 1 + (self.rows / 128 if self.target == "npu" else (rows - 1) / 8)
 
     def graphs(self, with_logits: bool = True) -> list[str]:
         """The graphs that it calls, in order. Those on the wanted rows run only for logits."""

@@ -34,8 +34,10 @@ class SpecializePass(ModulePass):
 
     `prefill`, `decode` and `verify` list shapes as `ROWS` or `ROWSxCONTEXT`, where the context is
     by default the cache's. With none of them, it makes `prefill=128 decode=1`. A step of N rows and
-    context C reads C − N cached entries. With `head-rows`, a prefill step computes its final norm
-    and logits only for the wanted rows, that many at a time. `function` picks one function.
+    context C reads C − N cached entries. With `one-layout`, a verify step reads C − 1, as a decode
+    step does, so the host need not move the cache between them. With `head-rows`, a prefill step
+    computes its final norm and logits only for the wanted rows, that many at a time. `function`
+    picks one function.
 
     ```mlir
     func.func @forward(%tokens: tensor<?xi32>, %positions: tensor<?xi32>)
@@ -52,6 +54,7 @@ class SpecializePass(ModulePass):
     verify: tuple[str, ...] = ()
     head_rows: int = 0
     function: str | None = None
+    one_layout: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if not 0 <= self.head_rows <= MOST_ROWS:
@@ -69,8 +72,13 @@ class SpecializePass(ModulePass):
                 clone.sym_name = StringAttr(f"{name}_{title}" if title in taken else title)
                 taken.add(title)
                 Rewriter.insert_op(clone, InsertPoint.before(source))
-                _fix_shapes(clone, variant)
+                _fix_shapes(clone, variant.rows, self._past(variant))
             Rewriter.erase_op(source)
+
+    def _past(self, variant: Variant) -> int:
+        if self.one_layout and variant.kind == "verify" and variant.context > variant.rows:
+            return variant.context - 1
+        return variant.context - variant.rows
 
     def _variants(self, capacity: int | None) -> Iterator[Variant]:
         lists: dict[Kind, tuple[str, ...]]
@@ -141,27 +149,27 @@ def _head_start(function: FuncOp) -> Operation | None:
     return norms.pop() if len(norms) == 1 else None
 
 
-def _fix_shapes(function: FuncOp, variant: Variant) -> None:
+def _fix_shapes(function: FuncOp, rows: int, past: int) -> None:
     for argument in function.args:
-        _reshape(argument, _with_rows(argument, variant.rows))
+        _reshape(argument, _with_rows(argument, rows))
     for op in function.body.ops:
         try:
             for result in op.results:
-                _reshape(result, _static_shape(result, variant))
+                _reshape(result, _static_shape(result, rows, past))
         except VerifyException as error:
-            raise InputError(at_op(op, f"with {variant.rows} rows, {op.name}: {error}")) from None
+            raise InputError(at_op(op, f"with {rows} rows, {op.name}: {error}")) from None
     function.update_function_type()
 
 
-def _static_shape(result: OpResult, variant: Variant) -> Shape:
+def _static_shape(result: OpResult, rows: int, past: int) -> Shape:
     op = result.op
     if isinstance(op, TensorOp):
         return op.result_shape()
     if isinstance(op, step.MaskOp):
-        return (variant.rows, variant.context)
+        return (rows, past + rows)
     if isinstance(op, step.CacheReadOp):
-        return _with_rows(result, variant.context - variant.rows)
-    return _with_rows(result, OPEN if isinstance(op, step.WantedRowsOp) else variant.rows)
+        return _with_rows(result, past)
+    return _with_rows(result, OPEN if isinstance(op, step.WantedRowsOp) else rows)
 
 
 def _with_rows(value: SSAValue, rows: int) -> Shape:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import closing
 from typing import TypeAlias
 
+from npuc.ir import cache
 from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.runtime.cpu import MOST_THREADS
 from npuc.runtime.device import DEVICES
@@ -47,10 +48,11 @@ def open_decoder(
         site = install(bundle, Phone.find(serial))
         if site.layout.uses_genie:
             return closing(GenieDecoder(bundle, site))
-        return closing(RunnerDecoder(manifest, site, options))
+        return closing(RunnerDecoder(manifest, site, [*options, "--receipts", "."]))
     if on == "emulator" and manifest.binaries:
         _check_emulable(bundle)
         options += ["--emulate", str(find_soc(str(manifest.soc)).model)]
+    options += ["--receipts", str(cache.folder("receipts").absolute())]
     return closing(RunnerDecoder(manifest, site_here(bundle, on == "emulator"), options))
 
 

@@ -45,6 +45,11 @@ def _stamp(name: str, check: FileCheck, facts: str) -> str:
     return f"{name}.{check.crc32:08x}-{facts}{_STAMP}"
 
 
+def _receipt(name: str, check: FileCheck) -> str:
+    """Where the runner notes that it has checked the file."""
+    return f"{posixpath.dirname(name)}/{check.crc32:08x}.receipt"
+
+
 def find_changes(phone: Phone, folders: Collection[str], wanted: Mapping[str, Transfer]) -> Changes:
     """What it takes for these folders to hold the wanted files, and nothing else."""
     listing = phone.shell(
@@ -56,6 +61,7 @@ def find_changes(phone: Phone, folders: Collection[str], wanted: Mapping[str, Tr
     stamps = {name: _stamp(name, each.check, held.get(name, "")) for name, each in wanted.items()}
     current = {name for name, stamp in stamps.items() if stamp in held}
     kept = current | {stamps[name] for name in current}
+    kept |= {_receipt(name, wanted[name].check) for name in current}
     return Changes(
         {name: transfer for name, transfer in wanted.items() if name not in current},
         {name: int(facts.partition("-")[0]) for name, facts in held.items() if name not in kept},

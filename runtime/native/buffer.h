@@ -8,14 +8,15 @@ enum { MOST_AXES = 8, LONGEST_AXIS = 1 << 24 };
 
 typedef enum { FLOAT32, FLOAT16, UINT8, UINT16, INT8, INT16, INT32, UINT32, INT64, BOOL } Dtype;
 
-typedef struct {
+typedef struct Buffer {
     Dtype dtype;
     int rank, shape[MOST_AXES];
     bool is_open;      /* only the wanted rows are in use */
     bool is_quantized; /* real = scale * (code + offset) */
     float scale, offset;
     size_t item_bytes, row_bytes, bytes;
-    bool meets_npu;
+    struct Buffer *view_of; /* the cache whose memory it reads in place, if any */
+    int piece;              /* its number, from 1, among those that the NPU uses */
     uint8_t *data;
 } Buffer;
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "checksum.h"
+#include "receipts.h"
 #include "report.h"
 
 enum { FORMAT_VERSION = 1, LARGEST_MANIFEST = 64 << 20 };
@@ -37,7 +37,7 @@ Mapping bundle_map(const Bundle *bundle, const char *name) {
     Mapping file = map_within(bundle->folder, name);
     require_sound(file.size == size, "%s has %.0f bytes, not %.0f", name, (double)file.size,
                   (double)size);
-    require_sound(checksum(file.data, file.size) == bundle_checksum(bundle, name),
+    require_sound(has_checksum(file, bundle_checksum(bundle, name), bundle->receipts),
                   "%s does not match its checksum", name);
     return file;
 }
@@ -90,11 +90,12 @@ static void read_programs(Bundle *bundle) {
                       "the cache %s is shorter than the context", bundle->caches[index].name);
 }
 
-Bundle *bundle_open(const char *folder) {
+Bundle *bundle_open(const char *folder, const char *receipts) {
     Mapping text = map_within(folder, MANIFEST.name);
     require_sound(text.size <= LARGEST_MANIFEST, "%s is larger than 64 MB", MANIFEST.name);
     Bundle *bundle = NEW(Bundle, 1);
     bundle->folder = folder;
+    bundle->receipts = receipts;
     bundle->manifest = json_parse((const char *)text.data, text.size, &MANIFEST);
     unmap_file(text);
     double version = json_number(json_member(&bundle->manifest, "format_version"));

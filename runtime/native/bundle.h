@@ -5,15 +5,18 @@
 #include "buffer.h"
 #include "system.h"
 
+struct Instruction;
+
 /* A graph on the NPU, or a function on the CPU. Its ports are its inputs and then its outputs. */
-typedef struct Graph {
+typedef struct {
     const char *name;
     bool on_npu;
     const Json *entry;
     int inputs, ports;
     /* The executor fills in the rest. */
     size_t *port_bytes;
-    void (*run)(struct Graph *graph, void *const *ports);
+    int binary; /* the number of the context binary that holds it, on the NPU */
+    void (*run)(const struct Instruction *call);
     void *state;
 } Graph;
 
@@ -29,7 +32,7 @@ typedef enum {
     OP_WANTED_ROWS, OP_CACHE_READ, OP_CACHE_WRITE, OP_CALL, OP_LOGITS,
 } Op;
 
-typedef struct {
+typedef struct Instruction {
     Op op;
     int inputs, count;
     Buffer **buffers; /* its inputs, and then its outputs */
@@ -37,8 +40,9 @@ typedef struct {
     Cache *cache;
     float *frequencies;
     Graph *graph;
-    int batch;    /* the rows that its graph takes at a time, or 0 for all */
-    void **ports; /* the memory that its graph is called on */
+    int batch;      /* the rows that its graph takes at a time, or 0 for all */
+    Buffer **ports; /* what its graph is called on: `buffers`, or room for a batch of each */
+    void *binding;  /* the ports in the form that the graph's executor passes on */
 } Instruction;
 
 typedef enum { PREFILL, DECODE, VERIFY } ProgramKind;
@@ -49,13 +53,15 @@ typedef struct {
     int rows, past, context;
     bool on_npu;
     bool selects_rows; /* its logits are only the wanted rows' */
+    double *costs;     /* for 1, 2, ... rows in use; the last stands for any more */
+    int cost_count;
     Buffer *buffers, *logits;
     Instruction *instructions;
     int buffer_count, instruction_count;
 } Program;
 
 typedef struct {
-    const char *folder;
+    const char *folder, *receipts;
     Json manifest;
     Graph *graphs;
     Cache *caches;
@@ -64,7 +70,15 @@ typedef struct {
     int context, vocabulary;
 } Bundle;
 
-Bundle *bundle_open(const char *folder);
+#define EACH_PROGRAM(name, bundle)             \
+    (const Program *name = (bundle)->programs; \
+     name < (bundle)->programs + (bundle)->program_count; name++)
+#define EACH_INSTRUCTION(name, program)           \
+    (Instruction *name = (program)->instructions; \
+     name < (program)->instructions + (program)->instruction_count; name++)
+
+/* `receipts` is a folder in which to note the files that have been checked, or NULL. */
+Bundle *bundle_open(const char *folder, const char *receipts);
 
 /* Maps a file of the bundle, once its size and checksum are found to be right. */
 Mapping bundle_map(const Bundle *bundle, const char *name);

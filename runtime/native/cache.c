@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+enum { RUNS_AHEAD = 16, LONG_PIECE = 8 };
+
 /* A cache is a number of runs, each with one piece for every token. */
 static size_t count_runs(const Cache *cache) {
     const int *shape = cache->buffer.shape;
@@ -24,19 +26,32 @@ void cache_lay_out(Cache *cache, int tokens, int filled) {
     cache->laid_for = tokens;
 }
 
+/* Where tokens are columns, a piece is one number, and a call to copy it would cost the most. So
+ * this is inlined for each size of number. */
+static inline void copy_pieces(uint8_t *to, size_t to_stride, const uint8_t *from,
+                               size_t from_stride, size_t runs, const int *rows, int count,
+                               size_t piece) {
+    for (size_t run = 0; run < runs; run++, to += to_stride, from += from_stride) {
+        /* Each run is on a cache line of its own, too far from the last to be foreseen. */
+        if (run + RUNS_AHEAD < runs) __builtin_prefetch(to + RUNS_AHEAD * to_stride, 1);
+        for (int at = 0; at < count; at++) memcpy(to + at * piece, from + rows[at] * piece, piece);
+    }
+}
+
 void cache_append(Cache *cache, int filled, const Buffer *entries, const int *rows, int count) {
     if (filled + count > cache->laid_for) cache_lay_out(cache, cache->capacity, filled);
     size_t runs = count_runs(cache), piece = piece_bytes(cache);
-    size_t offered = entries->shape[cache->token_axis];
-    /* Rows ascend, so they are the first ones if the last is. */
-    bool in_line = rows[count - 1] == count - 1;
-    for (size_t run = 0; run < runs; run++) {
-        uint8_t *to = cache->buffer.data + (run * cache->laid_for + filled) * piece;
-        const uint8_t *from = entries->data + run * offered * piece;
-        if (in_line)
-            memcpy(to, from, count * piece);
-        else
-            for (int at = 0; at < count; at++)
-                memcpy(to + at * piece, from + rows[at] * piece, piece);
-    }
+    size_t to_stride = cache->laid_for * piece;
+    size_t from_stride = entries->shape[cache->token_axis] * piece;
+    uint8_t *to = cache->buffer.data + filled * piece;
+    /* Rows ascend, so they are the first ones if the last is, and then they go as one piece. */
+    if (rows[count - 1] == count - 1 && count * piece >= LONG_PIECE) piece *= count, count = 1;
+#define COPY(size) copy_pieces(to, to_stride, entries->data, from_stride, runs, rows, count, size)
+    if (piece == 1)
+        COPY(1);
+    else if (piece == 2)
+        COPY(2);
+    else
+        COPY(piece);
+#undef COPY
 }

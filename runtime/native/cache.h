@@ -1,5 +1,5 @@
-/* The KV cache. Graphs read it in place, so it is laid out again when the next one's length
- * differs. */
+/* The KV cache. Graphs read it in place, so it is laid out again when the next one reads another
+ * length. The decode and verify steps of one context read the same. */
 #ifndef RUNNER_CACHE_H
 #define RUNNER_CACHE_H
 

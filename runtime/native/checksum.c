@@ -1,4 +1,4 @@
-/* Every weight passes through here at each start, so it goes many bytes at a time. */
+/* Every weight passes through here, so it goes many bytes at a time. */
 #include "checksum.h"
 
 #include <string.h>

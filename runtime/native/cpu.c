@@ -24,7 +24,10 @@ static npuc_context *context;
 static const uint8_t *weights;
 static uint8_t *arena;
 
-static void run_function(Graph *graph, void *const *ports) {
+static void run_function(const Instruction *call) {
+    const Graph *graph = call->graph;
+    void *ports[call->count + 1];
+    for (int port = 0; port < call->count; port++) ports[port] = call->ports[port]->data;
     npuc_status status = ((const npuc_entry *)graph->state)->call(context, weights, arena, ports);
     require(status != NPUC_OUT_OF_MEMORY, "memory", "%s cannot allocate its workspace",
             graph->name);

@@ -52,17 +52,18 @@ static int prefill(Decoder *decoder, Text prompt) {
 }
 
 /* Samples the next token from a row of the last step's logits. Returns whether to go on. */
-static bool take_token(Decoder *decoder, Request *request, size_t row) {
+static bool take_token(Decoder *decoder, Request *request, int row) {
     const Bundle *bundle = decoder->stepper.bundle;
-    const float *logits = decoder->stepper.logits + row * bundle->vocabulary;
-    int token = sample(&request->sampler, logits, bundle->vocabulary);
+    Logits *logits = &decoder->stepper.logits;
+    logits_turn_to(logits, row, NULL);
+    int token = sample(&request->sampler, logits);
     decoder->text[decoder->length++] = token;
     const char *stop = NULL;
     if (decoder->length > bundle->context) stop = "context";
     if (decoder->length - request->prompt.count == request->max_tokens) stop = "max_tokens";
     for (int at = 0; at < request->stop_tokens.count; at++)
         if (token == request->stop_tokens.tokens[at]) stop = "stop_token";
-    report("token %d %.9g %s", token, logits[token], stop ? stop : "more");
+    report("token %d %.9g %s", token, logits_unedited(logits, token), stop ? stop : "more");
     return !stop;
 }
 
@@ -120,4 +121,5 @@ void decoder_generate(Decoder *decoder, Request *request) {
         while (goes_on) goes_on = decode_step(decoder, request, &speculator);
     }
     speculator_close(&speculator);
+    sampler_close(&request->sampler);
 }

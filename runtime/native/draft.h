@@ -3,8 +3,7 @@
 #ifndef RUNNER_DRAFT_H
 #define RUNNER_DRAFT_H
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "logits.h"
 
 /* A tree of tokens, one a row. Row 0 is the text's last token, and parents come first. */
 typedef struct {
@@ -29,12 +28,12 @@ typedef struct Drafter {
     /* Adds to a draft of one row, up to `rows` in all. */
     void (*draft)(struct Drafter *self, Text text, int rows, Draft *draft);
     /* Learns from a step, which gave a row of logits for each row of `checked`. */
-    void (*observe)(struct Drafter *self, Text text, const Draft *checked, const float *logits);
+    void (*observe)(struct Drafter *self, Text text, const Draft *checked, Logits *logits);
     void (*destroy)(struct Drafter *self);
     bool gives_chances; /* if not, its drafts are checked whole */
 } Drafter;
 
-Drafter *lookahead_create(int vocabulary, int ngram, int window, int gcap);
-Drafter *retrieval_create(int vocabulary);
+Drafter *lookahead_create(int ngram, int window, int gcap);
+Drafter *retrieval_create(void);
 
 #endif

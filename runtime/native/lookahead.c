@@ -5,11 +5,10 @@
 
 #include "draft.h"
 #include "report.h"
-#include "sampler.h"
 
 typedef struct {
     Drafter drafter;
-    int vocabulary, ngram, window, gcap;
+    int ngram, window, gcap;
     int32_t *levels; /* [ngram, window], the oldest first; the last takes a step's results */
     bool has_levels, window_is_drafted;
     int32_t *pool; /* n-grams, one after another, in the order that they were seen */
@@ -57,15 +56,14 @@ static void propose(Drafter *drafter, Text text, int rows, Draft *draft) {
     add_guesses(self, draft);
 }
 
-static void observe(Drafter *drafter, Text text, const Draft *checked, const float *logits) {
+static void observe(Drafter *drafter, Text text, const Draft *checked, Logits *logits) {
     (void)text;
     Lookahead *self = (Lookahead *)drafter;
     int window = self->window, cells = (self->ngram - 1) * window;
     if (!self->window_is_drafted || checked->count < cells) return;
     for (int column = 0; column < window; column++) {
-        size_t row = cells - window + column;
-        self->levels[cells + column] =
-            best_token(logits + row * self->vocabulary, self->vocabulary);
+        logits_turn_to(logits, cells - window + column, NULL);
+        self->levels[cells + column] = logits_best(logits);
         remember(self, self->levels + column, window);
     }
     memmove(self->levels, self->levels + window, cells * sizeof *self->levels);
@@ -79,11 +77,11 @@ static void destroy(Drafter *drafter) {
     free(self);
 }
 
-Drafter *lookahead_create(int vocabulary, int ngram, int window, int gcap) {
+Drafter *lookahead_create(int ngram, int window, int gcap) {
     Lookahead *self = NEW(Lookahead, 1);
     *self = (Lookahead){
         .drafter = {propose, observe, destroy, .gives_chances = false},
-        .vocabulary = vocabulary, .ngram = ngram, .window = window, .gcap = gcap,
+        .ngram = ngram, .window = window, .gcap = gcap,
         .levels = NEW(int32_t, (size_t)ngram * window),
         .guesses = NEW(const int32_t *, gcap),
     };

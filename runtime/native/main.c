@@ -7,9 +7,11 @@
 #include "cpu.h"
 #include "decoder.h"
 #include "npu.h"
+#include "placement.h"
 #include "report.h"
 
-#define USAGE "usage: npuc-runner BUNDLE|--probe [--threads N] [--emulate SOC_MODEL]"
+#define USAGE \
+    "usage: npuc-runner BUNDLE|--probe [--threads N] [--emulate SOC_MODEL] [--receipts FOLDER]"
 
 enum { LONGEST_REQUEST = 16 << 20, MOST_LOOKAHEAD = 1024, LARGEST_OPTION = 1024 };
 
@@ -65,10 +67,9 @@ static Drafter *read_drafter(const Json *request, const Bundle *bundle) {
     if (!shape) shape = json_find(&bundle->manifest, "lookahead");
     int choice = name ? json_choice(name, DRAFTERS) : shape ? LOOKAHEAD : NO_DRAFTER;
     if (choice == NO_DRAFTER) return NULL;
-    if (choice == RETRIEVAL) return retrieval_create(bundle->vocabulary);
+    if (choice == RETRIEVAL) return retrieval_create();
     if (!shape) shape = json_member(request, "lookahead");
-    return lookahead_create(bundle->vocabulary,
-                            json_integer(json_member(shape, "ngram"), 2, MOST_LOOKAHEAD),
+    return lookahead_create(json_integer(json_member(shape, "ngram"), 2, MOST_LOOKAHEAD),
                             json_integer(json_member(shape, "window"), 1, MOST_LOOKAHEAD),
                             json_integer(json_member(shape, "gcap"), 1, MOST_LOOKAHEAD));
 }
@@ -121,7 +122,9 @@ int main(int count, char **words) {
     report_open();
     require(count > 1, "request", USAGE);
     int threads = 0, emulated_soc = 0;
+    const char *receipts = NULL;
     for (int at = 2; at < count; at += 2) {
+        if (strcmp(words[at], "--receipts") == 0 && (receipts = words[at + 1])) continue;
         bool is_threads = strcmp(words[at], "--threads") == 0;
         require(is_threads || strcmp(words[at], "--emulate") == 0, "request", USAGE);
         *(is_threads ? &threads : &emulated_soc) = option_value(words[at + 1]);
@@ -130,12 +133,14 @@ int main(int count, char **words) {
         npu_open(emulated_soc);
         report("ready %.6f", seconds_now() - started);
     } else {
-        Bundle *bundle = bundle_open(words[1]);
+        Bundle *bundle = bundle_open(words[1], receipts);
         if (json_find(&bundle->manifest, "cpu")) cpu_load(bundle, threads);
         if (json_list(&bundle->manifest, "binaries")->count) {
             npu_open(emulated_soc);
-            npu_load(bundle);
+            npu_describe(bundle);
         }
+        place_buffers(bundle);
+        npu_load(bundle);
         Decoder decoder = decoder_open(bundle);
         report("ready %.6f", seconds_now() - started);
         npu_hurry(false);

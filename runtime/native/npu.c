@@ -10,32 +10,34 @@
 
 enum { SLEEP_LATENCY_US = 40, CONTROL_LATENCY_US = 100, POLLING_US = 9999 };
 
-/* A context knows a piece of shared memory under one shape at a time. */
+/* One handle serves a piece of shared memory at every shape, so it is made for the largest. */
 typedef struct {
     const void *memory;
-    size_t bytes;
+    const QnnTensor *largest;
     QnnHandle handle;
 } Registration;
 
 typedef struct {
+    const char *name;
+    Mapping file; /* until it is loaded */
     QnnHandle handle;
     Registration *registrations;
     int registration_count;
 } Context;
 
 typedef struct {
-    Context *context;
     QnnHandle handle;
     QnnTensor *tensors; /* in the binary's order */
     int *ports;         /* the manifest's number for each */
-} LoadedGraph;
+} NpuGraph;
 
 /* QNN's own state is global to the process too. */
 static const QnnBackend *qnn;
 static QnnHandle logger, backend, device;
 static Context *contexts;
 static int context_count;
-static bool shares_memory, has_voter;
+static uint64_t spill_fill_bytes; /* the most that any graph needs */
+static bool takes_options, has_many_cores, shares_memory, has_voter;
 static const QnnPower *power;
 static uint32_t voter;
 
@@ -70,6 +72,7 @@ static void report_chip(void) {
         return;
     const QnnChip *chip = platform && platform->count ? platform->devices[0].chip : NULL;
     if (chip) {
+        has_many_cores = platform->devices[0].core_count > 1;
         report("fact htp_version %u", chip->arch);
         report("fact vtcm_mb %u", (unsigned)(chip->vtcm >> 20 ? chip->vtcm >> 20 : chip->vtcm));
         report("fact soc_model %u", chip->soc_model);
@@ -109,6 +112,7 @@ void npu_open(int emulated_soc) {
     if (!code_of(qnn->backendGetBuildId(&build)) && build) report("fact qnn %s", build);
     check(qnn->logCreate(log_line, QNN_LOG_WARNINGS, &logger), "create", "its log");
     check(qnn->backendCreate(logger, NULL, &backend), "create", "its backend");
+    takes_options = !emulated_soc;
     if (!emulated_soc) report_chip();
 
     QnnSocChoice choice = {.early_model = emulated_soc, .model = emulated_soc};
@@ -124,46 +128,11 @@ void npu_open(int emulated_soc) {
     report("fact shared_buffers %s", shares_memory ? "yes" : "no");
 }
 
-/* NULL if QNN must be given the memory itself, which it then copies. */
-static QnnHandle registered(Context *context, const QnnTensor *tensor, void *memory, size_t bytes) {
-    SharedPlace place;
-    if (!shares_memory || !shared_locate(memory, &place)) return NULL;
-    Registration *known = NULL;
-    for (int index = 0; index < context->registration_count && !known; index++)
-        if (context->registrations[index].memory == memory) known = &context->registrations[index];
-    if (known && known->bytes == bytes) return known->handle;
-    if (known)
-        check(qnn->memDeRegister(&known->handle, 1), "release the memory of", tensor->name);
-    else
-        known = APPEND(context->registrations, context->registration_count);
-    *known = (Registration){memory, bytes, NULL};
-
-    QnnSharedPiece piece = {QNN_HTP_SHARED_BUFFER, place.block_bytes, place.file, place.offset};
-    QnnMemory described = {.rank = tensor->rank, .dims = tensor->dims, .dtype = tensor->dtype,
-                           .kind = QNN_MEMORY_CUSTOM, .piece = &piece};
-    int code = code_of(qnn->memRegister(context->handle, &described, 1, &known->handle));
-    if (!code) return known->handle;
-    report("fact shared_buffers no");
-    report("warning QNN refused a shared buffer (error %d), so calls to the NPU will be slower",
-           code);
-    shares_memory = false;
-    return known->handle = NULL;
-}
-
-static void run_graph(Graph *graph, void *const *ports) {
-    LoadedGraph *loaded = graph->state;
-    QnnTensor *tensors = loaded->tensors;
-    for (int index = 0; index < graph->ports; index++) {
-        int port = loaded->ports[index];
-        QnnTensor *tensor = &tensors[index];
-        QnnHandle handle =
-            registered(loaded->context, tensor, ports[port], graph->port_bytes[port]);
-        tensor->memory_kind = handle ? QNN_REGISTERED_MEMORY : QNN_CLIENT_MEMORY;
-        tensor->data = handle ? handle : ports[port];
-        tensor->size = handle ? 0 : graph->port_bytes[port];
-    }
-    check(qnn->graphExecute(loaded->handle, tensors, graph->inputs, tensors + graph->inputs,
-                            graph->ports - graph->inputs, NULL, NULL),
+static void run_graph(const Instruction *call) {
+    const Graph *graph = call->graph;
+    QnnTensor *tensors = call->binding;
+    check(qnn->graphExecute(((NpuGraph *)graph->state)->handle, tensors, graph->inputs,
+                            tensors + graph->inputs, graph->ports - graph->inputs, NULL, NULL),
           "run", graph->name);
 }
 
@@ -181,61 +150,151 @@ static int port_named(const Graph *graph, const char *role, const char *name) {
     fail("damaged", "the manifest does not list %s among the %s of %s", name, role, graph->name);
 }
 
-static void load_graph(Graph *graph, const QnnGraphInfo *info, Context *context) {
+static void describe_graph(Graph *graph, const QnnGraphInfo *info, int binary) {
     require_sound((int)info->input_count == graph->inputs &&
                       (int)(info->input_count + info->output_count) == graph->ports,
                   "the manifest and the binary disagree about the graph %s", graph->name);
-    LoadedGraph *loaded = NEW(LoadedGraph, 1);
-    *loaded = (LoadedGraph){context, NULL, NEW(QnnTensor, graph->ports), NEW(int, graph->ports)};
-    check(qnn->graphRetrieve(context->handle, graph->name, &loaded->handle), "find", graph->name);
+    NpuGraph *own = NEW(NpuGraph, 1);
+    *own = (NpuGraph){NULL, NEW(QnnTensor, graph->ports), NEW(int, graph->ports)};
     for (int index = 0; index < graph->ports; index++) {
         bool is_input = index < graph->inputs;
-        QnnTensor *tensor = &loaded->tensors[index];
+        QnnTensor *tensor = &own->tensors[index];
         *tensor = is_input ? info->inputs[index] : info->outputs[index - graph->inputs];
         int port = is_input ? port_named(graph, "inputs", tensor->name)
                             : graph->inputs + port_named(graph, "outputs", tensor->name);
-        loaded->ports[index] = port;
+        own->ports[index] = port;
         graph->port_bytes[port] = size_of(tensor);
     }
-    graph->state = loaded;
+    if (info->version >= 3 && info->settings)
+        spill_fill_bytes = MAX(spill_fill_bytes, info->settings->spill_fill_bytes);
+    graph->binary = binary;
+    graph->state = own;
     graph->run = run_graph;
 }
 
-/* The metadata's reader is never freed, since the graphs' tensors point into it. */
-static void load_binary(Bundle *bundle, const char *name, const QnnSystem *system,
-                        Context *context) {
-    Mapping file = bundle_map(bundle, name);
-    QnnHandle reader;
-    const QnnBinaryInfo *info;
-    check(system->systemContextCreate(&reader), "read", name);
-    check(system->systemContextGetMetaData(reader, file.data, file.size, &info), "read", name);
-    check(qnn->contextCreateFromBinary(backend, device, NULL, file.data, file.size,
-                                       &context->handle, NULL),
-          "load", name);
-    unmap_file(file);
-    const QnnBinaryGraphs *held =
-        info->version < 3 ? &info->before_version_3.graphs : &info->since_version_3.graphs;
-    for (Graph *graph = bundle->graphs; graph < bundle->graphs + bundle->graph_count; graph++)
-        for (uint32_t index = 0; index < held->graph_count; index++)
-            if (graph->on_npu && strcmp(graph->name, held->graphs[index].name) == 0)
-                load_graph(graph, &held->graphs[index], context);
-}
-
-void npu_load(Bundle *bundle) {
+/* The metadata's readers are never freed, since the graphs' tensors point into them. */
+void npu_describe(Bundle *bundle) {
     const QnnSystem *system = provider_of("QnnSystem", "QnnSystemInterface_getProviders");
     const Json *binaries = json_list(&bundle->manifest, "binaries");
-    contexts = NEW(Context, binaries->count);
-    for (; context_count < binaries->count; context_count++) {
-        report("progress %d %d", context_count, binaries->count);
-        load_binary(bundle, json_string(&binaries->items[context_count]), system,
-                    &contexts[context_count]);
+    contexts = NEW(Context, context_count = binaries->count);
+    for (int binary = 0; binary < context_count; binary++) {
+        report("progress %d %d", binary, 2 * context_count);
+        const char *name = contexts[binary].name = json_string(&binaries->items[binary]);
+        Mapping file = contexts[binary].file = bundle_map(bundle, name);
+        QnnHandle reader;
+        const QnnBinaryInfo *info;
+        check(system->systemContextCreate(&reader), "read", name);
+        check(system->systemContextGetMetaData(reader, file.data, file.size, &info), "read", name);
+        const QnnBinaryGraphs *held =
+            info->version < 3 ? &info->before_version_3.graphs : &info->since_version_3.graphs;
+        for (Graph *graph = bundle->graphs; graph < bundle->graphs + bundle->graph_count; graph++)
+            for (uint32_t index = 0; index < held->graph_count; index++)
+                if (graph->on_npu && strcmp(graph->name, held->graphs[index].name) == 0)
+                    describe_graph(graph, &held->graphs[index], binary);
+    }
+}
+
+/* The backend packs contexts into sessions of 3.75 GB, and leaves room for a context's buffers only
+ * if asked. The emulator refuses, and Qualcomm's own runtime does not ask an NPU of many cores. */
+static void create_context(Context *context) {
+    QnnContextOption room = {QNN_HTP_ESTIMATE_IO, .largest_member = {0}}, group = room;
+    room.is_on = true;
+    group.option = QNN_HTP_JOIN_GROUP;
+    group.group.first = contexts[0].handle; /* NULL as the first loads, which starts the group */
+    group.group.spill_fill_bytes = spill_fill_bytes;
+    const QnnConfig asks_room = {.custom = &room}, joins = {.custom = &group}, *configs[3] = {0};
+    int count = 0;
+    if (takes_options && !has_many_cores) configs[count++] = &asks_room;
+    if (takes_options && context_count > 1 && spill_fill_bytes) configs[count++] = &joins;
+    QnnResult result =
+        qnn->contextCreateFromBinary(backend, device, count ? configs : NULL, context->file.data,
+                                     context->file.size, &context->handle, NULL);
+    if (count && code_of(result) == QNN_BAD_CONTEXT_OPTION) {
+        if (context_count > 1)
+            report("warning QNN refused the options that save its memory, so shards may not fit");
+        takes_options = false;
+        create_context(context);
+        return;
+    }
+    check(result, "load", context->name);
+    unmap_file(context->file);
+}
+
+static Registration *registration_of(Context *context, const void *memory) {
+    for (int index = 0; index < context->registration_count; index++)
+        if (context->registrations[index].memory == memory) return &context->registrations[index];
+    Registration *added = APPEND(context->registrations, context->registration_count);
+    *added = (Registration){.memory = memory};
+    return added;
+}
+
+static void note_shapes(Context *context, Instruction *call) {
+    const NpuGraph *own = call->graph->state;
+    for (int index = 0; index < call->count; index++) {
+        Registration *entry = registration_of(context, call->ports[own->ports[index]]->data);
+        if (!entry->largest || size_of(&own->tensors[index]) > size_of(entry->largest))
+            entry->largest = &own->tensors[index];
+    }
+}
+
+/* Leaves no handle if QNN must be given the memory itself, which it then copies at each call. */
+static void register_memory(const Context *context, Registration *entry) {
+    SharedPlace place;
+    if (!shares_memory || !shared_locate(entry->memory, &place)) return;
+    const QnnTensor *tensor = entry->largest;
+    QnnSharedPiece piece = {QNN_HTP_SHARED_BUFFER, place.block_bytes, place.file, place.offset};
+    QnnMemory described = {.rank = tensor->rank, .dims = tensor->dims, .dtype = tensor->dtype,
+                           .kind = QNN_MEMORY_CUSTOM, .piece = &piece};
+    int code = code_of(qnn->memRegister(context->handle, &described, 1, &entry->handle));
+    if (!code) return;
+    report("fact shared_buffers no");
+    report("warning QNN refused a shared buffer (error %d), so calls to the NPU will be slower",
+           code);
+    shares_memory = false;
+    entry->handle = NULL;
+}
+
+static void bind_call(Context *context, Instruction *call) {
+    NpuGraph *own = call->graph->state;
+    const char *name = call->graph->name;
+    if (!own->handle) check(qnn->graphRetrieve(context->handle, name, &own->handle), "find", name);
+    QnnTensor *tensors = call->binding = NEW(QnnTensor, call->count);
+    for (int index = 0; index < call->count; index++) {
+        const Buffer *port = call->ports[own->ports[index]];
+        QnnHandle handle = registration_of(context, port->data)->handle;
+        tensors[index] = own->tensors[index];
+        tensors[index].memory_kind = handle ? QNN_REGISTERED_MEMORY : QNN_CLIENT_MEMORY;
+        tensors[index].data = handle ? handle : port->data;
+        tensors[index].size = handle ? 0 : port->bytes;
+    }
+}
+
+static void visit_calls(Bundle *bundle, int binary, void visit(Context *, Instruction *)) {
+    for EACH_PROGRAM(program, bundle)
+        for EACH_INSTRUCTION(call, program)
+            if (call->op == OP_CALL && call->graph->on_npu && call->graph->binary == binary)
+                visit(&contexts[binary], call);
+}
+
+/* A context's buffers are registered before the next context loads, which would take their room. */
+void npu_load(Bundle *bundle) {
+    for (int binary = 0; binary < context_count; binary++) {
+        report("progress %d %d", context_count + binary, 2 * context_count);
+        Context *context = &contexts[binary];
+        create_context(context);
+        visit_calls(bundle, binary, note_shapes);
+        for (int index = 0; index < context->registration_count; index++)
+            register_memory(context, &context->registrations[index]);
+        visit_calls(bundle, binary, bind_call);
     }
 }
 
 void npu_close(void) {
     if (!qnn) return;
     vote(false);
-    for (Context *context = contexts; context < contexts + context_count; context++) {
+    /* The first goes last, since the others use its spill-fill buffer. */
+    for (int binary = context_count - 1; binary >= 0; binary--) {
+        Context *context = &contexts[binary];
         for (int index = 0; index < context->registration_count; index++)
             if (context->registrations[index].handle)
                 qnn->memDeRegister(&context->registrations[index].handle, 1);

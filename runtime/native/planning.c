@@ -6,15 +6,10 @@
 #include "report.h"
 
 /* A prompt stays on the target that has the prefill steps, unless none of those fits. */
-static const double OFF_TARGET = 1e6;
-
-#define EACH_PROGRAM(name, bundle)             \
-    (const Program *name = (bundle)->programs; \
-     name < (bundle)->programs + (bundle)->program_count; name++)
+static const double OFF_TARGET = 1e9;
 
 double program_cost(const Program *program, int rows) {
-    if (!program->on_npu) return MAX(1 + 0.06 * (rows - 1), 0.75 + rows / 8.0);
-    return 1 + program->rows * (0.0055 + 4e-6 * program->context);
+    return program->costs[MIN(rows, program->cost_count) - 1];
 }
 
 /* Whether a program's target has steps for prompts, or for generation; or else no target has. */

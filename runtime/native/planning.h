@@ -9,7 +9,7 @@ typedef struct {
     int rows;
 } Move;
 
-/* Rough time for so many rows, where reading the weights once takes 1. */
+/* The manifest's estimate of its time with so many rows in use, the host's included. */
 double program_cost(const Program *program, int rows);
 
 /* The step for `rows` tokens of generation, on the target that decodes. NULL if none fits. */

@@ -63,10 +63,13 @@ static bool read_call(Instruction *instruction, const Json *options, const Bundl
     Graph *graph = find_graph(bundle, json_string(json_member(options, "graph")));
     instruction->graph = graph;
     instruction->batch = batch ? json_integer(batch, 1, LONGEST_AXIS) : 0;
+    instruction->ports = NEW(Buffer *, instruction->count);
     for (int port = 0; port < instruction->count; port++) {
-        Buffer *buffer = instruction->buffers[port];
+        Buffer *buffer = instruction->ports[port] = instruction->buffers[port];
         if (buffer->is_open != (batch != NULL)) return false;
-        buffer->meets_npu |= graph->on_npu && !batch;
+        if (!batch) continue;
+        instruction->ports[port] = NEW(Buffer, 1);
+        instruction->ports[port]->bytes = instruction->batch * buffer->row_bytes;
     }
     return has_ports(instruction, graph->inputs, graph->ports - graph->inputs);
 }
@@ -94,8 +97,9 @@ static bool read_op(Instruction *instruction, const Json *options, Program *prog
                buffers[1]->is_open && buffers[0]->row_bytes == buffers[1]->row_bytes;
     case OP_CACHE_READ:
         instruction->cache = find_cache(bundle, json_string(json_member(options, "cache")));
-        return has_ports(instruction, 0, 1) &&
-               holds_entries(buffers[0], instruction->cache, program->past);
+        if (!has_ports(instruction, 0, 1)) return false;
+        buffers[0]->view_of = &instruction->cache->buffer;
+        return holds_entries(buffers[0], instruction->cache, program->past);
     case OP_CACHE_WRITE:
         instruction->cache = find_cache(bundle, json_string(json_member(options, "cache")));
         return has_ports(instruction, 1, 0) &&
@@ -143,10 +147,21 @@ static void check_caches(const Program *program, const Bundle *bundle) {
             require_sound(!read || read->bytes == instruction->buffers[0]->bytes,
                           "the step %s reads %s at two lengths", program->name, cache->name);
             read = instruction->buffers[0];
-            cache->buffer.meets_npu |= read->meets_npu;
         }
         require_sound(writes == 1, "the step %s writes %s %d times", program->name, cache->name,
                       writes);
+    }
+}
+
+static void read_costs(Program *program, const Json *step) {
+    const Json *costs = json_find(step, "costs") ? json_list(step, "costs") : NULL;
+    bool has_costs = costs && costs->count;
+    program->costs = NEW(double, program->cost_count = has_costs ? costs->count : program->rows);
+    for (int at = 0; at < program->cost_count; at++) {
+        /* The first bundles have none. The NPU computes every row, and the CPU those in use. */
+        double guess = 1 + (program->on_npu ? program->rows / 128.0 : at / 8.0);
+        program->costs[at] = has_costs ? json_number(&costs->items[at]) : guess;
+        require_sound(program->costs[at] > 0, "the step %s costs nothing", program->name);
     }
 }
 
@@ -178,4 +193,5 @@ void program_read(Program *program, const Json *step, const Bundle *bundle) {
                                       program->logits->shape[0] >= program->rows),
                   "the step %s does not end with its logits", program->name);
     check_caches(program, bundle);
+    read_costs(program, step);
 }

@@ -11,6 +11,7 @@ typedef void *QnnHandle;
 
 enum {
     QNN_ERROR_MASK = 0xFFFF,
+    QNN_BAD_CONTEXT_OPTION = 5010,
     QNN_API_MAJOR = 2,
     QNN_LOG_WARNINGS = 2,
     QNN_TENSOR_VERSION = 2,
@@ -36,12 +37,20 @@ typedef struct {
 
 typedef struct {
     uint32_t version;
+    uint64_t spill_fill_bytes;
+} QnnGraphSettings;
+
+typedef struct {
+    uint32_t version;
     const char *name;
     uint32_t input_count;
     QnnTensor *inputs;
     uint32_t output_count;
     QnnTensor *outputs;
-    uint64_t since_version_2[5];
+    uint64_t updatable_tensors[2];
+    uint32_t settings_size; /* from version 3 on */
+    const QnnGraphSettings *settings;
+    uint32_t first_op, last_op;
 } QnnGraphInfo;
 
 typedef struct {
@@ -121,6 +130,20 @@ typedef struct {
     QnnResult (*destroy_voter)(uint32_t voter);
     QnnResult (*vote)(uint32_t voter, const QnnPowerConfig **configs);
 } QnnPower;
+
+/* ---- Loading a binary ---- */
+
+enum { QNN_HTP_JOIN_GROUP = 2, QNN_HTP_ESTIMATE_IO = 6 };
+
+/* HTP's context options. A group's contexts share one spill-fill buffer. */
+typedef struct {
+    uint32_t option;
+    union {
+        struct { QnnHandle first; uint64_t spill_fill_bytes; } group;
+        uint8_t is_on;
+        uint64_t largest_member[16];
+    };
+} QnnContextOption;
 
 /* ---- Shared memory ---- */
 

@@ -5,7 +5,6 @@
 
 #include "draft.h"
 #include "report.h"
-#include "sampler.h"
 
 enum { LONGEST_MATCH = 8, LATEST_MATCHES = 8, KEPT_PREDICTIONS = 6 };
 enum { TABLE_BITS = 14, NO_TOKEN = -1 };
@@ -34,7 +33,7 @@ typedef struct {
 
 typedef struct {
     Drafter drafter;
-    int vocabulary, predicted;
+    int predicted;
     Prediction predictions[1 << TABLE_BITS]; /* a newer one takes the slot of one that collides */
     Guesses common;
 } Retrieval;
@@ -134,11 +133,10 @@ static void propose(Drafter *drafter, Text text, int rows, Draft *draft) {
 }
 
 /* The few best tokens, with their shares among themselves. */
-static Prediction predict(const float *logits, int vocabulary) {
+static Prediction predict(const Logits *logits) {
     Prediction made = {0};
-    float highest = logits[best_token(logits, vocabulary)];
-    made.count =
-        likeliest_tokens(logits, vocabulary, highest - LOGIT_MARGIN, KEPT_PREDICTIONS, made.next);
+    float highest = logits->highest;
+    made.count = logits_likeliest(logits, highest - LOGIT_MARGIN, KEPT_PREDICTIONS, made.next);
     double total = 0;
     for (int at = 0; at < made.count; at++)
         total += made.next[at].weight = exp(made.next[at].logit - highest);
@@ -146,11 +144,12 @@ static Prediction predict(const float *logits, int vocabulary) {
     return made;
 }
 
-static void observe(Drafter *drafter, Text text, const Draft *checked, const float *logits) {
+static void observe(Drafter *drafter, Text text, const Draft *checked, Logits *logits) {
     Retrieval *self = (Retrieval *)drafter;
     /* Last row first, so that where rows share a context the likeliest has the last word. */
     for (int row = checked->count - 1; row >= 0; row--) {
-        Prediction made = predict(logits + (size_t)row * self->vocabulary, self->vocabulary);
+        logits_turn_to(logits, row, NULL);
+        Prediction made = predict(logits);
         int32_t context[LONGEST_MATCH];
         int length = context_of(text, checked, row, context);
         for (int depth = 0; depth < MIN(2, length); depth++) {
@@ -169,9 +168,8 @@ static void destroy(Drafter *drafter) {
     free(drafter);
 }
 
-Drafter *retrieval_create(int vocabulary) {
+Drafter *retrieval_create(void) {
     Retrieval *self = NEW(Retrieval, 1);
     self->drafter = (Drafter){propose, observe, destroy, .gives_chances = true};
-    self->vocabulary = vocabulary;
     return &self->drafter;
 }

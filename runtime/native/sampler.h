@@ -2,27 +2,20 @@
 #ifndef RUNNER_SAMPLER_H
 #define RUNNER_SAMPLER_H
 
-#include <stdint.h>
+#include "logits.h"
 
 /* Temperature, then top-k, then top-p. Temperature 0 is greedy, and top-k 0 is off. */
 typedef struct {
     double temperature, top_p;
     int top_k;
     unsigned __int128 state, increment; /* of PCG64, which is NumPy's generator */
+    struct Workspace *workspace;        /* NULL at first; serves one temperature and vocabulary */
 } Sampler;
 
-typedef struct {
-    int token;
-    float logit;
-    double weight;
-} Candidate;
+/* Chooses from the row that `logits` is turned to. It draws one random number a token, so a seed's
+ * text doesn't depend on how steps were cut. */
+int sample(Sampler *sampler, const Logits *logits);
 
-int best_token(const float *logits, int vocabulary);
-
-/* Keeps the `most` likeliest tokens whose logits reach `least`, best first. Returns their count. */
-int likeliest_tokens(const float *logits, int vocabulary, float least, int most, Candidate *kept);
-
-/* Draws one random number a token, so a seed's text doesn't depend on how steps were cut. */
-int sample(Sampler *sampler, const float *logits, int vocabulary);
+void sampler_close(Sampler *sampler);
 
 #endif

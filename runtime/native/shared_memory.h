@@ -14,7 +14,7 @@ typedef struct {
 /* Loads the system's FastRPC library. False if it has none. */
 bool shared_open(void);
 
-/* Zeroed memory. NULL if there is none to be had. */
+/* A zeroed block, which takes a file descriptor. NULL if there is none to be had. */
 void *shared_allocate(size_t bytes);
 
 /* False if the memory is of the ordinary kind. */

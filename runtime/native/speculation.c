@@ -8,7 +8,7 @@
 /* How much of the record of past drafts is kept at each step. */
 static const double MEMORY = 0.9;
 
-Speculator speculator_open(Drafter *drafter, const Stepper *stepper) {
+Speculator speculator_open(Drafter *drafter, Stepper *stepper) {
     int most = stepper->bundle->context;
     Draft draft = {0, NEW(int32_t, most), NEW(int32_t, most), NEW(double, most)};
     return (Speculator){drafter, stepper, draft, .delivered = 2, .promised = 2};
@@ -52,7 +52,7 @@ const Draft *speculator_propose(Speculator *speculator, Text text, int most_toke
 void speculator_observe(Speculator *speculator, Text text, int first_token) {
     const Draft *draft = &speculator->draft;
     if (!speculator->drafter) return;
-    speculator->drafter->observe(speculator->drafter, text, draft, speculator->stepper->logits);
+    speculator->drafter->observe(speculator->drafter, text, draft, &speculator->stepper->logits);
     /* The first token also scores the guesses that were left unchecked. */
     double promised = 0;
     bool delivered = false;

@@ -7,14 +7,14 @@
 
 typedef struct {
     Drafter *drafter; /* NULL for plain decoding */
-    const Stepper *stepper;
+    Stepper *stepper;
     Draft draft;
     int drafted; /* the rows that the drafter gave, of which `draft.count` are checked */
     /* Tokens that drafts have lately got right, and that they had claimed they would. */
     double delivered, promised;
 } Speculator;
 
-Speculator speculator_open(Drafter *drafter, const Stepper *stepper);
+Speculator speculator_open(Drafter *drafter, Stepper *stepper);
 
 /* The rows to check next, if at most so many more tokens are needed. */
 const Draft *speculator_propose(Speculator *speculator, Text text, int most_tokens);

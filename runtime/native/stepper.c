@@ -5,56 +5,11 @@
 
 #include "cache.h"
 #include "report.h"
-#include "shared_memory.h"
 
 static const float FLOAT_MASK = -16384.0f;
 
-static void *memory_for(size_t bytes, bool meets_npu) {
-    void *shared = meets_npu ? shared_allocate(bytes) : NULL;
-    return shared ? shared : allocate(bytes, 1);
-}
-
-static void check_call(const Program *program, const Instruction *call) {
-    require_sound(call->graph->run, "no file of the bundle holds the graph %s", call->graph->name);
-    for (int port = 0; port < call->count; port++) {
-        const Buffer *buffer = call->buffers[port];
-        size_t bytes = call->batch ? call->batch * buffer->row_bytes : buffer->bytes;
-        require_sound(bytes == call->graph->port_bytes[port],
-                      "the step %s gives %s a buffer of the wrong size", program->name,
-                      call->graph->name);
-    }
-}
-
-static void give_memory(const Program *program, Instruction *instruction) {
-    if (instruction->op == OP_CALL) check_call(program, instruction);
-    for (int port = instruction->inputs; port < instruction->count; port++) {
-        Buffer *buffer = instruction->buffers[port];
-        buffer->data = instruction->op == OP_CACHE_READ
-                           ? instruction->cache->buffer.data
-                           : memory_for(buffer->bytes, buffer->meets_npu);
-    }
-    if (instruction->op != OP_CALL) return;
-    const Graph *graph = instruction->graph;
-    instruction->ports = NEW(void *, instruction->count);
-    for (int port = 0; port < instruction->count; port++)
-        instruction->ports[port] = instruction->batch
-                                       ? memory_for(graph->port_bytes[port], graph->on_npu)
-                                       : instruction->buffers[port]->data;
-}
-
 Stepper stepper_open(Bundle *bundle) {
-    for (int index = 0; index < bundle->cache_count; index++) {
-        Buffer *buffer = &bundle->caches[index].buffer;
-        buffer->data = memory_for(buffer->bytes, buffer->meets_npu);
-    }
-    size_t most_rows = 1;
-    for (int index = 0; index < bundle->program_count; index++) {
-        Program *program = &bundle->programs[index];
-        for (int at = 0; at < program->instruction_count; at++)
-            give_memory(program, &program->instructions[at]);
-        most_rows = MAX(most_rows, (size_t)program->logits->shape[0]);
-    }
-    return (Stepper){.bundle = bundle, .logits = NEW(float, most_rows * bundle->vocabulary)};
+    return (Stepper){.bundle = bundle, .logits = logits_open(bundle->vocabulary)};
 }
 
 static void write_list(Buffer *buffer, const int32_t *values, int count, int32_t filler) {
@@ -103,7 +58,7 @@ static void write_rotations(const Instruction *table) {
 
 static void call_graph(const Stepper *stepper, const Instruction *call) {
     if (stepper->reports_calls) report("call %s", call->graph->name);
-    call->graph->run(call->graph, call->ports);
+    call->graph->run(call);
 }
 
 /* Passes the wanted rows through a graph, `batch` at a time. */
@@ -112,13 +67,13 @@ static void call_by_rows(const Stepper *stepper, const Instruction *call, int wa
         int count = MIN(call->batch, wanted - first);
         for (int port = 0; port < call->inputs; port++) {
             const Buffer *input = call->buffers[port];
-            memcpy(call->ports[port], input->data + first * input->row_bytes,
+            memcpy(call->ports[port]->data, input->data + first * input->row_bytes,
                    count * input->row_bytes);
         }
         call_graph(stepper, call);
         for (int port = call->inputs; port < call->count; port++) {
             const Buffer *output = call->buffers[port];
-            memcpy(output->data + first * output->row_bytes, call->ports[port],
+            memcpy(output->data + first * output->row_bytes, call->ports[port]->data,
                    count * output->row_bytes);
         }
     }
@@ -160,14 +115,14 @@ static void execute(Stepper *stepper, const Instruction *instruction, const Rows
 }
 
 void stepper_step(Stepper *stepper, const Program *program, const Rows *rows) {
-    size_t wanted = rows->count - rows->first_wanted, width = stepper->bundle->vocabulary;
+    size_t wanted = rows->count - rows->first_wanted;
     require_sound(wanted <= (size_t)program->logits->shape[0], "the step %s gives too few logits",
                   program->name);
     for (int at = 0; at < program->instruction_count; at++)
         if (wanted || !program->instructions[at].only_for_logits)
             execute(stepper, &program->instructions[at], rows);
-    size_t first = program->selects_rows ? 0 : rows->first_wanted;
-    buffer_load(program->logits, first * width, wanted * width, stepper->logits);
+    stepper->logits.buffer = program->logits;
+    stepper->logits.first_row = program->selects_rows ? 0 : rows->first_wanted;
     stepper->last = program;
 }
 

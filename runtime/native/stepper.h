@@ -3,6 +3,7 @@
 #define RUNNER_STEPPER_H
 
 #include "bundle.h"
+#include "logits.h"
 
 /* The tokens of one step, as a tree. A parent is an earlier row, or -1. The rows from
  * `first_wanted` on get logits. */
@@ -16,10 +17,10 @@ typedef struct {
     int cached;
     bool reports_calls;
     const Program *last;
-    float *logits; /* a row for each wanted row of the last step */
+    Logits logits; /* of the last step's wanted rows */
 } Stepper;
 
-/* Gives every buffer its memory. The bundle's graphs must be loaded. */
+/* The bundle's buffers must be placed, and its graphs loaded. */
 Stepper stepper_open(Bundle *bundle);
 
 /* The cache is unchanged until `stepper_commit`. */

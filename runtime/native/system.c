@@ -9,6 +9,22 @@
 #define WIN32_LEAN_AND_MEAN
 #include <windows.h>
 
+static void read_stamp(HANDLE file, Mapping *mapping) {
+    BY_HANDLE_FILE_INFORMATION identity;
+    FILE_BASIC_INFO times;
+    FILETIME now;
+    if (!GetFileInformationByHandle(file, &identity) ||
+        !GetFileInformationByHandleEx(file, FileBasicInfo, &times, sizeof times))
+        return;
+    GetSystemTimeAsFileTime(&now);
+    mapping->stamp = (FileStamp){identity.dwVolumeSerialNumber,
+                                 (uint64_t)identity.nFileIndexHigh << 32 | identity.nFileIndexLow,
+                                 times.LastWriteTime.QuadPart, times.ChangeTime.QuadPart};
+    int64_t ticks = (int64_t)now.dwHighDateTime << 32 | now.dwLowDateTime;
+    mapping->age_seconds =
+        (ticks - MAX(times.ChangeTime.QuadPart, times.LastWriteTime.QuadPart)) * 1e-7;
+}
+
 bool map_file(const char *path, Mapping *mapping) {
     *mapping = (Mapping){0};
     HANDLE file = CreateFileA(path, GENERIC_READ, FILE_SHARE_READ, NULL, OPEN_EXISTING, 0, NULL);
@@ -20,6 +36,7 @@ bool map_file(const char *path, Mapping *mapping) {
         mapping->data = MapViewOfFile(section, FILE_MAP_COPY, 0, 0, 0);
         CloseHandle(section);
     }
+    read_stamp(file, mapping);
     CloseHandle(file);
     mapping->size = is_sized ? (size_t)size.QuadPart : 0;
     return is_sized && (mapping->data || !mapping->size);
@@ -68,6 +85,15 @@ int count_fast_cores(void) {
 #include <time.h>
 #include <unistd.h>
 
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
+
+static uint64_t nanoseconds(struct timespec time) {
+    return time.tv_sec * UINT64_C(1000000000) + time.tv_nsec;
+}
+
 bool map_file(const char *path, Mapping *mapping) {
     *mapping = (Mapping){0};
     struct stat status;
@@ -78,7 +104,9 @@ bool map_file(const char *path, Mapping *mapping) {
         /* Writable, as QNN's interface does not promise to leave a binary alone. */
         void *data = mmap(NULL, status.st_size, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0);
         require(data != MAP_FAILED, "memory", "cannot map %s", path);
-        *mapping = (Mapping){data, status.st_size};
+        FileStamp stamp = {status.st_dev, status.st_ino, nanoseconds(status.st_mtim),
+                           nanoseconds(status.st_ctim)};
+        *mapping = (Mapping){data, status.st_size, stamp, difftime(time(NULL), status.st_ctime)};
     }
     close(file);
     return is_regular;

@@ -6,9 +6,16 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Differs once a file is written or replaced, even if its modification time is put back. */
+typedef struct {
+    uint64_t volume, number, modified, changed;
+} FileStamp;
+
 typedef struct {
     uint8_t *data;
     size_t size;
+    FileStamp stamp;
+    double age_seconds; /* since it last changed, or 0 if that is unknown */
 } Mapping;
 
 /* A private view of a whole file. False if it cannot be read. */

@@ -1,20 +1,41 @@
 """Copies the IR's step functions into the plain programs of a manifest."""
 
+import attrs
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import SSAValue
 
 from npuc.dialects.step import ops as step
 from npuc.dialects.step.program import Instruction, Program
-from npuc.dialects.step.variants import Variant, most_past, takes_tokens, target_of, variant_of
+from npuc.dialects.step.variants import (
+    Variant,
+    caches,
+    constant_bytes,
+    most_past,
+    takes_tokens,
+    target_of,
+    variant_of,
+)
 from npuc.ir.diagnostics import InputError
 from npuc.ir.rewriting import functions
 from npuc.ir.verify import at_op
+from npuc.targets.bundle.step_costs import step_costs
 
 
 def step_programs(module: ModuleOp) -> tuple[Program, ...]:
     models = ((f, variant_of(f)) for f in functions(module) if takes_tokens(f))
-    return tuple(_program(function, variant) for function, variant in models if variant)
+    steps = {function: _program(function, variant) for function, variant in models if variant}
+    buffers = [op.describe() for op in caches(module)]
+    # A target's steps differ only in their shapes, so one figure for its weights prices them all.
+    weights = {program.target: _weight_bytes(function) for function, program in steps.items()}
+    return tuple(
+        attrs.evolve(program, costs=step_costs(program, buffers, weights[program.target]))
+        for program in steps.values()
+    )
+
+
+def _weight_bytes(function: FuncOp) -> int:
+    return sum(constant_bytes(op.graph) for op in function.body.ops if isinstance(op, step.CallOp))
 
 
 def _program(function: FuncOp, variant: Variant) -> Program:

@@ -1,17 +1,21 @@
 import functools
 import math
 
+import attrs
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npuc.dialects.step.program import Program
+from npuc.dialects.step.program import Buffer, Instruction, Program
 from npuc.runtime.planning import cheapest, plan_prefill
+from npuc.targets.bundle.step_costs import step_costs
 
 
 def program(kind, rows, context, target="npu"):
     past = context if target == "cpu" else context - rows
-    return Program(f"{kind}_{rows}x{context}", kind, rows, past, context, target, (), ())
+    body = (Buffer("uint16", (rows, 49152)),), (Instruction("logits", (0,)),)
+    step = Program(f"{kind}_{rows}x{context}", kind, rows, past, context, target, *body)
+    return attrs.evolve(step, costs=step_costs(step, [], weight_bytes=135 * 10**6))
 
 
 USUAL = [

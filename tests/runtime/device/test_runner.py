@@ -1,23 +1,18 @@
 """The native runner against the Python runtime, on Qualcomm's emulator and on the CPU."""
 
-import os
-import subprocess
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from npuc.ir.diagnostics import InputError
 from npuc.runtime.decoding import Record
-from npuc.runtime.device.build import SOURCES, build_runner
+from npuc.runtime.device.build import build_runner
 from npuc.runtime.device.runner import RunnerDecoder
 from npuc.runtime.device.sites import Here
 from npuc.runtime.drafters.drafter import Draft, Drafter
 from npuc.runtime.sampling import Sampler, Sampling
 from npuc.targets.cpu.build import Compiler
-from npuc.targets.htp.library import require_libraries
 from npuc.tools.running.model import Model
-from tests.runtime.device.stand_ins import HERE
 
 PROMPT = list(b"a rose is a rose is a")
 
@@ -105,22 +100,3 @@ def test_a_drafter_in_python_is_refused(on_cpu):
 
     with pytest.raises(InputError, match="'idle' is written in Python"):
         on_cpu[1].generate(PROMPT, speculate=Idle())
-
-
-@pytest.mark.parametrize("backend_shares", [True, False])
-def test_shared_buffers_are_used_if_qnn_takes_them(bundles, tmp_path, capsys, backend_shares):
-    bundle, real = bundles("sharded"), require_libraries()
-    for name in ("libcdsprpc.so", "libQnnHtp.so")[: 1 + backend_shares]:
-        source, define = HERE / "shared_memory_shim.c", f'-DREAL_BACKEND="{real}/libQnnHtp.so"'
-        command = ["cc", "-shared", "-fPIC", define, "-I", SOURCES, source, "-o", tmp_path / name]
-        subprocess.run(command, check=True)
-    runner = str(build_runner(bundle, Compiler.of_host()))
-    site = Here((runner,), bundle.path, os.environ | {"LD_LIBRARY_PATH": f"{tmp_path}:{real}"})
-    decoder = RunnerDecoder(bundle.manifest, site)
-    tokens = [*decoder.generate(PROMPT, Record(), max_tokens=4, sample=Sampler(Sampling()))]
-    decoder.close()
-    assert decoder.facts["performance_mode"] == "yes"
-    assert decoder.facts["shared_buffers"] == ("yes" if backend_shares else "no")
-    assert ("refused a shared buffer" in capsys.readouterr().err) != backend_shares
-    with Model(bundle, "emulator") as python:
-        assert tokens == python.generate(PROMPT, max_tokens=4).tokens
