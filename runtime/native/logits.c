@@ -6,7 +6,7 @@
 
 #include "report.h"
 
-enum { LANES = 8, WORD_BITS = 32 };
+enum { LANES = 8, WORD_BITS = 32, CODES_AHEAD = 1024 };
 
 Logits logits_open(int vocabulary) {
     int blocks = (vocabulary + BLOCK - 1) / BLOCK;
@@ -33,22 +33,20 @@ bool logits_are_plain(const Logits *logits, int block) {
            (!allowed || (allowed[word] & allowed[word + 1]) == UINT32_MAX);
 }
 
-/* NULL unless the row is in the type that NPU graphs give, which has the quick paths. */
-static const uint16_t *codes_of(const Logits *logits, int block) {
-    if (logits->buffer->dtype != UINT16) return NULL;
+const uint16_t *logits_codes(const Logits *logits, int block) {
+    if (logits->buffer->dtype != UINT16 || !logits_are_plain(logits, block)) return NULL;
     return (const uint16_t *)logits->buffer->data + logits->start + block * BLOCK;
 }
 
 void logits_read(const Logits *logits, int block, float reals[BLOCK]) {
-    int first = block * BLOCK, count = MIN(BLOCK, logits->vocabulary - first);
-    const uint16_t *codes = codes_of(logits, block);
-    const float scale = logits->buffer->scale, offset = logits->buffer->offset;
-    if (codes && count == BLOCK)
+    const uint16_t *codes = logits_codes(logits, block);
+    if (codes) {
+        const float scale = logits->buffer->scale, offset = logits->buffer->offset;
         for (int at = 0; at < BLOCK; at++) reals[at] = (codes[at] + offset) * scale;
-    else
-        buffer_load(logits->buffer, logits->start + first, count, reals);
-    if (logits_are_plain(logits, block)) return;
-
+        return;
+    }
+    int first = block * BLOCK, count = MIN(BLOCK, logits->vocabulary - first);
+    buffer_load(logits->buffer, logits->start + first, count, reals);
     const Edits *edits = &logits->edits;
     const int *before = logits->changes_before + block;
     for (int at = before[0]; edits->change_count && at < before[1]; at++)
@@ -61,8 +59,11 @@ void logits_read(const Logits *logits, int block, float reals[BLOCK]) {
 
 /* A block that holds a NaN gets INFINITY. */
 static float peak_of(const Logits *logits, int block) {
-    const uint16_t *codes = codes_of(logits, block);
-    if (codes && logits_are_plain(logits, block)) {
+    const uint16_t *codes = logits_codes(logits, block);
+    if (codes) {
+        /* What an NPU wrote is in no cache. A block is two lines. */
+        __builtin_prefetch((void *)((uintptr_t)codes + 2 * CODES_AHEAD));
+        __builtin_prefetch((void *)((uintptr_t)codes + 2 * CODES_AHEAD + BLOCK));
         uint16_t peak = 0;
         for (int at = 0; at < BLOCK; at++) peak = MAX(peak, codes[at]);
         return (peak + logits->buffer->offset) * logits->buffer->scale;

@@ -43,6 +43,9 @@ float logits_unedited(const Logits *logits, int token);
 /* Whether a block is just its BLOCK codes: it is whole, and no edit reaches it. */
 bool logits_are_plain(const Logits *logits, int block);
 
+/* The codes of a plain block, if they are uint16 as NPU graphs give them, or else NULL. */
+const uint16_t *logits_codes(const Logits *logits, int block);
+
 /* Tokens that are not allowed, and places past the vocabulary, get -INFINITY. */
 void logits_read(const Logits *logits, int block, float reals[BLOCK]);
 
