@@ -18,7 +18,6 @@ from xdsl.dialects.builtin import (
     UnknownLoc,
 )
 from xdsl.ir import Attribute, AttributeInvT, Operation, SSAValue, TypeAttribute
-from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser, ParserState, UnresolvedOperand
 from xdsl.utils.exceptions import ParseError
 from xdsl.utils.lexer import Input, Span, Token
@@ -135,20 +134,7 @@ class ModuleParser(Parser):
         if isinstance(op.location, UnknownLoc):
             column = span.start - text.rfind("\n", 0, span.start)
             op.location = FileLineColLoc(self._file_name, IntAttr(line), IntAttr(column))
-        if op.attributes and isinstance(op, IRDLOperation):
-            self._refuse_misspelled_attributes(op, span)
         return op
-
-    def _refuse_misspelled_attributes(self, op: IRDLOperation, span: Span[str]) -> None:
-        """Any op may carry extra attributes, so a slip in an optional one would pass in silence."""
-        declared = op.get_irdl_definition().attributes
-        absent = [name for name in declared if name not in op.attributes]
-        for name in op.attributes if absent else ():
-            match = None if name in declared else nearest(name, absent)
-            if match and name[:2] == match[:2] and abs(len(name) - len(match)) <= 1:
-                self.raise_error(
-                    f"{op.name} has no attribute '{name}'\ndid you mean '{match}'?", span
-                )
 
     def parse_optional_type(self) -> TypeAttribute | None:
         # A module repeats a few tensor types many times, and they take most of the parsing.

@@ -58,10 +58,13 @@ class Importer:
 
 
 class Extension(Protocol):
-    """A class or an object of a kind that a later layer defines, such as a drafter."""
+    """A class or an object of a kind that a later layer defines, such as a lowering."""
 
-    name: str
-    plugin_kind: str
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def plugin_kind(self) -> str: ...
 
 
 Definition: TypeAlias = type[ModulePass] | NamedPipeline | Dialect | Importer | Extension
@@ -88,10 +91,10 @@ def definitions_in(module: ModuleType) -> Iterator[Definition]:
 
 
 def _belongs_to(definition: Definition, package: str) -> bool:
-    if isinstance(definition, Importer):
-        return True
     if isinstance(definition, NamedPipeline):
         return not definition.function.__module__.startswith("npuc.")
+    if not isinstance(definition, type | Dialect):
+        return True
     classes: list[Any] = [definition]
     if isinstance(definition, Dialect):
         classes = [*definition.operations, *definition.attributes]

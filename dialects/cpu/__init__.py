@@ -17,10 +17,12 @@ from npuc.dialects.cpu.products import (
     QuantizeRowsOp,
 )
 from npuc.dialects.cpu.rows import (
+    ActivationOp,
     AddOp,
     AddRmsNormOp,
     DequantizeAddOp,
     DequantizeOp,
+    LayerNormOp,
     QuantizeOp,
     RmsNormOp,
     RopeOp,
@@ -30,6 +32,7 @@ from npuc.dialects.cpu.strided import ConcatOp, StridedOp
 
 __all__ = [
     "DIALECT",
+    "ActivationOp",
     "AddOp",
     "AddRmsNormOp",
     "AttentionOp",
@@ -40,6 +43,7 @@ __all__ = [
     "DequantizeOp",
     "EmbeddingOp",
     "KernelOp",
+    "LayerNormOp",
     "MatMulOp",
     "MatMulSwiGluOp",
     "QuantizeOp",
@@ -62,6 +66,8 @@ DIALECT = Dialect(
         MatMulOp,
         MatMulSwiGluOp,
         RmsNormOp,
+        LayerNormOp,
+        ActivationOp,
         AddOp,
         AddRmsNormOp,
         RopeOp,

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import numpy as np
-from xdsl.dialects.builtin import FloatAttr
+from xdsl.dialects.builtin import FloatAttr, StringAttr
 from xdsl.ir import SSAValue
 from xdsl.irdl import (
     attr_def,
@@ -15,16 +15,24 @@ from xdsl.irdl import (
     opt_operand_def,
     result_def,
     traits_def,
+    var_operand_def,
 )
 from xdsl.traits import Pure
 
 from npuc.dialects.cpu.base import RowOp, expect_floats, expect_one_encoding
+from npuc.dialects.llm.activations import gelu, gelu_tanh, layer_norm
 from npuc.dialects.llm.layers import expect_axes, expect_shape
 from npuc.dialects.llm.primitives import sigmoid
 from npuc.ir.arrays import Array
 from npuc.ir.interpreter import Context, Runnable
 from npuc.ir.ops import TensorOp, require
 from npuc.ir.tensors import Shape, shape_of
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": gelu,
+    "gelu_tanh": gelu_tanh,
+    "tanh": np.tanh,
+}
 
 
 def _rows_shape(x: SSAValue, along_rows: SSAValue | None = None) -> Shape:
@@ -67,6 +75,55 @@ class RmsNormOp(RowOp, TensorOp):
 
     def evaluate(self, *inputs: Array) -> Array:
         return _normalized(inputs[0], inputs[1:], self.option("epsilon"))
+
+
+@irdl_op_definition
+class LayerNormOp(RowOp, TensorOp):
+    """LayerNorm over the last axis. The bias may be left out, or the weight too.
+
+    ```mlir
+    %y = cpu.layer_norm %x, %weight, %bias {epsilon = 1.0e-05} : tensor<4x8xf32>
+    ```
+    """
+
+    name = "cpu.layer_norm"
+    STRIDED: ClassVar = (0,)
+    input = operand_def()
+    affine = var_operand_def()
+    epsilon = attr_def(FloatAttr)
+
+    def result_shape(self) -> Shape:
+        expect_floats(*self.operands, self.result)
+        require(len(self.affine) <= 2, "it takes at most a weight and a bias")
+        for value in self.affine:
+            _rows_shape(self.input, value)
+        return _rows_shape(self.input)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return layer_norm(inputs[0], self.option("epsilon"), *inputs[1:])
+
+
+@irdl_op_definition
+class ActivationOp(RowOp, TensorOp):
+    """A `function` of each element: gelu, gelu_tanh or tanh.
+
+    ```mlir
+    %y = cpu.activation %x {function = "gelu"} : tensor<4x8xf32>
+    ```
+    """
+
+    name = "cpu.activation"
+    STRIDED: ClassVar = (0,)
+    input = operand_def()
+    function = attr_def(StringAttr)
+
+    def result_shape(self) -> Shape:
+        expect_floats(self.input, self.result)
+        require(self.function.data in _ACTIVATIONS, f"there is no function {self.function}")
+        return _rows_shape(self.input)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return _ACTIVATIONS[self.function.data](inputs[0])
 
 
 @irdl_op_definition

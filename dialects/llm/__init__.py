@@ -2,7 +2,9 @@
 
 from xdsl.ir import Dialect
 
+from npuc.dialects.llm.activations import GeluOp, LayerNormOp, TanhOp
 from npuc.dialects.llm.attention import AttendingOp, AttentionOp, CachedAttentionOp
+from npuc.dialects.llm.heads import ByHeadAttr, JoinHeadsOp, SplitHeadsOp, is_by_head
 from npuc.dialects.llm.layers import EmbeddingOp, LinearOp, RmsNormOp, RopeOp, SwiGluOp
 from npuc.dialects.llm.primitives import (
     AddOp,
@@ -43,6 +45,9 @@ __all__ = [
     "DivOp",
     "EmbeddingOp",
     "ExpOp",
+    "GeluOp",
+    "JoinHeadsOp",
+    "LayerNormOp",
     "LinearOp",
     "MatMulOp",
     "MaxOp",
@@ -58,15 +63,18 @@ __all__ = [
     "SigmoidOp",
     "SliceOp",
     "SoftmaxOp",
+    "SplitHeadsOp",
     "SqrtOp",
     "SubOp",
     "SumOp",
     "SwiGluOp",
+    "TanhOp",
     "TransposeOp",
     "UnaryOp",
     "WeightAttr",
     "WeightOp",
     "constant",
+    "is_by_head",
     "weight_of",
 ]
 
@@ -101,6 +109,11 @@ DIALECT = Dialect(
         TransposeOp,
         SliceOp,
         ConcatOp,
+        LayerNormOp,
+        GeluOp,
+        TanhOp,
+        SplitHeadsOp,
+        JoinHeadsOp,
     ],
-    [WeightAttr],
+    [WeightAttr, ByHeadAttr],
 )

@@ -12,6 +12,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint
 
 from npuc.dialects import cpu, llm
+from npuc.dialects.interfaces.structure import RowWise
 from npuc.dialects.step import host
 from npuc.dialects.step import ops as step
 from npuc.dialects.step.variants import target_of, variant_of
@@ -22,11 +23,11 @@ from npuc.ir.rewriting import Build, erase_unused, functions, replace, returned,
 from npuc.ir.tensors import element_of, shape_of, tensor
 from npuc.ir.verify import at_op
 from npuc.ir.weights import from_array
-from npuc.passes.cpu.lowerings import why_not_on_cpu
+from npuc.passes.cpu.lowering.rewriter import why_not_on_cpu
 from npuc.passes.steps.marks import marks_of
 
 # Ops whose row i needs only row i of their operands that aren't constant.
-_ROW_BY_ROW = (llm.LinearOp, llm.RmsNormOp, llm.SwiGluOp, llm.AddOp, llm.ReshapeOp)
+_ROW_BY_ROW = (RowWise, llm.SwiGluOp, llm.AddOp, llm.ReshapeOp)
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint
 
 from npuc.dialects import blocks, cpu, llm, qdq
+from npuc.dialects.interfaces.structure import Conversion
 from npuc.dialects.step.variants import graphs
 from npuc.ir.graphs import users
 from npuc.ir.rewriting import Build, erase_unused, replace, retype
 from npuc.ir.tensors import element_of, is_integer, is_quantized, shape_of, tensor
 from npuc.ir.weights import Weight, from_array
-from npuc.passes.cpu.lowerings import CONVERSIONS, why_not_on_cpu
+from npuc.passes.cpu.lowering.rewriter import why_not_on_cpu
 from npuc.passes.quant.constants import finite_values
 from npuc.passes.steps.marks import marks_of
 
@@ -74,8 +75,8 @@ class _Converter:
         }
         changing = set(filter(_becomes_float, needed))
         for op, elements in needed.items():
-            if op in changing and isinstance(op, CONVERSIONS):
-                replace(op, op.input)
+            if op in changing and isinstance(op, Conversion):
+                replace(op, op.operands[0])
                 continue
             op.operands = [self._as(*pair, op) for pair in zip(op.operands, elements, strict=True)]
             if op in changing:

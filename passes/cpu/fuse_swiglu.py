@@ -13,7 +13,7 @@ from npuc.ir.remarks import remark
 from npuc.ir.rewriting import replace
 from npuc.ir.tensors import shape_of
 from npuc.passes.cpu.fusing import candidates, is_plain
-from npuc.passes.cpu.lowerings import Calls
+from npuc.passes.cpu.lowering.rewriter import CpuRewriter
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class FuseSwiGluPass(ModulePass):
             elif obstacle := _obstacle(gate, up):
                 remark(swiglu, f"not fused: {obstacle}")
             else:
-                calls = Calls(swiglu)
+                calls = CpuRewriter(swiglu)
                 x = calls.operand_for(gate.input, gate.weight)
                 fused = calls(cpu.MatMulSwiGluOp, x, gate.weight, up.weight)
                 replace(swiglu, calls.view(fused, shape_of(swiglu.result)))

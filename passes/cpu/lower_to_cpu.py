@@ -1,5 +1,6 @@
 """`lower-to-cpu`: llm and qdq ops become calls of the CPU's kernels."""
 
+import itertools
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -11,14 +12,17 @@ from xdsl.passes import ModulePass
 from npuc.dialects import cpu, llm, qdq
 from npuc.dialects.cpu.base import is_dense
 from npuc.dialects.cpu.checks import has_own_buffer, takes_strided
+from npuc.dialects.interfaces.structure import Conversion
 from npuc.dialects.step.variants import graphs
-from npuc.ir.diagnostics import RefusalError
-from npuc.ir.ops import TensorOp
-from npuc.ir.rewriting import erase_unused, replace, returned
+from npuc.ir.diagnostics import Diagnostic, RefusalError
+from npuc.ir.rewriting import erase_unused, returned
 from npuc.ir.syntax import to_attribute
 from npuc.ir.tensors import element_of, is_integer, is_static
 from npuc.ir.verify import at_op
-from npuc.passes.cpu.lowerings import CONVERSIONS, Calls, lower, why_not_on_cpu
+from npuc.passes.cpu.lowering.rewriter import CpuRewriter, why_not_on_cpu
+from npuc.targets.lowering import lower
+
+_MOST_ROUNDS = 32
 
 
 @dataclass(frozen=True)
@@ -41,21 +45,30 @@ class LowerToCpuPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         chosen = graphs(op, "cpu")
-        pending = [each for f in chosen for each in f.body.ops if _needs_lowering(each)]
-        failures = [
-            at_op(each, f"{each.name} cannot run on the CPU: {obstacle}")
-            for each in pending
-            if (obstacle := _obstacle(each))
-        ]
-        if failures:
-            raise RefusalError(*dict.fromkeys(failures))
-        for each in pending:
-            assert isinstance(each, TensorOp)
-            replace(each, lower(each))
+        # A plugin's lowering may build llm ops, which the next round lowers.
+        for rounds in itertools.count():
+            pending = [each for f in chosen for each in f.body.ops if _needs_lowering(each)]
+            if not pending:
+                break
+            if rounds == _MOST_ROUNDS:
+                raise RefusalError(_refusal(pending[0], "its lowering never ends"))
+            _lower_all(pending)
         for function in chosen:
             _give_outputs_buffers(function)
             _copy_strided_operands(function)
             erase_unused(function)
+
+
+def _lower_all(ops: list[Operation]) -> None:
+    if failures := [_refusal(op, obstacle) for op in ops if (obstacle := _obstacle(op))]:
+        raise RefusalError(*dict.fromkeys(failures))
+    for op in ops:
+        if not lower(op, "cpu", CpuRewriter(op)):
+            raise RefusalError(_refusal(op, "each of its lowerings declined"))
+
+
+def _refusal(op: Operation, obstacle: str) -> Diagnostic:
+    return at_op(op, f"{op.name} cannot run on the CPU: {obstacle}")
 
 
 def _needs_lowering(op: Operation) -> bool:
@@ -69,7 +82,7 @@ def _obstacle(op: Operation) -> str | None:
     if not all(map(is_static, values)):
         return "its sizes are open; run specialize and outline first"
     others = [value for value in values if element_of(value) not in (f32, i32)]
-    if len(others) > isinstance(op, (*CONVERSIONS, qdq.DequantizeAddOp)):
+    if len(others) > isinstance(op, (Conversion, qdq.DequantizeAddOp)):
         return "its tensors are not float32; run dequantize-cpu first"
     return None
 
@@ -78,7 +91,7 @@ def _copy(value: SSAValue, user: Operation) -> SSAValue:
     """A copy with adjacent rows. Codes go by way of their real values, which is exact."""
     if is_integer(value):
         raise RefusalError(at_op(user, "the CPU has no kernel that copies plain integers"))
-    calls = Calls(user)
+    calls = CpuRewriter(user)
     real = value if element_of(value) == f32 else calls(cpu.DequantizeOp, value)
     return calls(cpu.QuantizeOp, real, element=element_of(value))
 

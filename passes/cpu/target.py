@@ -3,7 +3,7 @@
 from xdsl.ir import Operation
 
 from npuc.ir.diagnostics import Diagnostic
-from npuc.passes.cpu.lowerings import why_not_on_cpu
+from npuc.passes.cpu.lowering.rewriter import why_not_on_cpu
 from npuc.targets.target import Target
 
 

@@ -18,12 +18,13 @@ from npuc.ir.rewriting import Build, returned
 from npuc.ir.tensors import is_static
 from npuc.passes.htp.lowering.choices import Choices
 from npuc.passes.htp.lowering.function import (
-    Lowered,
+    LoweredBody,
     StoredWeights,
     context_of,
     lower_function,
     rows_of,
 )
+from npuc.passes.htp.split_heads import split_heads
 from npuc.targets.bundle.settings import GRAPH_OPTIONS, read_setting, write_setting
 from npuc.targets.htp.records import GraphOptions
 
@@ -37,7 +38,7 @@ class LowerToQnnPass(Choices, ModulePass):
 
     It leaves alone step programs, CPU functions, and functions with open sizes. With `max-rows` or
     `max-context` it lowers only the graphs within those limits, so that each kind of step can have
-    its own choices. If any op has no lowering, all such ops are listed and nothing changes.
+    its own choices. If any op has no lowering, all such ops are listed and no op is lowered.
 
     The other options are choices that change a graph's speed: `attention` (head, group, batched),
     `keys` (concat, apart), `mask` (select, add), `scale` (query, scores, softmax), `projections`
@@ -69,6 +70,8 @@ class LowerToQnnPass(Choices, ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         wanted, stored = list(filter(self._wants, graphs(op, "npu"))), StoredWeights()
+        for function in wanted:
+            split_heads(function)
         results = {f: lower_function(f, self, stored) for f in progress.track(wanted)}
         if failures := [failure for each in results.values() for failure in each.failures]:
             raise RefusalError(*_by_cause(failures))
@@ -100,7 +103,7 @@ def _by_cause(failures: list[Diagnostic]) -> list[Diagnostic]:
     ]
 
 
-def _replace_body(function: FuncOp, lowered: Lowered) -> None:
+def _replace_body(function: FuncOp, lowered: LoweredBody) -> None:
     end = returned(function)
     block, point = function.body.block, InsertPoint.before(end)
     old = list(block.ops)[:-1]

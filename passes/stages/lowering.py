@@ -73,7 +73,8 @@ def default_tuning(options: LoweringOptions, soc: Soc | None = None) -> Tuning:
 
 
 def lowering_passes(options: LoweringOptions, soc: Soc | None = None) -> list[str]:
-    return [pipeline_text([each]) for each in default_tuning(options, soc).passes()]
+    lowerings = default_tuning(options, soc).passes()
+    return ["split-heads", *(pipeline_text([each]) for each in lowerings)]
 
 
 def prefill_shapes(options: LoweringOptions, chunk: int, context: int) -> list[str]:

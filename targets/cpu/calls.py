@@ -82,6 +82,12 @@ def _row_call(op: cpu.RowOp, scope: Scope) -> tuple[object, ...]:
         case cpu.RmsNormOp():
             norm = (at(op.weight), number(op.option("epsilon")))
             return "rms_norm", at(x), row_stride(x), *norm, rows, width // shape[-1], shape[-1]
+        case cpu.LayerNormOp():
+            affine = map(at, (*op.affine, None, None)[:2])
+            sizes = (number(op.option("epsilon")), rows, width // shape[-1], shape[-1])
+            return "layer_norm", at(x), row_stride(x), *affine, *sizes
+        case cpu.ActivationOp():
+            return op.function.data, at(x), row_stride(x), rows, width
         case cpu.AddOp():
             return "add", at(x), at(op.right), rows, width
         case cpu.AddRmsNormOp():

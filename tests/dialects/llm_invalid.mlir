@@ -149,3 +149,19 @@ func.func @f(%x: tensor<4x6xf32>) {
   %y = qdq.quantize %x : tensor<4x6x!qdq.q<s8, axis 0, blocks 4>>
   func.return
 }
+
+// -----
+
+func.func @f(%x: tensor<4x2x4xf32>) -> tensor<4x2x4xf32> {
+  // expected-error@+1 {{it has no attribute `causal`}}
+  %y = llm.attention %x, %x, %x {causal = false} : tensor<4x2x4xf32>
+  func.return %y : tensor<4x2x4xf32>
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) -> tensor<4xf32> {
+  // expected-error@+1 {{did you mean `approximate`?}}
+  %y = llm.gelu %x {aproximate = "tanh", my.note = 1} : tensor<4xf32>
+  func.return %y : tensor<4xf32>
+}

@@ -6,15 +6,16 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from xdsl.ir import Operation
+from xdsl.ir import SSAValue
 
 from npuc.dialects import llm
 from npuc.dialects.qnn.elements import BOOLEAN, CannotLowerError, Element, working_type
 from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.ir.remarks import remark
 from npuc.ir.tensors import shape_of
-from npuc.passes.htp.lowering.heads import Entries, Heads, cached_matrices
-from npuc.passes.htp.lowering.state import Lowering, element
+from npuc.passes.htp.lowering.heads import heads_of
+from npuc.passes.htp.lowering.rewriter import QnnRewriter, element, name_of
+from npuc.targets.lowering import lowering
 
 # Masked scores lie this far below all others, so that together they weigh much less than one code
 # of a probability. The backend fuses a selecting mask only if this is at least 20.
@@ -22,33 +23,33 @@ _HEADROOM = 32.0
 _BLOCKED = -1024.0
 
 
-class Attention:
-    """One attention op, with the ops before it that it lowers head by head."""
+@lowering("npu", llm.AttendingOp)
+def lower_attention(to: QnnRewriter, op: llm.AttendingOp) -> Tensor:
+    return _Attention(to, op).lower(to.name)
 
-    def __init__(self, to: Lowering, op: llm.AttendingOp) -> None:
-        self.to, self.op = to, op
-        axes = op.token_axes if isinstance(op, llm.CachedAttentionOp) else (None, None)
-        self.past = op.past if isinstance(op, llm.CachedAttentionOp) else ()
-        self.queries = Heads(to, op.query)
-        self.keys, self.values = Entries(to, op.key, axes[0]), Entries(to, op.value, axes[1])
-        if self.keys.heads:
-            self.queries.pair_with(self.keys.heads)
 
-    @property
-    def claimed(self) -> list[Operation]:
-        return [*self.queries.claimed, *self.keys.claimed, *self.values.claimed]
+class _Attention:
+    """Keys are entries 0, and values entries 1."""
+
+    def __init__(self, to: QnnRewriter, op: llm.AttendingOp) -> None:
+        self.to, self.op, self.queries = to, op, heads_of(to, op.query)
+        cached = op if isinstance(op, llm.CachedAttentionOp) else None
+        self.past = cached.past if cached else ()
+        self.kv_heads = shape_of(op.key)[0 if cached else 1]
+        # In a batch of matrices, the axis that counts tokens.
+        self.axes = [axis + 1 for axis in (cached.token_axes if cached else (1, 1))]
 
     def lower(self, name: str) -> Tensor:
         to, choices = self.to, self.to.choices
         if self.op.score_scale <= 0:
             raise CannotLowerError("its scale is not positive", "negate the query instead")
-        kv_heads, group = self.keys.count, self.queries.count // self.keys.count
+        kv_heads, group = self.kv_heads, self.queries.count // self.kv_heads
         if choices.order == "stage":
             for index in range(self.queries.count):
                 self.queries.head(index)
-            for entries in (self.keys, self.values):
+            for which in (0, 1):
                 for index in range(kv_heads):
-                    entries.matrix(index)
+                    self._new_matrix(which, index)
         batch = kv_heads if choices.attention == "batched" else 1
         stack = 1 if choices.attention == "head" else group
         outputs: list[Tensor] = []
@@ -73,16 +74,28 @@ class Attention:
         groups = [to.concat([*map(self.queries.head, run)], 2, f"{name}.queries") for run in heads]
         return to.concat(groups, 0, f"{name}.batch")
 
+    def _batch(self, value: SSAValue, start: int, stop: int) -> Tensor:
+        """Some of the heads of a whole value in a cache's layout."""
+        to, (heads, *matrix) = self.to, shape_of(value)
+        x = to.reshape(to.whole(value), (heads, 1, *matrix))
+        return to.slice(x, 0, start, stop, f"{name_of(value)}.h{start}")
+
+    def _new_matrix(self, which: int, index: int) -> Tensor:
+        value = self.op.operands[1 + which]
+        if llm.is_by_head(value):
+            return heads_of(self.to, value).matrix(index)
+        return self._batch(value, index, index + 1)
+
     def _entries(self, which: int, heads: range, name: str) -> list[Tensor]:
         """All the keys (0) or values (1) of these heads: in one tensor, or the old then the new."""
-        to, entries = self.to, (self.keys, self.values)[which]
+        to = self.to
         name = f"{name}.{('keys', 'values')[which]}{heads.start}"
-        parts = [to.concat([*map(entries.matrix, heads)], 0, f"{name}.new")]
+        parts = [to.concat([self._new_matrix(which, at) for at in heads], 0, f"{name}.new")]
         if self.past:
-            parts.insert(0, cached_matrices(to, self.past[which], heads.start, heads.stop))
+            parts.insert(0, self._batch(self.past[which], heads.start, heads.stop))
         if which == 0 and to.choices.keys == "apart":
             return parts
-        return [to.concat(parts, entries.axis, name)]
+        return [to.concat(parts, self.axes[which], name)]
 
     def _scores(self) -> Element:
         """The type in which the op computes, with room for the scaled scores and masked ones."""
@@ -117,7 +130,7 @@ class Attention:
         if where == "query":
             query = to.times(query, scale, f"{name}.query")
         raw = scores if where == "query" else scores.scaled(1 / scale)
-        parts = [self._product(query, k, self.keys.axis == 2, f"{name}.scores", raw) for k in keys]
+        parts = [self._product(query, k, self.axes[0] == 2, f"{name}.scores", raw) for k in keys]
         x = to.concat(parts, 3, f"{name}.all_scores")
         if where == "scores":
             x = to.times(x, scale, f"{name}.scaled")
@@ -127,7 +140,7 @@ class Attention:
             "Softmax", [x], f"{name}.weights", scores.probabilities(), axis=3, **beta
         )
         result = element(self.op.result).stored_as(scores.dtype)
-        return self._product(weights, values, self.values.axis == 3, name, result)
+        return self._product(weights, values, self.axes[1] == 3, name, result)
 
     def _mask(self, dtype: DataType) -> Tensor:
         to, rows = self.to, self.queries.rows

@@ -7,17 +7,18 @@ from npuc.dialects.encodings import PerAxis, PerTensor
 from npuc.dialects.qnn.elements import Element, working_type
 from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.ir.tensors import shape_of
-from npuc.passes.htp.lowering.state import Lowering, element
+from npuc.passes.htp.lowering.rewriter import QnnRewriter, element
+from npuc.targets.lowering import lowering
 
 _BYTES = Element(DataType.QS8, PerTensor(1.0))
 _SIXTEENS = Element(DataType.QU8, PerTensor(16.0, -128))
 
 
-def _gather(to: Lowering, table: Tensor, tokens: Tensor, name: str) -> Tensor:
+def _gather(to: QnnRewriter, table: Tensor, tokens: Tensor, name: str) -> Tensor:
     return to.compute("Gather", [table, tokens], name, axis=0)
 
 
-def _codes(to: Lowering, table: Tensor, tokens: Tensor, name: str) -> Tensor:
+def _codes(to: QnnRewriter, table: Tensor, tokens: Tensor, name: str) -> Tensor:
     """The tokens' codes as 16-bit numbers. A table of 4-bit codes is stored two to a byte."""
     assert table.data is not None and isinstance(table.encoding, PerAxis)  # noqa: PT018
     data, (vocabulary, width) = table.data, table.dims
@@ -37,8 +38,9 @@ def _codes(to: Lowering, table: Tensor, tokens: Tensor, name: str) -> Tensor:
     return to.concat([first, second], 3, f"{name}.unpacked")
 
 
-def lower_embedding(to: Lowering, op: llm.EmbeddingOp, name: str) -> Tensor:
-    table, result = to.whole(op.table), element(op.result)
+@lowering("npu", llm.EmbeddingOp)
+def lower_embedding(to: QnnRewriter, op: llm.EmbeddingOp) -> Tensor:
+    name, table, result = to.name, to.whole(op.table), element(op.result)
     # Looked up as a taller image, the backend would first copy the whole table.
     row = (1, 1, math.prod(shape_of(op.tokens)))
     tokens = to.reshape(to.cast(to.whole(op.tokens), Element(DataType.I32)), row)

@@ -18,21 +18,9 @@ from npuc.ir.rewriting import returned
 from npuc.ir.tensors import element_of, is_static, shape_of
 from npuc.ir.verify import at_op
 from npuc.ir.weights import Weight, from_array
-from npuc.passes.htp.lowering import layers, primitives
-from npuc.passes.htp.lowering.attention import Attention
 from npuc.passes.htp.lowering.choices import Choices
-from npuc.passes.htp.lowering.embedding import lower_embedding
-from npuc.passes.htp.lowering.projections import lower_linear
-from npuc.passes.htp.lowering.state import Lowering, element, name_of
-
-_RULES: dict[type[Operation], primitives.Rule] = {
-    **primitives.RULES,  # type: ignore[dict-item]
-    llm.EmbeddingOp: lower_embedding,
-    llm.LinearOp: lower_linear,
-    llm.RmsNormOp: layers.lower_rms_norm,
-    llm.RopeOp: layers.lower_rope,
-    llm.SwiGluOp: layers.lower_swiglu,
-}
+from npuc.passes.htp.lowering.heads import find_heads
+from npuc.passes.htp.lowering.rewriter import QnnRewriter, element, name_of
 
 
 def rows_of(function: FuncOp) -> int:
@@ -81,7 +69,7 @@ def _dims(value: SSAValue) -> tuple[int, ...]:
 
 
 @attrs.frozen
-class Lowered:
+class LoweredBody:
     """Each node comes with the op that it stands for."""
 
     inputs: list[Tensor]
@@ -90,8 +78,8 @@ class Lowered:
     failures: list[Diagnostic]
 
 
-def lower_function(function: FuncOp, choices: Choices, stored: StoredWeights) -> Lowered:
-    to, failures = Lowering(function, choices), list[Diagnostic]()
+def lower_function(function: FuncOp, choices: Choices, stored: StoredWeights) -> LoweredBody:
+    to, failures = QnnRewriter(function, choices), list[Diagnostic]()
     inputs = [to.tensor(name_of(x), shape_of(x), element(x), Role.INPUT) for x in function.args]
     to.tensors.update(zip(function.args, inputs, strict=True))
     ops = list(function.body.ops)[:-1]
@@ -116,35 +104,30 @@ def lower_function(function: FuncOp, choices: Choices, stored: StoredWeights) ->
             except CannotLowerError as error:
                 record(op, error)
     if failures:
-        return Lowered(inputs, [], [], failures)
+        return LoweredBody(inputs, [], [], failures)
 
-    attentions = {op: Attention(to, op) for op in ops if isinstance(op, llm.AttendingOp)}
-    claimed: set[Operation] = {op for each in attentions.values() for op in each.claimed}
+    to.heads = find_heads(to, ops)
     for op in ops:
-        if isinstance(op, llm.SwiGluOp):
-            claimed.update(layers.layers_cut_by(to, op))
-    for op in ops:
-        if op in claimed or isinstance(op, llm.WeightOp):
-            continue
         try:
-            _lower_op(to, op, attentions.get(op))  # type: ignore[call-overload]
+            if not isinstance(op, llm.WeightOp) and not any(map(llm.is_by_head, op.results)):
+                _lower_op(to, op)
         except CannotLowerError as error:
             record(op, error)
     if failures:
-        return Lowered(inputs, [], [], failures)
+        return LoweredBody(inputs, [], [], failures)
     outputs: list[Tensor] = []
     for value in returned(function).operands:
         outputs.append(_output(to, value, outputs))
-    return Lowered(inputs, to.needed_for(outputs), outputs, failures)
+    return LoweredBody(inputs, to.needed_for(outputs), outputs, failures)
 
 
-def _exactly(to: Lowering, value: SSAValue) -> Tensor:
+def _exactly(to: QnnRewriter, value: SSAValue) -> Tensor:
     """The value with just its own type."""
     name = name_of(value)
     return to.reshape(to.cast(to.whole(value), element(value), name), shape_of(value), name)
 
 
-def _lower_op(to: Lowering, op: Operation, attention: Attention | None) -> None:
+def _lower_op(to: QnnRewriter, op: Operation) -> None:
     if not all(map(is_static, op.results)):
         raise CannotLowerError("its result has an open size", "run `specialize` first")
     if isinstance(op, NodeOp):
@@ -160,17 +143,10 @@ def _lower_op(to: Lowering, op: Operation, attention: Attention | None) -> None:
         role = Role.ABSENT if op.option("absent") else Role.CONSTANT
         to.tensors[op.result] = to.tensor(name, shape_of(op.result), element(op.result), role, data)
         return
-    if attention is None and type(op) not in _RULES:
-        raise CannotLowerError(
-            "npuc has no lowering for it",
-            'rewrite it to llm or qnn ops first, or give it {target = "cpu"} before `outline`',
-        )
-    with to.at(op) as name:
-        tensor = attention.lower(name) if attention else _RULES[type(op)](to, op, name)
-        to.tensors[op.results[0]] = to.cast(tensor, element(op.results[0]), name)
+    to.lower(op)
 
 
-def _output(to: Lowering, value: SSAValue, others: list[Tensor]) -> Tensor:
+def _output(to: QnnRewriter, value: SSAValue, others: list[Tensor]) -> Tensor:
     """The value as the result of a node of its own, since QNN gives a tensor only one role."""
     to.origin = value.owner if isinstance(value.owner, Operation) else to.origin
     tensor = _exactly(to, value)

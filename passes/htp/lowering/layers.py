@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import TypeGuard
 
 import numpy as np
-from xdsl.ir import Block, Operation
 
 from npuc.dialects import llm
 from npuc.dialects.qnn.elements import Element
 from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.ir.remarks import remark
 from npuc.ir.tensors import shape_of
-from npuc.passes.htp.lowering.projections import has_constant_weights, projection
-from npuc.passes.htp.lowering.state import TILE_WIDTH, Lowering, element, has_one_use
+from npuc.passes.htp.lowering.projections import is_private_projection, projection
+from npuc.passes.htp.lowering.rewriter import TILE_WIDTH, QnnRewriter, element
+from npuc.targets.lowering import lowering
 
 _LOWEST_SILU = -0.28
 
 
-def _negated(to: Lowering, x: Tensor, name: str) -> Tensor:
+def _negated(to: QnnRewriter, x: Tensor, name: str) -> Tensor:
     """Both ways give the same codes. The backend subtracts one row sooner, and multiplies more."""
     same = Element.of(x)
     if x.dims[:3] == (1, 1, 1):
@@ -27,7 +26,7 @@ def _negated(to: Lowering, x: Tensor, name: str) -> Tensor:
     return to.binary("Multiply", x, to.number("minus_one", -1, x.dtype), name, same)
 
 
-def normalized(to: Lowering, op: llm.RmsNormOp, x: Tensor, name: str) -> Tensor:
+def _normalized(to: QnnRewriter, op: llm.RmsNormOp, x: Tensor, name: str) -> Tensor:
     """The norm of an image's rows."""
     result, epsilon, width = element(op.result), float(op.option("epsilon")), x.dims[3]
     working, (x, *gamma) = to.unified(result, x, *map(to.shaped, op.operands[1:]))
@@ -49,21 +48,32 @@ def normalized(to: Lowering, op: llm.RmsNormOp, x: Tensor, name: str) -> Tensor:
     return to.cast(y, result)
 
 
-def lower_rms_norm(to: Lowering, op: llm.RmsNormOp, name: str) -> Tensor:
-    x = to.rows(op.input)
+@lowering("npu", llm.RmsNormOp)
+def lower_rms_norm(to: QnnRewriter, op: llm.RmsNormOp) -> Tensor:
+    x, name = to.rows(op.input), to.name
     _, height, width, _ = x.dims
     count = math.gcd(to.choices.norm_pieces, width // TILE_WIDTH)
-    if height == 1 or width % TILE_WIDTH or count == 1:
-        return normalized(to, op, x, name)
+    if height == 1 or width % TILE_WIDTH or count == 1 or llm.is_by_head(op.result):
+        return _normalized(to, op, x, name)
     pieces = [
-        normalized(to, op, to.piece(x, 2, index, count, f"{name}.in{index}"), f"{name}.p{index}")
+        _normalized(to, op, to.piece(x, 2, index, count, f"{name}.in{index}"), f"{name}.p{index}")
         for index in range(count)
     ]
     return to.concat(pieces, 2, name)
 
 
+@lowering("npu", llm.LayerNormOp)
+def lower_layer_norm(to: QnnRewriter, op: llm.LayerNormOp) -> Tensor:
+    working, (x, *affine) = to.unified(
+        element(op.result), to.rows(op.input), *map(to.shaped, op.affine)
+    )
+    operands = [x, *(affine or [to.ones(x.dims[3], DataType.QU8 if x.encoding else x.dtype)])]
+    epsilon = float(op.option("epsilon"))
+    return to.compute("LayerNorm", operands, to.name, working, epsilon=epsilon, axes=[3])
+
+
 def turned(
-    to: Lowering, low: Tensor, high: Tensor, cos: Tensor, sin: Tensor, name: str, result: Element
+    to: QnnRewriter, low: Tensor, high: Tensor, cos: Tensor, sin: Tensor, name: str, result: Element
 ) -> list[Tensor]:
     """RoPE's two halves, from the two halves of its input."""
     products = Element.of(low).symmetric()
@@ -80,7 +90,7 @@ def turned(
 
 
 def rotated(
-    to: Lowering, x: Tensor, cos: Tensor, sin: Tensor, name: str, result: Element
+    to: QnnRewriter, x: Tensor, cos: Tensor, sin: Tensor, name: str, result: Element
 ) -> Tensor:
     """RoPE on the heads that lie side by side in x's last axis."""
     working, (x, cos, sin) = to.unified(result, x, cos, sin)
@@ -99,14 +109,18 @@ def rotated(
     return to.cast(to.binary("Add", straight, crossed, name, working), result)
 
 
-def lower_rope(to: Lowering, op: llm.RopeOp, name: str) -> Tensor:
-    """RoPE that no attention reads, and so is not wanted head by head."""
-    rows, half = shape_of(op.cos)
-    cos, sin = (to.reshape(to.whole(table), (1, rows, 1, half)) for table in (op.cos, op.sin))
-    return rotated(to, to.shaped(op.input, 4), cos, sin, name, element(op.result))
+@lowering("npu", llm.RopeOp)
+def lower_rope(to: QnnRewriter, op: llm.RopeOp) -> Tensor:
+    if llm.is_by_head(op.result):
+        x, cos, sin = map(to.rows, op.operands)
+    else:
+        rows, half = shape_of(op.cos)
+        cos, sin = (to.reshape(to.whole(table), (1, rows, 1, half)) for table in (op.cos, op.sin))
+        x = to.shaped(op.input, 4)
+    return rotated(to, x, cos, sin, to.name, element(op.result))
 
 
-def _gated(to: Lowering, gate: Tensor, up: Tensor, name: str, result: Element) -> Tensor:
+def _gated(to: QnnRewriter, gate: Tensor, up: Tensor, name: str, result: Element) -> Tensor:
     working, (gate, up) = to.unified(result, gate, up)
     sigmoid = to.compute("Sigmoid", [gate], f"{name}.sigmoid", element=working.probabilities())
     silus = working.spanning(_LOWEST_SILU, Element.of(gate).range[1])
@@ -114,21 +128,12 @@ def _gated(to: Lowering, gate: Tensor, up: Tensor, name: str, result: Element) -
     return to.cast(to.binary("Multiply", silu, up, name, working), result)
 
 
-def is_private_projection(op: Operation | Block) -> TypeGuard[llm.LinearOp]:
-    """Whether it is a linear layer that its one reader may compute in pieces."""
-    return isinstance(op, llm.LinearOp) and has_constant_weights(op) and has_one_use(op.result)
-
-
-def layers_cut_by(to: Lowering, op: llm.SwiGluOp) -> list[llm.LinearOp]:
-    """The gate and up projections, if the SwiGLU computes them itself."""
+@lowering("npu", llm.SwiGluOp)
+def lower_swiglu(to: QnnRewriter, op: llm.SwiGluOp) -> Tensor:
+    """In pieces, it computes its projections again, and nothing then needs the whole ones."""
+    name, result, count = to.name, element(op.result), to.choices.mlp_pieces
     layers = [x.owner for x in op.operands if is_private_projection(x.owner)]
-    count = to.choices.mlp_pieces
-    return layers if count > 1 and len(layers) == 2 and shape_of(op.up)[-1] % count == 0 else []
-
-
-def lower_swiglu(to: Lowering, op: llm.SwiGluOp, name: str) -> Tensor:
-    result, count = element(op.result), to.choices.mlp_pieces
-    if not (layers := layers_cut_by(to, op)):
+    if count == 1 or len(layers) < 2 or shape_of(op.up)[-1] % count:
         return _gated(to, to.rows(op.gate), to.rows(op.up), name, result)
 
     def piece(layer: llm.LinearOp, index: int) -> Tensor:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
 import attrs
 import numpy as np
 from xdsl.dialects.func import ReturnOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from npuc.dialects import llm
 from npuc.dialects.encodings import Blockwise, Encoding, PerAxis, PerTensor
@@ -17,7 +18,8 @@ from npuc.dialects.qnn.nodes import real_values
 from npuc.ir import weights
 from npuc.ir.graphs import users
 from npuc.ir.weights import Weight
-from npuc.passes.htp.lowering.state import TILE_DEPTH, Lowering, element
+from npuc.passes.htp.lowering.rewriter import TILE_DEPTH, QnnRewriter, element
+from npuc.targets.lowering import lowering
 
 
 @attrs.frozen
@@ -111,7 +113,7 @@ class Projection:
         weight = Channels.joined([part.weight for part in parts])
         return Projection(parts[0].input, weight, Channels.joined(biases) if biases else None)
 
-    def emit(self, to: Lowering, name: str, result: Element) -> Tensor:
+    def emit(self, to: QnnRewriter, name: str, result: Element) -> Tensor:
         outputs, inputs = self.weight.shape
         dims, stored = (1, 1, inputs, outputs), self.weight.element
         if isinstance(stored.encoding, PerAxis | Blockwise):
@@ -125,15 +127,13 @@ class Projection:
         return to.cast(y, result, name)
 
 
-def has_constant_weights(op: llm.LinearOp) -> bool:
-    return all(isinstance(operand.owner, llm.WeightOp) for operand in op.operands[1:])
-
-
 def _by_output_channel(encoding: Encoding | None) -> bool:
     return isinstance(encoding, PerTensor) or (encoding is not None and encoding.axis == 0)
 
 
-def _in_units_of_the_sum(to: Lowering, bias: Tensor, input_scale: float, weight: Tensor) -> Tensor:
+def _in_units_of_the_sum(
+    to: QnnRewriter, bias: Tensor, input_scale: float, weight: Tensor
+) -> Tensor:
     """The backend ignores a bias's own encoding, and adds its codes to the integer products."""
     encoding = weight.encoding
     if isinstance(encoding, PerTensor):
@@ -151,9 +151,8 @@ def _in_units_of_the_sum(to: Lowering, bias: Tensor, input_scale: float, weight:
     return to.cast(bias, Element(DataType.QS32, unit), f"{bias.name}.sum")
 
 
-def projection(to: Lowering, op: llm.LinearOp, x: Tensor | None = None) -> Projection:
-    """The layer on `x`, which is by default its own input."""
-    x, weight = x or to.rows(op.input), to.whole(op.weight)
+def projection(to: QnnRewriter, op: llm.LinearOp) -> Projection:
+    x, weight = to.rows(op.input), to.whole(op.weight)
     bias = None if op.bias is None else to.whole(op.bias)
     dtype = working_type(x.dtype, element(op.result).dtype)
     if dtype.is_quantized and not _by_output_channel(weight.encoding):
@@ -172,6 +171,11 @@ def projection(to: Lowering, op: llm.LinearOp, x: Tensor | None = None) -> Proje
     return Projection(x, Channels.of(weight), offsets)
 
 
+def is_private_projection(op: Operation | Block) -> TypeGuard[llm.LinearOp]:
+    """Whether it is a linear layer that its one reader may compute in pieces."""
+    return isinstance(op, llm.LinearOp) and op.has_constant_weights and op.result.has_one_use()
+
+
 def _only_leaves(value: SSAValue) -> bool:
     return all(
         isinstance(user, ReturnOp)
@@ -180,7 +184,7 @@ def _only_leaves(value: SSAValue) -> bool:
     )
 
 
-def _in_pieces(to: Lowering, layer: Projection, name: str, result: Element) -> Tensor:
+def _in_pieces(to: QnnRewriter, layer: Projection, name: str, result: Element) -> Tensor:
     """One row of outputs in runs, each written to memory while the next one's weights arrive.
 
     They are joined along the batch, since the backend would merge runs of channels again.
@@ -193,9 +197,10 @@ def _in_pieces(to: Lowering, layer: Projection, name: str, result: Element) -> T
     return to.concat(pieces, 0, name)
 
 
-def lower_linear(to: Lowering, op: llm.LinearOp, name: str) -> Tensor:
-    result = element(op.result)
-    if has_constant_weights(op):
+@lowering("npu", llm.LinearOp)
+def lower_linear(to: QnnRewriter, op: llm.LinearOp) -> Tensor:
+    name, result = to.name, element(op.result)
+    if op.has_constant_weights:
         layer = projection(to, op)
         if layer.input.dims[:3] == (1, 1, 1) and _only_leaves(op.result):
             return _in_pieces(to, layer, name, result)

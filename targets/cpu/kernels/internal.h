@@ -84,6 +84,7 @@ typedef struct {
     const char *name;
     npuc_task *matmul_panel, *attend, *merge_row;
     row_kernel *quantize_rows, *rms_norm, *rope, *swiglu, *encode, *decode;
+    row_kernel *layer_norm, *gelu, *gelu_tanh, *tanh;
 } npuc_variant;
 
 extern const npuc_variant npuc_portable, npuc_avx2, npuc_avx512_vnni, npuc_neon_dot, npuc_neon_i8mm;

@@ -119,6 +119,19 @@ NPUC_API void npuc_embedding(npuc_context *context, float *y, npuc_matrix table,
 NPUC_API void npuc_rms_norm(npuc_context *context, float *y, const float *x, int stride,
                             const float *gamma, float epsilon, int rows, int groups, int width);
 
+/* The same, less each run's mean, and then plus `beta[width]`, which may be NULL. */
+NPUC_API void npuc_layer_norm(npuc_context *context, float *y, const float *x, int stride,
+                              const float *gamma, const float *beta, float epsilon, int rows,
+                              int groups, int width);
+
+/* GELU, its approximation by tanh, and tanh itself, of each element. */
+NPUC_API void npuc_gelu(npuc_context *context, float *y, const float *x, int stride, int rows,
+                        int width);
+NPUC_API void npuc_gelu_tanh(npuc_context *context, float *y, const float *x, int stride, int rows,
+                             int width);
+NPUC_API void npuc_tanh(npuc_context *context, float *y, const float *x, int stride, int rows,
+                        int width);
+
 NPUC_API void npuc_add(npuc_context *context, float *sum, const float *a, const float *b, int rows,
                        int width);
 

@@ -49,6 +49,32 @@ void npuc_rms_norm(npuc_context *context, float *y, const float *x, int stride, 
                        .groups = groups, .width = width});
 }
 
+void npuc_layer_norm(npuc_context *context, float *y, const float *x, int stride,
+                     const float *gamma, const float *beta, float epsilon, int rows, int groups,
+                     int width) {
+    run_rows(context, context->variant->layer_norm, rows,
+             (row_job){.y = y, .x = x, .stride = stride, .weights = gamma, .other = beta,
+                       .epsilon = epsilon, .groups = groups, .width = width});
+}
+
+void npuc_gelu(npuc_context *context, float *y, const float *x, int stride, int rows,
+               int width) {
+    run_rows(context, context->variant->gelu, rows,
+             (row_job){.y = y, .x = x, .stride = stride, .width = width});
+}
+
+void npuc_gelu_tanh(npuc_context *context, float *y, const float *x, int stride, int rows,
+                    int width) {
+    run_rows(context, context->variant->gelu_tanh, rows,
+             (row_job){.y = y, .x = x, .stride = stride, .width = width});
+}
+
+void npuc_tanh(npuc_context *context, float *y, const float *x, int stride, int rows,
+               int width) {
+    run_rows(context, context->variant->tanh, rows,
+             (row_job){.y = y, .x = x, .stride = stride, .width = width});
+}
+
 void npuc_add(npuc_context *context, float *sum, const float *a, const float *b, int rows,
               int width) {
     run_rows(context, context->variant->rms_norm, rows,

@@ -1,4 +1,4 @@
-/* Norms, RoPE and SwiGLU. Part of vector.inc. */
+/* Norms, activations, RoPE and SwiGLU. Part of vector.inc. */
 
 static void normalize(float *y, const float *x, const float *gamma, float epsilon, int width) {
     vec squares[SUM_VECTORS];
@@ -38,6 +38,68 @@ static void rms_norm_rows(const row_job *job, int first, int end) {
                       job->weights, job->epsilon, width);
     }
 }
+
+static void add_to_row(float *y, const float *x, const float *each, float all, int width) {
+    for (int at = 0; at < width; at += LANES) {
+        vec added = each ? vec_load_some(each + at, width - at) : vec_splat(all);
+        vec_store_some(y + at, vec_add(vec_load_some(x + at, width - at), added), width - at);
+    }
+}
+
+static void layer_norm_rows(const row_job *job, int first, int end) {
+    int width = job->width;
+    for (size_t row = first; row < (size_t)end; row++) {
+        for (size_t group = 0; group < (size_t)job->groups; group++) {
+            const float *x = (const float *)job->x + row * job->stride + group * width;
+            float *y = (float *)job->y + (row * job->groups + group) * width;
+            double sum = 0;
+            for (int at = 0; at < width; at++) sum += x[at];
+            add_to_row(y, x, NULL, (float)(-sum / width), width);
+            normalize(y, y, job->weights, job->epsilon, width);
+            if (job->other) add_to_row(y, y, job->other, 0, width);
+        }
+    }
+}
+
+INLINE vec vec_sigmoid(vec x) {
+    return vec_div(vec_splat(1), vec_add(vec_exp(vec_sub(vec_splat(0), x)), vec_splat(1)));
+}
+
+/* With Abramowitz and Stegun's 7.1.26, which is within 1.5e-7 of erf. */
+INLINE vec vec_gelu(vec x) {
+    vec positive = vec_clamp(x, 0, INFINITY), size = vec_sub(vec_add(positive, positive), x);
+    vec t = vec_div(vec_splat(1), vec_fma(size, vec_splat(0.23164189f), vec_splat(1)));
+    vec series = vec_fma(t, vec_splat(1.061405429f), vec_splat(-1.453152027f));
+    series = vec_fma(t, series, vec_splat(1.421413741f));
+    series = vec_fma(t, series, vec_splat(-0.284496736f));
+    series = vec_fma(t, series, vec_splat(0.254829592f));
+    vec tails = vec_mul(vec_mul(t, series), vec_exp(vec_mul(vec_mul(x, x), vec_splat(-0.5f))));
+    return vec_fma(vec_mul(size, vec_splat(-0.5f)), tails, positive);
+}
+
+/* (1 + tanh(u)) / 2 is sigmoid(2u). */
+INLINE vec vec_gelu_tanh(vec x) {
+    vec slope = vec_fma(vec_mul(x, x), vec_splat(0.0713548163f), vec_splat(1.59576912f));
+    return vec_mul(x, vec_sigmoid(vec_mul(x, slope)));
+}
+
+INLINE vec vec_tanh(vec x) {
+    return vec_fma(vec_sigmoid(vec_add(x, x)), vec_splat(2), vec_splat(-1));
+}
+
+#define ACTIVATION_ROWS(function)                                                           \
+    static void function##_rows(const row_job *job, int first, int end) {                   \
+        for (size_t row = first; row < (size_t)end; row++) {                                \
+            const float *x = (const float *)job->x + row * job->stride;                     \
+            float *y = (float *)job->y + row * job->width;                                  \
+            for (int at = 0, left = job->width; left > 0; at += LANES, left -= LANES)       \
+                vec_store_some(y + at, vec_##function(vec_load_some(x + at, left)), left);  \
+        }                                                                                   \
+    }
+
+ACTIVATION_ROWS(gelu)
+ACTIVATION_ROWS(gelu_tanh)
+ACTIVATION_ROWS(tanh)
 
 static void rope_rows(const row_job *job, int first, int end) {
     int half = job->width / 2;

@@ -163,6 +163,13 @@ PRIMITIVES = {
     "roots": ("4x8", "%e = llm.exp %x : T(4x8)\n%r = llm.sqrt %e : Y\n%y = llm.rsqrt %r : Y"),
     "pow": ("4x8", "%c = llm.weight 2.0 : tensor<f32>\n%y = llm.pow %x, %c : Y"),
     "sigmoid": ("4x8", "%n = llm.neg %x : Y\n%y = llm.sigmoid %n : Y"),
+    "gelu": ("4x8", '%g = llm.gelu %x : Y\n%y = llm.gelu %g {approximate = "tanh"} : Y'),
+    "tanh": ("4x8", "%y = llm.tanh %x : Y"),
+    "layer_norm": (
+        "4x8",
+        "%g = llm.weight random(2, [8]) : tensor<8xf32>\n"
+        "%y = llm.layer_norm %x, %g, %g {epsilon = 1.0e-05} : Y",
+    ),
     "mean": ("1x8", "%y = llm.mean %x {axis = 0} : Y"),
     "sum": ("4x1", "%y = llm.sum %x {axis = -1} : Y"),
     "softmax": ("4x8", "%y = llm.softmax %x {axis = 0} : Y"),

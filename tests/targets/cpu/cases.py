@@ -118,6 +118,11 @@ def by_row():
             f"%gate = llm.mul %a, %large : {both}",
             f"%y4 = llm.swiglu %gate, %b : {both}",
             f"%y5 = llm.add %b, %b : {both}",
+            f"%y6 = llm.layer_norm %y0, %w, %w {{epsilon = 1.0e-05}} : {both}",
+            f"%y7 = llm.layer_norm %heads {{epsilon = 0.5}} : {t(rows, 3, 2 * width)}",
+            f"%y8 = llm.gelu %y0 : {both}",
+            f'%y9 = llm.gelu %gate {{approximate = "tanh"}} : {both}',
+            f"%y10 = llm.tanh %a : {both}",
         )
     for name, element in CODES.items():
         codes = t(3, 37, element=element)

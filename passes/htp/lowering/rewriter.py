@@ -1,10 +1,11 @@
-"""What is known while one function is lowered: the QNN tensor that stands for each value."""
+"""What the NPU's lowerings write with: QNN nodes, and the tensor that stands for each value."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
@@ -14,11 +15,16 @@ from npuc.dialects import llm
 from npuc.dialects.encodings import PerTensor
 from npuc.dialects.qnn.attributes import tensor_of
 from npuc.dialects.qnn.builder import Names
-from npuc.dialects.qnn.elements import Element
+from npuc.dialects.qnn.elements import CannotLowerError, Element
 from npuc.dialects.qnn.graph import DataType, Node, Role, Tensor
 from npuc.dialects.qnn.nodes import Nodes
-from npuc.ir.tensors import shape_of
+from npuc.ir.rewriting import returned
+from npuc.ir.tensors import Shape, describe, shape_of
 from npuc.passes.htp.lowering.choices import FEW_ROWS, Choices
+from npuc.targets.lowering import TargetRewriter, lower, why_not_lowered
+
+if TYPE_CHECKING:
+    from npuc.passes.htp.lowering.heads import Heads
 
 TILE_HEIGHT, TILE_WIDTH, TILE_DEPTH = 8, 4, 32
 _WIDE = 1024
@@ -34,51 +40,83 @@ def name_of(value: SSAValue) -> str:
     return value.name_hint or (owner.name.split(".")[-1] if isinstance(owner, Operation) else "x")
 
 
-def has_one_use(value: SSAValue) -> bool:
-    return value.uses.get_length() == 1
-
-
 def _usual_height(function: FuncOp) -> int:
     """Two tiles suit a narrow model. By the estimate, they cost a wide one up to a third more."""
     widths = (shape_of(op.input)[-1] for op in function.walk() if isinstance(op, llm.LinearOp))
     return TILE_HEIGHT if min(widths, default=0) >= _WIDE else 2 * TILE_HEIGHT
 
 
-class Lowering(Nodes):
-    """A value's tensor has its elements in the same order, in whatever shape suited its maker."""
+class QnnRewriter(Nodes, TargetRewriter):
+    """Collects the nodes that will replace a function's ops, once every op has been lowered.
+
+    A value's tensor has its elements in the same order, in whatever shape suited its maker.
+    """
 
     def __init__(self, function: FuncOp, choices: Choices) -> None:
-        super().__init__(Names(separator="."))
+        Nodes.__init__(self, Names(separator="."))
+        TargetRewriter.__init__(self, returned(function))
+        self.choices = choices
         self.origin: Operation = function
         """The op that new nodes come from."""
-        self.origins: list[Operation] = []
-        self.choices = choices
-        self._height = choices.height or _usual_height(function)
+        self.name = ""
+        """The name for the tensor that holds that op's result."""
         self.tensors: dict[SSAValue, Tensor] = {}
-        self.deferred: dict[SSAValue, Callable[[], Tensor]] = {}
-        """Values that are made in pieces, and put together only if something wants them whole."""
+        self.heads: dict[SSAValue, Heads] = {}
+        """In place of a tensor, for each value that is held by head."""
+        self._origins: list[Operation] = []
+        self._height = choices.height or _usual_height(function)
 
     def append(self, node: Node) -> None:
         super().append(node)
-        self.origins.append(self.origin)
+        self._origins.append(self.origin)
+
+    def name_for(self, suffix: str, operand: Tensor) -> str:
+        return f"{self.name}.{suffix}"
 
     @contextmanager
-    def at(self, op: Operation) -> Iterator[str]:
+    def at(self, op: Operation, suffix: str = "") -> Iterator[str]:
         """Attribute the block's nodes to `op`. It gives the name of the op's result."""
-        outer, self.origin = self.origin, op
+        outer = self.origin, self.name
+        self.origin, self.name = op, name_of(op.results[0]) + suffix
         try:
-            yield name_of(op.results[0])
+            yield self.name
         finally:
-            self.origin = outer
+            self.origin, self.name = outer
+
+    def lower(self, op: Operation, suffix: str = "") -> Tensor:
+        with self.at(op, suffix):
+            if not lower(op, "npu", self):
+                raise CannotLowerError(
+                    why_not_lowered(op, "npu") or "each of its lowerings declined",
+                    'give it an `expand` or a lowering, or {target = "cpu"} before `outline`',
+                )
+        return self.tensors[op.results[0]]
+
+    def replace_with(self, op: Operation, result: Tensor) -> None:
+        (value,) = op.results
+        if not isinstance(result, Tensor) or result.size != math.prod(self.shape(value)):
+            given = describe(result.dims) if isinstance(result, Tensor) else type(result).__name__
+            raise CannotLowerError(f"its lowering gave {given} for {describe(self.shape(value))}")
+        self.tensors[value] = self.cast(result, element(value), self.name)
+        self.has_done_action = True
+
+    def element(self, value: SSAValue) -> Element:
+        """The value's type and encoding, as the IR gives them."""
+        return element(value)
+
+    def shape(self, value: SSAValue) -> Shape:
+        """Of a value that is held by head, a lowering sees one head."""
+        shape = shape_of(value)
+        return (shape[0], 1, *shape[2:]) if llm.is_by_head(value) else shape
 
     def whole(self, value: SSAValue) -> Tensor:
         if value not in self.tensors:
-            self.tensors[value] = self.deferred[value]()
+            raise CannotLowerError("it reads heads that are held apart", "use llm.join_heads")
         return self.tensors[value]
 
     def shaped(self, value: SSAValue, rank: int = 1) -> Tensor:
         """The value in its own shape, led by enough axes of size 1 to reach `rank`."""
-        shape = shape_of(value)
+        shape = self.shape(value)
         return self.reshape(self.whole(value), (1,) * (rank - len(shape)) + shape)
 
     def image(self, rows: int) -> tuple[int, int, int]:
@@ -90,7 +128,7 @@ class Lowering(Nodes):
 
     def rows(self, value: SSAValue) -> Tensor:
         """The value as an image whose channels are its last axis."""
-        *leading, width = shape_of(value) or (1,)
+        *leading, width = self.shape(value) or (1,)
         return self.reshape(self.whole(value), (*self.image(math.prod(leading)), width))
 
     def repeated(self, image: Tensor, count: int) -> Tensor:
@@ -108,7 +146,7 @@ class Lowering(Nodes):
 
     def needed_for(self, results: Sequence[Tensor]) -> list[tuple[Node, Operation]]:
         needed, kept = {tensor.name for tensor in results}, []
-        for node, origin in zip(self.nodes[::-1], self.origins[::-1], strict=True):
+        for node, origin in zip(self.nodes[::-1], self._origins[::-1], strict=True):
             if any(tensor.name in needed for tensor in node.outputs):
                 needed.update(tensor.name for tensor in node.inputs)
                 kept.append((node, origin))

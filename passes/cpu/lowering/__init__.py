@@ -1,0 +1,1 @@
+"""The kernel calls for each llm and qdq op, on float32 operands."""
