@@ -41,7 +41,13 @@ def graph_loader(bundle: Bundle) -> Callable[[str], Graph]:
     """Reads the bundle's NPU graphs by name."""
     bundle.check(bundle.files_under(GRAPHS, WEIGHTS))
     blobs.search_in(bundle.path / WEIGHTS)
-    return lambda name: read_graph(bundle.path / str(bundle.manifest.graphs[name].file))
+
+    def load(name: str) -> Graph:
+        graph = read_graph(bundle.path / (file := str(bundle.manifest.graphs[name].file)))
+        bundle.check([file])  # again, since a compile may have replaced the bundle meanwhile
+        return graph
+
+    return load
 
 
 def _twin(bundle: Bundle) -> Executor:

@@ -14,6 +14,7 @@ import tokenizers
 
 from npuc.importers.settings import Settings, read_limited_text
 from npuc.importers.tokenizers.chat import Message, render_chats
+from npuc.importers.tokenizers.pieces import Piece, PieceEncoder, render_pieces
 from npuc.ir import blobs
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import replacing
@@ -53,9 +54,17 @@ class Tokenizer:
         return render_chats(self.chat_template, chats, variables)
 
     def encode_chat(self, messages: Sequence[Message], *, reply: bool = True) -> list[int]:
+        """A message's content stays text, even where it spells a control token."""
+        return self.encode_pieces(self.chat_pieces(messages, reply=reply))
+
+    def chat_pieces(self, messages: Sequence[Message], *, reply: bool = True) -> list[Piece]:
+        render = functools.partial(self.render_chats, reply=reply)
+        return render_pieces(render, messages, self._piece_encoder.added_tokens)
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> list[int]:
         # The template writes the start token itself.
-        (text,) = self.render_chats([messages], reply=reply)
-        return self.encode(text, add_special_tokens=False)
+        joined = self.encode("".join(piece.text for piece in pieces), add_special_tokens=False)
+        return self._piece_encoder.encode(pieces, joined)
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The tokens' text, without special tokens or ids that only pad the vocabulary."""
@@ -120,6 +129,10 @@ class Tokenizer:
             "chat_template": self.chat_template,
             "end_token_ids": list(self.end_tokens),
         }
+
+    @functools.cached_property
+    def _piece_encoder(self) -> PieceEncoder:
+        return PieceEncoder(self.definition, self._compiled, _compile, self.stop_tokens)
 
     @functools.cached_property
     def _compiled(self) -> tokenizers.CompiledTokenizer:

@@ -14,10 +14,10 @@ from pathlib import Path
 import attrs
 
 from npuc.ir import progress
+from npuc.ir.files import FileCheck
 from npuc.ir.sizes import size_text
 from npuc.runtime.device.adb import Phone
 from npuc.runtime.device.layout import ROOT
-from npuc.targets.bundle.manifest import FileCheck
 
 _STAMP = ".pushed"
 _STAMPED_FACTS = "%s-%Y"

@@ -90,6 +90,25 @@ static void read_programs(Bundle *bundle) {
                       "the cache %s is shorter than the context", bundle->caches[index].name);
 }
 
+/* The sum is of the visible ASCII before its own key. Bundles of the first release have none. */
+static void check_manifest(const Json *manifest, Mapping text) {
+    static const char key[] = "\"checksum\"";
+    const Json *expected = json_find(manifest, "checksum");
+    if (!expected) return;
+    uint8_t *visible = NEW(uint8_t, text.size);
+    size_t length = 0, summed = 0, key_length = strlen(key);
+    for (size_t at = 0; at < text.size; at++) {
+        if (text.data[at] < '!' || text.data[at] > '~') continue;
+        visible[length++] = text.data[at];
+        if (length >= key_length && memcmp(visible + length - key_length, key, key_length) == 0)
+            summed = length - key_length;
+    }
+    uint32_t found = checksum(visible, summed);
+    free(visible);
+    require_sound(found == json_integer(expected, 0, UINT32_MAX), "%s does not match its checksum",
+                  MANIFEST.name);
+}
+
 Bundle *bundle_open(const char *folder, const char *receipts) {
     Mapping text = map_within(folder, MANIFEST.name);
     require_sound(text.size <= LARGEST_MANIFEST, "%s is larger than 64 MB", MANIFEST.name);
@@ -97,10 +116,11 @@ Bundle *bundle_open(const char *folder, const char *receipts) {
     bundle->folder = folder;
     bundle->receipts = receipts;
     bundle->manifest = json_parse((const char *)text.data, text.size, &MANIFEST);
-    unmap_file(text);
     double version = json_number(json_member(&bundle->manifest, "format_version"));
     require(version == FORMAT_VERSION, "version",
             "the bundle has format version %g, and this runner reads %d", version, FORMAT_VERSION);
+    check_manifest(&bundle->manifest, text);
+    unmap_file(text);
     read_graphs(bundle);
     read_caches(bundle);
     read_programs(bundle);

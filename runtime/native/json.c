@@ -187,3 +187,12 @@ int json_choice(const Json *value, const char *const *names) {
     fail(value->source->error_kind, "%s has '%s' at '%s', which this runner does not know",
          value->source->name, given, value->label);
 }
+
+void json_check_keys(const Json *object, const char *const *names) {
+    for (int at = 0; object->type == JSON_OBJECT && at < object->count; at++) {
+        const char *const *name = names, *key = object->items[at].key;
+        while (*name && strcmp(*name, key) != 0) name++;
+        require(*name, object->source->error_kind,
+                "%s has the field '%s', which this runner does not know", object->source->name, key);
+    }
+}

@@ -40,4 +40,7 @@ int64_t json_integer(const Json *value, int64_t least, int64_t most);
 /* The place of a string among `names`, which end with NULL. */
 int json_choice(const Json *value, const char *const *names);
 
+/* Refuses an object that has a key outside `names`, which end with NULL. */
+void json_check_keys(const Json *object, const char *const *names);
+
 #endif

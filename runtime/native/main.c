@@ -18,6 +18,11 @@ enum { LONGEST_REQUEST = 16 << 20, MOST_LOOKAHEAD = 1024, LARGEST_OPTION = 1024 
 static const JsonSource REQUEST = {"request", "the request"};
 static const char *const DRAFTERS[] = {"none", "lookahead", "retrieval", NULL};
 enum { NO_DRAFTER, LOOKAHEAD, RETRIEVAL };
+static const char *const REQUEST_FIELDS[] = {
+    "prompt", "stop_tokens",  "max_tokens",       "temperature", "top_p",
+    "top_k",  "random_state", "random_increment", "drafter",     "lookahead",
+    NULL};
+static const char *const LOOKAHEAD_FIELDS[] = {"ngram", "window", "gcap", NULL};
 
 static int integer_or(const Json *object, const char *key, int least, int most, int usual) {
     const Json *value = json_find(object, key);
@@ -64,6 +69,7 @@ static Sampler read_sampler(const Json *request) {
 /* A lookahead bundle uses its own settings, unless the request has others. */
 static Drafter *read_drafter(const Json *request, const Bundle *bundle) {
     const Json *name = json_find(request, "drafter"), *shape = json_find(request, "lookahead");
+    if (shape) json_check_keys(shape, LOOKAHEAD_FIELDS);
     if (!shape) shape = json_find(&bundle->manifest, "lookahead");
     int choice = name ? json_choice(name, DRAFTERS) : shape ? LOOKAHEAD : NO_DRAFTER;
     if (choice == NO_DRAFTER) return NULL;
@@ -77,6 +83,7 @@ static Drafter *read_drafter(const Json *request, const Bundle *bundle) {
 static void answer(Decoder *decoder, const char *line, size_t length) {
     const Bundle *bundle = decoder->stepper.bundle;
     Json document = json_parse(line, length, &REQUEST);
+    json_check_keys(&document, REQUEST_FIELDS);
     Request request = {
         .prompt = read_tokens(&document, "prompt", bundle->vocabulary - 1),
         .stop_tokens = read_tokens(&document, "stop_tokens", INT32_MAX),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import zlib
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,7 +16,8 @@ import numpy as np
 from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.dialects.step.program import Buffer, CacheBuffer, Instruction, Program
 from npuc.ir.diagnostics import InputError
-from npuc.ir.files import FileCheck as FileCheck
+from npuc.ir.files import FileCheck
+from npuc.targets.htp.socs import SOCS
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -24,7 +26,17 @@ IR_FILE = "model.mlir"
 WEIGHTS = "model.weights"
 _LARGEST_MANIFEST = 64 << 20
 _LARGEST_BUFFER = 4 << 30
+_CHECKSUM = "checksum"
+_NOT_SUMMED = bytes([*range(ord("!")), *range(ord("~") + 1, 256)])
 _converter = cattrs.Converter()
+# Release 0.1.0 wrote no checksum. Its keys are known, so any other is a sign of damage.
+_strict_converter = cattrs.Converter(forbid_extra_keys=True)
+_FIRST_OPTIONS = {
+    "call": ({"graph"}, {"graph", "batch"}),
+    "rope_table": ({"frequencies"},),
+    "cache_read": ({"cache"},),
+    "cache_write": ({"cache"},),
+}
 
 
 @attrs.frozen
@@ -74,13 +86,30 @@ class Manifest:
         files.pop(MANIFEST, None)
         document = _converter.unstructure(attrs.evolve(self, files=files))
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
-        (folder / MANIFEST).write_text("{\n " + ",\n ".join(lines) + "\n}\n", encoding="utf-8")
+        (folder / MANIFEST).write_bytes(sealed("{\n " + ",\n ".join(lines) + "\n}"))
+
+
+def sealed(text: str) -> bytes:
+    """A JSON object, with the checksum of its text as one more member."""
+    opening = f'{text.removesuffix("}").rstrip()},\n "{_CHECKSUM}": '.encode()
+    return opening + f"{_checksum_of(opening)}\n}}\n".encode()
+
+
+def _checksum_of(text: bytes) -> int:
+    """Of the visible ASCII before the checksum's key, so that spacing may change."""
+    visible = text.translate(None, _NOT_SUMMED)
+    return zlib.crc32(visible.rpartition(f'"{_CHECKSUM}"'.encode())[0])
 
 
 def is_bundle(path: Path) -> bool:
     """Whether it is a folder that a compile wrote, whole or not."""
     has_code = (path / GRAPHS).is_dir() or (path / "cpu").is_dir()
     return has_manifest(path) or (has_code and (path / IR_FILE).is_file())
+
+
+def bundles_within(path: Path) -> dict[str, Path]:
+    """What a compile for several SoCs left in this folder, by SoC."""
+    return {soc.name: path / soc.name for soc in SOCS if has_manifest(path / soc.name)}
 
 
 def has_manifest(path: Path) -> bool:
@@ -103,20 +132,30 @@ class Bundle:
         """Read the manifest. Use `check` on the files that you go on to read."""
         path = Path(path)
         if not (path / MANIFEST).is_file():
+            if bundles := bundles_within(path):
+                message = f"{path} holds a bundle for each of {', '.join(bundles)}"
+                raise InputError(message, help=f"name one, such as {min(bundles.values())}")
             cause = f"it has no {MANIFEST}" if path.exists() else "there is no such folder"
             raise InputError(f"{path} is not a bundle: {cause}", help="`npuc compile` makes one")
         if (path / MANIFEST).stat().st_size > _LARGEST_MANIFEST:
             raise damaged(path, f"{MANIFEST} is larger than {_LARGEST_MANIFEST >> 20} MB")
         try:
-            document = json.loads((path / MANIFEST).read_bytes())
+            document = json.loads(text := (path / MANIFEST).read_bytes())
             _check_version(path, document["format_version"])
-            manifest = _converter.structure(document, Manifest)
+            is_sealed = _CHECKSUM in document
+            manifest = (_converter if is_sealed else _strict_converter).structure(
+                document, Manifest
+            )
             _check_references(manifest)
+            if not is_sealed:
+                _check_first_keys(manifest)
+            elif document[_CHECKSUM] != _checksum_of(text):
+                raise damaged(path, f"{MANIFEST} does not match its checksum")
         except cattrs.BaseValidationError as error:
             raise damaged(path, f"{MANIFEST} has {cattrs.transform_error(error)[0]}") from None
         except KeyError as error:
             raise damaged(path, f"{MANIFEST} lacks {error}") from None
-        except (ValueError, TypeError, RecursionError) as error:
+        except (ValueError, TypeError, IndexError, RecursionError) as error:
             raise damaged(path, f"{MANIFEST} is malformed: {error}") from None
         return Bundle(path, manifest)
 
@@ -172,6 +211,18 @@ def _check_references(manifest: Manifest) -> None:
                 _check_call(step, instruction, manifest.graphs[instruction.options["graph"]])
             elif instruction.op.startswith("cache_"):
                 caches[instruction.options["cache"]]
+
+
+def _check_first_keys(manifest: Manifest) -> None:
+    """Raise ValueError or KeyError unless its free-form parts have the first release's keys."""
+    for instruction in (each for step in manifest.steps for each in step.instructions):
+        if set(instruction.options) not in _FIRST_OPTIONS.get(instruction.op, (set(),)):
+            raise ValueError(f"{instruction.op} has the options {sorted(instruction.options)}")
+    for function in manifest.cpu["functions"] if manifest.cpu else ():
+        manifest.graphs[function["name"]]
+        for port in (*function["inputs"], *function["outputs"]):
+            _check_buffer(Buffer(port["dtype"], tuple(port["shape"])))
+            port["name"]
 
 
 def _check_buffer(buffer: Buffer) -> None:

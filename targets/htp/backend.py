@@ -40,6 +40,8 @@ from npuc.targets.htp.socs import SOCS, Soc, find_soc
 
 _DEFAULT_OPTIONS = GraphOptions()
 _BATCH = 256
+# The library ends by other signals when a graph is too much for it.
+_SENT_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGXCPU")
 _Position = tuple[int, Stage, int | None]
 
 
@@ -267,9 +269,9 @@ class Backend:
                 if watch:
                     watch(*position)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            stop = _StoppedError(_ending(worker.wait()), None, self._log(), position)
+            status, log = worker.wait(), self._log()
             self.close()
-            raise stop from None
+            raise _ending(status, log, position) from None
         except BaseException:
             self.close()
             raise
@@ -282,14 +284,18 @@ class Backend:
         return value
 
 
-def _ending(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "its process was killed, which usually means that memory ran out"
-    if status == -signal.SIGPROF:
-        return "it was stopped for taking too long"
-    if status < 0:
-        return f"its process died of {signal.Signals(-status).name}"
-    return f"its process exited with status {status}"
+def _ending(status: int, log: tuple[str, ...], position: _Position | None) -> Exception:
+    """Why the worker has gone. If it was killed, nothing has been learnt about the graph."""
+    name = signal.Signals(-status).name if -status in set(signal.Signals) else None
+    if name in _SENT_FROM_OUTSIDE:
+        return InputError(
+            f"the process of Qualcomm's backend was killed from outside, by {name}",
+            help="run the command again; if memory ran out, lower --jobs or --max-shard-size",
+        )
+    how = f"its process died of {name}" if name else f"its process exited with status {status}"
+    if name == "SIGPROF":
+        how = "it was stopped for taking too long"
+    return _StoppedError(how, None, log, position)
 
 
 def read_metadata(path: Path) -> BinaryInfo:

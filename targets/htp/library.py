@@ -46,8 +46,8 @@ def require_libraries() -> Path:
         return folder
     raise InputError(
         "Qualcomm's HTP libraries are not installed",
-        help="on x86-64 Linux, run `pip install onnxruntime-qnn` or set QNN_SDK_ROOT; "
-        "`npuc explain --offline` works without them",
+        help="on x86-64 Linux, set QNN_SDK_ROOT, or with glibc 2.35 or later and Python 3.14 or "
+        "earlier run `pip install onnxruntime-qnn`; `npuc explain --offline` works without them",
     )
 
 

@@ -18,7 +18,7 @@ from npuc.targets.cpu.build import Compiler
 from npuc.tools.cli.run import add_reply_arguments, prompt_of, respond, settings_of
 from npuc.tools.cli.support.arguments import print_json
 from npuc.tools.device.deploy import Run, describe_steps, write_script
-from npuc.tools.running.model import Model, Settings
+from npuc.tools.running.model import Model, Settings, choose_bundle
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
 
 
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    bundle = Bundle.open(args.bundle.expanduser())
+    bundle = Bundle.open(choose_bundle(args.bundle.expanduser(), args.on, args.serial))
     if args.dry_run or args.script:
         steps = _scripted_run(bundle, args)
         if args.dry_run:

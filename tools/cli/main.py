@@ -15,6 +15,7 @@ import npuc
 from npuc.ir.diagnostics import InputError, NpucError, unknown_name
 from npuc.tools.cli.support.arguments import Parser, print_json
 from npuc.tools.cli.support.display import showing_progress
+from npuc.tools.cli.support.streams import use_utf8
 
 _NOT_SUBCOMMANDS = ("main", "opt")
 
@@ -25,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv is None:
             # So that a polite kill cleans up as Ctrl-C does.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
+            use_utf8()
             _reuse_large_allocations()
         return _dispatch(list(sys.argv[1:] if argv is None else argv), args)
     except NpucError as error:

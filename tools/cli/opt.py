@@ -21,6 +21,7 @@ from npuc.ir.pipeline import parse_pipeline, pipeline_text
 from npuc.ir.rewriting import functions
 from npuc.ir.text import blob_names, parse_module, print_module, save_text, weights_folder
 from npuc.tools.cli.support.display import showing_progress
+from npuc.tools.cli.support.streams import read_input, use_utf8
 from npuc.tools.opt import expectations, reference
 from npuc.tools.opt.observers import EVERY_PASS, IrPrinter, Statistics
 
@@ -104,6 +105,8 @@ def _is_slip(name: str, flag: str) -> bool:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        use_utf8()
     try:
         parser = argument_parser()
         words = _respelled(sys.argv[1:] if argv is None else argv, [*parser._option_string_actions])
@@ -170,10 +173,7 @@ def _read(path: Path) -> tuple[str, str]:
         return str(path), read_text(path)
     if sys.stdin.isatty():
         print("npuc-opt: reading IR from the terminal; end it with Ctrl-D", file=sys.stderr)
-    try:
-        return "<stdin>", sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"standard input is not UTF-8 text (byte {error.start})") from None
+    return "<stdin>", read_input(sys.stdin.read)
 
 
 def _parts(text: str) -> Iterator[str]:

@@ -13,6 +13,7 @@ from npuc.ir.diagnostics import InputError
 from npuc.runtime.device import DEVICES
 from npuc.runtime.executors import NPU_EXECUTORS
 from npuc.tools.cli.support.arguments import Parser, add_flags, add_format, given_flags, print_json
+from npuc.tools.cli.support.streams import read_input, text_argument
 from npuc.tools.running.model import DEFAULT_MAX_TOKENS, Model, Reply, Settings, bundle_for
 
 _LOOKAHEAD_FLAGS = ("ngram", "window", "gcap")
@@ -38,8 +39,13 @@ def _add_compile_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_reply_arguments(parser: argparse.ArgumentParser, prompt_help: str) -> None:
     add = parser.add_argument
-    add("--prompt", metavar="TEXT", help=prompt_help)
-    add("--system", metavar="TEXT", help="a system message, in place of the template's own")
+    add("--prompt", type=text_argument, metavar="TEXT", help=prompt_help)
+    add(
+        "--system",
+        type=text_argument,
+        metavar="TEXT",
+        help="a system message, in place of the template's own",
+    )
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     add("--serial", help="the phone for --on adb, if adb sees several")
     add("--threads", type=int, metavar="N", help="for the CPU's kernels")
@@ -71,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
 
             plugins.enter_context(registry.loaded(options["load"]))
         bundle = bundle_for(args.model, args.on, options, drafts, args.serial)
-        if bundle.path != Path(args.model).expanduser():
+        if Path(args.model).expanduser() not in (bundle.path, bundle.path.parent):
             from npuc.tools.gate.gate import gate_summary
 
             print(f"[gate: {gate_summary(bundle.manifest.reports['gate'])}]", file=sys.stderr)
@@ -161,7 +167,7 @@ def _chat(model: Model, opening: list[dict[str, str]], settings: dict[str, Any])
         print("Type a message. /clear starts again, and Ctrl-D leaves.", file=sys.stderr)
     while True:
         try:
-            line = input("> " if at_terminal else "").strip()
+            line = read_input(lambda: input("> " if at_terminal else "")).strip()
         except EOFError:
             return 0
         if line == "/clear":

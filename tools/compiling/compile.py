@@ -262,7 +262,9 @@ def _emit(
         with progress.stage("write the manifest"):
             for each in begun:
                 each.finish([next(results) for _ in each.jobs])
-    return [Bundle.open(output) for output in modules]
+        # Read now, since another compile may replace a bundle as soon as it is in place.
+        written = dict(zip(sorted(modules), map(Bundle.open, folders), strict=True))
+    return [Bundle(output, written[output].manifest) for output in modules]
 
 
 @contextmanager

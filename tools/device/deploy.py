@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import shlex
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import attrs
 
-from npuc.ir.files import replacing
 from npuc.runtime.device import build, genie, sdk
 from npuc.runtime.device.adb import SOC_PROPERTY, SOC_VARIABLE
 from npuc.runtime.device.install import listed_files, program_of
 from npuc.runtime.device.layout import ROOT, Layout
 from npuc.runtime.device.places import runner_options
 from npuc.runtime.device.runner import request_line
+from npuc.targets.bundle.folder import add_files
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.cpu import folder as cpu_folder
 from npuc.targets.cpu.build import KERNEL_FLAGS
@@ -69,12 +68,10 @@ def write_script(bundle: Bundle, run: Run) -> Path:
         opening.append(f'sources="$bundle"/{RUNNER_SOURCES}')
     folders = (_Folder(variable=name) for name in ("bundle", sdk.ROOT_VARIABLE, "sources"))
     text = _script(bundle, run, opening, *folders)
-    if not layout.uses_genie:
-        shutil.rmtree(bundle.path / RUNNER_SOURCES, ignore_errors=True)
-        shutil.copytree(build.SOURCES, bundle.path / RUNNER_SOURCES)
-    with replacing(bundle.path / SCRIPT) as partial:
-        partial.write_text(text, encoding="utf-8", newline="\n")
-        partial.chmod(0o755)
+    sources = [] if layout.uses_genie else [p for p in build.SOURCES.iterdir() if p.is_file()]
+    files = {f"{RUNNER_SOURCES}/{path.name}": path.read_bytes() for path in sources}
+    add_files(bundle.path, {SCRIPT: text.encode(), **files})
+    (bundle.path / SCRIPT).chmod(0o755)
     return bundle.path / SCRIPT
 
 

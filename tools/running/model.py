@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import numbers
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Self, get_args, get_type_hints
 
 import attrs
 
@@ -22,7 +24,7 @@ from npuc.runtime.drafters.retrieval import Retrieval
 from npuc.runtime.executors import NPU_EXECUTORS, open_executors
 from npuc.runtime.sampling import Sampler, Sampling
 from npuc.runtime.stepper import Stepper
-from npuc.targets.bundle.manifest import Bundle, is_bundle
+from npuc.targets.bundle.manifest import Bundle, bundles_within, is_bundle
 from npuc.targets.htp.socs import find_soc
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
 
@@ -53,10 +55,29 @@ class Settings:
             raise InputError(f"--max-tokens must be 0 or more, not {self.max_tokens}")
         self.sampling()
 
+    @staticmethod
+    def of(given: Mapping[str, Any]) -> Settings:
+        """From a caller's keywords, which may be anything."""
+        kinds = get_type_hints(Settings)
+        for name, value in given.items():
+            if name not in kinds:
+                raise unknown_name("setting", name, kinds)
+            if not _can_be(value, kinds[name]):
+                raise InputError(f"the setting {name} cannot be {value!r}")
+        return Settings(**given)
+
     def sampling(self) -> Sampling:
         return Sampling(
             temperature=self.temperature, top_k=self.top_k, top_p=self.top_p, seed=self.seed
         )
+
+
+def _can_be(value: object, kind: Any) -> bool:
+    if isinstance(kind, UnionType):
+        return any(_can_be(value, each) for each in get_args(kind))
+    # NumPy's numbers will do, and 0 or 1 for a truth value.
+    wider = {int: numbers.Integral, float: numbers.Real, bool: object}
+    return not isinstance(kind, type) or isinstance(value, wider.get(kind, kind))
 
 
 class Reply:
@@ -167,7 +188,7 @@ class Model:
 
     def stream(self, prompt: str | Sequence[Message] | Sequence[int], **settings: Any) -> Reply:
         """Start a reply to text, chat messages or token ids. It ends any reply still under way."""
-        chosen = Settings(**settings)
+        chosen = Settings.of(settings)
         tokens, is_chat = encode_prompt(prompt, self.tokenizer, chosen.raw)
         check_prompt(tokens, self.context, self.bundle.manifest.vocabulary)
         if self._active:
@@ -207,7 +228,8 @@ def bundle_for(
     drafts: bool = False,
     serial: str | None = None,
 ) -> Bundle:
-    if not is_bundle(path := Path(model).expanduser()):
+    path = choose_bundle(Path(model).expanduser(), on, serial, options.get("soc"))
+    if not is_bundle(path):
         from npuc.tools.compiling.compile import Request, compile_cached
 
         if on == "adb" and not options.get("soc") and options.get("mode") != "cpu":
@@ -225,6 +247,24 @@ def bundle_for(
                 help="leave it out, or name the model in place of the bundle",
             )
     return bundle
+
+
+def choose_bundle(path: Path, on: str, serial: str | None, soc: str | None = None) -> Path:
+    """Of a folder with a bundle for each SoC, the one for `soc` or the phone. Or else `path`."""
+    if not (bundles := bundles_within(path)) or (path / "config.json").exists():
+        return path
+    if soc is None and on == "adb":
+        from npuc.runtime.device.places import phone_soc
+
+        soc = phone_soc(serial)
+    if soc is None:
+        return Bundle.open(path).path  # which says to name one
+    if (name := find_soc(soc).name) not in bundles:
+        raise InputError(
+            f"{path} holds bundles for {', '.join(bundles)}, but none for {name}",
+            help=f"compile the model with --soc {name} too",
+        )
+    return bundles[name]
 
 
 def _host_defaults(on: str, drafts: bool) -> dict[str, Any]:

@@ -77,6 +77,14 @@ def test_a_manifest_that_is_not_json_is_refused(copy):
         assert copy.run().startswith("error damaged manifest.json")
 
 
+def test_a_manifest_is_held_to_its_checksum_however_it_is_spaced(copy):
+    text = copy.manifest.read_text()
+    copy.manifest.write_text(json.dumps(json.loads(text), indent="\t"), newline="\r\n")
+    assert copy.run() == "done"
+    copy.manifest.write_text(text.replace('"npuc_version": "', '"npuc_version": "1'))
+    assert copy.run() == "error damaged manifest.json does not match its checksum"
+
+
 def places_in(value, path=()):
     children = value.items() if isinstance(value, dict) else enumerate(value)
     for key, child in children:
@@ -88,6 +96,7 @@ def places_in(value, path=()):
 def damaged(text, seed):
     """The manifest with one value changed or removed. Each sort of field is as likely."""
     document, chance = json.loads(text), random.Random(seed)
+    del document["checksum"]  # or else no change would get past it
     by_sort = {}
     for place in places_in({key: document[key] for key in document.keys() - {"files", "reports"}}):
         sort = (place[0], *(key for key in place[2:] if isinstance(key, str)))
@@ -122,6 +131,8 @@ def test_a_bad_request_is_refused(copy):
         ("{}", "the prompt is empty"),
         ('{"prompt": [288]}', "a whole number from 0 to 287"),
         (json.dumps({"prompt": [1] * 65}), "65 tokens, but the context holds 64"),
+        ('{"prompt": [1], "temprature": 1}', "has the field 'temprature'"),
+        ('{"prompt": [1], "lookahead": {"ngrams": 3}}', "has the field 'ngrams'"),
         ('{"prompt": [1], "top_p": 0}', "top_p must be above 0"),
         ('{"prompt": [1], "drafter": "oracle"}', "'oracle'"),
         ('{"prompt": [1], "drafter": "lookahead"}', "lacks 'lookahead'"),

@@ -40,7 +40,7 @@ def reproducible(bundle):
     """The vendor's binary has addresses in it, so only its size repeats."""
     files = files_of(bundle)
     manifest = json.loads(files.pop("manifest.json"))
-    del manifest["files"]["model.bin"]["crc32"]
+    del manifest["files"]["model.bin"]["crc32"], manifest["checksum"]
     return files | {"model.bin": len(files["model.bin"]), "manifest": manifest}
 
 
