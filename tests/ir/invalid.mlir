@@ -67,8 +67,7 @@ func.func @twice() {
 // -----
 
 func.func @misspelled_option(%x: tensor<4x2x8xf32>) -> tensor<4x2x8xf32> {
-  // expected-error@+2 {{it has no attribute `scael`: did you mean `scale`?}}
-  // expected-note@+1 {{did you mean 'scale'?}}
+  // expected-error@+1 {{it has no attribute `scael`: did you mean `scale`?}}
   %y = llm.attention %x, %x, %x {scael = 0.5} : tensor<4x2x8xf32>
   return %y : tensor<4x2x8xf32>
 }
