@@ -15,7 +15,7 @@ _imported: dict[str, dict[Path, bytes]] = {}
 
 @contextmanager
 def importing_afresh() -> Iterator[set[str]]:
-    """Has edited modules imported again. Gives a set that ends with the packages imported."""
+    """Has edited modules imported again. Gives a set that ends with the user's packages."""
     if any(_read(files) != files for files in _imported.values()):
         # All go, since one that is unchanged may hold on to one that is not.
         for name in [name for name in sys.modules if name.partition(".")[0] in _imported]:
@@ -28,7 +28,9 @@ def importing_afresh() -> Iterator[set[str]]:
         yield packages
     finally:
         sys.dont_write_bytecode = was_off
-    packages.update(name.partition(".")[0] for name in sys.modules.keys() - before)
+    new = {name.partition(".")[0] for name in sys.modules.keys() - before}
+    # Those imported before count too: Python would not have imported them a second time.
+    packages.update(_imported, (name for name in new if not all(map(_is_installed, _places(name)))))
 
 
 def digest_of_code(files: Iterable[Path], packages: Iterable[str]) -> bytes:
@@ -44,7 +46,7 @@ def digest_of_code(files: Iterable[Path], packages: Iterable[str]) -> bytes:
         elif places:
             found = _read(f for place in places for f in (place, *place.rglob("*.py")))
             sources |= found
-            _imported.setdefault(name, found)
+            _imported[name] = found
             waiting |= _imports(found.values())
     contents = sorted((path, hashlib.sha256(text).digest()) for path, text in sources.items())
     return hashlib.sha256(repr((contents, sorted(stamps))).encode()).digest()

@@ -294,3 +294,25 @@ def test_genies_script_passes_its_prompt_on_unchanged(phone, bundles, tmp_path):
     prompt = AWKWARD + "." * 18  # so that the context soon ends the reply
     done = subprocess.run([bundle / "deploy.sh", prompt], capture_output=True, check=True)
     assert f"[PROMPT]: {prompt}\n\n[BEGIN]: ".encode() in done.stdout
+
+
+def test_of_a_bundle_for_each_soc_the_phones_is_taken(phone, bundles, tmp_path):
+    for bundle in (bundles("hybrid"), bundles("lookahead")):
+        shutil.copytree(bundle.path, tmp_path / "both" / bundle.manifest.soc)
+    words = run(tmp_path / "both")
+    assert npuc("deploy", *words[1:]).json["bundle"].endswith("SM8350")
+    assert npuc(*words, "--soc=8gen3").json["bundle"].endswith("SM8650")
+    assert "name one, such as" in refusal(*words)
+    phone.set_chip("SM8550")
+    assert "but none for SM8550" in refusal(*words, "--on=adb")
+
+
+def test_a_script_of_the_users_is_not_written_over(hybrid, tmp_path):
+    bundle = shutil.copytree(hybrid, tmp_path / "bundle")
+    (bundle / "runner").mkdir()
+    for name in ("runner/app.py", "deploy.sh"):
+        (bundle / name).write_text("mine")
+    assert "deploy.sh is not as npuc wrote it" in refusal("deploy", bundle, "--script")
+    (bundle / "deploy.sh").rename(bundle / "mine.sh")
+    succeeds("deploy", bundle, "--script")
+    assert (bundle / "runner/app.py").read_text() == "mine"

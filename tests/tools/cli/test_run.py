@@ -164,3 +164,27 @@ def test_a_damaged_bundle_is_refused(small_bundle, tmp_path, pattern, damage, on
     bundle = shutil.copytree(small_bundle, tmp_path / "bundle")
     damage(min(bundle.glob(pattern)))
     assert message in refusal("run", bundle, "--prompt", "a", "--on", on)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"tols": []}, "unknown setting 'tols'"),
+        ({"max_token": 1}, "did you mean 'max_tokens'"),
+        ({"max_tokens": "5"}, "max_tokens cannot be '5'"),
+        ({"temperature": None}, "temperature cannot be None"),
+        ({"speculate": 3}, "speculate cannot be 3"),
+    ],
+)
+def test_a_wrong_setting_is_bad_input(small_bundle, settings, cause):
+    with npuc.load(small_bundle) as model, pytest.raises(npuc.InputError, match=cause):
+        model.generate([97], **settings)
+
+
+def test_a_bundle_replaced_under_a_loaded_model_is_not_mixed_in(small_bundle, tmp_path):
+    bundle = shutil.copytree(small_bundle, tmp_path / "bundle")
+    with npuc.load(bundle) as model:
+        for graph in bundle.glob("graphs/*"):
+            graph.write_text(graph.read_text().replace('"scale":0.0', '"scale":0.1'))
+        with pytest.raises(npuc.InputError, match="does not match its checksum"):
+            model.generate([97])
