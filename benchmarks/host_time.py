@@ -28,7 +28,7 @@ from npuc.targets.cpu.build import Compiler
 from npuc.targets.htp.library import require_libraries
 from npuc.targets.htp.socs import find_soc
 
-SOC, TOKENS = "SM8650", 120
+SOC, TOKENS, REPEATS = "SM8650", 80, 3
 THIN = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 8}
 SAMPLERS: dict[str, dict[str, float]] = {
     "greedy": {},
@@ -91,6 +91,12 @@ def step_times(
     return times
 
 
+def least_mean(runs: list[dict[int, list[float]]], rows: int) -> str:
+    """Of the run that other programs disturbed the least."""
+    means = [statistics.mean(run[rows]) for run in runs if rows in run]
+    return f"{min(means):.2f}" if means else "–"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--context", type=int, default=1024)
@@ -114,8 +120,13 @@ def main() -> None:
             for drafter, rows in (("none", 1), ("retrieval", 16)):
                 for lead in LEADS.values():
                     settings = sampler | {"drafter": drafter}
-                    runs = (step_times(r, bundle, stub, settings, lead).get(rows) for r in runners)
-                    ours, *peers = (f"{statistics.mean(run):.2f}" if run else "–" for run in runs)
+                    ours, *peers = (
+                        least_mean(
+                            [step_times(r, bundle, stub, settings, lead) for _ in range(REPEATS)],
+                            rows,
+                        )
+                        for r in runners
+                    )
                     cells.append(" ".join([ours, *(f"({peer})" for peer in peers)]))
             print(f"| {' | '.join(cells)} |", flush=True)
         print("\nWhat npuc's estimates count:")

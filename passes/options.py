@@ -7,18 +7,22 @@ from typing import Any
 import attrs
 
 from npuc.dialects.step.lookahead import LookaheadShape
+from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.passes.flags import flag, flags_of
+from npuc.passes.htp.set_target import WORTH_SHARING, shares_weights
 from npuc.passes.stages.lowering import LoweringOptions, prefill_shapes
 from npuc.passes.stages.placement import PlacementOptions
 from npuc.passes.stages.quantization import QuantizationOptions
 from npuc.passes.steps.bind_kv_cache import LONGEST_CONTEXT
 from npuc.passes.steps.specialize import MOST_ROWS
+from npuc.targets.htp import limits
 from npuc.targets.htp.socs import Soc, find_soc
 
 MODES = ("hybrid", "npu-prefill", "cpu", "lookahead")
 _DEFAULT_CHUNK = 128
 _DEFAULT_VERIFY_ROWS = 16
+_DEFAULT_UNIVERSAL_ROWS = 32
 # Each graph costs the vendor's compiler as much time and memory as the first.
 _TOO_LARGE_FOR_EXTRA_GRAPHS = 10**9
 
@@ -44,6 +48,11 @@ class CompileOptions:
         "build the graphs that only make a phone faster: more prefill shapes, and a verify step "
         "(default: for models under 1B parameters)",
     )
+    one_graph: bool | None = flag(
+        None,
+        "let one graph of --chunk rows (default 32) read prompts, decode and check drafts, so that "
+        "the weights are held once without sharing (default: on HTP v68 and v69, above 32 MB)",
+    )
     verify_rows: int | None = flag(
         None,
         "rows in the step that checks drafts; 0 for none (default 16)",
@@ -61,7 +70,13 @@ class CompileOptions:
     share_weights: bool | None = flag(
         None,
         "store weights once for all the graphs in a binary, which a phone can load but the "
-        "emulator cannot (default: above 32 MB)",
+        "emulator cannot (default: above 32 MB, from HTP v73 on)",
+    )
+    vtcm: int | None = flag(
+        None,
+        "the NPU's fast memory that a graph may use (default: all that the SoC has)",
+        metavar="MB",
+        least=1,
     )
     quantization: QuantizationOptions = attrs.Factory(QuantizationOptions)
     placement: PlacementOptions = attrs.Factory(PlacementOptions)
@@ -69,7 +84,11 @@ class CompileOptions:
 
     def __attrs_post_init__(self) -> None:
         if self.soc is not None:
-            find_soc(self.soc)
+            limits.with_vtcm(find_soc(self.soc), self.vtcm)
+        if self.vtcm and self.mode == "cpu":
+            raise InputError("--vtcm has no use in --mode cpu")
+        if self.one_graph and (obstacle := self._obstacle_to_one_graph):
+            raise InputError(f"--one-graph contradicts {obstacle}")
         if self.chunk is not None and self.chunk > self.context:
             raise InputError(f"--chunk {self.chunk} is more than --context {self.context}")
         if self.runtime == "genie" and self.mode != "hybrid":
@@ -103,7 +122,7 @@ class CompileOptions:
             return {name: flags[name] for name in flags_of(kind) if name in flags}
 
         stages = {name: kind(**of(kind)) for name, kind in _STAGES.items()}
-        return CompileOptions(**of(CompileOptions), **stages)
+        return CompileOptions(**of(CompileOptions), **stages)._for_chip()
 
     @property
     def chip(self) -> Soc:
@@ -119,6 +138,12 @@ class CompileOptions:
         # Genie takes prompts of at most context - chunk + 1 tokens.
         room = self.context // 2 if self.runtime == "genie" else self.context
         return self.chunk or min(_DEFAULT_CHUNK, room)
+
+    @property
+    def universal_rows(self) -> int:
+        """The rows of the only graph, under `one_graph`."""
+        drafts = self.verify_rows or (self.lookahead.graph_rows if self.lookahead else 0)
+        return max(self.chunk or min(_DEFAULT_UNIVERSAL_ROWS, self.context), drafts)
 
     @property
     def prefill_shapes(self) -> tuple[str, ...]:
@@ -150,14 +175,51 @@ class CompileOptions:
 
     @property
     def graphs_in_a_binary(self) -> int:
+        if self.one_graph:
+            return 1
         decoding = 0 if self.mode == "npu-prefill" else 1 + (self.draft_rows > 1)
         return len(self.prefill_shapes) + decoding
 
     def for_model(self, parameters: int) -> CompileOptions:
         """With the defaults that depend on the model's size."""
-        if self.extra_graphs is None and parameters >= _TOO_LARGE_FOR_EXTRA_GRAPHS:
-            return attrs.evolve(self, extra_graphs=False)
-        return self
+        # On a chip that cannot share weights, each graph is one more copy of them.
+        is_copied = (
+            self.soc is not None
+            and self.mode != "cpu"
+            and parameters > WORTH_SHARING
+            and not (self.share_weights or shares_weights(None, parameters, self.chip))
+        )
+        options = self
+        if self.one_graph is None and is_copied and not self._obstacle_to_one_graph:
+            options = attrs.evolve(options, one_graph=True)
+        if self.extra_graphs is None and (is_copied or parameters >= _TOO_LARGE_FOR_EXTRA_GRAPHS):
+            options = attrs.evolve(options, extra_graphs=False)
+        return options
+
+    def _for_chip(self) -> CompileOptions:
+        """`w4a16` names the usual 4 bits, which are in blocks only where a chip runs those."""
+        if self.has_blocks or (self.quantization.quant or "").lower() != "w4a16":
+            return self
+        remarks.warn(
+            f"{self.chip} has no weights in blocks (LPBQ), so w4a16 means w4a16-pc for it",
+            help="that is less accurate; --quant auto gives 8 bits to the weights that need them",
+        )
+        return attrs.evolve(self, quantization=attrs.evolve(self.quantization, quant="w4a16-pc"))
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether the NPU, if there is one, is documented to run LPBQ."""
+        return self.soc is None or self.mode == "cpu" or self.chip.arch >= limits.FIRST_WITH_BLOCKS
+
+    @property
+    def _obstacle_to_one_graph(self) -> str | None:
+        obstacles = {
+            f"--mode {self.mode}": self.mode in ("cpu", "npu-prefill"),
+            "--runtime genie": self.runtime == "genie",
+            "--extra-graphs": self.extra_graphs,
+            "--lowering baseline": self.lowering.lowering == "baseline",
+        }
+        return next((name for name, is_given in obstacles.items() if is_given), None)
 
     @property
     def _has_extra_graphs(self) -> bool:

@@ -54,7 +54,9 @@ def _steps(options: CompileOptions) -> list[str]:
     one_layout = bool(verify) and options.runtime != "genie"
     decode = {"decode": ("1",), "verify": verify, "one_layout": one_layout or None}
     clones: list[dict[str, Any]]
-    if options.mode == "npu-prefill":
+    if options.one_graph:
+        clones = [{"universal": (str(options.universal_rows),)}]
+    elif options.mode == "npu-prefill":
         clones = [{"function": placement.CPU_FUNCTION, **decode}, prefill]
     else:
         clones = [{**prefill, **decode}]
@@ -84,12 +86,13 @@ def _npu_lowering(options: CompileOptions) -> list[str]:
         return []
     return [
         *lowering.lowering_passes(options.lowering, options.chip),
-        pass_text("legalize", soc=options.chip.name),
+        pass_text("legalize", soc=options.chip.name, vtcm=options.vtcm),
         pass_text(
             "set-target",
             soc=options.chip.name,
             share_weights=options.share_weights,
             runtime=options.runtime,
+            vtcm=options.vtcm,
         ),
     ]
 

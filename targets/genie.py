@@ -15,6 +15,7 @@ from npuc.importers.tokenizers.tokenizer import FILES as TOKENIZER_FILES
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError, RefusalError
 from npuc.targets.bundle.manifest import Manifest
+from npuc.targets.htp.limits import FIRST_TO_SHARE_WEIGHTS
 from npuc.targets.htp.socs import find_soc
 
 CONFIGURATION = "genie_config.json"
@@ -129,7 +130,7 @@ def _dialog(manifest: Manifest, stop_tokens: Collection[int]) -> dict[str, Any]:
         "spill-fill-bufsize": 0,
         "mmap-budget": 0,
         "poll": True,
-        "cpu-mask": "0x0",
+        "cpu-mask": "0xe0",
         "kv-dim": cache.type.shape[3 - cache.token_axis],
         "allow-async-init": False,
     }
@@ -173,4 +174,5 @@ def _extensions(manifest: Manifest) -> dict[str, Any]:
     return {
         "devices": [{"soc_model": soc.model, "dsp_arch": f"v{soc.arch}", "cores": [core]}],
         "memory": {"mem_type": "shared_buffer"},
+        "context": {"weight_sharing_enabled": soc.arch >= FIRST_TO_SHARE_WEIGHTS},
     }

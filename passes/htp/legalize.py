@@ -11,6 +11,7 @@ from npuc.dialects.step.variants import graphs
 from npuc.ir import progress, remarks
 from npuc.ir.diagnostics import RefusalError
 from npuc.targets.htp.explain.report import Problems, judge_for
+from npuc.targets.htp.limits import with_vtcm
 from npuc.targets.htp.repair.graphs import repair
 from npuc.targets.htp.repair.search import Planner
 from npuc.targets.htp.socs import find_soc
@@ -24,7 +25,8 @@ class LegalizePass(ModulePass):
     rows that do not fit VTCM, and replaces an infinite mask value, choosing what costs the least
     accuracy. Signatures stay as they are. A repair that is exact is reported as a remark, and any
     other as a warning with its cost. If any op has no repair, all such ops are listed and nothing
-    changes. docs/guides/explain.md lists the repairs.
+    changes. docs/guides/explain.md lists the repairs. `vtcm` is the megabytes of VTCM to fit, if
+    not all that the SoC has.
 
     ```mlir
     %y = qnn.matmul %q, %k : tensor<8x8x!qdq.q<u16, scale 0.01, offset -32768>>
@@ -37,9 +39,10 @@ class LegalizePass(ModulePass):
     name = "legalize"
 
     soc: str
+    vtcm: int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        planner = Planner(judge_for(find_soc(self.soc)))
+        planner = Planner(judge_for(with_vtcm(find_soc(self.soc), self.vtcm)))
         fixed, left, changes = Problems(planner.judge), Problems(planner.judge), []
         for function in progress.track(list(filter(is_lowered, graphs(op, "npu")))):
             lowered = FunctionGraph(function)

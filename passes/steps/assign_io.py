@@ -201,7 +201,10 @@ def _names(ports: list[_Port]) -> ArrayAttr[DictionaryAttr] | None:
 
 
 def _name_graphs_for_genie(module: ModuleOp) -> None:
-    """Genie reads a graph's rows, its context and its place among the shards from its name."""
+    """Genie reads a graph's rows, its context and its place among the shards from its name.
+
+    It sorts the names as text, so the places are padded.
+    """
     taken = {symbol_name(op) for op in module.ops}
     renamed: set[FuncOp] = set()
     calls = {op: op.graph for op in module.walk() if isinstance(op, step.CallOp)}
@@ -219,7 +222,7 @@ def _name_graphs_for_genie(module: ModuleOp) -> None:
                 chains.setdefault(stem, []).append(calls[op])
         for stem, chain in chains.items():
             for number, graph in enumerate(chain, 1):
-                name = f"{stem}_{number}_of_{len(chain)}"
+                name = f"{stem}_{number:0{len(str(len(chain)))}}_of_{len(chain)}"
                 if graph not in renamed and name not in taken:
                     taken.add(name)
                     renamed.add(graph)

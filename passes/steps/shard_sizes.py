@@ -14,8 +14,6 @@ from npuc.targets.bundle.memory import most_weights
 
 GRAPH_LIMIT = 2 << 30
 """Qualcomm's compiler is reported to fail on a graph with more constants than this."""
-CONTEXT_LIMIT = 4 * 10**9
-"""The NPU's addresses have 32 bits, so a binary and its buffers must fit in this."""
 _HOST_BUDGET = 6 * 10**9
 
 

@@ -33,11 +33,12 @@ class SpecializePass(ModulePass):
     """Replaces each function that has open rows with static clones over the same weights and cache.
 
     `prefill`, `decode` and `verify` list shapes as `ROWS` or `ROWSxCONTEXT`, where the context is
-    by default the cache's. With none of them, it makes `prefill=128 decode=1`. A step of N rows and
+    by default the cache's. With no shapes, it makes `prefill=128 decode=1`. A step of N rows and
     context C reads C − N cached entries. With `one-layout`, a verify step reads C − 1, as a decode
     step does, so the host need not move the cache between them. With `head-rows`, a prefill step
-    computes its final norm and logits only for the wanted rows, that many at a time. `function`
-    picks one function.
+    computes its final norm and logits only for the wanted rows, that many at a time. `universal`
+    lists verify steps that can do all the work alone: they read C − 1, and skip the logits when
+    none are wanted. `function` picks one function.
 
     ```mlir
     func.func @forward(%tokens: tensor<?xi32>, %positions: tensor<?xi32>)
@@ -55,6 +56,7 @@ class SpecializePass(ModulePass):
     head_rows: int = 0
     function: str | None = None
     one_layout: bool = False
+    universal: tuple[str, ...] = ()
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if not 0 <= self.head_rows <= MOST_ROWS:
@@ -66,28 +68,30 @@ class SpecializePass(ModulePass):
             sources = {self.function: sources[self.function]}
         taken = {symbol_name(each) for each in op.ops}
         for name, source in sources.items():
-            for variant in dict.fromkeys(self._variants(_capacity(source))):
-                clone = _static_clone(source, variant, self.head_rows)
+            for variant, (past, head_rows) in dict(self._steps(_capacity(source))).items():
+                clone = _static_clone(source, variant, past, head_rows)
                 title = f"{variant.kind}_{variant.rows}x{variant.context}"
                 clone.sym_name = StringAttr(f"{name}_{title}" if title in taken else title)
                 taken.add(title)
                 Rewriter.insert_op(clone, InsertPoint.before(source))
-                _fix_shapes(clone, variant.rows, self._past(variant))
+                _fix_shapes(clone, variant.rows, past)
             Rewriter.erase_op(source)
 
-    def _past(self, variant: Variant) -> int:
-        if self.one_layout and variant.kind == "verify" and variant.context > variant.rows:
-            return variant.context - 1
-        return variant.context - variant.rows
-
-    def _variants(self, capacity: int | None) -> Iterator[Variant]:
+    def _steps(self, capacity: int | None) -> Iterator[tuple[Variant, tuple[int, int]]]:
+        """Each with the cached entries that it reads, and the rows that its head takes at once."""
         lists: dict[Kind, tuple[str, ...]]
         lists = {"prefill": self.prefill, "decode": self.decode, "verify": self.verify}
-        if not any(lists.values()):
+        if not any(lists.values()) and not self.universal:
             chunk = min(_DEFAULT_CHUNK, capacity or _DEFAULT_CHUNK)
             lists = {"prefill": (str(chunk),), "decode": ("1",)}
         for kind, shapes in lists.items():
-            yield from (_parse_shape(kind, shape, capacity) for shape in shapes)
+            for variant in (_parse_shape(kind, shape, capacity) for shape in shapes):
+                past = variant.context - variant.rows
+                if past and kind == "verify" and self.one_layout:
+                    past = variant.context - 1
+                yield variant, (past, self.head_rows if kind == "prefill" else 0)
+        for variant in (_parse_shape("verify", shape, capacity) for shape in self.universal):
+            yield variant, (variant.context - 1 if capacity else 0, variant.rows)
 
 
 def _has_open_rows(function: FuncOp) -> bool:
@@ -116,16 +120,16 @@ def _parse_shape(kind: Kind, shape: str, capacity: int | None) -> Variant:
     return Variant(kind, rows, context)
 
 
-def _static_clone(source: FuncOp, variant: Variant, head_rows: int) -> FuncOp:
+def _static_clone(source: FuncOp, variant: Variant, past: int, head_rows: int) -> FuncOp:
     clone = source.clone()
     if is_step(source) or llm.EmbeddingOp in map(type, source.body.ops):
         variant.mark(clone)
-    if variant.context == variant.rows:
+    if not past:
         for op in clone.body.ops:
             if isinstance(op, llm.CachedAttentionOp):
                 op.operands = [op.query, op.key, op.value, op.mask]
         erase_unused(clone)
-    if head_rows and variant.kind == "prefill" and (head := _head_start(clone)):
+    if head_rows and (head := _head_start(clone)):
         hidden = head.operands[0]
         wanted = step.WantedRowsOp.make(hidden, types=[hidden.type], batch=head_rows)
         head.operands[0] = Build.before(head).insert(wanted).result

@@ -24,7 +24,7 @@ def _check_vtcm(manifest: Manifest, vtcm_mb: int) -> None:
     if (manifest.vtcm_mb or 0) > vtcm_mb:
         raise RefusalError(
             f"the bundle needs {manifest.vtcm_mb} MB of VTCM, and the device has {vtcm_mb} MB",
-            help="compile the model again for the device's own SoC, with no larger VTCM size",
+            help=f"compile the model again with --vtcm {vtcm_mb}",
         )
 
 

@@ -10,9 +10,9 @@ _WEIGHT_STREAM = {"npu": 45_000, "cpu": 20_000}
 _LEAST_PASS = 1000
 # Fitted to benchmarks/host_time.py, on one x86 core.
 _A_STEP = 10
-_A_LOGIT_SCANNED = 1.5e-4
-_A_LOGIT_SAMPLED = 1.5e-3
-_A_CACHE_RUN = 4e-3
+_A_LOGIT_SCANNED = 3e-4
+_A_LOGIT_SAMPLED = 2e-3
+_A_CACHE_RUN = 5e-3
 _A_BYTE_MOVED = 1e-4
 _A_TOKEN_DRAFTED_FROM = 3e-3
 
@@ -32,13 +32,15 @@ def step_costs(step: Program, caches: Iterable[CacheBuffer], weight_bytes: int) 
     return tuple(map(cost, range(1, step.rows + 1)))
 
 
-def host_microseconds(step: Program, caches: Iterable[CacheBuffer], rows: int) -> float:
+def host_microseconds(
+    step: Program, caches: Iterable[CacheBuffer], rows: int, drafts: bool = True
+) -> float:
     """The native runner's own work around a step with so many rows in use.
 
-    Choosing tokens is apart, since a reply has as many whichever steps give them.
+    With `drafts`, a verify step's rows are guesses, and not a prompt's tokens. Choosing tokens is
+    apart, since a reply has as many whichever steps give them.
     """
-    drafted = rows if step.kind == "verify" else 0
-    kept = rows if step.kind == "prefill" else 1
+    kept, drafted = (1, rows) if drafts and step.kind == "verify" else (rows, 0)
     appending = sum(
         _runs(cache) * _A_CACHE_RUN + kept * cache.bytes_a_token * _A_BYTE_MOVED for cache in caches
     )

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from npuc.ir.diagnostics import Diagnostic
 from npuc.ir.sizes import size_text
+from npuc.targets.htp.limits import FIRST_TO_SHARE_WEIGHTS, SESSION_BYTES
 from npuc.targets.htp.metadata import HTP_BACKEND
 from npuc.targets.htp.records import BinaryInfo
 from npuc.targets.htp.socs import Soc, soc_with_model
-
-_ADDRESSABLE = 1 << 32
 
 
 def built_for(info: BinaryInfo) -> str:
@@ -56,7 +55,11 @@ def obstacles(info: BinaryInfo, soc: Soc, place: str) -> Iterator[Diagnostic]:
     if (vtcm := max((graph.vtcm_mb or 0 for graph in info.graphs), default=0)) > soc.vtcm_mb:
         message = f"this binary needs {vtcm} MB of VTCM, and {soc} has {soc.vtcm_mb} MB"
         yield Diagnostic(message, code="H071", place=place, help=again)
-    if (needed := memory_needed(info)) >= _ADDRESSABLE:
-        message = f"this binary needs {size_text(needed)}, and the HTP's addresses have 32 bits"
+    if info.shares_weights and soc.arch < FIRST_TO_SHARE_WEIGHTS:
+        message = f"this binary shares weights, which needs HTP v{FIRST_TO_SHARE_WEIGHTS} or later"
+        yield Diagnostic(message, "warning", place=place, help=again)
+    if (needed := memory_needed(info)) > SESSION_BYTES:
+        most = size_text(SESSION_BYTES)
+        message = f"this binary needs {size_text(needed)}, and a session of the HTP holds {most}"
         remedy = "compile it again with a smaller --max-shard-size"
         yield Diagnostic(message, "warning", place=place, help=(remedy,))

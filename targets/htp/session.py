@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from npuc.dialects.qnn.graph import DataType, Graph, Node, Tensor
+from npuc.dialects.qnn.graph import DataType, Graph, Node, Role, Tensor
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.targets.htp import capi, marshal, metadata
@@ -186,6 +186,9 @@ class Session:
         def created(tensor: Tensor, name: str) -> CTensor:
             if name not in live:
                 live[name] = CTensor(tensor, name, fill)
+                if tensor.role in (Role.INPUT, Role.OUTPUT):
+                    # Or else a device keeps a buffer to copy each into, the KV cache included.
+                    live[name].struct.memory_kind = capi.REGISTERED_MEMORY
                 self._qnn.call("createGraphTensor", handle, ctypes.byref(live[name].struct))
             return live[name]
 

@@ -27,8 +27,9 @@ from npuc.passes.options import CompileOptions
 from npuc.passes.stages.quantization import cpu_compensation
 from npuc.passes.steps.bind_kv_cache import check_context
 from npuc.passes.steps.shard_cuts import Run, cut
-from npuc.passes.steps.shard_sizes import CONTEXT_LIMIT, Size, shard_limit
+from npuc.passes.steps.shard_sizes import Size, shard_limit
 from npuc.targets.bundle.memory import finalize_memory, most_weights
+from npuc.targets.htp.limits import SESSION_BYTES, count_sessions, session_warnings
 from npuc.tools.compiling.jobs import JobOptions
 
 LARGEST_PHONE = 24 * 10**9
@@ -55,6 +56,12 @@ class Shard:
     binary: int
     cache: int
     host_memory: int
+    buffers: int
+    """Its graphs' other inputs and outputs."""
+
+    @property
+    def npu_memory(self) -> int:
+        return self.binary + self.cache + self.buffers
 
 
 @attrs.frozen
@@ -66,6 +73,8 @@ class Plan:
     bundle: int
     kv_cache: int
     phone_memory: int
+    sessions: int
+    """How many of the NPU's address spaces the shards take."""
     pass_memory: int
     """What npuc's own passes need, however the model is sharded."""
     host_memory: int
@@ -97,7 +106,8 @@ def make_plan(config: DecoderConfig, options: CompileOptions) -> Plan:
         shards=shards,
         bundle=bundle,
         kv_cache=kv_cache,
-        phone_memory=binaries + on_cpu + kv_cache,
+        phone_memory=binaries + on_cpu + kv_cache + sum(shard.buffers for shard in shards),
+        sessions=count_sessions(shard.npu_memory for shard in shards),
         pass_memory=pass_memory,
         host_memory=max([pass_memory, *(_OWN_MEMORY + shard.host_memory for shard in shards)]),
         host_disk=bundle + binaries + handed,
@@ -106,7 +116,7 @@ def make_plan(config: DecoderConfig, options: CompileOptions) -> Plan:
 
 
 def check_plan(plan: Plan, options: CompileOptions, host: JobOptions, output: Path) -> None:
-    """Refuse what cannot fit, naming the options that would make it."""
+    """Refuse what cannot fit, naming the options that would make it, and warn of what may not."""
     faults = [
         *_too_large_for_a_phone(plan, options),
         *_too_much_memory(plan, options, host),
@@ -114,6 +124,18 @@ def check_plan(plan: Plan, options: CompileOptions, host: JobOptions, output: Pa
     ]
     if faults:
         raise RefusalError(*faults)
+    if plan.shards:
+        sizes = [shard.npu_memory for shard in plan.shards]
+        for warning in session_warnings(sizes, options.chip, *_ways_to_shrink(plan, options)):
+            remarks.report(warning)
+
+
+def _ways_to_shrink(plan: Plan, options: CompileOptions) -> Iterator[str]:
+    if any(shard.binary > 1.9 * shard.weights for shard in plan.shards):
+        yield "hold the weights once: --one-graph"
+    if not options.quantization.recipe.has_4_bit_weights:
+        yield "halve the weights: --quant w4a16"
+    yield "use a smaller --context, or a smaller model"
 
 
 def _cut(config: DecoderConfig, options: CompileOptions) -> list[Run]:
@@ -148,15 +170,25 @@ def _nodes(run: Run, config: DecoderConfig) -> int:
 
 def _shard(run: Run, config: DecoderConfig, options: CompileOptions) -> Shard:
     graphs, nodes = options.graphs_in_a_binary, _nodes(run, config)
-    copies = 1 if shares_weights(options.share_weights, run.size.handed) else graphs
+    copies = 1 if shares_weights(options.share_weights, run.size.handed, options.chip) else graphs
+    cache = _layers(run) * _cache_of_a_layer(config, options)
     return Shard(
         first=module_path(run.ops[0]) or "",
         last=module_path(run.ops[-1]) or "",
         weights=run.size.packed,
         binary=copies * run.size.packed + graphs * nodes * _BINARY_BYTES_A_NODE,
-        cache=_layers(run) * _cache_of_a_layer(config, options),
+        cache=cache,
         host_memory=finalize_memory(run.size.handed, graphs, nodes),
+        buffers=_rows_in_all(options) * (cache // options.context + 4 * config.width),
     )
+
+
+def _rows_in_all(options: CompileOptions) -> int:
+    """Over a binary's graphs. Each row has new cache entries, and a 16-bit input and output."""
+    if options.one_graph:
+        return options.universal_rows
+    prefill = sum(int(shape.partition("x")[0]) for shape in options.prefill_shapes)
+    return prefill + 1 + options.draft_rows
 
 
 def _kv_bits(options: CompileOptions) -> int:
@@ -200,12 +232,12 @@ def _too_large_for_a_phone(plan: Plan, options: CompileOptions) -> Iterator[Diag
             help=(f"halve the weights with {narrower}, or take a smaller model", *smaller_cache),
         )
         return
-    worst = max(plan.shards, key=lambda shard: shard.binary + shard.cache, default=None)
-    if worst and (needed := worst.binary + worst.cache) > CONTEXT_LIMIT:
-        size = _megabytes(worst.weights * 0.9 * CONTEXT_LIMIT / needed)
+    worst = max(plan.shards, key=lambda shard: shard.npu_memory, default=None)
+    if worst and (needed := worst.npu_memory) > SESSION_BYTES:
+        size = _megabytes(worst.weights * 0.75 * SESSION_BYTES / needed)
         yield Diagnostic(
             f"a shard with its KV cache would take about {size_text(needed)}, "
-            f"and the NPU can address {size_text(CONTEXT_LIMIT)}",
+            f"and a session of the NPU can address {size_text(SESSION_BYTES)}",
             help=(f"cut smaller shards: --max-shard-size {size}", *smaller_cache),
         )
 

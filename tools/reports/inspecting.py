@@ -13,7 +13,7 @@ from npuc.dialects.qnn.graph import Tensor
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.sizes import size_text
 from npuc.targets.bundle.manifest import MANIFEST, Bundle
-from npuc.targets.htp import loadability
+from npuc.targets.htp import limits, loadability
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import find_libraries
 from npuc.targets.htp.metadata import HTP_BACKEND
@@ -151,4 +151,8 @@ def inspect(path: str | Path, soc: str | Soc | None = None) -> Inspection:
             for name, file in files.items()
         }
     found = (loadability.obstacles(info, chip, name) for name, info in binaries.items() if chip)
-    return Inspection(path, bundle, binaries, chip, [each for some in found for each in some])
+    diagnostics = [each for some in found for each in some]
+    if target := chip or (find_soc(str(bundle.manifest.soc)) if bundle and binaries else None):
+        sizes = [*map(loadability.memory_needed, binaries.values())]
+        diagnostics += limits.session_warnings(sizes, target)
+    return Inspection(path, bundle, binaries, chip, diagnostics)

@@ -15,7 +15,7 @@ from npuc.ir import progress
 from npuc.ir.sizes import size_text
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.htp.socs import Soc
-from npuc.tools.speed.estimate import BundleCosts, Cost, Estimator, borrowing_note
+from npuc.tools.speed.estimate import BundleCosts, Cost, Estimator, borrowing_note, step_host_time
 from npuc.tools.speed.layers import LAYER_NUMBER, layer_of, layers_of
 
 _MOST_PARTS = 24
@@ -90,7 +90,15 @@ def bundle_breakdown(bundle: Bundle, soc: Soc | str | None = None) -> dict[str, 
     with Estimator(soc or str(bundle.manifest.soc)) as estimator, progress.stage("estimate"):
         costs = BundleCosts(bundle, estimator)
         graphs = [breakdown(costs.graph(n), estimator, costs(n)) for n in progress.track(names)]
-    return {"soc": estimator.soc.name, "note": borrowing_note(estimator.target), "graphs": graphs}
+    steps = (step for step in bundle.manifest.steps if step.target == "npu")
+    return {
+        "soc": estimator.soc.name,
+        "note": borrowing_note(estimator.target),
+        "graphs": graphs,
+        "host_microseconds": {
+            step.name: round(step_host_time(bundle.manifest, step)) for step in steps
+        },
+    }
 
 
 def breakdown_lines(report: dict[str, Any]) -> list[str]:
@@ -107,4 +115,7 @@ def breakdown_lines(report: dict[str, Any]) -> list[str]:
             share = part["cycles"] / max(graph["cycles"], 1)
             sizes = f"{size_text(part['weight_bytes']):>11}{size_text(part['io_bytes']):>12}"
             lines.append(f"  {part['part']:<28}{part['nodes']:>7}{share:>8.0%}{sizes}")
+    if host := report.get("host_microseconds"):
+        lines += ["", "The host adds to each step, by our estimate:"]
+        lines += [f"  {name:<28}{time / 1000:>7.2f} ms" for name, time in host.items()]
     return lines

@@ -19,7 +19,12 @@ from npuc.ir import cache, progress, remarks
 from npuc.ir.diagnostics import RefusalError
 from npuc.runtime.planning import cheapest, plan_prefill
 from npuc.targets.bundle.binaries import sdk_digest
-from npuc.targets.bundle.manifest import Bundle
+from npuc.targets.bundle.manifest import Bundle, Manifest
+from npuc.targets.bundle.step_costs import (
+    host_microseconds,
+    layout_microseconds,
+    sampling_microseconds,
+)
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import find_libraries
 from npuc.targets.htp.records import Estimate, GraphOptions
@@ -104,6 +109,7 @@ class BundleCosts:
 
     def __init__(self, bundle: Bundle, estimator: Estimator) -> None:
         self.bundle, self.estimator = bundle, estimator
+        self.options = GraphOptions(vtcm_mb=bundle.manifest.vtcm_mb)
         recorded = bundle.manifest.reports.get(REPORT, {})
         is_own = estimator.soc.name == bundle.manifest.soc
         self._known = {name: Cost.of(Estimate(**e)) for name, e in recorded.items() if is_own}
@@ -119,7 +125,7 @@ class BundleCosts:
         if name not in self._known:
             graph = self.graph(name)
             if (outline := _outline(graph)) not in self._by_outline:
-                self._by_outline[outline] = self.estimator.extrapolated(graph)
+                self._by_outline[outline] = self.estimator.extrapolated(graph, self.options)
             self._known[name] = self._by_outline[outline]
         return self._known[name]
 
@@ -141,16 +147,33 @@ def prompt_graphs(steps: Iterable[Program], tokens: int) -> list[str]:
     return [name for step in earlier for name in step.graphs(with_logits=False)] + last.graphs()
 
 
+def prompt_host_time(manifest: Manifest, tokens: int) -> float:
+    """Microseconds of the host's own work on a prompt, up to its first token."""
+    spent, cached, laid_for = sampling_microseconds(manifest.vocabulary), 0, None
+    for step, rows in plan_prefill(manifest.steps, 0, tokens):
+        spent += layout_microseconds(laid_for or step, step, manifest.caches, cached)
+        spent += host_microseconds(step, manifest.caches, rows, drafts=False)
+        cached, laid_for = cached + rows, step if step.past else laid_for
+    return spent
+
+
+def step_host_time(manifest: Manifest, step: Program, rows: int | None = None) -> float:
+    """The same for one step and the choice of a token. By default, all its rows are in use."""
+    own = host_microseconds(step, manifest.caches, rows or step.rows)
+    return own + sampling_microseconds(manifest.vocabulary)
+
+
 def total(names: Iterable[str], cost_of: Callable[[str], Cost]) -> Cost:
     return sum(map(cost_of, names), Cost())
 
 
 def speed_report(bundle: Bundle) -> dict[str, Any] | None:
-    """The time to a prompt's first token, and decode's speed, as far as the NPU does the work."""
+    """The time to a prompt's first token, and decode's speed, where the NPU runs every graph."""
     manifest = bundle.manifest
     if not (manifest.soc and manifest.steps and find_libraries()):
         return None
-    chunk = min((step.rows for step in manifest.steps if step.kind == "prefill"), default=1)
+    prefill = [step for step in manifest.steps if step.kind == "prefill"] or manifest.steps
+    chunk = min(step.rows for step in prefill)
     decode = cheapest(manifest.steps, manifest.context - 1, 1)
 
     def is_on_npu(names: list[str]) -> bool:
@@ -163,14 +186,23 @@ def speed_report(bundle: Bundle) -> dict[str, Any] | None:
         prompts = {tokens: prompt_graphs(manifest.steps, tokens) for tokens in sorted(lengths)}
         try:
             report["first_token"] = [
-                {"prompt_tokens": tokens, **total(names, costs).to_json()}
+                {
+                    "prompt_tokens": tokens,
+                    **total(names, costs).to_json(),
+                    "host_microseconds": round(prompt_host_time(manifest, tokens)),
+                }
                 for tokens, names in prompts.items()
                 if is_on_npu(names)
             ]
             if decode and is_on_npu(decode.graphs()):
                 cost = total(decode.graphs(), costs)
-                rate = round(1e6 / max(cost.microseconds, 1), 1)
-                report["decode"] = {"tokens_per_s": rate, **cost.to_json()}
+                host = round(step_host_time(manifest, decode, 1))
+                rate = round(1e6 / (cost.microseconds + host), 1)
+                report["decode"] = {
+                    "tokens_per_s": rate,
+                    **cost.to_json(),
+                    "host_microseconds": host,
+                }
         except RefusalError as error:
             reason = error.diagnostics[0].message
             remarks.warn(f"there is no estimate of the bundle's speed: {reason}")
@@ -187,7 +219,8 @@ def speed_report(bundle: Bundle) -> dict[str, Any] | None:
 def speed_lines(report: dict[str, Any]) -> list[str]:
     """`speed_report` in words."""
     lines = [
-        f"{prompt['microseconds'] / 1000:.3g} ms to the first token after "
+        f"{(prompt['microseconds'] + prompt['host_microseconds']) / 1000:,.1f} ms "
+        "to the first token after "
         f"{prompt['prompt_tokens']} tokens of prompt"
         for prompt in report["first_token"]
     ]
@@ -195,4 +228,4 @@ def speed_lines(report: dict[str, Any]) -> list[str]:
         lines.append(f"{decode['tokens_per_s']:,.0f} tokens/s at full context")
     whose = f"Qualcomm's estimate for {report['soc']}"
     whose += ", the nearest SoC that has one" if report["borrowed"] else ""
-    return [*lines, f"({whose}; NPU time only, not measured)"]
+    return [*lines, f"({whose}, and ours of the host's time; not measured)"]

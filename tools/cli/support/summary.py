@@ -28,6 +28,7 @@ def _document(bundle: Bundle) -> dict[str, Any]:
     return {
         "path": str(bundle.path),
         "soc": manifest.soc,
+        "sdk": manifest.sdk,
         "context": manifest.context,
         "bytes": sum(file.size for file in manifest.files.values()),
         "binaries": {name: manifest.files[name].size for name in manifest.binaries},
@@ -44,11 +45,19 @@ def _text(bundle: Bundle, document: dict[str, Any]) -> str:
             f"{step.kind} {step.rows}×{step.context} on the {step.target.upper()}"
             for step in manifest.steps
         ],
+        "runtime": _runtime_lines(manifest.sdk) if manifest.sdk else [],
         "gate": [gate_summary(document["gate"])],
         "estimated": speed_lines(document["speed"]) if document["speed"] else [],
     }
     place = f"{manifest.soc} (QNN {manifest.sdk})" if manifest.soc else "the CPU"
     return titled_rows(f"{bundle.path}: {size_text(document['bytes'])}, for {place}", rows)
+
+
+def _runtime_lines(sdk: str) -> list[str]:
+    return [
+        f"a device or an app needs QNN {sdk} or later (Maven: com.qualcomm.qti:qnn-runtime)",
+        "for an older one, compile with QNN_SDK_ROOT set to that version's SDK",
+    ]
 
 
 def print_plan(plan: Plan, output_format: str, refusal: NpucError | None) -> None:
@@ -65,7 +74,8 @@ def print_plan(plan: Plan, output_format: str, refusal: NpucError | None) -> Non
             "bundle": [size_text(plan.bundle)],
             "phone": [
                 f"{size_text(plan.phone_memory)} of memory, "
-                f"with {size_text(plan.kv_cache)} of KV cache"
+                f"with {size_text(plan.kv_cache)} of KV cache",
+                *([f"{plan.sessions} sessions of the NPU"] if plan.sessions > 1 else []),
             ],
             "host": [
                 f"{size_text(plan.host_memory)} of memory for one job",
