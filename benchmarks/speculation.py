@@ -1,4 +1,4 @@
-"""What drafts gain: tokens a step, the NPU's speed-up by the vendor's estimate, and the CPU's.
+"""What drafts gain: tokens a step, the NPU's estimated speed-up with host time, and the CPU's.
 
     python -m benchmarks.speculation [MODEL] [--rows 8 16 32]
 
@@ -11,39 +11,54 @@ import functools
 import tempfile
 import tomllib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import attrs
 
 import npuc
 from npuc.dialects.qnn.convert import graph_of
-from npuc.dialects.step.variants import graphs
+from npuc.dialects.step.program import CacheBuffer, Program
+from npuc.dialects.step.variants import caches, graphs
 from npuc.importers.model import import_model
-from npuc.ir.tensors import shape_of
-from npuc.passes.steps.specialize import SpecializePass
+from npuc.passes.options import CompileOptions
 from npuc.runtime.decoding import Record
 from npuc.targets.bundle.manifest import Bundle
-from npuc.tools.compiling.compile import Request
-from npuc.tools.compiling.staging import content_key, run_cached
+from npuc.targets.bundle.programs import step_programs
+from npuc.targets.bundle.step_costs import host_microseconds, sampling_microseconds
+from npuc.tools.explain.sketch import sketch
 from npuc.tools.speed.estimate import Estimator
 
 PROMPTS = tomllib.loads(Path(__file__).with_name("speculation_prompts.toml").read_text())
 SOC, CONTEXT, MOST_TOKENS, LOOP = "SA8255", 1024, 128, 12
 
 
-def cycles_by_rows(model: str, rows: Sequence[int]) -> dict[int, float]:
-    steps = {"prefill": (), "verify": tuple(map(str, rows))}
-    passes = [
-        replace(each, **steps) if isinstance(each, SpecializePass) else each
-        for each in Request.from_flags(soc=SOC, context=CONTEXT).passes()
-    ]
-    module = import_model(model)
-    lowered = graphs(run_cached(module, passes, content_key(module)))
-    with Estimator(SOC) as estimator:
-        return {
-            shape_of(f.args[0])[-1]: estimator.extrapolated(graph_of(f)).cycles for f in lowered
-        }
+@attrs.frozen
+class Price:
+    """A step on the NPU, and its estimated microseconds there."""
+
+    step: Program
+    caches: list[CacheBuffer]
+    microseconds: float
+
+    def with_host(self, rows: int, tokens: float) -> float:
+        host = host_microseconds(self.step, self.caches, rows)
+        return self.microseconds + host + tokens * sampling_microseconds(self.step.vocabulary)
+
+
+def prices_by_rows(model: str, rows: Sequence[int]) -> dict[int, Price]:
+    prices = {}
+    for count in rows:
+        module = import_model(model)
+        flags = {"context": CONTEXT, "extra_graphs": False, "verify_rows": count}
+        sketch(module, CompileOptions.from_flags(soc=SOC, **flags), legalize=True)
+        lowered = {graph.sym_name.data: graph for graph in graphs(module)}
+        buffers = [cache.describe() for cache in caches(module)]
+        with Estimator(SOC) as estimator:
+            for step in step_programs(module):
+                if step.kind != "prefill" and step.rows not in prices:
+                    costs = (estimator.extrapolated(graph_of(lowered[n])) for n in step.graphs())
+                    prices[step.rows] = Price(step, buffers, sum(c.microseconds for c in costs))
+    return prices
 
 
 def before_any_loop(tokens: list[int]) -> list[int]:
@@ -56,12 +71,13 @@ def before_any_loop(tokens: list[int]) -> list[int]:
     return tokens
 
 
-def planned_as_npu(bundle: Bundle, rows: int) -> Bundle:
-    """The same CPU code, with the costs of an NPU whose verify graph has so many rows."""
+def planned_as_npu(bundle: Bundle, verify: Price, decode: Price) -> Bundle:
+    """The same CPU code, with the rows and the costs of these NPU steps."""
+    like = {"verify": verify.step, "decode": decode.step}
     steps = tuple(
-        attrs.evolve(step, target="npu", context=CONTEXT, rows=min(step.rows, rows))
-        if step.kind != "prefill"
-        else step
+        attrs.evolve(step, context=CONTEXT, rows=like[step.kind].rows, costs=like[step.kind].costs)
+        if step.kind in like
+        else attrs.evolve(step, costs=(10**8,))
         for step in bundle.manifest.steps
     )
     return attrs.evolve(bundle, manifest=attrs.evolve(bundle.manifest, steps=steps))
@@ -102,10 +118,14 @@ def main() -> None:
             for prompts in PROMPTS.values()
             for prompt in prompts
         }
-        cycles = {} if args.only == "cpu" else cycles_by_rows(args.model, args.rows)
+        prices = {} if args.only == "cpu" else prices_by_rows(args.model, args.rows)
         print(f"{len(replies)} prompts, {sum(map(len, replies.values()))} tokens")
-        for rows, count in cycles.items():
-            print(f"{rows} rows: {count / 1e6:.2f}M cycles on {SOC}, {count / cycles[1]:.3f}×")
+        for rows, price in prices.items():
+            whole = price.with_host(rows, 1)
+            print(
+                f"{rows} rows: {price.microseconds / 1000:.2f} ms on {SOC}, {whole / 1000:.2f} "
+                f"with the host, {whole / prices[1].with_host(1, 1):.3f}×"
+            )
         columns = [f"{kind}: tokens a step | speed-up (worst prompt)" for kind in PROMPTS]
         print(f"\n| | {' | '.join(columns)} |\n|---|---|---|---|---|")
 
@@ -113,16 +133,18 @@ def main() -> None:
             model: npuc.Model, drafter: str, rows: int, prompt: str
         ) -> tuple[Record, float, float]:
             record = drafted(model, drafter, prompt, replies[prompt])
-            ours = sum(cycles[1 if used == 1 else rows] for used in record.step_rows)
-            return record, (len(record.tokens) - 1) * cycles[1], ours
+            tokens, used = len(record.tokens) - 1, record.step_rows
+            ours = sum(prices[1 if n == 1 else rows].with_host(n, tokens / len(used)) for n in used)
+            return record, tokens * prices[1].with_host(1, 1), ours
 
         def measured(drafter: str, prompt: str) -> tuple[Record, float, float]:
             plain, record = (drafted(cpu, d, prompt, replies[prompt]) for d in ("none", drafter))
             return record, plain.decode_s, record.decode_s
 
         settings = [("lookahead", min(args.rows)), *(("retrieval", rows) for rows in args.rows)]
-        for drafter, rows in settings if cycles else ():
-            with npuc.Model(planned_as_npu(bundle, rows), threads=args.threads) as model:
+        for drafter, rows in settings if prices else ():
+            planned = planned_as_npu(bundle, prices[rows], prices[1])
+            with npuc.Model(planned, threads=args.threads) as model:
                 title = f"NPU estimate, {drafter}, {rows} rows"
                 report(title, functools.partial(estimated, model, drafter, rows))
         for drafter in () if args.only == "npu" else ("lookahead", "retrieval"):

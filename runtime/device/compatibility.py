@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 
 from npuc.ir.diagnostics import RefusalError
 from npuc.targets.bundle.manifest import Manifest
 from npuc.targets.htp.socs import Soc, find_soc, soc_with_model
+from npuc.targets.htp.versions import numbers_of
 
 
 def check_chip(manifest: Manifest, chip: Soc) -> None:
@@ -30,8 +30,8 @@ def _check_vtcm(manifest: Manifest, vtcm_mb: int) -> None:
 
 def check_sdk(manifest: Manifest, version: str) -> None:
     """`version` is that of the libraries that will run it."""
-    have = _numbers(version)
-    if have and have < _numbers(manifest.sdk or ""):
+    have = numbers_of(version)
+    if have and have < numbers_of(manifest.sdk or ""):
         shown = ".".join(map(str, have))
         raise RefusalError(
             f"the bundle was compiled with QNN {manifest.sdk}, which is newer than the SDK that "
@@ -56,8 +56,3 @@ def check_facts(manifest: Manifest, facts: Mapping[str, str]) -> None:
         )
     if vtcm_mb := int(facts["vtcm_mb"]):
         _check_vtcm(manifest, vtcm_mb)
-
-
-def _numbers(version: str) -> list[int]:
-    match = re.search(r"(\d+)\.(\d+)\.(\d+)", version)
-    return [int(part) for part in match.groups()] if match else []

@@ -62,7 +62,9 @@ class Provider:
             self._library = ctypes.CDLL(str(path))
             self._library[symbol](ctypes.byref(providers), ctypes.byref(count))
         except (OSError, AttributeError) as error:
-            raise InputError(f"cannot load Qualcomm's {path.name}: {error}") from None
+            raise InputError(
+                f"cannot load Qualcomm's {path.name}: {error}", help=_remedy(str(error))
+            ) from None
         table = ctypes.cast(providers[0] + offset, ctypes.POINTER(ctypes.c_void_p))
         self._functions = {
             name: ctypes.CFUNCTYPE(ctypes.c_uint64, *arguments)(table[slot])
@@ -78,6 +80,18 @@ class Provider:
         handle = ctypes.c_void_p()
         self.call(function, *arguments, ctypes.byref(handle))
         return handle
+
+
+def _remedy(error: str) -> str:
+    unset = "unset QNN_SDK_ROOT while you compile, to use the installed libraries"
+    if "libc++" in error or "libunwind" in error:
+        return (
+            "the SDK's x86 libraries need LLVM's C++ runtime from the system: on Debian or Ubuntu, "
+            f"run `sudo apt install libc++1 libc++abi1`; or {unset}"
+        )
+    if os.environ.get("QNN_SDK_ROOT"):
+        return f"the SDK's libraries are for x86-64 Linux; unpack it again, or {unset}"
+    return "run `pip install --force-reinstall onnxruntime-qnn`"
 
 
 def open_backend() -> Provider:

@@ -68,7 +68,9 @@ def test_a_prompt_pays_for_one_lm_head_and_its_start_for_no_cache(bundle):
 def test_the_report_says_whose_estimate_it_is(bundle, costs):
     report = speed_report(bundle)
     assert (report["soc"], report["borrowed"]) == ("SA8255", True)
-    rate = 1e6 / costs(DECODE).microseconds
+    host = report["decode"]["host_microseconds"]
+    assert host > 0
+    rate = 1e6 / (costs(DECODE).microseconds + host)
     assert report["decode"]["tokens_per_s"] == pytest.approx(rate, rel=1e-3)
     first_token, decode, whose = speed_lines(report)
     assert "first token after 8 tokens of prompt" in first_token

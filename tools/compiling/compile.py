@@ -32,6 +32,7 @@ from npuc.targets.bundle.folder import check_destination, replacing_folder
 from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.targets.bundle.settings import TARGET, Target, read_setting
 from npuc.targets.htp.socs import find_soc
+from npuc.targets.htp.versions import check_compiler
 from npuc.tools.compiling.jobs import JobOptions, run_jobs
 from npuc.tools.compiling.plan import Plan, check_plan, make_plan
 from npuc.tools.compiling.staging import content_key, run_cached
@@ -79,6 +80,8 @@ class Request:
 
     def check_fit(self, config: DecoderConfig | None, output: Path) -> None:
         """Refuse at once what could not finish. The user's own pipeline cannot be foreseen."""
+        if self.options.soc and self.options.mode != "cpu":
+            check_compiler(self.options.chip)
         if config and self.edits.pipeline is None:
             check_plan(make_plan(config, self.options), self.options, self.host, output)
 

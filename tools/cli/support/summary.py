@@ -39,10 +39,12 @@ def _document(bundle: Bundle) -> dict[str, Any]:
 
 def _text(bundle: Bundle, document: dict[str, Any]) -> str:
     manifest = bundle.manifest
+    is_universal = [step.kind for step in manifest.steps] == ["verify"]
     rows = {
         "binaries": [f"{name}, {size_text(size)}" for name, size in document["binaries"].items()],
         "steps": [
             f"{step.kind} {step.rows}×{step.context} on the {step.target.upper()}"
+            + (", which reads prompts and decodes too" if is_universal else "")
             for step in manifest.steps
         ],
         "runtime": _runtime_lines(manifest.sdk) if manifest.sdk else [],
