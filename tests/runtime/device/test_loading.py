@@ -94,6 +94,16 @@ def test_eleven_shards_load_into_several_sessions_by_every_rule(eleven_shards, s
     assert len(set(places)) > 2
 
 
+@pytest.mark.extended
+def test_shards_share_one_spill_fill_buffer(bundles, shim, tmp_path):
+    bundles("sharded")
+    cramped = {"context": 2048, "chunk": 128, "vtcm": 1, "max_shard_size": "60kB"}
+    bundle = npuc.compile(bundles.model, tmp_path / "bundle", **ON_NPU | cramped)
+    done = run(bundle, shim, request="")
+    assert len(re.findall(r"spill-fill [1-9]\d+, shared", done.stderr)) == 2
+    assert "shim: broken" not in done.stderr
+
+
 def test_ordinary_buffers_serve_if_qnn_takes_no_shared_ones(bundles, shim):
     done = run(bundles("sharded"), shim / "memory-only")
     assert "fact performance_mode yes" in done.stdout
