@@ -16,7 +16,6 @@ import attrs
 from xdsl.dialects.builtin import ModuleOp
 
 from npuc.importers.checkpoint import read_config
-from npuc.importers.decoder import build_decoder
 from npuc.ir.text import save_module
 from npuc.ir.weights import stored
 
@@ -47,7 +46,7 @@ def main(folder: Path) -> None:
     for layers in (30, 60, 150, 300):
         config = attrs.evolve(read_config(MODEL), layers=layers, tied=False)
         weights = {name: stored(folder / "unread", name) for name in config.tensor_shapes()}
-        module = ModuleOp([build_decoder(config, weights)])
+        module = ModuleOp([config.function(weights)])
         save_module(module, folder / "model.mlir")
         timing = measure(folder, 3, NPUC_OPT, folder / "model.mlir", "-p", PIPELINE)
         print(f"npuc-opt, {layers} layers, {sum(1 for _ in module.walk())} ops:", timing)

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from npuc.importers.config import DecoderConfig
+from npuc.importers.config import ModelConfig
 from npuc.importers.contents import Checkpoint
 from npuc.importers.gguf import model as gguf_model
 from npuc.importers.hf import folder as hf_folder
 from npuc.importers.hf import hub
 from npuc.importers.stored import is_gguf
 
-__all__ = ["Checkpoint", "DecoderConfig", "open_checkpoint", "read_config"]
+__all__ = ["Checkpoint", "ModelConfig", "open_checkpoint", "read_config"]
 
 
 def open_checkpoint(model: str | Path) -> Checkpoint:
@@ -23,7 +23,7 @@ def open_checkpoint(model: str | Path) -> Checkpoint:
     return hf_folder.open_folder(hf_folder.folder_of(path))
 
 
-def read_config(model: str | Path) -> DecoderConfig:
+def read_config(model: str | Path) -> ModelConfig:
     """The model's configuration. Its weights are neither needed nor downloaded."""
     path = hub.locate(model, [hf_folder.CONFIG], hf_folder.has_config)
     if _is_gguf(path):

@@ -6,24 +6,27 @@ from pathlib import Path
 
 import attrs
 import numpy as np
+from xdsl.dialects.builtin import ModuleOp
 
-from npuc.importers.config import EMBEDDING, LM_HEAD, DecoderConfig
+from npuc.dialects.llm.model import ModelInfo
+from npuc.importers.config import LM_HEAD, ModelConfig
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import progress, remarks
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError, nearest
+from npuc.ir.verify import verify
 from npuc.ir.weights import Weight
 
 _MOST_LISTED = 5
 _VALUES_AT_ONCE = 1 << 22
-_LAYER_NUMBER = re.compile(r"(?:model\.layers|blk)\.(\d{1,9})\.")
+LAYER_NUMBER = re.compile(r"(?:[a-z_]+\.){1,3}(\d{1,9})\.")
 
 
 @attrs.frozen
 class Checkpoint:
     """A model's configuration, its weights by reference, and its tokenizer."""
 
-    config: DecoderConfig
+    config: ModelConfig
     weights: Mapping[str, Weight]
     """By Hugging Face name. `lm_head.weight` is always here: if tied, it is the embedding."""
     tokenizer: Tokenizer | None
@@ -41,6 +44,19 @@ class Checkpoint:
             )
         return self.tokenizer
 
+    def to_module(self, source: str) -> ModuleOp:
+        """The model as IR. No weight is read: the module only refers to them."""
+        config = self.config
+        verify(module := ModuleOp([config.function(self.weights)]), is_input=True)
+        tokenizer = self.tokenizer.to_blob() if self.tokenizer else None
+        ModelInfo(source, tokenizer, config.longest_context, config.sliding_window).attach(module)
+        return module
+
+    def first_layers(self, count: int) -> "Checkpoint":
+        """A short model that stands for this one. It has each kind of layer that this has."""
+        layers = min(max(count, self.config.telling_layers), self.config.layers)
+        return attrs.evolve(self, config=attrs.evolve(self.config, layers=layers))
+
     def check_values(self) -> None:
         """Read every weight once, a few rows at a time, and refuse NaN and infinity.
 
@@ -57,14 +73,15 @@ class Checkpoint:
                 for start, rows in _pieces(self.weights[name], shapes[name]):
                     _require_finite(name, rows, start, self.path)
             if self.stored_tied_head:
-                self._check_tied_head(self.stored_tied_head, shapes[EMBEDDING])
+                self._check_tied_head(self.stored_tied_head, shapes[self.config.EMBEDDING])
 
     def _check_tied_head(self, head: Weight, shape: tuple[int, ...]) -> None:
-        pairs = zip(_pieces(head, shape), _pieces(self.weights[EMBEDDING], shape), strict=True)
+        embedding = self.config.EMBEDDING
+        pairs = zip(_pieces(head, shape), _pieces(self.weights[embedding], shape), strict=True)
         if not all(np.array_equal(ours, theirs) for (_, ours), (_, theirs) in pairs):
             raise InputError(
                 f"{self.path} has tie_word_embeddings = true, but its {LM_HEAD} differs from "
-                f"its {EMBEDDING}",
+                f"its {embedding}",
                 help="set tie_word_embeddings to false in config.json to use both",
             )
 
@@ -103,7 +120,7 @@ def check_tensors(
 ) -> None:
     """Refuse missing, misshapen and unexplained tensors, all in one error."""
     later_layers = {
-        name for name in found if (match := _LAYER_NUMBER.match(name)) and int(match[1]) >= layers
+        name for name in found if (match := LAYER_NUMBER.match(name)) and int(match[1]) >= layers
     }
     spare = [name for name in found if name not in expected and name not in later_layers]
     missing = [name for name in expected if name not in found]

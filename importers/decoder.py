@@ -1,107 +1,87 @@
-"""A checkpoint as IR: one function from tokens and positions to logits, with its rows open."""
+"""The usual decoder. A family that differs from it overrides the method for that part."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
-from xdsl.dialects.builtin import ModuleOp, i32
-from xdsl.dialects.func import FuncOp, ReturnOp
+import attrs
 from xdsl.ir import SSAValue
 
 from npuc.dialects import llm
-from npuc.dialects.llm.model import ModelInfo
-from npuc.dialects.step.ops import RopeTableOp
-from npuc.importers.config import DecoderConfig
+from npuc.importers.blocks import Blocks
+from npuc.importers.config import ModelConfig
 from npuc.importers.contents import Checkpoint
-from npuc.ir.locations import module_location
-from npuc.ir.ops import TensorOp
-from npuc.ir.rewriting import Build
-from npuc.ir.tensors import OPEN, tensor
-from npuc.ir.weights import Weight
+from npuc.ir.diagnostics import InputError
+
+QKV = frozenset({"q_proj", "k_proj", "v_proj"})
+ATTENTION = QKV | {"o_proj"}
+MLP = frozenset({"gate_proj", "up_proj", "down_proj"})
 
 
-def import_checkpoint(checkpoint: Checkpoint, source: str) -> ModuleOp:
-    """No weight is read: the module only refers to them."""
-    config = checkpoint.config
-    module = ModuleOp([build_decoder(config, checkpoint.weights)])
-    tokenizer = checkpoint.tokenizer.to_blob() if checkpoint.tokenizer else None
-    ModelInfo(source, tokenizer, config.longest_context, config.sliding_window).attach(module)
-    return module
+@attrs.frozen(kw_only=True)
+class DecoderConfig(ModelConfig):
+    """A stack of pre-norm layers, each with rotary grouped-query attention and a SwiGLU MLP.
 
+    RoPE turns elements `i` and `i + head_size / 2` of a head by `position * rope_frequencies[i]`.
+    """
 
-def build_decoder(config: DecoderConfig, weights: Mapping[str, Weight]) -> FuncOp:
-    return _Decoder(config, weights).function
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    norm_epsilon: float
+    rope_frequencies: tuple[float, ...] = attrs.field(repr=False)
+    biased: frozenset[str] = frozenset()
+    """The projections that add a bias, by their last name: `q_proj`, `down_proj`, …"""
+    qk_norm: bool = False
 
+    def __attrs_post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise InputError(
+                f"the model's {self.heads} attention heads can't be shared evenly among its "
+                f"{self.kv_heads} key-value heads"
+            )
+        if self.head_size % 2:
+            raise InputError(f"RoPE needs an even head size, and the model's is {self.head_size}")
 
-class _Decoder:
-    def __init__(self, config: DecoderConfig, weights: Mapping[str, Weight]) -> None:
-        self.config, self.weights = config, weights
-        self.shapes = config.tensor_shapes()
-        self.shapes["lm_head.weight"] = (config.vocabulary, config.width)
-        ids = tensor([OPEN], i32)
-        self.function = FuncOp("forward", ([ids, ids], [tensor([OPEN, config.vocabulary])]))
-        self.block = self.function.body.block
-        tokens, positions = self.block.args
-        tokens.name_hint, positions.name_hint = "tokens", "positions"
+    def build(self, net: Blocks) -> SSAValue:
+        rope = net.rope_table("model.rotary_emb", self.rope_frequencies)
+        x = net.embedding("model.embed_tokens", net.tokens, self.vocabulary, self.width)
+        for number in range(self.layers):
+            x = self.layer(net, number, x, rope)
+        return net.linear("lm_head", self.norm(net, "model.norm", x), self.vocabulary)
 
-        self.rotation = self.rope_table(positions)
-        table = self.parameters("model.embed_tokens")
-        x = self.add("model.embed_tokens", llm.EmbeddingOp, *table, tokens)
-        for layer in range(config.layers):
-            x = self.layer(layer, x)
-        self.block.add_op(ReturnOp(self.linear("lm_head", self.norm("model.norm", x))))
-
-    def at(self, path: str) -> Build:
-        build = Build.at_end(self.block)
-        build.location = module_location(path)
-        return build
-
-    def add(self, path: str, kind: type[TensorOp], *operands: SSAValue, **options: Any) -> SSAValue:
-        return self.at(path)(kind, *operands, **options)
-
-    def parameters(self, path: str) -> list[SSAValue]:
-        """The module's weight, and its bias if it has one."""
-        names = [name for name in (f"{path}.weight", f"{path}.bias") if name in self.shapes]
-        return [llm.constant(self.at(path), self.weights[n], self.shapes[n]) for n in names]
-
-    def rope_table(self, positions: SSAValue) -> tuple[SSAValue, ...]:
-        half = tensor([OPEN, self.config.head_size // 2])
-        op = RopeTableOp.make(
-            positions, types=[half, half], frequencies=self.config.rope_frequencies
-        )
-        return self.at("model.rotary_emb").insert(op).results
-
-    def linear(self, path: str, x: SSAValue) -> SSAValue:
-        return self.add(path, llm.LinearOp, x, *self.parameters(path))
-
-    def norm(self, path: str, x: SSAValue) -> SSAValue:
-        weight = self.parameters(path)
-        return self.add(path, llm.RmsNormOp, x, *weight, epsilon=float(self.config.norm_epsilon))
-
-    def layer(self, number: int, x: SSAValue) -> SSAValue:
+    def layer(self, net: Blocks, number: int, x: SSAValue, rope: Sequence[SSAValue]) -> SSAValue:
         path = f"model.layers.{number}"
-        normal = self.norm(f"{path}.input_layernorm", x)
-        x = self.add(path, llm.AddOp, x, self.attention(f"{path}.self_attn", number, normal))
-        normal = self.norm(f"{path}.post_attention_layernorm", x)
-        gate, up = (self.linear(f"{path}.mlp.{name}_proj", normal) for name in ("gate", "up"))
-        gated = self.add(f"{path}.mlp", llm.SwiGluOp, gate, up)
-        return self.add(path, llm.AddOp, x, self.linear(f"{path}.mlp.down_proj", gated))
+        normal = self.norm(net, f"{path}.input_layernorm", x)
+        x = net.add(path, x, self.attention(net, f"{path}.self_attn", number, normal, rope))
+        normal = self.norm(net, f"{path}.post_attention_layernorm", x)
+        return net.add(path, x, self.mlp(net, f"{path}.mlp", normal))
 
-    def attention(self, path: str, layer: int, x: SSAValue) -> SSAValue:
-        config = self.config
-        query = self.heads(path, "q", x, config.heads)
-        key, value = (self.heads(path, letter, x, config.kv_heads) for letter in "kv")
-        mixed = self.add(path, llm.AttentionOp, query, key, value, layer=layer)
-        joined = self.add(path, llm.ReshapeOp, mixed, shape=[OPEN, config.heads * config.head_size])
-        return self.linear(f"{path}.o_proj", joined)
+    def attention(
+        self, net: Blocks, path: str, layer: int, x: SSAValue, rope: Sequence[SSAValue]
+    ) -> SSAValue:
+        def heads(letter: str, count: int) -> SSAValue:
+            module = f"{path}.{letter}_proj"
+            y = net.heads(module, self.linear(net, module, x, count * self.head_size), count)
+            if letter != "v" and self.qk_norm:
+                y = self.norm(net, f"{path}.{letter}_norm", y)
+            return y if letter == "v" else net.op(module, llm.RopeOp, y, *rope)
 
-    def heads(self, path: str, letter: str, x: SSAValue, count: int) -> SSAValue:
-        projection = f"{path}.{letter}_proj"
-        shape = [OPEN, count, self.config.head_size]
-        x = self.add(projection, llm.ReshapeOp, self.linear(projection, x), shape=shape)
-        if letter == "v":
-            return x
-        if self.config.qk_norm:
-            x = self.norm(f"{path}.{letter}_norm", x)
-        return self.add(projection, llm.RopeOp, x, *self.rotation)
+        operands = map(heads, "qkv", (self.heads, self.kv_heads, self.kv_heads))
+        return self.linear(net, f"{path}.o_proj", net.attention(path, layer, *operands), self.width)
+
+    def mlp(self, net: Blocks, path: str, x: SSAValue) -> SSAValue:
+        gate = self.linear(net, f"{path}.gate_proj", x, self.mlp_width)
+        up = self.linear(net, f"{path}.up_proj", x, self.mlp_width)
+        gated = net.op(path, llm.SwiGluOp, gate, up)
+        return self.linear(net, f"{path}.down_proj", gated, self.width)
+
+    def norm(self, net: Blocks, path: str, x: SSAValue) -> SSAValue:
+        return net.rms_norm(path, x, self.norm_epsilon)
+
+    def linear(self, net: Blocks, path: str, x: SSAValue, outputs: int) -> SSAValue:
+        return net.linear(path, x, outputs, bias=path.rpartition(".")[2] in self.biased)
+
+
+import_checkpoint = Checkpoint.to_module

@@ -2,14 +2,17 @@
 
 from pathlib import Path
 
+import attrs
 from xdsl.dialects.builtin import ModuleOp
 
+from npuc.dialects.llm.model import ModelInfo
 from npuc.importers.checkpoint import Checkpoint, open_checkpoint
-from npuc.importers.decoder import import_checkpoint
 from npuc.importers.stored import FLOAT_TYPES, open_stored
+from npuc.importers.tokenizers.hf import read_tokenizer
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import registry
-from npuc.ir.diagnostics import InputError, NpucError
-from npuc.ir.plugins import Importer, crash_error
+from npuc.ir.diagnostics import InputError
+from npuc.ir.plugins import Importer, blaming
 from npuc.ir.text import load_module, weights_in
 from npuc.ir.verify import verify
 
@@ -29,7 +32,7 @@ def import_model(model: str | Path) -> ModuleOp:
         return opened
     opened.check_values()
     is_local = Path(model).expanduser().exists()
-    return import_checkpoint(opened, str(opened.path if is_local else model))
+    return opened.to_module(str(opened.path if is_local else model))
 
 
 def block_types(module: ModuleOp) -> list[str]:
@@ -41,15 +44,23 @@ def block_types(module: ModuleOp) -> list[str]:
 
 
 def _load_with(importer: Importer, path: Path) -> Checkpoint | ModuleOp:
-    try:
+    with blaming(f"the importer '{importer.name}' failed on {path}"):
         loaded: object = importer.load(path)
-    except NpucError:
-        raise
-    except Exception as error:
-        raise crash_error(f"the importer '{importer.name}' failed on {path}", error) from error
-    if isinstance(loaded, ModuleOp):
-        verify(loaded, is_input=True)
-    elif not isinstance(loaded, Checkpoint):
-        kind = type(loaded).__name__
-        raise InputError(f"the importer '{importer.name}' gave a {kind}, not a Checkpoint or IR")
-    return loaded
+    match loaded:
+        case Checkpoint():
+            return loaded
+        case ModuleOp() if ModelInfo.of(loaded).tokenizer:
+            return _with_tokenizer(loaded, None)
+        case ModuleOp():
+            return _with_tokenizer(loaded, read_tokenizer(path if path.is_dir() else path.parent))
+        case (ModuleOp() as module, Tokenizer() | None as tokenizer):
+            return _with_tokenizer(module, tokenizer)
+    kind = type(loaded).__name__
+    raise InputError(f"the importer '{importer.name}' gave a {kind}, not a Checkpoint or IR")
+
+
+def _with_tokenizer(module: ModuleOp, tokenizer: Tokenizer | None) -> ModuleOp:
+    verify(module, is_input=True)
+    if tokenizer:
+        attrs.evolve(ModelInfo.of(module), tokenizer=tokenizer.to_blob()).attach(module)
+    return module

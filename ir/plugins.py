@@ -7,6 +7,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol, TypeAlias
@@ -15,7 +16,7 @@ import attrs
 from xdsl.ir import Dialect
 from xdsl.passes import ModulePass
 
-from npuc.ir.diagnostics import Diagnostic, Excerpt, InputError
+from npuc.ir.diagnostics import Diagnostic, Excerpt, InputError, NpucError
 from npuc.ir.options import Option, options_of
 
 
@@ -50,6 +51,7 @@ class Importer:
     """A source of models. `accepts` says whether a file or folder is its kind, and must be quick.
 
     `load` gives a `Checkpoint`, from which npuc builds the IR, or a module with `@forward`.
+    A module gets the tokenizer that lies beside the model, unless `load` gives one in a pair.
     """
 
     name: str
@@ -117,6 +119,17 @@ def crash_error(headline: str, error: BaseException) -> InputError:
         excerpt = Excerpt(frame.line, 0, len(frame.line)) if frame.line else None
     message = f"{headline}: {type(error).__name__}{f': {reason}' if reason else ''}"
     return InputError(Diagnostic(message, place=place, excerpt=excerpt))
+
+
+@contextmanager
+def blaming(headline: str) -> Iterator[None]:
+    """For calling what may be a plugin's code: an unforeseen exception becomes a `crash_error`."""
+    try:
+        yield
+    except NpucError:
+        raise
+    except Exception as error:
+        raise crash_error(headline, error) from error
 
 
 def _culprit(frames: traceback.StackSummary) -> traceback.FrameSummary | None:

@@ -1,4 +1,4 @@
-"""The passes, pipelines, dialects, importers and drafters that names stand for.
+"""The passes, pipelines, dialects and plugins' other extensions that names stand for.
 
 Built-ins are imported only when named: the pass `foo-bar` is whatever a `passes/*/foo_bar.py`
 defines, and the dialect `foo` is the `DIALECT` of `dialects/foo`, or of `dialects/foo/ops.py`.
@@ -6,6 +6,7 @@ defines, and the dialect `foo` is the `DIALECT` of `dialects/foo`, or of `dialec
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import importlib
@@ -14,9 +15,10 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import attrs
 from xdsl.context import Context
@@ -45,6 +47,7 @@ _DIALECTS = ("llm", "qdq", "qnn", "step", "cpu")
 # xDSL's other passes are for its own dialects, and their names are left free for plugins.
 _XDSL_PASSES = ("canonicalize", "cse", "dce")
 
+_T = TypeVar("_T")
 Step: TypeAlias = type[ModulePass] | NamedPipeline
 
 
@@ -56,6 +59,9 @@ class Registry:
     """What `--load` named, for another process to load too."""
     _definitions: dict[tuple[str, str], tuple[Definition, str]] = attrs.Factory(dict)
     _code_digests: list[bytes] = attrs.Factory(list)
+
+    def copy(self) -> Registry:
+        return Registry(*map(copy.copy, attrs.astuple(self, recurse=False)))
 
     def find_step(self, name: str) -> Step | None:
         return self.plugins("pass").get(name) or _builtin_step(name) or _xdsl_pass(name)
@@ -167,29 +173,38 @@ class Registry:
         return {name: found for (kind, name), (found, _) in entries if kind == wanted}
 
 
-_registries: list[Registry] = []
+_chosen = ContextVar[Registry | None]("registry", default=None)
 
 
 def current() -> Registry:
-    """The process's registry. Installed plugins are loaded on first use."""
-    if not _registries:
-        _registries.append(Registry())
-        _registries[0].load_installed()
-    return _registries[-1]
+    """The registry that this call's command chose, or else that of the installed plugins."""
+    return _chosen.get() or installed()
+
+
+@functools.cache
+def installed() -> Registry:
+    """Nothing is added to it once it is made."""
+    with _choosing(Registry()) as known:
+        known.load_installed()
+    return known
 
 
 @contextmanager
 def loaded(files: Iterable[Path]) -> Iterator[Registry]:
-    """Have the plugins in these Python files for the length of the block."""
-    outer = current()
-    inner = Registry([*outer.files], dict(outer._definitions), [*outer._code_digests])
-    _registries.append(inner)
-    try:
+    """Have the plugins in these Python files within the block. Other threads don't see them."""
+    with _choosing(current().copy()) as known:
         for file in files:
-            inner.load_file(Path(file))
-        yield inner
+            known.load_file(Path(file))
+        yield known
+
+
+@contextmanager
+def _choosing(known: Registry) -> Iterator[Registry]:
+    token = _chosen.set(known)
+    try:
+        yield known
     finally:
-        _registries.pop()
+        _chosen.reset(token)
 
 
 def _warn_of(error: NpucError) -> None:
@@ -221,6 +236,18 @@ def _definitions_of(target: object) -> Iterator[Definition]:
         yield from (load() for load in (*target.all_passes.values(), *target.all_dialects.values()))
     else:
         yield from filter(kind_of, target if isinstance(target, list | tuple) else [target])
+
+
+def built_in(package: str, kind: type[_T]) -> tuple[_T, ...]:
+    """What the package's modules define of this kind. To be there is to be registered."""
+    return tuple(value for value in _values_in(package) if isinstance(value, kind))
+
+
+@functools.cache
+def _values_in(package: str) -> list[object]:
+    modules = (importlib.import_module(f"{package}.{n}") for n in sorted(_module_names(package)))
+    values = {id(value): value for module in modules for value in vars(module).values()}
+    return [value for value in values.values() if kind_of(value)]
 
 
 @functools.cache

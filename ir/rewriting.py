@@ -17,7 +17,7 @@ from xdsl.pattern_rewriter import (
     RewritePattern,
 )
 from xdsl.rewriter import InsertPoint, Rewriter
-from xdsl.traits import Pure
+from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 from npuc.ir.ops import TensorOp
 
@@ -95,7 +95,7 @@ def returned(function: FuncOp) -> ReturnOp:
 def erase_unused(function: FuncOp) -> None:
     """Erase the pure ops whose results nothing needs."""
     for op in reversed(list(function.body.block.ops)):
-        if all(result.first_use is None for result in op.results) and op.has_trait(Pure):
+        if is_trivially_dead(op):
             Rewriter.erase_op(op)
 
 

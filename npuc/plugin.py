@@ -2,12 +2,31 @@
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Dialect, SSAValue
+from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def
 from xdsl.passes import ModulePass
 
 from npuc.dialects import llm, qdq
-from npuc.importers.checkpoint import Checkpoint, DecoderConfig, open_checkpoint
+from npuc.dialects.interfaces.gradients import Differentiable, Elementwise
+from npuc.dialects.interfaces.linearity import EndsInGain, PassesRotation, PassesScale
+from npuc.dialects.interfaces.quantization import (
+    GivesProbabilities,
+    HasEncodings,
+    MovesCodes,
+    OperandRole,
+)
+from npuc.dialects.interfaces.structure import HeadWise, Normalization, RowWise
+from npuc.dialects.qnn import plain as qnn
+from npuc.importers.blocks import Blocks
+from npuc.importers.checkpoint import Checkpoint, open_checkpoint
+from npuc.importers.config import ModelConfig
+from npuc.importers.decoder import DecoderConfig
+from npuc.importers.family import Family
+from npuc.importers.hf.config import decoder_config
 from npuc.importers.model import import_model
+from npuc.importers.settings import Settings
 from npuc.importers.stored import stored_shapes
+from npuc.importers.tokenizers.hf import read_tokenizer
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError
 from npuc.ir.graphs import users
@@ -23,39 +42,66 @@ from npuc.ir.text import parse_module, print_module
 from npuc.ir.verify import at_op
 from npuc.ir.weights import Weight, concat, from_array, stored
 from npuc.runtime.drafters.drafter import Draft, Drafter
+from npuc.targets.lowering import lowering
 from npuc.tools.opt.testing import assert_same_results, check_file
 
 __all__ = [
+    "Blocks",
     "Build",
     "Checkpoint",
     "Context",
     "DecoderConfig",
+    "Dialect",
+    "Differentiable",
     "Draft",
     "Drafter",
+    "Elementwise",
+    "EndsInGain",
+    "Family",
+    "GivesProbabilities",
+    "HasEncodings",
+    "HeadWise",
     "Importer",
     "InputError",
+    "ModelConfig",
     "ModuleOp",
     "ModulePass",
+    "MovesCodes",
     "NamedPipeline",
+    "Normalization",
+    "OperandRole",
+    "PassesRotation",
+    "PassesScale",
+    "RowWise",
+    "SSAValue",
+    "Settings",
     "TensorOp",
     "Tokenizer",
     "Weight",
     "apply_patterns",
     "assert_same_results",
     "at_op",
+    "attr_def",
     "check_file",
     "concat",
+    "decoder_config",
     "element_of",
     "erase_unused",
     "from_array",
     "functions",
     "import_model",
+    "irdl_op_definition",
     "llm",
+    "lowering",
     "module_path",
     "open_checkpoint",
+    "operand_def",
+    "opt_attr_def",
     "parse_module",
     "print_module",
     "qdq",
+    "qnn",
+    "read_tokenizer",
     "remark",
     "replace",
     "require",

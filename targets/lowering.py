@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-import pkgutil
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
@@ -16,7 +13,6 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from npuc.ir import registry
 from npuc.ir.diagnostics import unknown_name
 
-# Each module of these packages is searched, so a new lowering is registered by being there.
 _BUILT_IN = {"npu": "npuc.passes.htp.lowering", "cpu": "npuc.passes.cpu.lowering"}
 
 Write: TypeAlias = Callable[[Any, Any], Any]
@@ -70,7 +66,8 @@ def lowering(
 
 def lowerings_of(op: Operation, target: str) -> list[Lowering]:
     """Those to try, in turn: the plugins', then npuc's own."""
-    candidates = (*registry.current().plugins("lowering").values(), *_built_in(target))
+    added = registry.current().plugins(Lowering.plugin_kind).values()
+    candidates = (*added, *registry.built_in(_BUILT_IN[target], Lowering))
     return [each for each in candidates if each.target == target and isinstance(op, each.kinds)]
 
 
@@ -90,11 +87,3 @@ def lower(op: Operation, target: str, rewriter: TargetRewriter) -> bool:
         if rewriter.has_done_action:
             return True
     return False
-
-
-@functools.cache
-def _built_in(target: str) -> tuple[Lowering, ...]:
-    package = importlib.import_module(_BUILT_IN[target])
-    names = (f"{package.__name__}.{found.name}" for found in pkgutil.iter_modules(package.__path__))
-    values = (value for name in names for value in vars(importlib.import_module(name)).values())
-    return tuple(dict.fromkeys(value for value in values if isinstance(value, Lowering)))

@@ -4,16 +4,15 @@ The tokenizer has one token for each byte (its id is the byte), and then `SPECIA
 """
 
 import json
+import math
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from npuc.importers.checkpoint import open_checkpoint
+from npuc.importers.checkpoint import open_checkpoint, read_config
 from npuc.importers.config import EMBEDDING, LM_HEAD
-from npuc.importers.hf import config as hf_config
-from npuc.importers.settings import Settings
 
 SPECIAL_TOKENS = {"<|begin|>": 256, "<|turn|>": 257, "<|end|>": 258}
 CHAT_TEMPLATE = (
@@ -76,12 +75,12 @@ def write_checkpoint(folder, family="llama", *, seed=0, dtype="float32", shards=
     folder.mkdir(parents=True, exist_ok=True)
     settings = _COMMON | FAMILIES[family] | {"torch_dtype": dtype} | overrides
     write_json(folder / "config.json", settings)
-    config = hf_config.decoder_config(Settings(settings, folder))
+    config = read_config(folder)
     random = np.random.RandomState(seed)
     element = ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype
     tensors = {
         name: _draw(random, name, shape).astype(element)
-        for name, shape in config.tensor_shapes().items()
+        for name, shape in sorted(config.tensor_shapes().items(), key=_drawing_order)
     }
     _write_tensors(folder, tensors, shards)
     _write_tokenizer(folder, adds_start_token=family == "llama3")
@@ -90,6 +89,14 @@ def write_checkpoint(folder, family="llama", *, seed=0, dtype="float32", shards=
 
 def write_json(path, document):
     path.write_text(json.dumps(document, indent=1), encoding="utf-8")
+
+
+def _drawing_order(entry):
+    """The recorded outputs depend on it."""
+    name, _ = entry
+    if not name.startswith("model.layers."):
+        return (-1 if name == EMBEDDING else math.inf, 0)
+    return (int(name.split(".")[2]), ("_norm" in name) - ("layernorm" in name))
 
 
 def _draw(random, name, shape):

@@ -1,22 +1,52 @@
 """Imports point only upwards in the table of folders in docs/architecture.md."""
 
 import ast
+import functools
 from pathlib import Path
 
+import networkx as nx
 import pytest
 
 LAYERS = ["ir", "dialects", "importers", "targets", "passes", "runtime", "tools"]
+GENERAL = ("passes.model", "passes.quant", "passes.steps")
 ROOT = Path(__file__).parents[1]
 
 
-def layers_imported(source):
+def modules_imported(source):
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for package, *inside in ((prefix + alias.name).split(".") for alias in node.names):
-                if package == "npuc" and inside:
-                    # The public API stands on the last layer.
-                    yield inside[0] if inside[0] in LAYERS else LAYERS[-1]
+            names = (prefix + alias.name for alias in node.names)
+            yield from (name.removeprefix("npuc.") for name in names if name.startswith("npuc."))
+
+
+def layers_imported(source):
+    # The public API stands on the last layer.
+    layers = (name.partition(".")[0] for name in modules_imported(source))
+    return [layer if layer in LAYERS else LAYERS[-1] for layer in layers]
+
+
+@functools.cache
+def import_graph():
+    """Every import counts, even one inside a function."""
+    files = (file for layer in LAYERS for file in (ROOT / layer).rglob("*.py"))
+    sources = {".".join(f.relative_to(ROOT).with_suffix("").parts): f.read_bytes() for f in files}
+    graph = nx.DiGraph()
+    graph.add_nodes_from(sources)
+    for module, source in sources.items():
+        for name in modules_imported(source):
+            homes = (
+                name,
+                f"{name}.__init__",
+                parent := name.rpartition(".")[0],
+                f"{parent}.__init__",
+            )
+            graph.add_edges_from([(module, home) for home in homes if home in sources][:1])
+    return graph
+
+
+def is_of_a_target(module):
+    return module.startswith(("passes.htp", "passes.cpu", "targets.htp", "targets.cpu"))
 
 
 def test_every_form_of_import_is_seen():
@@ -31,3 +61,19 @@ def test_a_layer_imports_only_those_before_it(layer):
     later = LAYERS[LAYERS.index(layer) + 1 :]
     wrong = [(f, used) for f in files for used in layers_imported(f.read_bytes()) if used in later]
     assert wrong == []
+
+
+def test_no_general_pass_imports_a_target():
+    graph = import_graph()
+    general = [name for name in graph if name.startswith(GENERAL)]
+    assert "passes.steps.partition" in general
+    assert any(map(is_of_a_target, graph["passes.stages.lowering"])), "a target can be seen"
+    # The bundle's format serves every target, and is where the walk stops.
+    within = graph.subgraph(name for name in graph if not name.startswith("targets.bundle"))
+    reached = ((name, used) for name in general for used in nx.descendants(within, name))
+    assert [pair for pair in reached if is_of_a_target(pair[1])] == []
+
+
+def test_the_tools_import_each_other_in_no_circle():
+    tools = import_graph().subgraph(name for name in import_graph() if name.startswith("tools."))
+    assert list(nx.simple_cycles(tools)) == []

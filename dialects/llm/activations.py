@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from xdsl.dialects.builtin import FloatAttr, StringAttr
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, var_operand_def
 
+from npuc.dialects.interfaces.gradients import Differentiable
+from npuc.dialects.interfaces.linearity import EndsInGain, PassesScale
 from npuc.dialects.interfaces.structure import Normalization
-from npuc.dialects.llm.layers import expect_shape
+from npuc.dialects.llm.layers import by_last_axis, expect_shape
 from npuc.dialects.llm.primitives import UnaryOp
 from npuc.ir.arrays import Array
 from npuc.ir.ops import require
@@ -38,7 +41,7 @@ def layer_norm(x: Array, epsilon: float, *affine: Array) -> Array:
 
 
 @irdl_op_definition
-class LayerNormOp(Normalization):
+class LayerNormOp(Normalization, EndsInGain, PassesScale, Differentiable):
     """(x − mean) / √(variance + epsilon) over the last axis, times a weight and plus a bias.
 
     The bias may be left out, or both.
@@ -64,6 +67,21 @@ class LayerNormOp(Normalization):
 
     def evaluate(self, *inputs: Array) -> Array:
         return layer_norm(inputs[0], self.option("epsilon"), *inputs[1:])
+
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        x, epsilon = inputs[0], self.option("epsilon")
+        g, normal = gradient * inputs[1] if self.affine else gradient, layer_norm(x, epsilon)
+        g = g - g.mean(-1, keepdims=True) - normal * (g * normal).mean(-1, keepdims=True)
+        return [g / np.sqrt(x.var(-1, keepdims=True) + epsilon)]
+
+    def scale_routes(self) -> Sequence[Sequence[int]]:
+        return [range(1, len(self.operands))] if self.affine else []
+
+    def operand_factors(self, index: int, factors: Array) -> Array:
+        return by_last_axis(factors)
+
+    def tied(self, sizes: Array) -> Array:
+        return np.broadcast_to(by_last_axis(sizes), sizes.shape)
 
 
 @irdl_op_definition

@@ -1,58 +1,14 @@
-"""A Hugging Face `config.json`, as transformers 4 or 5 saves it."""
+"""The usual decoder's settings in a Hugging Face `config.json`, of transformers 4 or 5."""
 
 import math
 from typing import Any
 
-import attrs
 import numpy as np
 
 from npuc.importers import config
-from npuc.importers.config import DecoderConfig
+from npuc.importers.decoder import DecoderConfig
 from npuc.importers.settings import Settings
 from npuc.ir.arrays import Array
-from npuc.ir.diagnostics import nearest
-
-_QKV = frozenset({"q_proj", "k_proj", "v_proj"})
-_ATTENTION = _QKV | {"o_proj"}
-_MLP = frozenset({"gate_proj", "up_proj", "down_proj"})
-
-
-@attrs.frozen
-class _Family:
-    """What a `model_type` fixes, and what transformers assumes for keys that are left out."""
-
-    architecture: str
-    defaults: dict[str, Any]
-    always_biased: frozenset[str] = frozenset()
-    bias_switches: dict[str, frozenset[str]] = attrs.Factory(dict)
-    qk_norm: bool = False
-
-
-_QWEN_DEFAULTS = {
-    "max_position_embeddings": 32768,
-    "num_key_value_heads": 32,
-    "use_sliding_window": False,
-    "sliding_window": 4096,
-    "max_window_layers": 28,
-}
-_FAMILIES = {
-    "llama": _Family(
-        "LlamaForCausalLM",
-        {"max_position_embeddings": 2048},
-        bias_switches={"attention_bias": _ATTENTION, "mlp_bias": _MLP},
-    ),
-    "mistral": _Family(
-        "MistralForCausalLM",
-        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-    ),
-    "qwen2": _Family("Qwen2ForCausalLM", _QWEN_DEFAULTS, always_biased=_QKV),
-    "qwen3": _Family(
-        "Qwen3ForCausalLM",
-        _QWEN_DEFAULTS | {"head_dim": 128},
-        bias_switches={"attention_bias": _ATTENTION},
-        qk_norm=True,
-    ),
-}
 
 # Settings that change the mathematics, with the values at which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -79,9 +35,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-def decoder_config(saved: Settings) -> DecoderConfig:
-    name, family = _family(saved)
-    settings = Settings({**family.defaults, **saved.values}, saved.source)
+def decoder_config(
+    settings: Settings, biased: frozenset[str] = frozenset(), qk_norm: bool = False
+) -> DecoderConfig:
     _refuse_unimplemented(settings)
     layers = settings.count("num_hidden_layers", config.MOST_LAYERS)
     width = settings.count("hidden_size", config.WIDEST_MODEL)
@@ -90,9 +46,8 @@ def decoder_config(saved: Settings) -> DecoderConfig:
         raise settings.wrong("num_attention_heads", f"doesn't divide hidden_size = {width}")
     head_size = settings.count("head_dim", config.WIDEST_HEAD, width // heads)
     longest_context = settings.count("max_position_embeddings", config.LONGEST_CONTEXT)
-    switched_on = [names for key, names in family.bias_switches.items() if settings.flag(key)]
     return DecoderConfig(
-        family=name,
+        family=settings.text("model_type"),
         layers=layers,
         width=width,
         mlp_width=settings.count("intermediate_size", config.WIDEST_MLP),
@@ -106,35 +61,18 @@ def decoder_config(saved: Settings) -> DecoderConfig:
         ),
         longest_context=longest_context,
         tied=settings.flag("tie_word_embeddings"),
-        biased=family.always_biased.union(*switched_on),
-        qk_norm=family.qk_norm,
+        biased=biased,
+        qk_norm=qk_norm,
         sliding_window=_sliding_window(settings, layers),
     )
 
 
-def _family(settings: Settings) -> tuple[str, _Family]:
-    name = settings.text("model_type")
-    architectures = settings.get("architectures", [])
-    if name not in _FAMILIES:
-        match = nearest(name, _FAMILIES)
-        remedy = f"npuc imports {', '.join(_FAMILIES)}; a plugin can add an importer"
-        classes = f" ({architectures[0]})" if architectures and type(architectures) is list else ""
-        raise settings.error(
-            f"unknown architecture: model_type '{name}'{classes}",
-            f"the nearest is '{match}'. {remedy}" if match else remedy,
-        )
-    family = _FAMILIES[name]
-    # The first Llama conversions spelled their class LLaMAForCausalLM.
-    if architectures and family.architecture.lower() not in str(architectures).lower().split("'"):
-        remedy = f"npuc imports {family.architecture}"
-        raise settings.wrong("architectures", "is an unknown architecture", remedy)
-    return name, family
+def biases(settings: Settings, **switches: frozenset[str]) -> frozenset[str]:
+    """The projections of those switches, such as `mlp_bias`, that are on."""
+    return frozenset().union(*(names for key, names in switches.items() if settings.flag(key)))
 
 
 def _refuse_unimplemented(settings: Settings) -> None:
-    if settings.get("quantization_config"):
-        remedy = "start from the unquantized checkpoint or a GGUF file: npuc quantizes it"
-        raise settings.wrong("quantization_config", "is not implemented", remedy)
     for key, neutral in _NEUTRAL.items():
         if settings.get(key) not in (None, *neutral):
             raise settings.wrong(key, "changes the model's mathematics, and is not implemented")

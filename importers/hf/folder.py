@@ -2,14 +2,16 @@
 
 from pathlib import Path
 
-from npuc.importers.config import EMBEDDING, LM_HEAD, DecoderConfig
+from npuc.importers.config import LM_HEAD, ModelConfig
 from npuc.importers.contents import Checkpoint, check_tensors
-from npuc.importers.hf import config as hf_config
+from npuc.importers.family import Family, families
 from npuc.importers.settings import Settings
 from npuc.importers.stored import open_stored, require_dequantizable
 from npuc.importers.tokenizers import hf as hf_tokenizer
-from npuc.ir.diagnostics import InputError
-from npuc.ir.weights import stored
+from npuc.ir.diagnostics import InputError, nearest
+from npuc.ir.plugins import blaming
+from npuc.ir.tensors import Shape
+from npuc.ir.weights import Weight, stored
 
 CONFIG = "config.json"
 _SINGLE = "model.safetensors"
@@ -43,26 +45,25 @@ def has_weights(folder: Path) -> bool:
     return has_config(folder) and has_tokenizer and all(file.is_file() for file in files)
 
 
-def read_config(folder: Path) -> DecoderConfig:
-    return hf_config.decoder_config(_read_settings(folder))
+def read_config(folder: Path) -> ModelConfig:
+    return _config(_read_settings(folder))
 
 
 def open_folder(folder: Path) -> Checkpoint:
     settings = _read_settings(folder)
-    config = hf_config.decoder_config(settings)
+    config = _config(settings)
     weight_files = _weight_files(folder)
-    homes, shapes = _read_headers(weight_files)
-    weights = {name: stored(file, name) for name, file in homes.items()}
-    expected = config.tensor_shapes()
+    weights, shapes = _read_headers(weight_files, _family(settings))
+    expected, embedding = config.tensor_shapes(), config.EMBEDDING
     # Of two tied tensors, a checkpoint may hold either or both.
     if config.tied and LM_HEAD in shapes:
-        expected[LM_HEAD] = expected[EMBEDDING] if EMBEDDING in shapes else expected.pop(EMBEDDING)
+        expected[LM_HEAD] = expected[embedding] if embedding in shapes else expected.pop(embedding)
     check_tensors(expected, shapes, config.layers, folder)
     weights = {name: weights[name] for name in expected}
     stored_tied_head = None
     if config.tied:
-        stored_tied_head = weights.get(LM_HEAD) if EMBEDDING in weights else None
-        weights[LM_HEAD] = weights[EMBEDDING] = weights.get(EMBEDDING) or weights[LM_HEAD]
+        stored_tied_head = weights.get(LM_HEAD) if embedding in weights else None
+        weights[LM_HEAD] = weights[embedding] = weights.get(embedding) or weights[LM_HEAD]
     optional = (folder / name for name in (_INDEX, *hf_tokenizer.FILES))
     return Checkpoint(
         config,
@@ -72,6 +73,34 @@ def open_folder(folder: Path) -> Checkpoint:
         folder,
         stored_tied_head,
     )
+
+
+def _config(saved: Settings) -> ModelConfig:
+    family = _family(saved)
+    if saved.get("quantization_config"):
+        remedy = "start from the unquantized checkpoint or a GGUF file: npuc quantizes it"
+        raise saved.wrong("quantization_config", "is not implemented", remedy)
+    with blaming(f"the family '{family.name}' cannot read {saved.source}"):
+        return family.read(Settings({**family.defaults, **saved.values}, saved.source))
+
+
+def _family(settings: Settings) -> Family:
+    name = settings.text("model_type")
+    architectures, known = settings.get("architectures", []), families()
+    if name not in known:
+        match = nearest(name, known)
+        remedy = f"npuc imports {', '.join(known)}; a plugin can add a family"
+        classes = f" ({architectures[0]})" if architectures and type(architectures) is list else ""
+        raise settings.error(
+            f"unknown architecture: model_type '{name}'{classes}",
+            f"the nearest is '{match}'. {remedy}" if match else remedy,
+        )
+    family = known[name]
+    # The first Llama conversions spelled their class LLaMAForCausalLM.
+    if architectures and family.architecture.lower() not in str(architectures).lower().split("'"):
+        remedy = f"npuc imports {family.architecture}"
+        raise settings.wrong("architectures", "is an unknown architecture", remedy)
+    return family
 
 
 def _read_settings(folder: Path) -> Settings:
@@ -108,17 +137,18 @@ def _weight_files(folder: Path) -> list[Path]:
     raise InputError(f"{folder} has no weights: neither {_SINGLE} nor {_INDEX}")
 
 
-def _read_headers(files: list[Path]) -> tuple[dict[str, Path], dict[str, tuple[int, ...]]]:
-    """Each tensor's file, and each tensor's shape."""
-    homes: dict[str, Path] = {}
-    shapes: dict[str, tuple[int, ...]] = {}
+def _read_headers(files: list[Path], family: Family) -> tuple[dict[str, Weight], dict[str, Shape]]:
+    """Each tensor, and each tensor's shape, by the name that the model knows it by."""
+    weights: dict[str, Weight] = {}
+    shapes: dict[str, Shape] = {}
     for path in files:
-        for name, tensor in open_stored(path).tensors.items():
+        for own_name, tensor in open_stored(path).tensors.items():
             # Old checkpoints store RoPE's frequencies, which follow from the configuration.
-            if name.endswith("rotary_emb.inv_freq"):
+            if (name := family.tensor_name(own_name)) is None or name.endswith("emb.inv_freq"):
                 continue
-            if name in homes:
-                raise InputError(f"the tensor {name} is in both {homes[name]} and {path}")
-            require_dequantizable(path, name)
-            homes[name], shapes[name] = path, tensor.shape
-    return homes, shapes
+            if name in weights:
+                (other,) = weights[name].files()
+                raise InputError(f"the tensor {name} is in both {other} and {path}")
+            require_dequantizable(path, own_name)
+            weights[name], shapes[name] = stored(path, own_name), tensor.shape
+    return weights, shapes

@@ -19,7 +19,8 @@ FILES = (
 )
 
 
-def read_tokenizer(folder: Path, model: Settings) -> Tokenizer | None:
+def read_tokenizer(folder: Path, model: Settings | None = None) -> Tokenizer | None:
+    """The folder's tokenizer, if it has one. `model` is its config.json."""
     source = next((folder / name for name in VOCABULARY_FILES if (folder / name).exists()), None)
     if source is None:
         return None
@@ -31,7 +32,7 @@ def read_tokenizer(folder: Path, model: Settings) -> Tokenizer | None:
         _definition(source, settings, special_tokens),
         chat_template=_chat_template(folder, settings),
         special_tokens=special_tokens,
-        end_tokens=_end_tokens(generation) or _end_tokens(model),
+        end_tokens=_end_tokens(generation) or (_end_tokens(model) if model else ()),
         source=str(source),
     )
 

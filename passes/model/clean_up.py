@@ -9,8 +9,10 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.traits import Pure
+from xdsl.transforms.common_subexpression_elimination import OperationInfo
 
-from npuc.dialects import llm, qdq
+from npuc.dialects import llm
+from npuc.dialects.interfaces.structure import Conversion
 from npuc.dialects.step.variants import has_another_role
 from npuc.ir.graphs import users
 from npuc.ir.rewriting import erase_unused, functions, replace, returned
@@ -40,6 +42,7 @@ class CleanUpPass(ModulePass):
 
 
 def _simplify(function: FuncOp) -> None:
+    """xDSL's own `cse` would also merge the constants and the copies that must stay apart."""
     seen: dict[Hashable, Operation] = {}
     for op in function.body.ops:
         if len(op.results) != 1 or op.regions or not op.has_trait(Pure):
@@ -48,11 +51,9 @@ def _simplify(function: FuncOp) -> None:
         if _changes_nothing(op):
             same = op.operands[0]
         else:
-            settings = frozenset((op.attributes | op.properties).items())
             # Equal constants of two modules stay apart, so that each keeps its source.
             place = None if op.operands else op.location
-            key = (op.name, tuple(op.operands), settings, op.results[0].type, place)
-            same = seen.setdefault(key, op).results[0]
+            same = seen.setdefault((OperationInfo(op), place), op).results[0]
         if same is not op.results[0] and not _keeps_a_role_apart(op.results[0], same, function):
             replace(op, same)
 
@@ -74,9 +75,9 @@ def _changes_nothing(op: Operation) -> bool:
     if isinstance(op, llm.TransposeOp):
         if op.option("order") != sorted(op.option("order")):
             return False
-    elif not isinstance(op, llm.ReshapeOp | llm.CastOp | qdq.ConvertOp):
+    elif not isinstance(op, llm.ReshapeOp | Conversion):
         return False
-    return op.input.type == op.result.type
+    return op.operands[0].type == op.result.type
 
 
 def _keeps_a_role_apart(value: SSAValue, same: SSAValue, function: FuncOp) -> bool:

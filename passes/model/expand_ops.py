@@ -18,7 +18,7 @@ _MOST_ROUNDS = 32
 class ExpandOpsPass(ModulePass):
     """Replaces each op that has an `expand` method with the ops that the method builds.
 
-    This is how a plugin's op brings its lowering. `npuc compile` runs it before calibration, so
+    It is the easy way for a plugin's op to compile. `npuc compile` runs it before calibration, so
     what the op expands to is quantized, placed and lowered like any other part of the model.
 
     ```mlir

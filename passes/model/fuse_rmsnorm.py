@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
-from xdsl.traits import Pure
+from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 from npuc.ir import remarks
 from npuc.ir.graphs import producers
@@ -96,6 +96,6 @@ def _erase_unused(ops: list[Operation]) -> None:
     """Erase these if nothing uses them now, and so on with what they used."""
     while ops:
         op = ops.pop()
-        if op.parent and op.has_trait(Pure) and not any(result.uses for result in op.results):
+        if op.parent and is_trivially_dead(op):
             ops += producers(op)
             Rewriter.erase_op(op)

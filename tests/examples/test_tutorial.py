@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from npuc import plugin
 from tests.checkpoints import write_checkpoint
 
@@ -13,8 +15,14 @@ ROOT = Path(__file__).parents[2]
 PROGRAMS = {"npuc": "npuc.tools.cli.main", "npuc-opt": "npuc.tools.cli.opt", "pytest": "pytest"}
 
 
-def test_the_tutorial_works_as_written(tmp_path):
-    page = (ROOT / "docs" / "tutorials" / "writing-a-pass.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize(
+    ("tutorial", "op", "count"),
+    [
+        ("writing-a-pass", "Sigmoid", 2),  # the MLP's, and the cap's
+    ],
+)
+def test_the_tutorial_works_as_written(tmp_path, tutorial, op, count):
+    page = (ROOT / "docs" / "tutorials" / f"{tutorial}.md").read_text(encoding="utf-8")
     for name, text in re.findall(r"Save \w+ as `(.+?)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(text, encoding="utf-8")
     shims = "".join(f'{name}() {{ "$PYTHON" -m {to} "$@"; }}\n' for name, to in PROGRAMS.items())
@@ -34,9 +42,9 @@ def test_the_tutorial_works_as_written(tmp_path):
         assert done.returncode == 0, done.stdout
         assert [line for line in expected if line not in done.stdout] == [], done.stdout
     (decode,) = tmp_path.glob("bundle/graphs/token*.json")
-    assert decode.read_text().count('"Sigmoid"') == 2, "the MLP's, and the cap's"
+    assert decode.read_text().count(f'"{op}"') == count
 
 
 def test_the_reference_names_the_whole_api():
     page = (ROOT / "docs" / "reference" / "plugins.md").read_text(encoding="utf-8")
-    assert [name for name in plugin.__all__ if not re.search(rf"`{name}\b", page)] == []
+    assert [name for name in plugin.__all__ if not re.search(rf"`@?{name}\b", page)] == []

@@ -9,14 +9,13 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import attrs
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from npuc.importers.checkpoint import Checkpoint, DecoderConfig, read_config
-from npuc.importers.decoder import import_checkpoint
+from npuc.importers.checkpoint import Checkpoint, ModelConfig, read_config
 from npuc.importers.model import open_model
 from npuc.ir import cache, eviction, progress, registry
 from npuc.ir.diagnostics import InputError
@@ -36,6 +35,7 @@ from npuc.targets.htp.versions import check_compiler
 from npuc.tools.compiling.jobs import JobOptions, run_jobs
 from npuc.tools.compiling.plan import Plan, check_plan, make_plan
 from npuc.tools.compiling.staging import content_key, run_cached
+from npuc.tools.compiling.typed_flags import CompileFlags
 from npuc.tools.explain.sketch import check_early
 from npuc.tools.gate.gate import GateOptions, run_gate
 
@@ -73,12 +73,12 @@ class Request:
         edits, gate, host = take(PipelineOptions), take(GateOptions), take(JobOptions)
         return Request(CompileOptions.from_flags(**flags), edits, gate, host)
 
-    def for_model(self, config: DecoderConfig | None) -> Request:
+    def for_model(self, config: ModelConfig | None) -> Request:
         """With the defaults that depend on the model's size."""
         options = self.options.for_model(config.parameters) if config else self.options
         return attrs.evolve(self, options=options)
 
-    def check_fit(self, config: DecoderConfig | None, output: Path) -> None:
+    def check_fit(self, config: ModelConfig | None, output: Path) -> None:
         """Refuse at once what could not finish. The user's own pipeline cannot be foreseen."""
         if self.options.soc and self.options.mode != "cpu":
             check_compiler(self.options.chip)
@@ -116,7 +116,7 @@ class _Source:
             if isinstance(opened, ModuleOp):
                 return _Source(opened, None, content_key(opened))
             name = opened.path if Path(model).expanduser().exists() else model
-            module = import_checkpoint(opened, str(name))
+            module = opened.to_module(str(name))
             return _Source(module, opened, content_key(module))
 
     def check(self, requests: Iterable[Request]) -> None:
@@ -138,7 +138,7 @@ def _unless_passed(check: Callable[[], None], *inputs: object) -> None:
         note.touch()
 
 
-def compile(model: str | Path, output: str | Path, **options: Any) -> Bundle:
+def compile(model: str | Path, output: str | Path, **options: Unpack[CompileFlags]) -> Bundle:
     """Compile a hub name, a checkpoint, a GGUF file or IR into the bundle folder `output`.
 
     The options are the flags of `npuc compile`, as in `soc="SM8650", context=2048`.
@@ -196,7 +196,7 @@ def compile_cached(model: str | Path, request: Request) -> Bundle:
         return bundle
 
 
-def config_of(model: str | Path) -> DecoderConfig | None:
+def config_of(model: str | Path) -> ModelConfig | None:
     """A checkpoint's configuration, without its weights. IR and plugins' formats have none."""
     path = Path(model).expanduser()
     if is_bundle(path):

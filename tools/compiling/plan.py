@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import attrs
 import psutil
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
 
 from npuc.dialects import llm
+from npuc.dialects.interfaces.state import Stateful
 from npuc.dialects.llm.model import ModelInfo
-from npuc.importers.config import DecoderConfig
-from npuc.importers.decoder import build_decoder
+from npuc.importers.config import ModelConfig
 from npuc.ir import remarks
 from npuc.ir.diagnostics import Diagnostic, RefusalError
 from npuc.ir.files import cache_root
@@ -21,7 +23,6 @@ from npuc.ir.graphs import users
 from npuc.ir.locations import module_path
 from npuc.ir.sizes import size_text
 from npuc.ir.tensors import shape_of
-from npuc.ir.weights import Weight
 from npuc.passes.htp.set_target import shares_weights
 from npuc.passes.options import CompileOptions
 from npuc.passes.stages.quantization import cpu_compensation
@@ -82,17 +83,18 @@ class Plan:
     seconds: int
 
 
-def make_plan(config: DecoderConfig, options: CompileOptions) -> Plan:
+def make_plan(config: ModelConfig, options: CompileOptions) -> Plan:
+    function = config.function()
     with remarks.receiving(lambda _: None):
         check_context(options.context, ModelInfo(sliding_window=config.sliding_window))
-        runs = [] if options.mode == "cpu" else _cut(config, options)
+        runs = [] if options.mode == "cpu" else _cut(function, options)
     graphs = options.graphs_in_a_binary
     shards = tuple(_shard(run, config, options) for run in runs)
     handed = sum(run.size.handed for run in runs)
-    nodes = graphs * sum(_nodes(run, config) for run in runs)
+    nodes = graphs * sum(_nodes(run) for run in runs)
     binaries, on_cpu = sum(shard.binary for shard in shards), _cpu_weights(config, options)
     bundle = binaries + handed + on_cpu + nodes * _BUNDLE_BYTES_A_NODE
-    kv_cache = config.layers * _cache_of_a_layer(config, options)
+    kv_cache = _cache_of(function.body.ops, options)
     largest = 4 * max(map(math.prod, config.tensor_shapes().values()))
     pass_memory = _OWN_MEMORY + _OWN_COPIES_OF_A_TENSOR * largest
     seconds = (
@@ -138,12 +140,8 @@ def _ways_to_shrink(plan: Plan, options: CompileOptions) -> Iterator[str]:
     yield "use a smaller --context, or a smaller model"
 
 
-def _cut(config: DecoderConfig, options: CompileOptions) -> list[Run]:
+def _cut(function: FuncOp, options: CompileOptions) -> list[Run]:
     recipe = options.quantization.recipe
-    nothing = Weight("full", ((), 0.0))
-    function = build_decoder(
-        config, dict.fromkeys([*config.tensor_shapes(), "lm_head.weight"], nothing)
-    )
 
     def size_of(weight: llm.WeightOp) -> Size:
         shape, user = shape_of(weight.result), next(users(weight.result))
@@ -159,19 +157,20 @@ def _cut(config: DecoderConfig, options: CompileOptions) -> list[Run]:
     return cut(function, shard_limit(options.max_shard_size, options.graphs_in_a_binary), size_of)
 
 
-def _layers(run: Run) -> int:
-    return sum(isinstance(op, llm.AttentionOp) for op in run.ops)
-
-
-def _nodes(run: Run, config: DecoderConfig) -> int:
+def _nodes(run: Run) -> int:
     """Roughly, in one lowered graph."""
-    return 5 + _layers(run) * (30 + 8 * config.heads + 6 * config.kv_heads)
+    heads = [
+        (shape_of(op.query)[1], shape_of(op.key)[1])
+        for op in run.ops
+        if isinstance(op, llm.AttentionOp)
+    ]
+    return 5 + sum(30 + 8 * queries + 6 * keys for queries, keys in heads)
 
 
-def _shard(run: Run, config: DecoderConfig, options: CompileOptions) -> Shard:
-    graphs, nodes = options.graphs_in_a_binary, _nodes(run, config)
+def _shard(run: Run, config: ModelConfig, options: CompileOptions) -> Shard:
+    graphs, nodes = options.graphs_in_a_binary, _nodes(run)
     copies = 1 if shares_weights(options.share_weights, run.size.handed, options.chip) else graphs
-    cache = _layers(run) * _cache_of_a_layer(config, options)
+    cache = _cache_of(run.ops, options)
     return Shard(
         first=module_path(run.ops[0]) or "",
         last=module_path(run.ops[-1]) or "",
@@ -195,11 +194,13 @@ def _kv_bits(options: CompileOptions) -> int:
     return 16 if options.mode == "cpu" else options.quantization.cache_bits
 
 
-def _cache_of_a_layer(config: DecoderConfig, options: CompileOptions) -> int:
-    return 2 * config.kv_heads * config.head_size * options.context * _kv_bits(options) // 8
+def _cache_of(ops: Iterable[Operation], options: CompileOptions) -> int:
+    states = (state for op in ops if isinstance(op, Stateful) for state in op.state())
+    numbers = sum(math.prod(shape_of(state.entries)[1:]) for state in states)
+    return numbers * options.context * _kv_bits(options) // 8
 
 
-def _cpu_weights(config: DecoderConfig, options: CompileOptions) -> int:
+def _cpu_weights(config: ModelConfig, options: CompileOptions) -> int:
     chosen = options.placement.cpu_quant
     if options.mode == "cpu":
         return int(

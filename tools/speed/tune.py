@@ -20,7 +20,6 @@ from npuc.dialects.qnn.subgraphs import subgraph
 from npuc.dialects.step.simulate import language_models, logits_of
 from npuc.dialects.step.variants import graphs, variant_of
 from npuc.importers.calibration import held_out_sequences
-from npuc.importers.decoder import import_checkpoint
 from npuc.importers.model import open_model
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import progress, registry, remarks
@@ -123,9 +122,8 @@ def first_layers(model: str | Path, count: int) -> tuple[ModuleOp, int, int]:
     opened = open_model(model)
     if isinstance(opened, ModuleOp):
         return opened, 1, 1
-    config = attrs.evolve(opened.config, layers=min(count, opened.config.layers))
-    module = import_checkpoint(attrs.evolve(opened, config=config), str(model))
-    return module, config.layers, opened.config.layers
+    short = opened.first_layers(count)
+    return short.to_module(str(model)), short.config.layers, opened.config.layers
 
 
 def around_lowering(passes: Sequence[ModulePass]) -> tuple[list[ModulePass], list[ModulePass]]:

@@ -74,6 +74,9 @@ class CpuRewriter(TargetRewriter):
         name = x.name_hint and f"{x.name_hint}.blocks"
         return self(cpu.QuantizeRowsOp, rows, element=cpu.BlocksType(), name=name)
 
+    def number(self, value: float) -> SSAValue:
+        return llm.constant(self.build, from_array(np.array(value, np.float32)), ())
+
     def integers(self, values: list[int]) -> SSAValue:
         return llm.constant(self.build, from_array(np.array(values, np.int32)), [len(values)], i32)
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from xdsl.dialects.builtin import ModuleOp
 
 from npuc.dialects.step.simulate import logits_of
-from npuc.importers.config import DecoderConfig, as_float32_tuple, plain_frequencies
-from npuc.importers.decoder import build_decoder
+from npuc.importers.config import as_float32_tuple, plain_frequencies
+from npuc.importers.decoder import DecoderConfig
 from npuc.importers.model import import_model
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.pipeline import parse_pipeline
@@ -42,7 +42,7 @@ def decoders(draw):
     )
     shapes = enumerate(config.tensor_shapes().items())
     weights = {name: Weight("random", (seed, shape, 0.5)) for seed, (name, shape) in shapes}
-    return ModuleOp([build_decoder(config, weights)])
+    return ModuleOp([config.function(weights)])
 
 
 @st.composite

@@ -1,10 +1,13 @@
+import functools
 import shlex
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from npuc import plugin
+from npuc.dialects.llm.model import ModelInfo
 from npuc.dialects.step.simulate import logits_of
 from npuc.ir import registry
 from npuc.tools.cli.opt import main
@@ -60,7 +63,7 @@ def install(tmp_path, monkeypatch):
     site = tmp_path / "site"
     site.mkdir()
     monkeypatch.syspath_prepend(site)
-    monkeypatch.setattr(registry, "_registries", [])
+    monkeypatch.setattr(registry, "installed", functools.cache(registry.installed.__wrapped__))
 
     def add(name, source, group="npuc.plugins", target=""):
         (site / f"{name}.py").write_text(source)
@@ -203,6 +206,60 @@ def test_an_importer_adds_a_kind_of_model(tmp_path):
         with pytest.raises(plugin.InputError, match="the importer 'empty' gave a NoneType"):
             plugin.import_model(tmp_path / "model.empty")
     np.testing.assert_allclose(logits, PlainModel(folder).logits([1, 2]), atol=1e-4)
+
+
+def test_another_thread_does_not_see_a_loaded_plugin(tmp_path):
+    (tmp_path / "mine.py").write_text(pass_source(MARK))
+    with registry.loaded([tmp_path / "mine.py"]), ThreadPoolExecutor(1) as pool:
+        assert registry.current().find_step("mine")
+        assert pool.submit(lambda: registry.current().find_step("mine")).result() is None
+
+
+BARE_IR = """
+from npuc.plugin import *
+
+def load(path):
+    checkpoint = open_checkpoint(path.parent)
+    return ModuleOp([checkpoint.config.function(checkpoint.weights)]){}
+
+BARE = Importer("bare", lambda path: path.suffix == ".bare", load)
+"""
+
+
+@pytest.mark.parametrize(("given", "has_one"), [("", True), (", None", False)])
+def test_an_importer_of_ir_gets_the_tokenizer_beside_it_or_names_its_own(tmp_path, given, has_one):
+    model = write_checkpoint(tmp_path / "model", num_hidden_layers=1) / "model.bare"
+    model.touch()
+    (tmp_path / "mine.py").write_text(BARE_IR.format(given))
+    with registry.loaded([tmp_path / "mine.py"]):
+        assert bool(ModelInfo.of(plugin.import_model(model)).tokenizer) == has_one
+
+
+LOWERING = """
+from npuc.plugin import *
+
+@lowering("{}", llm.RmsNormOp)
+def mine(to, op):
+    return {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "written", "status", "shown"),
+    [
+        ("npu", "to.compute('Relu', [to.rows(op.input)], to.name)", 0, "%y = qnn.relu"),
+        ("npu", "None", 0, "%y = qnn.rms_norm"),
+        ("npu", "to.number('one', 1, qnn.DataType.F32)", 1, "gave [1] for [4, 8]"),
+        ("npu", "1 / 0", 2, "mine.py:6, in mine"),
+        ("cpu", "to(llm.NegOp, op.input)", 0, 'function = "neg"'),
+        ("cpu", "to(llm.RmsNormOp, op.input, epsilon=0.1)", 1, "its lowering never ends"),
+        ("gpu", "None", 2, "unknown target 'gpu'"),
+    ],
+)
+def test_a_plugins_lowering_is_tried_before_npucs_own(opt, target, written, status, shown):
+    passes = "place-on-cpu,lower-to-cpu" if target == "cpu" else "lower-to-qnn"
+    result = opt(f"in.mlir --load mine.py -p {passes}", LOWERING.format(target, written))
+    assert (result[0], shown in result[1] + result[2]) == (status, True), result
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,100 @@
+"""The blocks that families build their models from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from xdsl.dialects.builtin import i32
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import SSAValue
+
+from npuc.dialects import llm
+from npuc.dialects.step.ops import RopeTableOp
+from npuc.ir.locations import module_location
+from npuc.ir.ops import TensorOp
+from npuc.ir.rewriting import Build
+from npuc.ir.tensors import OPEN, Shape, shape_of, tensor
+from npuc.ir.weights import Weight
+
+
+class Blocks:
+    """Writes one function from tokens and positions to logits, with its rows open.
+
+    A `path` names a module, as in `model.layers.3.mlp.up_proj`. The module's tensors are
+    `PATH.weight` and `PATH.bias`, and reports, pins and recipes know its ops by that name.
+    """
+
+    def __init__(self, weights: Mapping[str, Weight] | None) -> None:
+        """With no `weights` it builds on placeholders, which is enough to learn their `shapes`."""
+        self._weights = weights
+        self.shapes: dict[str, Shape] = {}
+        """The checkpoint's tensors that have been asked for."""
+        ids = tensor([OPEN], i32)
+        self._function = FuncOp("forward", ([ids, ids], []))
+        self.tokens, self.positions = self._function.args
+        self.tokens.name_hint, self.positions.name_hint = "tokens", "positions"
+
+    def returning(self, logits: SSAValue) -> FuncOp:
+        self._function.body.block.add_op(ReturnOp(logits))
+        self._function.update_function_type()
+        return self._function
+
+    def at(self, path: str) -> Build:
+        build = Build.at_end(self._function.body.block)
+        build.location = module_location(path)
+        return build
+
+    def op(self, path: str, kind: type[TensorOp], *operands: SSAValue, **options: Any) -> SSAValue:
+        return self.at(path)(kind, *operands, **options)
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        """A tensor of the checkpoint, which must have this shape."""
+        self.shapes[name] = shape
+        return Weight("full", (shape, 0.0)) if self._weights is None else self._weights[name]
+
+    def constant(self, path: str, weight: Weight, *shape: int) -> SSAValue:
+        """For a weight that a family has rearranged, or made itself."""
+        return llm.constant(self.at(path), weight, shape)
+
+    def parameters(self, path: str, *shape: int, bias: bool = False) -> list[SSAValue]:
+        """The module's weight, of this shape, and perhaps its bias."""
+        shapes = {"weight": shape, **({"bias": shape[:1]} if bias else {})}
+        return [
+            self.constant(path, self.weight(f"{path}.{role}", *sizes), *sizes)
+            for role, sizes in shapes.items()
+        ]
+
+    def embedding(self, path: str, indices: SSAValue, rows: int, width: int) -> SSAValue:
+        return self.op(path, llm.EmbeddingOp, *self.parameters(path, rows, width), indices)
+
+    def linear(self, path: str, x: SSAValue, outputs: int, bias: bool = False) -> SSAValue:
+        parameters = self.parameters(path, outputs, shape_of(x)[-1], bias=bias)
+        return self.op(path, llm.LinearOp, x, *parameters)
+
+    def rms_norm(self, path: str, x: SSAValue, epsilon: float) -> SSAValue:
+        weight = self.parameters(path, shape_of(x)[-1])
+        return self.op(path, llm.RmsNormOp, x, *weight, epsilon=float(epsilon))
+
+    def layer_norm(self, path: str, x: SSAValue, epsilon: float, bias: bool = True) -> SSAValue:
+        affine = self.parameters(path, shape_of(x)[-1], bias=bias)
+        return self.op(path, llm.LayerNormOp, x, *affine, epsilon=float(epsilon))
+
+    def add(self, path: str, left: SSAValue, right: SSAValue) -> SSAValue:
+        return self.op(path, llm.AddOp, left, right)
+
+    def rope_table(self, path: str, frequencies: Sequence[float]) -> Sequence[SSAValue]:
+        """The cosines and the sines that `llm.rope` takes."""
+        half = tensor([OPEN, len(frequencies)])
+        table = RopeTableOp.make(self.positions, types=[half, half], frequencies=frequencies)
+        return self.at(path).insert(table).results
+
+    def heads(self, path: str, x: SSAValue, count: int) -> SSAValue:
+        """`[rows, count × size]` as `[rows, count, size]`."""
+        return self.op(path, llm.ReshapeOp, x, shape=[OPEN, count, shape_of(x)[-1] // count])
+
+    def attention(self, path: str, layer: int, *heads: SSAValue, **options: Any) -> SSAValue:
+        """From the heads of queries, keys and values to `[rows, heads × size]`."""
+        mixed = self.op(path, llm.AttentionOp, *heads, layer=layer, **options)
+        _, count, size = shape_of(mixed)
+        return self.op(path, llm.ReshapeOp, mixed, shape=[OPEN, count * size])
