@@ -16,7 +16,7 @@ from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.htp.backend import Backend
 
 CASES = {
-    "qwen3": ("qwen3-0.6b", "--soc SM8450 --no-extra-graphs"),
+    "qwen3": ("qwen3-0.6b", "--soc SM8450 --no-one-graph"),
     "qwen3-4096": ("qwen3-0.6b", "--soc SM8650 --context 4096 --no-extra-graphs"),
     "tinyllama": ("tinyllama-1.1b", "--soc SM8650"),
     "qwen1.5": ("qwen1.5-1.8b", "--soc SM8650 --mode npu-prefill"),

@@ -29,7 +29,7 @@ from npuc.tools.speed.estimate import Estimator
 # qualcomm/ai-hub-models (BSD-3-Clause), models/qwen3_0_6b/perf.yaml at commit 5e8281f.
 PUBLISHED = {
     "QCS9075": {512: (4650, 64.8), 1024: (4442, 62.2), 4096: (2403, 31.1)},
-    "SM8850": {512: (7386, 88.8), 1024: (6241, 87.8), 4096: (3866, 54.3)},
+    "SM8850": {512: (7386, 88.8), 1024: (6241, 87.8)},
 }
 THEIR_RECIPE = 'base = "w4a16-pc"\n[modules]\nlm_head = "w8a16"\n'
 SHAPE, FEW_TOKENS, MORE_TOKENS = "qwen3-0.6b", 1024, 17408

@@ -207,7 +207,9 @@ def speed_report(bundle: Bundle) -> dict[str, Any] | None:
             reason = error.diagnostics[0].message
             remarks.warn(f"there is no estimate of the bundle's speed: {reason}")
             return None
-    if not any(report.values()):
+    # An older SDK may report no time at all.
+    entries = [*report["first_token"], *filter(None, [report.get("decode")])]
+    if not entries or not all(entry["microseconds"] for entry in entries):
         return None
     return report | {
         "soc": estimator.soc.name,
