@@ -12,7 +12,8 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import VerifyException
 
-from npuc.dialects import llm, qdq
+from npuc.dialects import llm
+from npuc.dialects.interfaces.structure import Normalization, RowWise
 from npuc.dialects.step import ops as step
 from npuc.dialects.step.program import Kind
 from npuc.dialects.step.variants import Variant, is_step, variant_of
@@ -25,7 +26,6 @@ from npuc.ir.verify import at_op
 
 MOST_ROWS = 4096
 _DEFAULT_CHUNK = 128
-_ROW_BY_ROW = (llm.LinearOp, llm.RmsNormOp, qdq.QuantizeOp, qdq.DequantizeOp, qdq.ConvertOp)
 
 
 @dataclass(frozen=True)
@@ -142,9 +142,9 @@ def _head_start(function: FuncOp) -> Operation | None:
     frontier, norms = list(returned(function).operands), set()
     while frontier:
         op = frontier.pop().owner
-        if isinstance(op, llm.RmsNormOp):
+        if isinstance(op, Normalization):
             norms.add(op)
-        elif isinstance(op, _ROW_BY_ROW):
+        elif isinstance(op, RowWise):
             frontier.append(op.operands[0])
         elif isinstance(op, llm.ConcatOp) and op.along > 0:
             frontier += op.operands
