@@ -202,7 +202,7 @@ class CompileOptions:
             return self
         remarks.warn(
             f"{self.chip} has no weights in blocks (LPBQ), so w4a16 means w4a16-pc for it",
-            help="that is less accurate; --quant auto gives 8 bits to the weights that need them",
+            help="that is less accurate; a recipe file can give w8a16 to some modules",
         )
         return attrs.evolve(self, quantization=attrs.evolve(self.quantization, quant="w4a16-pc"))
 

@@ -70,7 +70,8 @@ class StandInPhone:
 
     def files(self):
         root = self.storage / "npuc"
-        paths = (p for p in root.rglob("*") if p.is_file() and p.suffix != ".pushed")
+        notes = (".pushed", ".receipt")
+        paths = (p for p in root.rglob("*") if p.is_file() and p.suffix not in notes)
         return sorted(path.relative_to(root).as_posix() for path in paths)
 
 
