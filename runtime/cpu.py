@@ -48,6 +48,11 @@ def default_threads() -> int:
     return min(usable or 1, _MOST_DEFAULT_THREADS)
 
 
+def check_threads(threads: int | None) -> None:
+    if threads is not None and not 1 <= threads <= MOST_THREADS:
+        raise InputError(f"--threads must be from 1 to {MOST_THREADS}, not {threads}")
+
+
 def _aligned(shape: tuple[int, ...], dtype: str) -> Array:
     """Zeros that start on a cache line, and take no memory until they are written."""
     count = math.prod(shape)
@@ -110,8 +115,7 @@ class CpuExecutor:
         variant: str | None = None,
     ) -> None:
         self.threads = default_threads() if threads is None else threads
-        if not 1 <= self.threads <= MOST_THREADS:
-            raise InputError(f"--threads must be from 1 to {MOST_THREADS}, not {threads}")
+        check_threads(threads)
         code = bundle / folder.NAME
         for part in (code / folder.MODEL, code / folder.KERNELS):
             if not part.exists():
@@ -158,12 +162,16 @@ class CpuExecutor:
         return self._functions.setdefault(graph, _Function(entry, signature))
 
 
-def _load(path: Path) -> ctypes.CDLL:
+def load_library(path: Path) -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(path))
+        return ctypes.CDLL(str(path))
     except OSError as error:
         remedy = f"check that CC builds for this machine, and delete {path.parent}"
         raise InputError(f"cannot load the model's CPU code: {error}", help=remedy) from None
+
+
+def _load(path: Path) -> ctypes.CDLL:
+    library = load_library(path)
     library.npuc_variant_name.restype = ctypes.c_char_p
     library.npuc_context_create.restype = ctypes.c_void_p
     library.npuc_context_destroy.argtypes = (ctypes.c_void_p,)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Generator, Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import attrs
 import numpy as np
@@ -17,6 +17,9 @@ from npuc.runtime.sampling import Sampler
 from npuc.runtime.speculation import Speculator, follow, path_to
 from npuc.runtime.stepper import Stepper
 
+LARGEST_COUNT = 2**31 - 1
+Stop: TypeAlias = Literal["stop_token", "max_tokens", "context", "cancelled"]
+
 
 @attrs.define
 class Record:
@@ -24,7 +27,9 @@ class Record:
 
     tokens: list[int] = attrs.Factory(list)
     """The generated ids, with the stop token if one came."""
-    stop: Literal["stop_token", "max_tokens", "context"] | None = None
+    stop: Stop | None = None
+    is_cancelled: bool = False
+    """Any thread may set this, and the generation then ends at its next step."""
     prefilled: int = 0
     prefill_graphs: list[str] = attrs.Factory(list)
     first_token_s: float = 0.0
@@ -42,14 +47,31 @@ class Record:
         return (len(self.tokens) - 1) / self.decode_s if self.decode_s else 0.0
 
 
+def follow_log(record: Record, kind: str, fields: Sequence[str]) -> None:
+    """Note a line that the native library logged."""
+    if kind == "call":
+        record.prefill_graphs.append(fields[0])
+    elif kind == "prefilled":
+        record.prefilled, record.first_token_s = int(fields[0]), float(fields[1])
+    elif kind == "step":
+        record.step_rows.append(int(fields[0]))
+        record.decode_s += float(fields[1])
+
+
+class ContextError(InputError):
+    def __init__(self, needed: int, context: int) -> None:
+        super().__init__(
+            f"the prompt has {needed} tokens, but the context holds {context}",
+            help="shorten it, or compile with a larger --context",
+        )
+        self.needed = needed
+
+
 def check_prompt(prompt: Sequence[int], context: int, vocabulary: int) -> None:
     if not prompt:
         raise InputError("the prompt is empty")
     if len(prompt) > context:
-        raise InputError(
-            f"the prompt has {len(prompt)} tokens, but the context holds {context}",
-            help="shorten it, or compile with a larger --context",
-        )
+        raise ContextError(len(prompt), context)
     if outside := [token for token in prompt if not 0 <= token < vocabulary]:
         raise InputError(f"token {outside[0]} is outside the model's vocabulary of {vocabulary}")
 
@@ -81,7 +103,8 @@ class Decoder:
         check_prompt(prompt, stepper.context, stepper.vocabulary)
         speculator = Speculator(drafter, stepper) if drafter else None
 
-        def take(token: int) -> None:
+        def take(logits: Array) -> None:
+            token = sample(logits, prompt, record.tokens)
             text.append(token)
             record.tokens.append(token)
             if token in stop_tokens:
@@ -95,10 +118,11 @@ class Decoder:
             record.stop = "max_tokens"
             return
         started = time.perf_counter()
-        take(sample(self._prefill(prompt, record)))
-        record.first_token_s = time.perf_counter() - started
-        yield text[-1]
-        while record.stop is None:
+        if (logits := self._prefill(prompt, record)) is not None:
+            take(logits)
+            record.first_token_s = time.perf_counter() - started
+            yield text[-1]
+        while record.stop is None and not record.is_cancelled:
             started, known = time.perf_counter(), len(text)
             wanted = max_tokens - len(record.tokens)
             draft = speculator.propose(text, wanted) if speculator else Draft([text[-1]])
@@ -107,7 +131,7 @@ class Decoder:
             rows = [0]
             while rows and record.stop is None:
                 last = rows[0]
-                take(sample(logits[last]))
+                take(logits[last])
                 rows = follow(draft, rows, text[-1])
             stepper.commit(path_to(draft, last))
             self._cached += text[known - 1 : -1]
@@ -116,9 +140,11 @@ class Decoder:
             record.step_rows.append(len(draft))
             record.decode_s += time.perf_counter() - started
             yield from text[known:]
+        record.stop = record.stop or "cancelled"
 
-    def _prefill(self, prompt: Sequence[int], record: Record) -> Array:
-        """The logits after the prompt. Its last token is always run, since logits aren't kept."""
+    def _prefill(self, prompt: Sequence[int], record: Record) -> Array | None:
+        """The logits after the prompt, unless it is cancelled. Its last token is always run, since
+        logits aren't kept."""
         stepper, shared = self.stepper, 0
         for held, token in zip(self._cached, prompt[:-1], strict=False):
             if held != token:
@@ -129,7 +155,9 @@ class Decoder:
         stepper.calls.clear()
         record.prefilled = len(prompt) - shared
         with progress.stage("read the prompt"):
-            logits = stepper.prefill(prompt[shared:], record.prefilled - 1)
-        self._cached = list(prompt)
+            for logits in stepper.prefill_by_steps(prompt[shared:], record.prefilled - 1):  # noqa: B007
+                self._cached = list(prompt[: stepper.cached])
+                if record.is_cancelled:
+                    return None
         record.prefill_graphs = list(stepper.calls)
         return np.asarray(logits[0])

@@ -67,15 +67,20 @@ class Stepper:
 
     def prefill(self, tokens: Sequence[int], wanted_from: int) -> Array:
         """Append tokens by the cheapest steps. Gives the logits of those from `wanted_from` on."""
-        pieces, done = [], 0
+        pieces = [*self.prefill_by_steps(tokens, wanted_from)]
+        return np.concatenate([piece for piece in pieces if len(piece)] or pieces)
+
+    def prefill_by_steps(self, tokens: Sequence[int], wanted_from: int) -> Iterator[Array]:
+        """The same, with a pause after each step."""
+        done = 0
         plan = plan_prefill(self.programs, self.cached, len(tokens))
         for program, count in progress.track(plan):
             wanted = range(max(0, wanted_from - done), count)
             rows = Rows.in_line(tokens[done : done + count], self.cached, wanted)
-            pieces.append(self.step(rows.tokens, rows.positions, rows.parents, wanted, program))
+            logits = self.step(rows.tokens, rows.positions, rows.parents, wanted, program)
             self.commit(range(count))
             done += count
-        return np.concatenate([piece for piece in pieces if len(piece)] or pieces)
+            yield logits
 
     def call_each(self, graph: str, calls: Sequence[Sequence[Array]]) -> Iterator[list[Array]]:
         """Run a graph on each list of inputs."""

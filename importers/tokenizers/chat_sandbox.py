@@ -1,15 +1,18 @@
-"""The process that renders chat templates: a request on standard input, the texts on output.
+"""The process that renders chat templates: for each line of standard input, the texts or an error.
 
 Jinja's sandbox keeps a template away from Python's objects and from files. The limits on this
 process keep it from looping or filling memory. It imports nothing of npuc, to start quickly.
 """
 
+import functools
 import json
+import math
 import sys
+import time
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
@@ -43,17 +46,26 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _render(request: dict[str, Any]) -> list[str]:
+def environment() -> ImmutableSandboxedEnvironment:
     sandbox = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     sandbox.filters["tojson"] = _to_json
-    sandbox.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
-    template = sandbox.from_string(request["template"])
+    sandbox.globals.update(raise_exception=_refuse)
+    return sandbox
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled(template: str) -> Template:
+    return environment().from_string(template)
+
+
+def _render(request: dict[str, Any]) -> list[str]:
+    usual = {"tools": None, "documents": None, "strftime_now": datetime.now().strftime}
     texts = []
-    for messages in request["chats"]:
-        text = template.render(request["variables"], messages=messages, tools=None, documents=None)
-        if len(text) > 2 * len(json.dumps(messages)) + _MOST_ADDED_CHARACTERS:
+    for variables in request["each"]:
+        text = _compiled(request["template"]).render(usual | variables)
+        if len(text) > 2 * len(json.dumps(variables)) + _MOST_ADDED_CHARACTERS:
             _refuse(f"it adds more than the limit of {_MOST_ADDED_CHARACTERS} characters")
         texts.append(text)
     return texts
@@ -64,27 +76,28 @@ def _limit_resources(cpu_seconds: int, memory: int) -> None:
         return
     import resource
 
-    limits = {resource.RLIMIT_CPU: cpu_seconds, resource.RLIMIT_CORE: 0}
+    deadline = math.ceil(time.process_time()) + cpu_seconds
+    limits = {resource.RLIMIT_CPU: deadline, resource.RLIMIT_CORE: 0}
     if sys.platform == "linux":
         limits[resource.RLIMIT_AS] = memory
     for kind, wanted in limits.items():
         _, ceiling = resource.getrlimit(kind)
         limit = wanted if ceiling == resource.RLIM_INFINITY else min(wanted, ceiling)
-        resource.setrlimit(kind, (limit, limit))
+        resource.setrlimit(kind, (limit, ceiling))
 
 
-def main() -> None:
-    request = json.load(sys.stdin)
+def _answer(request: dict[str, Any]) -> list[str] | str:
     _limit_resources(request["cpu_seconds"], request["memory"])
     try:
-        json.dump(_render(request), sys.stdout)
+        return _render(request)
     except TemplateSyntaxError as error:
-        sys.exit(f"line {error.lineno}: {error.message}")
+        return f"line {error.lineno}: {error.message}"
     except MemoryError:
-        sys.exit(f"it needs more than the limit of {request['memory'] >> 20} MiB")
+        return f"it needs more than the limit of {request['memory'] >> 20} MiB"
     except Exception as error:
-        sys.exit(" ".join(str(error).split())[:500] or type(error).__name__)
+        return " ".join(str(error).split())[:500] or type(error).__name__
 
 
 if __name__ == "__main__":
-    main()
+    for line in sys.stdin:
+        print(json.dumps(_answer(json.loads(line))), flush=True)

@@ -29,8 +29,9 @@ class Piece:
 
 
 def render_pieces(
-    render: Callable[[Sequence[Sequence[Message]]], list[str]],
+    render: Callable[[Sequence[Mapping[str, Any]]], list[str]],
     messages: Sequence[Message],
+    variables: Mapping[str, Any],
     added_tokens: Mapping[str, bool],
 ) -> list[Piece]:
     """Follows the messages through the template, by marks that must change nothing else.
@@ -44,7 +45,10 @@ def render_pieces(
 
     def marked(value: Any, tokens: re.Pattern[str], whole: bool, key: str = "") -> Any:
         if isinstance(value, Mapping):
-            return {name: marked(item, tokens, whole, name) for name, item in value.items()}
+            return {
+                marked(name, tokens, False): marked(item, tokens, whole, name)
+                for name, item in value.items()
+            }
         if isinstance(value, list | tuple):
             return [marked(item, tokens, whole, key) for item in value]
         if not isinstance(value, str):
@@ -59,13 +63,16 @@ def render_pieces(
             for m in messages
         ]
 
+    chats = [
+        (marked(messages, every, True), every),
+        (by_role(lambda message: marked(message, every, True)), every),
+        (by_role(lambda message: marked(message, every, False)), every),
+        (marked(messages, special, False), special),
+    ]
     plain, *texts = render(
         [
-            messages,
-            marked(messages, every, True),
-            by_role(lambda message: marked(message, every, True)),
-            by_role(lambda message: marked(message, every, False)),
-            marked(messages, special, False),
+            {**variables, "messages": messages},
+            *(marked(variables, tokens, False) | {"messages": chat} for chat, tokens in chats),
         ]
     )
     for text in texts:

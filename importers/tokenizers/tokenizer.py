@@ -13,7 +13,7 @@ import numpy as np
 import tokenizers
 
 from npuc.importers.settings import Settings, read_limited_text
-from npuc.importers.tokenizers.chat import Message, render_chats
+from npuc.importers.tokenizers.chat import Message, render_template
 from npuc.importers.tokenizers.pieces import Piece, PieceEncoder, render_pieces
 from npuc.ir import blobs
 from npuc.ir.diagnostics import InputError
@@ -46,34 +46,51 @@ class Tokenizer:
 
     def render_chats(self, chats: Sequence[Sequence[Message]], *, reply: bool = True) -> list[str]:
         """Each chat as the model expects it. With `reply`, it ends where the assistant begins."""
+        return self._render([{"messages": chat} for chat in chats], reply)
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        reply: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """A message's content stays text, even where it spells a control token. So do the
+        template's `variables`, such as its tools."""
+        return self.encode_pieces(self.chat_pieces(messages, reply=reply, variables=variables))
+
+    def chat_pieces(
+        self,
+        messages: Sequence[Message],
+        *,
+        reply: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[Piece]:
+        render = functools.partial(self._render, reply=reply)
+        return render_pieces(render, messages, variables or {}, self._piece_encoder.added_tokens)
+
+    def _render(self, each: Sequence[Mapping[str, Any]], reply: bool) -> list[str]:
         if self.chat_template is None:
             raise InputError(
                 "the model has no chat template", help="give it plain text instead, with --raw"
             )
-        variables = {**self.special_tokens, "add_generation_prompt": reply}
-        return render_chats(self.chat_template, chats, variables)
-
-    def encode_chat(self, messages: Sequence[Message], *, reply: bool = True) -> list[int]:
-        """A message's content stays text, even where it spells a control token."""
-        return self.encode_pieces(self.chat_pieces(messages, reply=reply))
-
-    def chat_pieces(self, messages: Sequence[Message], *, reply: bool = True) -> list[Piece]:
-        render = functools.partial(self.render_chats, reply=reply)
-        return render_pieces(render, messages, self._piece_encoder.added_tokens)
+        usual = {**self.special_tokens, "add_generation_prompt": reply}
+        return render_template(self.chat_template, [usual | dict(own) for own in each])
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[int]:
         # The template writes the start token itself.
         joined = self.encode("".join(piece.text for piece in pieces), add_special_tokens=False)
         return self._piece_encoder.encode(pieces, joined)
 
-    def decode(self, tokens: Iterable[int]) -> str:
+    def decode(self, tokens: Iterable[int], *, with_special: bool = False) -> str:
         """The tokens' text, without special tokens or ids that only pad the vocabulary."""
         known = [int(t) for t in tokens if self._compiled.id_to_token(int(t)) is not None]
-        return self._compiled.decode(known)
+        return self._compiled.decode(known, skip_special_tokens=not with_special)
 
-    def stream(self, prompt: Sequence[int] = ()) -> TextStream:
-        """A decoder for tokens as they come. Give `prompt` if they continue its text."""
-        return TextStream(self, prompt)
+    def stream(self, prompt: Sequence[int] = (), shown: Iterable[str] = ()) -> TextStream:
+        """A decoder for tokens as they come. Give `prompt` if they continue its text, and in
+        `shown` any special tokens that are not to be left out."""
+        return TextStream(self, prompt, shown)
 
     def decode_stream(self, tokens: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
         stream = self.stream(prompt)
@@ -168,8 +185,9 @@ def _from_settings(definition: str, settings: Settings, source: str) -> Tokenize
 class TextStream:
     """Turns tokens into text one at a time, holding back a character until it is whole."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], shown: Iterable[str]) -> None:
         self._decode = tokenizer.decode
+        self._marks = {tokenizer.token_id(text): text for text in shown}
         # A token's text can depend on those before it: a leading space is dropped at the start.
         self._context = [int(token) for token in prompt]
         self._shown = self._decode(self._context)
@@ -177,6 +195,8 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """The text that this token completes, which may be none."""
+        if token in self._marks and not self._decode([token]):
+            return self.finish() + self._marks[token]
         self._held.append(token)
         text = self._new_text()
         if not text or text.endswith("\N{REPLACEMENT CHARACTER}"):

@@ -1,4 +1,4 @@
-"""Building the native runner, with a bundle's CPU code linked in."""
+"""Building the native library and its runner, with a bundle's CPU code linked in."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from npuc.ir import cache, progress
 from npuc.ir.diagnostics import InputError
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.cpu import folder
-from npuc.targets.cpu.build import Compiler
+from npuc.targets.cpu.build import SHARED_FLAGS, Compiler
 
 RUNNER = "npuc-runner"
 SOURCES = Path(__file__).parent.parent / "native"
@@ -21,7 +21,9 @@ NDK_VARIABLES = ("ANDROID_NDK_HOME", "ANDROID_NDK_ROOT")
 NDK_CLANG = "toolchains/llvm/prebuilt/*/bin/clang"
 POSIX_LIBRARIES = ("-pthread", "-ldl", "-lm")
 CPU_MODEL = f"{folder.NAME}/{folder.MODEL}"
+RUNNER_MAIN = "programs/runner.c"
 _CPU_CALLER = SOURCES / "cpu.c"
+_HIDDEN = "-fvisibility=hidden"
 _GET_NDK = (
     "install NDK r26 or later from https://developer.android.com/ndk/downloads and set "
     "ANDROID_NDK_HOME, or compile with --runtime genie, which needs no NDK"
@@ -51,32 +53,63 @@ def cpu_sources(bundle: Bundle) -> list[str]:
     return [name for name in bundle.files_under(folder.NAME) if not name.endswith(folder.WEIGHTS)]
 
 
-def model_definition(bundle: Bundle) -> str:
-    """The flag by which a runner later knows the bundle whose code it holds."""
+def library_sources() -> list[str]:
+    """The library's C files and headers, by their names in `SOURCES`."""
+    paths = (*SOURCES.glob("*.[ch]"), *SOURCES.glob("text/*.[ch]"))
+    return sorted(path.relative_to(SOURCES).as_posix() for path in paths)
+
+
+def model_checksum(bundle: Bundle) -> int:
+    """By this the library later knows the bundle whose code it holds."""
     bundle.check([CPU_MODEL], contents=False)
-    return f"-DNPUC_MODEL_CRC={bundle.manifest.files[CPU_MODEL].crc32}u"
+    return bundle.manifest.files[CPU_MODEL].crc32
+
+
+def model_definitions(bundle: Bundle) -> list[str]:
+    """The flags that `cpu.c` describes."""
+    checksum = model_checksum(bundle)
+    renamed = (f"-D{name}={name}_{checksum}" for name in ("npuc_functions", "npuc_weight_bytes"))
+    return [f"-DNPUC_MODELS=MODEL({checksum})", *renamed]
 
 
 def build_runner(bundle: Bundle | None, compiler: Compiler) -> Path:
     """The runner, from the cache if it is there. One serves all bundles that have no CPU code."""
+    return build_program(bundle, compiler, SOURCES / RUNNER_MAIN, RUNNER)
+
+
+def build_program(bundle: Bundle | None, compiler: Compiler, main: Path, name: str) -> Path:
+    """A program that has the library within it."""
+    name += ".exe" if _builds_for_windows(compiler) else ""
+    return _link(bundle, compiler, name, [main], ["-I", SOURCES])
+
+
+def build_library(bundle: Bundle, compiler: Compiler) -> Path:
+    name = "npuc.dll" if _builds_for_windows(compiler) else "libnpuc.so"
+    return _link(bundle, compiler, name, [], ["-shared", *SHARED_FLAGS, _HIDDEN])
+
+
+def _link(
+    bundle: Bundle | None, compiler: Compiler, name: str, own: list[Path], flags: list[str | Path]
+) -> Path:
     with_code = bundle if bundle and bundle.manifest.cpu else None
-    sources = [*SOURCES.glob("*.[ch]")]
+    library = [SOURCES / source for source in library_sources()]
+    sources = [*library, *own]
     if with_code:
         with_code.check(cpu_sources(with_code))
-        sources += [with_code.path / name for name in cpu_sources(with_code)]
-    for_windows = _builds_for_windows(compiler)
-    runner = compiler.place_for(sources) / (f"{RUNNER}.exe" if for_windows else RUNNER)
-    if not cache.has(runner):
-        with progress.stage("build the runner"):
-            objects = [o for o in compiler.kernel_objects(SOURCES) if o.stem != _CPU_CALLER.stem]
-            parts = [_CPU_CALLER, *objects, *(() if for_windows else POSIX_LIBRARIES)]
+        sources += [with_code.path / source for source in cpu_sources(with_code)]
+    output = compiler.place_for(sources) / name
+    if not cache.has(output):
+        with progress.stage(f"build {name}"):
+            objects = compiler.objects([s for s in library if s != _CPU_CALLER], "libnpuc", _HIDDEN)
+            system = () if output.suffix in (".exe", ".dll") else POSIX_LIBRARIES
+            parts = [*flags, *own, _CPU_CALLER, *objects, *system]
             if with_code:
                 code = with_code.path.absolute() / folder.NAME
-                compiler.link(runner, code, [model_definition(with_code), "-I", code, *parts])
+                compiler.link(output, code, [*model_definitions(with_code), "-I", code, *parts])
             else:
-                compiler.write(runner, *parts)
-        cache.seal(runner)
-    return runner
+                compiler.write(output, *parts)
+        cache.seal(output)
+    return output
 
 
 def _builds_for_windows(compiler: Compiler) -> bool:

@@ -10,8 +10,7 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 
 from npuc.ir import progress
 from npuc.ir.diagnostics import InputError
-from npuc.runtime.decoding import Record, check_prompt
-from npuc.runtime.device.runner import LARGEST_COUNT
+from npuc.runtime.decoding import LARGEST_COUNT, Record, check_prompt
 from npuc.runtime.device.sdk import GENIE_PROGRAM
 from npuc.runtime.device.sites import OnPhone, Process
 from npuc.runtime.drafters.drafter import Drafter
@@ -22,6 +21,7 @@ from npuc.targets.bundle.manifest import Bundle
 REQUEST = "request.json"
 PROMPT = "prompt.txt"
 ARGUMENTS = ("--config", REQUEST, "--tokens_file", PROMPT)
+_USE_RUNNER = "compile without --runtime genie"
 _LOADED, _BEGIN, _END = "[PROMPT TOKENS]: ", "[BEGIN]: ", "[END]"
 # Genie's log shares standard output with the tokens.
 _PIECE = re.compile(r"\s*(?:(?P<token>\d+) |\[END\]|\[(?!END\])[^\n]*\n|[^\d\s\[][^\n]*\n)")
@@ -38,6 +38,8 @@ def request_files(
     manifest = bundle.manifest
     if drafter:
         raise InputError("Genie runs without drafts", help="use --speculate none")
+    if sampling.has_penalties or sampling.min_p:
+        raise InputError("npuc gives Genie no penalties or min-p", help=_USE_RUNNER)
     if len(prompt) > (most := genie.longest_prompt(manifest)):
         raise InputError(
             f"the prompt has {len(prompt)} tokens, and Genie takes at most {most} in a context of "
@@ -79,6 +81,8 @@ class GenieDecoder:
     ) -> Generator[int, None, None]:
         manifest = self._bundle.manifest
         check_prompt(prompt, manifest.context, manifest.vocabulary)
+        if sample.mask:
+            raise InputError("Genie cannot keep a reply to a schema or a tool", help=_USE_RUNNER)
         files = request_files(self._bundle, prompt, max_tokens, sample.settings, drafter)
         if max_tokens == 0:
             record.stop = "max_tokens"
@@ -88,7 +92,11 @@ class GenieDecoder:
         started = time.perf_counter()
         process = self._process = self.site.start(ARGUMENTS)
         try:
-            yield from self._reply(process, started, record)
+            for token in self._reply(process, started, record):
+                yield token
+                if record.is_cancelled:
+                    record.stop = "cancelled"
+                    return
             status, record.prefilled = process.wait(), len(prompt)
             if len(record.tokens) == max_tokens:
                 record.stop = "max_tokens"

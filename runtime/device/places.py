@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from npuc.ir import cache
 from npuc.ir.diagnostics import InputError, unknown_name
-from npuc.runtime.cpu import MOST_THREADS
+from npuc.runtime.cpu import check_threads
 from npuc.runtime.device import DEVICES
 from npuc.runtime.device.adb import Phone
 from npuc.runtime.device.genie import GenieDecoder
@@ -29,8 +29,7 @@ def phone_soc(serial: str | None = None) -> str:
 
 
 def runner_options(threads: int | None) -> list[str]:
-    if threads is not None and not 1 <= threads <= MOST_THREADS:
-        raise InputError(f"--threads must be from 1 to {MOST_THREADS}, not {threads}")
+    check_threads(threads)
     return ["--threads", str(threads)] if threads else []
 
 

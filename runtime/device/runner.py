@@ -4,31 +4,30 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Generator, Iterator, Sequence
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import attrs
 import numpy as np
 
 from npuc.ir import progress, remarks
 from npuc.ir.diagnostics import InputError, NpucError, RefusalError
-from npuc.runtime.decoding import Record, check_prompt
+from npuc.runtime.decoding import LARGEST_COUNT, Record, Stop, check_prompt, follow_log
 from npuc.runtime.device import compatibility, failures
 from npuc.runtime.device.sites import Process, Site
 from npuc.runtime.drafters.drafter import Drafter
 from npuc.runtime.drafters.lookahead import Lookahead
 from npuc.runtime.drafters.retrieval import Retrieval
-from npuc.runtime.sampling import Sampler, Sampling
+from npuc.runtime.sampling import Mask, Sampler, Sampling
 from npuc.targets.bundle.manifest import Manifest
-
-LARGEST_COUNT = 2**31 - 1
 
 
 def request_line(
     prompt: Sequence[int],
     max_tokens: int,
-    sampling: Sampling,
+    sample: Sampler,
     stop_tokens: Collection[int],
     drafter: Drafter | None,
+    listens: bool = False,
 ) -> str:
     request: dict[str, Any] = {
         "prompt": [*map(int, prompt)],
@@ -43,20 +42,14 @@ def request_line(
             f"the drafter '{drafter.name}' is written in Python, which does not run on the device",
             help="use --speculate retrieval or lookahead",
         )
-    if sampling.temperature:
-        generator = np.random.default_rng(sampling.seed).bit_generator.state["state"]
-        request |= {
-            "temperature": sampling.temperature,
-            "top_k": min(sampling.top_k, LARGEST_COUNT),
-            "top_p": sampling.top_p,
-            "random_state": _words(generator["state"]),
-            "random_increment": _words(generator["inc"]),
-        }
-    return json.dumps(request)
-
-
-def _words(number: int) -> list[int]:
-    return [number >> shift & 0xFFFFFFFF for shift in (96, 64, 32, 0)]
+    usual = attrs.asdict(Sampling())
+    for name, value in attrs.asdict(sample.settings).items():
+        if value != usual[name] and name != "seed":
+            request[name] = int(min(value, LARGEST_COUNT)) if name == "top_k" else float(value)
+    if sample.settings.temperature:
+        request["seed"] = divmod(sample.seed, 2**32)
+    flags = {"listens": listens, "masked": sample.mask}
+    return json.dumps(request | {name: True for name, value in flags.items() if value})
 
 
 class Runner:
@@ -89,6 +82,7 @@ class Runner:
                 remarks.warn(rest)
             elif kind == "progress":
                 progress.advance(int(name), int(value))
+                yield kind, []
             else:
                 yield kind, rest.split()
         raise self._site.sudden_end("the runner", self.process)
@@ -130,26 +124,30 @@ class RunnerDecoder:
         drafter: Drafter | None = None,
     ) -> Generator[int, None, None]:
         check_prompt(prompt, self._manifest.context, self._manifest.vocabulary)
-        request = request_line(prompt, max_tokens, sample.settings, stop_tokens, drafter)
+        request = request_line(prompt, max_tokens, sample, stop_tokens, drafter, listens=True)
         if max_tokens == 0:
             record.stop = "max_tokens"
             return
-        runner, self.logits, is_done = self._started(), [], False
+        runner, self.logits = self._started(), []
         try:
             runner.process.send(request)
-            lines = runner.lines()
+            tokens = self._tokens(runner, record, sample.mask)
             with progress.stage("read the prompt"):
-                self._follow(lines, record, "token")
-            while record.stop is None:
-                yield record.tokens[-1]
-                self._follow(lines, record, "token")
-            self._follow(lines, record, "done")
-            is_done = True
-        finally:
-            # The runner listens only between replies, so one that is cut short takes it along.
-            if not is_done and self._runner is runner:
-                self.close(at_once=True)
-        yield record.tokens[-1]
+                token = next(tokens, None)
+            while token is not None and record.stop is None:
+                try:
+                    yield token
+                except GeneratorExit:
+                    self._abandon(runner)
+                    return
+                token = next(tokens, None)
+            next(tokens, None)
+        except BaseException:
+            self.close(at_once=True)  # it is partway through a reply, and starts again for the next
+            raise
+        record.stop = record.stop or "cancelled"
+        if token is not None:
+            yield token
 
     def close(self, at_once: bool = False) -> None:
         if self._runner:
@@ -162,19 +160,30 @@ class RunnerDecoder:
                 self._runner = Runner(self.site, [".", *self._options], self._manifest)
         return self._runner
 
-    def _follow(self, lines: Iterator[tuple[str, list[str]]], record: Record, until: str) -> None:
-        for kind, fields in lines:
-            if kind == "call":
-                record.prefill_graphs.append(fields[0])
-            elif kind == "prefilled":
-                record.prefilled, record.first_token_s = int(fields[0]), float(fields[1])
-            elif kind == "step":
-                record.step_rows.append(int(fields[0]))
-                record.decode_s += float(fields[1])
-            elif kind == "token":
+    def _tokens(self, runner: Runner, record: Record, mask: Mask | None) -> Iterator[int]:
+        """Follows a reply to its end. An empty line cancels it, and does nothing after it."""
+        drafted: list[int] = []  # a step chooses its tokens before it gives any out
+        for kind, fields in runner.lines():
+            follow_log(record, kind, fields)
+            if kind == "done":
+                return
+            if record.is_cancelled:
+                runner.process.send("")
+            elif kind == "mask" and mask:
+                drafted += [int(token) for token in fields]
+                runner.process.send((mask(drafted) or b"\xff").hex())
+            if kind == "token":
                 record.tokens.append(int(fields[0]))
                 self.logits.append(float(np.float32(fields[1])))
-                if fields[2] != "more":
-                    record.stop = cast(Literal["stop_token", "max_tokens", "context"], fields[2])
-            if kind == until:
-                return
+                record.stop = None if fields[2] == "more" else cast(Stop, fields[2])
+                yield record.tokens[-1]
+
+    def _abandon(self, runner: Runner) -> None:
+        if self._runner is not runner:
+            return
+        runner.process.send("")
+        try:
+            for _ in self._tokens(runner, Record(is_cancelled=True), None):
+                pass
+        except NpucError:
+            self.close(at_once=True)

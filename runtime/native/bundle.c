@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "checksum.h"
 #include "receipts.h"
 #include "report.h"
 
@@ -14,12 +15,10 @@ static const char *const TARGETS[] = {"cpu", "npu", NULL};
 
 static Mapping map_within(const char *folder, const char *name) {
     require_sound(!strstr(name, ".."), "the file '%s' lies outside the bundle", name);
-    size_t size = strlen(folder) + strlen(name) + 2;
-    char *path = NEW(char, size);
-    snprintf(path, size, "%s/%s", folder, name);
+    char *path = formatted("%s/%s", folder, name);
     Mapping file;
     require_sound(map_file(path, &file), "%s is missing, or cannot be read", name);
-    free(path);
+    release(path);
     return file;
 }
 
@@ -103,8 +102,8 @@ static void check_manifest(const Json *manifest, Mapping text) {
         if (length >= key_length && memcmp(visible + length - key_length, key, key_length) == 0)
             summed = length - key_length;
     }
-    uint32_t found = checksum(visible, summed);
-    free(visible);
+    uint32_t found = checksum(0, visible, summed);
+    release(visible);
     require_sound(found == json_integer(expected, 0, UINT32_MAX), "%s does not match its checksum",
                   MANIFEST.name);
 }
@@ -118,8 +117,9 @@ Bundle *bundle_open(const char *folder, const char *receipts) {
     bundle->manifest = json_parse((const char *)text.data, text.size, &MANIFEST);
     double version = json_number(json_member(&bundle->manifest, "format_version"));
     require(version == FORMAT_VERSION, "version",
-            "the bundle has format version %g, and this runner reads %d", version, FORMAT_VERSION);
+            "the bundle has format version %g, and this library reads %d", version, FORMAT_VERSION);
     check_manifest(&bundle->manifest, text);
+    bundle->identity = checksum(0, text.data, text.size);
     unmap_file(text);
     read_graphs(bundle);
     read_caches(bundle);

@@ -63,6 +63,8 @@ typedef struct {
 typedef struct {
     const char *folder, *receipts;
     Json manifest;
+    uint32_t identity; /* the checksum of the manifest, which holds those of the other files */
+    struct Npu *npu;   /* NULL unless it has graphs there */
     Graph *graphs;
     Cache *caches;
     Program *programs;

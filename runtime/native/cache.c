@@ -55,3 +55,13 @@ void cache_append(Cache *cache, int filled, const Buffer *entries, const int *ro
         COPY(piece);
 #undef COPY
 }
+
+void cache_transfer(Cache *cache, int filled, Transfer *transfer, void *context) {
+    size_t piece = piece_bytes(cache);
+    for (size_t run = 0; run < count_runs(cache); run++)
+        transfer(context, cache->buffer.data + run * cache->laid_for * piece, filled * piece);
+}
+
+size_t cache_bytes(const Cache *cache, int filled) {
+    return count_runs(cache) * piece_bytes(cache) * filled;
+}

@@ -11,4 +11,9 @@ void cache_lay_out(Cache *cache, int tokens, int filled);
 /* Appends these rows of a step's new entries after the first `filled`. */
 void cache_append(Cache *cache, int filled, const Buffer *entries, const int *rows, int count);
 
+/* Hands over the first `filled` entries, in pieces that don't depend on how it is laid out. */
+typedef void Transfer(void *context, void *data, size_t size);
+void cache_transfer(Cache *cache, int filled, Transfer *transfer, void *context);
+size_t cache_bytes(const Cache *cache, int filled);
+
 #endif

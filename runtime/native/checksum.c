@@ -9,7 +9,8 @@ static const uint32_t POLYNOMIAL = 0xEDB88320;
 /* tables[n][byte] is what a byte adds to the sum when n more bytes follow it. */
 static uint32_t tables[SLICES][256];
 
-static void fill_tables(void) {
+/* As the library loads, before any thread can ask for a sum. */
+__attribute__((constructor)) static void fill_tables(void) {
     for (int byte = 0; byte < 256; byte++) {
         uint32_t sum = byte;
         for (int slice = 0; slice < SLICES; slice++) {
@@ -40,9 +41,8 @@ static size_t sum_words(uint32_t *total, const uint8_t *data, size_t size) {
 #define sum_words(total, data, size) 0
 #endif
 
-uint32_t checksum(const uint8_t *data, size_t size) {
-    if (!tables[0][1]) fill_tables();
-    uint32_t sum = UINT32_MAX;
+uint32_t checksum(uint32_t before, const uint8_t *data, size_t size) {
+    uint32_t sum = ~before;
     size_t at = sum_words(&sum, data, size);
     for (; at + SLICES <= size; at += SLICES) {
         uint32_t next = 0;

@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* zlib's CRC-32. */
-uint32_t checksum(const uint8_t *data, size_t size);
+/* zlib's CRC-32, going on from that of the bytes `before`, or from 0. */
+uint32_t checksum(uint32_t before, const uint8_t *data, size_t size);
 
 #endif

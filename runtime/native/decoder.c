@@ -1,40 +1,64 @@
 #include "decoder.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "planning.h"
 #include "report.h"
-#include "speculation.h"
 
-Decoder decoder_open(Bundle *bundle) {
+static size_t mask_words(const Bundle *bundle) { return (bundle->vocabulary + 31) / 32; }
+
+/* The log gives seconds as these and "e-6", since a decimal point would follow the app's locale. */
+static double microseconds_since(double started) { return (seconds_now() - started) * 1e6; }
+
+Decoder decoder_open(Bundle *bundle, const atomic_bool *is_cancelled) {
     int most = bundle->context;
     return (Decoder){
         .stepper = stepper_open(bundle),
+        .is_cancelled = is_cancelled,
         .text = NEW(int32_t, most + 1),
+        .logits = NEW(float, most + 1),
         .positions = NEW(int32_t, most),
         .parents = NEW(int32_t, most),
         .path = NEW(int, most),
         .is_followed = NEW(bool, most),
+        .allowed = NEW(uint32_t, mask_words(bundle)),
     };
 }
 
-/* Leaves the logits after the prompt. Its last token is always run, since logits aren't kept. */
-static int prefill(Decoder *decoder, Text prompt) {
-    Stepper *stepper = &decoder->stepper;
+/* The prompt's last token is always run, since logits aren't kept. */
+static int shared_with_cache(const Decoder *decoder) {
+    Text prompt = decoder->request.prompt;
     int shared = 0;
-    while (shared < MIN(stepper->cached, prompt.count - 1) &&
+    while (shared < MIN(decoder->stepper.cached, prompt.count - 1) &&
            decoder->text[shared] == prompt.tokens[shared])
         shared++;
-    stepper->cached = shared;
-    memcpy(decoder->text, prompt.tokens, prompt.count * sizeof *prompt.tokens);
-    decoder->length = prompt.count;
+    return shared;
+}
 
-    Move *moves = plan_prefill(stepper->bundle, shared, prompt.count - shared);
+void decoder_begin(Decoder *decoder, const Request *request) {
+    decoder->request = *request;
+    decoder->speculator = speculator_open(request->drafter, &decoder->stepper);
+    decoder->length = decoder->given = request->prompt.count;
+    decoder->reused = shared_with_cache(decoder);
+    decoder->ending = request->max_tokens ? NPUC_MORE : NPUC_MAX_TOKENS;
+    for (int at = 0; at < request->prompt.count; at++)
+        penalties_note(&decoder->request.penalties, request->prompt.tokens[at], false);
+}
+
+bool decoder_read_prompt(Decoder *decoder) {
+    double started = seconds_now();
+    Stepper *stepper = &decoder->stepper;
+    Text prompt = decoder->request.prompt;
+    stepper_rewind(stepper, decoder->reused);
+    int kept = decoder->reused = stepper->cached;
+    memcpy(decoder->text, prompt.tokens, prompt.count * sizeof *prompt.tokens);
+
+    Move *moves = plan_prefill(stepper->bundle, kept, prompt.count - kept);
     stepper->reports_calls = true;
     while (stepper->cached < prompt.count) {
-        report("progress %d %d", stepper->cached, prompt.count);
-        Move move = moves[stepper->cached - shared];
+        report_progress(stepper->cached, prompt.count);
+        if (atomic_load(decoder->is_cancelled)) return false;
+        Move move = moves[stepper->cached - kept];
         for (int row = 0; row < move.rows; row++) {
             decoder->positions[row] = stepper->cached + row;
             decoder->parents[row] = row - 1;
@@ -47,24 +71,40 @@ static int prefill(Decoder *decoder, Text prompt) {
         stepper_commit(stepper, decoder->path, move.rows);
     }
     stepper->reports_calls = false;
-    free(moves);
-    return prompt.count - shared;
+    report_progress(prompt.count, prompt.count);
+    report("prefilled %d %.0fe-6", prompt.count - kept, microseconds_since(started));
+    return true;
 }
 
-/* Samples the next token from a row of the last step's logits. Returns whether to go on. */
-static bool take_token(Decoder *decoder, Request *request, int row) {
+static const uint32_t *ask_mask(Decoder *decoder) {
+    const Request *request = &decoder->request;
     const Bundle *bundle = decoder->stepper.bundle;
+    uint32_t *allowed = decoder->allowed, any = 0;
+    memset(allowed, 0xFF, mask_words(bundle) * sizeof *allowed);
+    request->mask(request->user, decoder->text + request->prompt.count,
+                  decoder->length - request->prompt.count, allowed);
+    allowed[mask_words(bundle) - 1] &= UINT32_MAX >> (-bundle->vocabulary & 31);
+    for (size_t word = 0; word < mask_words(bundle); word++) any |= allowed[word];
+    require(any, "logits", "the mask allows no token");
+    return allowed;
+}
+
+/* Samples the next token from a row of the last step's logits. */
+static void take_token(Decoder *decoder, int row) {
+    Request *request = &decoder->request;
     Logits *logits = &decoder->stepper.logits;
-    logits_turn_to(logits, row, NULL);
+    Edits edits = penalties_apply(&request->penalties, logits, row);
+    if (request->mask) edits.allowed = ask_mask(decoder);
+    logits_turn_to(logits, row, &edits);
     int token = sample(&request->sampler, logits);
+    penalties_note(&request->penalties, token, true);
+    decoder->logits[decoder->length] = logits_unedited(logits, row, token);
     decoder->text[decoder->length++] = token;
-    const char *stop = NULL;
-    if (decoder->length > bundle->context) stop = "context";
-    if (decoder->length - request->prompt.count == request->max_tokens) stop = "max_tokens";
+    if (decoder->length > decoder->stepper.bundle->context) decoder->ending = NPUC_CONTEXT_FULL;
+    if (decoder->length - request->prompt.count == request->max_tokens)
+        decoder->ending = NPUC_MAX_TOKENS;
     for (int at = 0; at < request->stop_tokens.count; at++)
-        if (token == request->stop_tokens.tokens[at]) stop = "stop_token";
-    report("token %d %.9g %s", token, logits_unedited(logits, token), stop ? stop : "more");
-    return !stop;
+        if (token == request->stop_tokens.tokens[at]) decoder->ending = NPUC_STOP_TOKEN;
 }
 
 /* Marks the children of the followed rows that guessed `token`, as several rows may spell the
@@ -79,12 +119,12 @@ static int follow(bool *is_followed, const Draft *draft, int token) {
     return first;
 }
 
-static bool decode_step(Decoder *decoder, Request *request, Speculator *speculator) {
+static void decode_step(Decoder *decoder) {
     Stepper *stepper = &decoder->stepper;
     double started = seconds_now();
     Text known = {decoder->text, decoder->length};
-    int wanted = request->max_tokens - (known.count - request->prompt.count);
-    const Draft *draft = speculator_propose(speculator, known, wanted);
+    int wanted = decoder->request.max_tokens - (known.count - decoder->request.prompt.count);
+    const Draft *draft = speculator_propose(&decoder->speculator, known, wanted);
     const Program *program = cheapest(stepper->bundle, stepper->cached, draft->count);
     require_sound(program, "no step takes %d tokens after %d cached ones", draft->count,
                   stepper->cached);
@@ -96,30 +136,30 @@ static bool decode_step(Decoder *decoder, Request *request, Speculator *speculat
     stepper_step(stepper, program,
                  &(Rows){draft->count, 0, draft->tokens, decoder->positions, draft->parents});
 
-    int last = 0, next = 0;
-    bool goes_on = true;
-    while (next >= 0 && goes_on) {
-        goes_on = take_token(decoder, request, last = next);
+    int last = 0;
+    for (int next = 0; next >= 0 && !decoder->ending;) {
+        take_token(decoder, last = next);
         next = follow(decoder->is_followed, draft, decoder->text[decoder->length - 1]);
     }
     int taken = decoder->length - known.count;
     for (int at = taken - 1, row = last; at >= 0; at--, row = draft->parents[row])
         decoder->path[at] = row;
     stepper_commit(stepper, decoder->path, taken);
-    speculator_observe(speculator, known, decoder->text[known.count]);
-    report("step %d %.6f", draft->count, seconds_now() - started);
-    return goes_on;
+    speculator_observe(&decoder->speculator, known, decoder->text[known.count]);
+    report("step %d %.0fe-6", draft->count, microseconds_since(started));
 }
 
-void decoder_generate(Decoder *decoder, Request *request) {
-    Speculator speculator = speculator_open(request->drafter, &decoder->stepper);
-    if (request->max_tokens > 0) {
-        double started = seconds_now();
-        int count = prefill(decoder, request->prompt);
-        report("prefilled %d %.6f", count, seconds_now() - started);
-        bool goes_on = take_token(decoder, request, 0);
-        while (goes_on) goes_on = decode_step(decoder, request, &speculator);
+Chosen decoder_next(Decoder *decoder) {
+    const Chosen cancelled = {-1, 0, NPUC_CANCELLED};
+    if (atomic_load(decoder->is_cancelled)) return cancelled;
+    if (decoder->given == decoder->length) {
+        if (decoder->ending) return (Chosen){-1, 0, decoder->ending};
+        if (decoder->length > decoder->request.prompt.count) decode_step(decoder);
+        else if (decoder_read_prompt(decoder)) take_token(decoder, 0);
+        /* A mask that cancels has not said which tokens it allows. */
+        if (atomic_load(decoder->is_cancelled)) return cancelled;
     }
-    speculator_close(&speculator);
-    sampler_close(&request->sampler);
+    int at = decoder->given++;
+    bool is_last = decoder->given == decoder->length;
+    return (Chosen){decoder->text[at], decoder->logits[at], is_last ? decoder->ending : NPUC_MORE};
 }

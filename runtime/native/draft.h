@@ -29,7 +29,6 @@ typedef struct Drafter {
     void (*draft)(struct Drafter *self, Text text, int rows, Draft *draft);
     /* Learns from a step, which gave a row of logits for each row of `checked`. */
     void (*observe)(struct Drafter *self, Text text, const Draft *checked, Logits *logits);
-    void (*destroy)(struct Drafter *self);
     bool gives_chances; /* if not, its drafts are checked whole */
 } Drafter;
 

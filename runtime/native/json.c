@@ -1,10 +1,12 @@
 #include "json.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "report.h"
+#include "text/chars.h"
 
 enum { DEEPEST = 64, LONGEST_NUMBER = 63, END = -1 };
 
@@ -36,20 +38,28 @@ static bool take(Reader *reader, const char *word) {
     return true;
 }
 
-/* The names that the runner looks up are ASCII, so any other escaped character becomes '?'. */
-static char read_escape(Reader *reader) {
-    static const char written[] = "\"\\/bfnrt", meant[] = "\"\\/\b\f\n\r\t";
-    int letter = peek(reader);
-    expect(reader, letter == 'u' || is_among(letter, written));
-    reader->at++;
-    if (letter != 'u') return meant[strchr(written, letter) - written];
+static uint32_t read_hexadecimal(Reader *reader) {
     char digits[5] = {0};
     for (int place = 0; place < 4; place++) {
         expect(reader, is_among(peek(reader), "0123456789abcdefABCDEF"));
         digits[place] = reader->text[reader->at++];
     }
-    long code = strtol(digits, NULL, 16);
-    return code > 0 && code < 128 ? (char)code : '?';
+    return strtol(digits, NULL, 16);
+}
+
+/* A C string has no room for NUL, nor UTF-8 for half of a surrogate pair. */
+static uint32_t read_escape(Reader *reader) {
+    static const char written[] = "\"\\/bfnrt", meant[] = "\"\\/\b\f\n\r\t";
+    int letter = peek(reader);
+    expect(reader, letter == 'u' || is_among(letter, written));
+    reader->at++;
+    if (letter != 'u') return meant[strchr(written, letter) - written];
+    uint32_t code = read_hexadecimal(reader);
+    if (code >> 10 == 0xD800 >> 10 && peek(reader) == '\\' && take(reader, "\\u")) {
+        uint32_t low = read_hexadecimal(reader);
+        if (low >> 10 == 0xDC00 >> 10) return 0x10000 + (code % 1024 << 10) + low % 1024;
+    }
+    return code && code >> 11 != 0xD800 >> 11 ? code : REPLACEMENT;
 }
 
 static char *read_string(Reader *reader) {
@@ -59,8 +69,9 @@ static char *read_string(Reader *reader) {
         expect(reader, peek(reader) >= ' ');
         char character = reader->text[reader->at++];
         if (character == '"') break;
-        if (character == '\\') character = read_escape(reader);
-        *APPEND(string, length) = character;
+        char bytes[4] = {character};
+        int count = character == '\\' ? utf8_write(read_escape(reader), bytes) : 1;
+        for (int at = 0; at < count; at++) *APPEND(string, length) = bytes[at];
     }
     *APPEND(string, length) = '\0';
     return string;
@@ -72,8 +83,17 @@ static double read_number(Reader *reader) {
     char digits[LONGEST_NUMBER + 1] = {0}, *end;
     for (int length = 0; length < LONGEST_NUMBER && is_among(peek(reader), "+-.eE0123456789");)
         digits[length++] = reader->text[reader->at++];
-    double number = strtod(digits, &end);
-    expect(reader, end != digits && !*end);
+    /* strtod's decimal point is that of the app's locale, so 1.25 is given to it as 125e-2. */
+    int whole = strspn(digits, "-0123456789"), point = digits[whole] == '.';
+    int fraction = strspn(digits + whole + point, "0123456789");
+    end = digits + whole + point + fraction;
+    long exponent = is_among(*end, "eE") ? strtol(end + 1, &end, 10) : 0;
+    expect(reader, !*end);
+    char plain[2 * LONGEST_NUMBER];
+    snprintf(plain, sizeof plain, "%.*s%.*se%d", whole, digits, fraction, digits + whole + point,
+             (int)MAX(MIN(exponent, 9999), -9999) - fraction);
+    double number = strtod(plain, &end);
+    expect(reader, !*end);
     return number;
 }
 
@@ -122,13 +142,6 @@ Json json_parse(const char *text, size_t size, const JsonSource *source) {
     take(&reader, "");
     expect(&reader, peek(&reader) == END);
     return value;
-}
-
-void json_free(Json *value) {
-    for (int index = 0; index < value->count; index++) json_free(&value->items[index]);
-    free(value->items);
-    free(value->string);
-    free(value->key);
 }
 
 static const Json *checked(const Json *value, bool holds, const char *expected) {
@@ -184,7 +197,7 @@ int json_choice(const Json *value, const char *const *names) {
     const char *given = json_string(value);
     for (int index = 0; names[index]; index++)
         if (strcmp(names[index], given) == 0) return index;
-    fail(value->source->error_kind, "%s has '%s' at '%s', which this runner does not know",
+    fail(value->source->error_kind, "%s has '%s' at '%s', which this library does not know",
          value->source->name, given, value->label);
 }
 
@@ -193,6 +206,7 @@ void json_check_keys(const Json *object, const char *const *names) {
         const char *const *name = names, *key = object->items[at].key;
         while (*name && strcmp(*name, key) != 0) name++;
         require(*name, object->source->error_kind,
-                "%s has the field '%s', which this runner does not know", object->source->name, key);
+                "%s has the field '%s', which this runner does not know", object->source->name,
+                key);
     }
 }

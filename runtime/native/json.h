@@ -1,4 +1,4 @@
-/* Reads JSON. Whatever is malformed, missing or of the wrong type ends the run with an error. */
+/* Reads JSON. Whatever is malformed, missing or of the wrong type is a failure. */
 #ifndef RUNNER_JSON_H
 #define RUNNER_JSON_H
 
@@ -25,7 +25,6 @@ typedef struct Json {
 } Json;
 
 Json json_parse(const char *text, size_t size, const JsonSource *source);
-void json_free(Json *value);
 
 /* NULL if the member is absent or null. */
 const Json *json_find(const Json *object, const char *key);

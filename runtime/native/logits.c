@@ -14,14 +14,10 @@ Logits logits_open(int vocabulary) {
                     .peaks = NEW(float, blocks)};
 }
 
-void logits_close(Logits *logits) {
-    free(logits->changes_before);
-    free(logits->peaks);
-}
-
-float logits_unedited(const Logits *logits, int token) {
+float logits_unedited(const Logits *logits, int row, int token) {
     float real;
-    buffer_load(logits->buffer, logits->start + token, 1, &real);
+    buffer_load(logits->buffer, (size_t)(logits->first_row + row) * logits->vocabulary + token, 1,
+                &real);
     return real;
 }
 

@@ -32,13 +32,12 @@ typedef struct {
 } Logits;
 
 Logits logits_open(int vocabulary);
-void logits_close(Logits *logits);
 
 /* Turns to one of the wanted rows, which the functions below then read. `edits` may be NULL. */
 void logits_turn_to(Logits *logits, int row, const Edits *edits);
 
-/* A token's logit as the model gave it, with no edit. */
-float logits_unedited(const Logits *logits, int token);
+/* A token's logit in any wanted row, as the model gave it. */
+float logits_unedited(const Logits *logits, int row, int token);
 
 /* Whether a block is just its BLOCK codes: it is whole, and no edit reaches it. */
 bool logits_are_plain(const Logits *logits, int block);

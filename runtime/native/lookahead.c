@@ -69,18 +69,10 @@ static void observe(Drafter *drafter, Text text, const Draft *checked, Logits *l
     memmove(self->levels, self->levels + window, cells * sizeof *self->levels);
 }
 
-static void destroy(Drafter *drafter) {
-    Lookahead *self = (Lookahead *)drafter;
-    free(self->levels);
-    free(self->pool);
-    free(self->guesses);
-    free(self);
-}
-
 Drafter *lookahead_create(int ngram, int window, int gcap) {
     Lookahead *self = NEW(Lookahead, 1);
     *self = (Lookahead){
-        .drafter = {propose, observe, destroy, .gives_chances = false},
+        .drafter = {propose, observe, .gives_chances = false},
         .ngram = ngram, .window = window, .gcap = gcap,
         .levels = NEW(int32_t, (size_t)ngram * window),
         .guesses = NEW(const int32_t *, gcap),

@@ -6,7 +6,6 @@
 
 #include "qnn.h"
 #include "report.h"
-#include "shared_memory.h"
 
 enum { SLEEP_LATENCY_US = 40, CONTROL_LATENCY_US = 100, POLLING_US = 9999 };
 
@@ -20,26 +19,31 @@ typedef struct {
 typedef struct {
     const char *name;
     Mapping file; /* until it is loaded */
-    QnnHandle handle;
+    QnnHandle handle, reader; /* the graphs' tensors point into the reader of its metadata */
     Registration *registrations;
     int registration_count;
 } Context;
 
 typedef struct {
+    const Npu *npu;
     QnnHandle handle;
     QnnTensor *tensors; /* in the binary's order */
     int *ports;         /* the manifest's number for each */
 } NpuGraph;
 
-/* QNN's own state is global to the process too. */
-static const QnnBackend *qnn;
-static QnnHandle logger, backend, device;
-static Context *contexts;
-static int context_count;
-static uint64_t spill_fill_bytes; /* the most that any graph needs */
-static bool takes_options, has_many_cores, shares_memory, has_voter;
-static const QnnPower *power;
-static uint32_t voter;
+struct Npu {
+    const QnnBackend *qnn;
+    const QnnSystem *system;
+    const QnnPower *power;
+    QnnHandle logger, backend, device;
+    Chip chip;
+    SharedMemory *shared;
+    Context *contexts;
+    int context_count;
+    uint64_t spill_fill_bytes; /* the most that any graph needs */
+    bool takes_options, has_many_cores, shares_memory, has_voter;
+    uint32_t voter;
+};
 
 static int code_of(QnnResult result) { return result & QNN_ERROR_MASK; }
 
@@ -66,73 +70,112 @@ static const void *provider_of(const char *name, const char *symbol) {
 }
 
 /* The host knows which chips can run which binaries, and judges these. */
-static void report_chip(void) {
+static void report_chip(Npu *npu) {
     const QnnPlatform *platform = NULL;
-    if (!qnn->deviceGetPlatformInfo || code_of(qnn->deviceGetPlatformInfo(logger, &platform)))
+    if (!npu->qnn->deviceGetPlatformInfo ||
+        code_of(npu->qnn->deviceGetPlatformInfo(npu->logger, &platform)))
         return;
     const QnnChip *chip = platform && platform->count ? platform->devices[0].chip : NULL;
     if (chip) {
-        has_many_cores = platform->devices[0].core_count > 1;
-        report("fact htp_version %u", chip->arch);
-        report("fact vtcm_mb %u", (unsigned)(chip->vtcm >> 20 ? chip->vtcm >> 20 : chip->vtcm));
+        npu->has_many_cores = platform->devices[0].core_count > 1;
+        npu->chip = (Chip){npu->chip.qnn, chip->soc_model, chip->arch,
+                           chip->vtcm >> 20 ? chip->vtcm >> 20 : chip->vtcm};
+        report("fact htp_version %d", npu->chip.htp_version);
+        report("fact vtcm_mb %d", npu->chip.vtcm_mb);
         report("fact soc_model %u", chip->soc_model);
     }
-    qnn->deviceFreePlatformInfo(logger, platform);
+    npu->qnn->deviceFreePlatformInfo(npu->logger, platform);
 }
 
-static bool vote(bool is_busy) {
+static bool vote(Npu *npu, bool is_busy) {
     const QnnVoltages highest = {1, QNN_HIGHEST_VOLTAGE, QNN_HIGHEST_VOLTAGE, QNN_HIGHEST_VOLTAGE};
     if (!is_busy) {
-        if (has_voter) power->destroy_voter(voter); /* its votes go with it */
-        return has_voter = false;
+        if (npu->has_voter) npu->power->destroy_voter(npu->voter); /* its votes go with it */
+        return npu->has_voter = false;
     }
-    if (!has_voter && (!power || code_of(power->create_voter(0, 0, &voter)))) return false;
-    has_voter = true;
+    if (!npu->has_voter && (!npu->power || code_of(npu->power->create_voter(0, 0, &npu->voter))))
+        return false;
+    npu->has_voter = true;
     QnnPowerConfig clocks = {
         QNN_POWER_CLOCKS,
-        .clocks = {.voter = voter, .sets_scaling = 1, .mode = QNN_PERFORMANCE_MODE,
+        .clocks = {.voter = npu->voter, .sets_scaling = 1, .mode = QNN_PERFORMANCE_MODE,
                    .sets_sleep_latency = 1, .sleep_latency = SLEEP_LATENCY_US,
                    .bus = highest, .core = highest},
     };
     QnnPowerConfig latency = {QNN_POWER_CONTROL_LATENCY, .microseconds = CONTROL_LATENCY_US};
     QnnPowerConfig polling = {QNN_POWER_POLLING_TIME, .microseconds = POLLING_US};
     /* One at a time, since the oldest chips have no polling. */
-    power->vote(voter, (const QnnPowerConfig *[]){&latency, NULL});
-    power->vote(voter, (const QnnPowerConfig *[]){&polling, NULL});
-    return !code_of(power->vote(voter, (const QnnPowerConfig *[]){&clocks, NULL}));
+    npu->power->vote(npu->voter, (const QnnPowerConfig *[]){&latency, NULL});
+    npu->power->vote(npu->voter, (const QnnPowerConfig *[]){&polling, NULL});
+    return !code_of(npu->power->vote(npu->voter, (const QnnPowerConfig *[]){&clocks, NULL}));
 }
 
-void npu_hurry(bool is_busy) { vote(is_busy); }
+void npu_hurry(Npu *npu, bool is_busy) {
+    if (npu && is_busy != npu->has_voter) vote(npu, is_busy);
+}
 
-void npu_open(int emulated_soc) {
-    qnn = provider_of("QnnHtp", "QnnInterface_getProviders");
-    require(qnn->core_api[0] == QNN_API_MAJOR, "library",
-            "QnnHtp has version %u of the API, not %d", qnn->core_api[0], QNN_API_MAJOR);
+Chip npu_chip(const Npu *npu) { return npu->chip; }
+
+SharedMemory *npu_shared_memory(const Npu *npu) { return npu->shared; }
+
+static void close_npu(void *memory) {
+    Npu *npu = memory;
+    vote(npu, false);
+    if (npu->device) npu->qnn->deviceFree(npu->device);
+    if (npu->backend) npu->qnn->backendFree(npu->backend);
+    if (npu->logger) npu->qnn->logFree(npu->logger);
+}
+
+/* The first goes last, since the others use its spill-fill buffer. */
+static void close_contexts(void *memory) {
+    const Npu *npu = *(Npu **)memory;
+    for (int binary = npu->context_count - 1; binary >= 0; binary--) {
+        Context *context = &npu->contexts[binary];
+        for (int index = 0; index < context->registration_count; index++)
+            if (context->registrations[index].handle)
+                npu->qnn->memDeRegister(&context->registrations[index].handle, 1);
+        if (context->handle) npu->qnn->contextFree(context->handle, NULL);
+        if (context->reader) npu->system->systemContextFree(context->reader);
+    }
+}
+
+Npu *npu_open(int emulated_soc) {
+    require(emulated_soc >= 0, "request", "only an app's bundle says which SoC to emulate");
+    Npu *npu = allocate_with(sizeof *npu, close_npu);
+    npu->qnn = provider_of("QnnHtp", "QnnInterface_getProviders");
+    require(npu->qnn->core_api[0] == QNN_API_MAJOR, "library",
+            "QnnHtp has version %u of the API, not %d", npu->qnn->core_api[0], QNN_API_MAJOR);
     const char *build = NULL;
-    if (!code_of(qnn->backendGetBuildId(&build)) && build) report("fact qnn %s", build);
-    check(qnn->logCreate(log_line, QNN_LOG_WARNINGS, &logger), "create", "its log");
-    check(qnn->backendCreate(logger, NULL, &backend), "create", "its backend");
-    takes_options = !emulated_soc;
-    if (!emulated_soc) report_chip();
+    if (!code_of(npu->qnn->backendGetBuildId(&build)) && build) report("fact qnn %s", build);
+    npu->chip.qnn = build ? build : "";
+    check(npu->qnn->logCreate(log_line, QNN_LOG_WARNINGS, &npu->logger), "create", "its log");
+    check(npu->qnn->backendCreate(npu->logger, NULL, &npu->backend), "create", "its backend");
+    npu->takes_options = !emulated_soc;
+    if (!emulated_soc) report_chip(npu);
 
     QnnSocChoice choice = {.early_model = emulated_soc, .model = emulated_soc};
     const QnnConfig *configs[] = {&(QnnConfig){.custom = &choice}, NULL};
-    check(qnn->deviceCreate(logger, emulated_soc ? configs : NULL, &device), "open", "the NPU");
+    check(npu->qnn->deviceCreate(npu->logger, emulated_soc ? configs : NULL, &npu->device), "open",
+          "the NPU");
 
-    if (!qnn->deviceGetInfrastructure || code_of(qnn->deviceGetInfrastructure(&power)))
-        power = NULL;
-    bool is_fast = vote(true);
+    if (!npu->qnn->deviceGetInfrastructure ||
+        code_of(npu->qnn->deviceGetInfrastructure(&npu->power)))
+        npu->power = NULL;
+    bool is_fast = vote(npu, true);
     report("fact performance_mode %s", is_fast ? "yes" : "no");
     if (!is_fast && !emulated_soc) report("warning the NPU refused its performance mode");
-    shares_memory = shared_open();
-    report("fact shared_buffers %s", shares_memory ? "yes" : "no");
+    npu->shared = shared_open();
+    npu->shares_memory = npu->shared;
+    report("fact shared_buffers %s", npu->shares_memory ? "yes" : "no");
+    return npu;
 }
 
 static void run_graph(const Instruction *call) {
     const Graph *graph = call->graph;
+    const NpuGraph *own = graph->state;
     QnnTensor *tensors = call->binding;
-    check(qnn->graphExecute(((NpuGraph *)graph->state)->handle, tensors, graph->inputs,
-                            tensors + graph->inputs, graph->ports - graph->inputs, NULL, NULL),
+    check(own->npu->qnn->graphExecute(own->handle, tensors, graph->inputs, tensors + graph->inputs,
+                                      graph->ports - graph->inputs, NULL, NULL),
           "run", graph->name);
 }
 
@@ -150,12 +193,12 @@ static int port_named(const Graph *graph, const char *role, const char *name) {
     fail("damaged", "the manifest does not list %s among the %s of %s", name, role, graph->name);
 }
 
-static void describe_graph(Graph *graph, const QnnGraphInfo *info, int binary) {
+static void describe_graph(Npu *npu, Graph *graph, const QnnGraphInfo *info, int binary) {
     require_sound((int)info->input_count == graph->inputs &&
                       (int)(info->input_count + info->output_count) == graph->ports,
                   "the manifest and the binary disagree about the graph %s", graph->name);
     NpuGraph *own = NEW(NpuGraph, 1);
-    *own = (NpuGraph){NULL, NEW(QnnTensor, graph->ports), NEW(int, graph->ports)};
+    *own = (NpuGraph){npu, NULL, NEW(QnnTensor, graph->ports), NEW(int, graph->ports)};
     for (int index = 0; index < graph->ports; index++) {
         bool is_input = index < graph->inputs;
         QnnTensor *tensor = &own->tensors[index];
@@ -166,56 +209,61 @@ static void describe_graph(Graph *graph, const QnnGraphInfo *info, int binary) {
         graph->port_bytes[port] = size_of(tensor);
     }
     if (info->version >= 3 && info->settings)
-        spill_fill_bytes = MAX(spill_fill_bytes, info->settings->spill_fill_bytes);
+        npu->spill_fill_bytes = MAX(npu->spill_fill_bytes, info->settings->spill_fill_bytes);
     graph->binary = binary;
     graph->state = own;
     graph->run = run_graph;
 }
 
-/* The metadata's readers are never freed, since the graphs' tensors point into them. */
 void npu_describe(Bundle *bundle) {
-    const QnnSystem *system = provider_of("QnnSystem", "QnnSystemInterface_getProviders");
+    Npu *npu = bundle->npu;
+    npu->system = provider_of("QnnSystem", "QnnSystemInterface_getProviders");
     const Json *binaries = json_list(&bundle->manifest, "binaries");
-    contexts = NEW(Context, context_count = binaries->count);
-    for (int binary = 0; binary < context_count; binary++) {
-        report("progress %d %d", binary, 2 * context_count);
-        const char *name = contexts[binary].name = json_string(&binaries->items[binary]);
-        Mapping file = contexts[binary].file = bundle_map(bundle, name);
-        QnnHandle reader;
+    npu->contexts = NEW(Context, npu->context_count = binaries->count);
+    *(Npu **)allocate_with(sizeof npu, close_contexts) = npu;
+    for (int binary = 0; binary < npu->context_count; binary++) {
+        report_progress(binary, 2 * npu->context_count);
+        Context *context = &npu->contexts[binary];
+        const char *name = context->name = json_string(&binaries->items[binary]);
+        Mapping file = context->file = bundle_map(bundle, name);
         const QnnBinaryInfo *info;
-        check(system->systemContextCreate(&reader), "read", name);
-        check(system->systemContextGetMetaData(reader, file.data, file.size, &info), "read", name);
+        check(npu->system->systemContextCreate(&context->reader), "read", name);
+        check(npu->system->systemContextGetMetaData(context->reader, file.data, file.size, &info),
+              "read", name);
         const QnnBinaryGraphs *held =
             info->version < 3 ? &info->before_version_3.graphs : &info->since_version_3.graphs;
         for (Graph *graph = bundle->graphs; graph < bundle->graphs + bundle->graph_count; graph++)
             for (uint32_t index = 0; index < held->graph_count; index++)
                 if (graph->on_npu && strcmp(graph->name, held->graphs[index].name) == 0)
-                    describe_graph(graph, &held->graphs[index], binary);
+                    describe_graph(npu, graph, &held->graphs[index], binary);
     }
 }
 
 /* The backend packs contexts into sessions of 3.75 GB, and leaves room for a context's buffers only
  * if asked. The emulator refuses, and Qualcomm's own runtime does not ask an NPU of many cores. */
-static void create_context(Context *context) {
+static void create_context(Npu *npu, Context *context) {
     QnnContextOption room = {QNN_HTP_ESTIMATE_IO, .largest_member = {0}}, group = room;
     room.is_on = true;
     group.option = QNN_HTP_JOIN_GROUP;
-    group.group.first = contexts[0].handle; /* NULL as the first loads, which starts the group */
-    group.group.spill_fill_bytes = spill_fill_bytes;
+    group.group.first =
+        npu->contexts[0].handle; /* NULL as the first loads, which starts the group */
+    group.group.spill_fill_bytes = npu->spill_fill_bytes;
     const QnnConfig asks_room = {.custom = &room}, joins = {.custom = &group}, *configs[3] = {0};
     int count = 0;
-    if (takes_options && !has_many_cores) configs[count++] = &asks_room;
-    if (takes_options && context_count > 1 && spill_fill_bytes) configs[count++] = &joins;
-    QnnResult result =
-        qnn->contextCreateFromBinary(backend, device, count ? configs : NULL, context->file.data,
-                                     context->file.size, &context->handle, NULL);
+    if (npu->takes_options && !npu->has_many_cores) configs[count++] = &asks_room;
+    if (npu->takes_options && npu->context_count > 1 && npu->spill_fill_bytes)
+        configs[count++] = &joins;
+    QnnResult result = npu->qnn->contextCreateFromBinary(
+        npu->backend, npu->device, count ? configs : NULL, context->file.data, context->file.size,
+        &context->handle, NULL);
     if (count && code_of(result) == QNN_BAD_CONTEXT_OPTION) {
-        if (context_count > 1)
+        if (npu->context_count > 1)
             report("warning QNN refused the options that save its memory, so shards may not fit");
-        takes_options = false;
-        create_context(context);
+        npu->takes_options = false;
+        create_context(npu, context);
         return;
     }
+    if (code_of(result)) context->handle = NULL;
     check(result, "load", context->name);
     unmap_file(context->file);
 }
@@ -238,26 +286,27 @@ static void note_shapes(Context *context, Instruction *call) {
 }
 
 /* Leaves no handle if QNN must be given the memory itself, which it then copies at each call. */
-static void register_memory(const Context *context, Registration *entry) {
+static void register_memory(Npu *npu, const Context *context, Registration *entry) {
     SharedPlace place;
-    if (!shares_memory || !shared_locate(entry->memory, &place)) return;
+    if (!npu->shares_memory || !shared_locate(npu->shared, entry->memory, &place)) return;
     const QnnTensor *tensor = entry->largest;
     QnnSharedPiece piece = {QNN_HTP_SHARED_BUFFER, place.block_bytes, place.file, place.offset};
     QnnMemory described = {.rank = tensor->rank, .dims = tensor->dims, .dtype = tensor->dtype,
                            .kind = QNN_MEMORY_CUSTOM, .piece = &piece};
-    int code = code_of(qnn->memRegister(context->handle, &described, 1, &entry->handle));
+    int code = code_of(npu->qnn->memRegister(context->handle, &described, 1, &entry->handle));
     if (!code) return;
     report("fact shared_buffers no");
     report("warning QNN refused a shared buffer (error %d), so calls to the NPU will be slower",
            code);
-    shares_memory = false;
+    npu->shares_memory = false;
     entry->handle = NULL;
 }
 
 static void bind_call(Context *context, Instruction *call) {
     NpuGraph *own = call->graph->state;
     const char *name = call->graph->name;
-    if (!own->handle) check(qnn->graphRetrieve(context->handle, name, &own->handle), "find", name);
+    if (!own->handle)
+        check(own->npu->qnn->graphRetrieve(context->handle, name, &own->handle), "find", name);
     QnnTensor *tensors = call->binding = NEW(QnnTensor, call->count);
     for (int index = 0; index < call->count; index++) {
         const Buffer *port = call->ports[own->ports[index]];
@@ -273,33 +322,19 @@ static void visit_calls(Bundle *bundle, int binary, void visit(Context *, Instru
     for EACH_PROGRAM(program, bundle)
         for EACH_INSTRUCTION(call, program)
             if (call->op == OP_CALL && call->graph->on_npu && call->graph->binary == binary)
-                visit(&contexts[binary], call);
+                visit(&bundle->npu->contexts[binary], call);
 }
 
 /* A context's buffers are registered before the next context loads, which would take their room. */
 void npu_load(Bundle *bundle) {
-    for (int binary = 0; binary < context_count; binary++) {
-        report("progress %d %d", context_count + binary, 2 * context_count);
-        Context *context = &contexts[binary];
-        create_context(context);
+    Npu *npu = bundle->npu;
+    for (int binary = 0; binary < npu->context_count; binary++) {
+        report_progress(npu->context_count + binary, 2 * npu->context_count);
+        Context *context = &npu->contexts[binary];
+        create_context(npu, context);
         visit_calls(bundle, binary, note_shapes);
         for (int index = 0; index < context->registration_count; index++)
-            register_memory(context, &context->registrations[index]);
+            register_memory(npu, context, &context->registrations[index]);
         visit_calls(bundle, binary, bind_call);
     }
-}
-
-void npu_close(void) {
-    if (!qnn) return;
-    vote(false);
-    /* The first goes last, since the others use its spill-fill buffer. */
-    for (int binary = context_count - 1; binary >= 0; binary--) {
-        Context *context = &contexts[binary];
-        for (int index = 0; index < context->registration_count; index++)
-            if (context->registrations[index].handle)
-                qnn->memDeRegister(&context->registrations[index].handle, 1);
-        qnn->contextFree(context->handle, NULL);
-    }
-    qnn->deviceFree(device);
-    qnn->backendFree(backend);
 }

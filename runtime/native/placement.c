@@ -4,8 +4,8 @@
 
 #include <stdlib.h>
 
+#include "npu.h"
 #include "report.h"
-#include "shared_memory.h"
 
 /* A block passes this size only if one piece does. */
 enum { ALIGNMENT = 4096, LARGEST_BLOCK = 256 << 20 };
@@ -53,7 +53,7 @@ static size_t room_for(const Piece *piece) {
     return (MAX(piece->buffer->bytes, 1) + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 }
 
-static void share(Pieces pieces) {
+static void share(SharedMemory *shared, Pieces pieces) {
     if (pieces.count) qsort(pieces.items, pieces.count, sizeof(Piece), by_binaries_and_order);
     for (int first = 0, end; first < pieces.count; first = end) {
         size_t bytes = room_for(&pieces.items[first]);
@@ -61,7 +61,7 @@ static void share(Pieces pieces) {
             if (by_binaries(&pieces.items[first], &pieces.items[end]) ||
                 bytes + room_for(&pieces.items[end]) > LARGEST_BLOCK)
                 break;
-        uint8_t *memory = shared_allocate(bytes);
+        uint8_t *memory = shared_allocate(shared, bytes);
         for (int at = first; memory && at < end; memory += room_for(&pieces.items[at++]))
             pieces.items[at].buffer->data = memory;
     }
@@ -85,8 +85,8 @@ void place_buffers(Bundle *bundle) {
                 note_use(&pieces, owner_of(call->ports[port]), call->graph->binary);
         }
     }
-    share(pieces);
-    free(pieces.items);
+    if (bundle->npu) share(npu_shared_memory(bundle->npu), pieces);
+    release(pieces.items);
 
     for (int index = 0; index < bundle->cache_count; index++) settle(&bundle->caches[index].buffer);
     for EACH_PROGRAM(program, bundle) {

@@ -61,6 +61,6 @@ Move *plan_prefill(const Bundle *bundle, int cached, int count) {
         }
     }
     require_sound(moves[0].program, "no sequence of its steps reaches token %d", cached + count);
-    free(cost_from);
+    release(cost_from);
     return moves;
 }

@@ -188,7 +188,7 @@ void program_read(Program *program, const Json *step, const Bundle *bundle) {
                       "the step %s gives '%s' buffers that don't fit it", program->name,
                       OPS[instruction->op]);
     }
-    free(is_defined);
+    release(is_defined);
     require_sound(program->logits && (program->selects_rows ||
                                       program->logits->shape[0] >= program->rows),
                   "the step %s does not end with its logits", program->name);

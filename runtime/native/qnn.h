@@ -191,7 +191,9 @@ typedef struct {
                               QnnHandle signal);
     void *slots_22_to_24[3];
     QnnResult (*logCreate)(QnnLogger *logger, uint32_t level, QnnHandle *log);
-    void *slots_26_to_34[9];
+    void *slot_26;
+    QnnResult (*logFree)(QnnHandle log);
+    void *slots_28_to_34[7];
     QnnResult (*memRegister)(QnnHandle context, const QnnMemory *memories, uint32_t count,
                              QnnHandle *handles);
     QnnResult (*memDeRegister)(const QnnHandle *handles, uint32_t count);
@@ -211,6 +213,7 @@ typedef struct {
     void *slot_1;
     QnnResult (*systemContextGetMetaData)(QnnHandle reader, const void *binary, uint64_t size,
                                           const QnnBinaryInfo **info);
+    QnnResult (*systemContextFree)(QnnHandle reader);
 } QnnSystem;
 
 typedef QnnResult QnnGetProviders(const void ***providers, uint32_t *count);

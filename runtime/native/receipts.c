@@ -32,16 +32,14 @@ static void record(const char *path, const Receipt *receipt) {
 }
 
 bool has_checksum(Mapping file, uint32_t expected, const char *folder) {
-    if (!folder) return checksum(file.data, file.size) == expected;
+    if (!folder) return checksum(0, file.data, file.size) == expected;
     Receipt receipt = {file.stamp, file.size, expected};
-    size_t size = strlen(folder) + sizeof "/01234567.receipt";
-    char *path = NEW(char, size);
-    snprintf(path, size, "%s/%08x.receipt", folder, (unsigned)expected);
+    char *path = formatted("%s/%08x.receipt", folder, (unsigned)expected);
     bool matches = is_on_record(path, &receipt);
     if (!matches) {
-        matches = checksum(file.data, file.size) == expected;
+        matches = checksum(0, file.data, file.size) == expected;
         if (matches && file.age_seconds > SETTLED_SECONDS) record(path, &receipt);
     }
-    free(path);
+    release(path);
     return matches;
 }

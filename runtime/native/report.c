@@ -2,53 +2,63 @@
 
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <unistd.h>
+#include <string.h>
 
 enum { LONGEST_LINE = 1024 };
 
-static FILE *host;
+const char *const FAILURE_KINDS[] = {"",        "request", "context", "damaged", "version", "chip",
+                                     "library", "qnn",     "memory",  "logits",  "state",   NULL};
 
-void report_open(void) {
-    host = fdopen(dup(STDOUT_FILENO), "w");
-    if (!host || dup2(STDERR_FILENO, STDOUT_FILENO) < 0) _Exit(2);
+static _Thread_local Attempt *current;
+static _Thread_local char message[LONGEST_LINE];
+
+void attempt_begin(Attempt *attempt, Heap *heap, const Listener *listener) {
+    attempt->listener = listener;
+    attempt->failure = NULL;
+    attempt->outer = current;
+    attempt->outer_heap = heap_use(heap);
+    current = attempt;
 }
 
-static void send_line(const char *prefix, const char *format, va_list arguments) {
-    char line[LONGEST_LINE];
-    vsnprintf(line, sizeof line, format, arguments);
+const char *attempt_end(Attempt *attempt) {
+    current = attempt->outer;
+    heap_use(attempt->outer_heap);
+    return attempt->failure;
+}
+
+const char *failure_message(void) { return message; }
+
+static void write_line(char line[LONGEST_LINE], const char *format, va_list arguments) {
+    if (vsnprintf(line, LONGEST_LINE, format, arguments) >= LONGEST_LINE) {
+        char *end = line + LONGEST_LINE - 2;
+        while (end > line && (*end & 0xC0) == 0x80) end--; /* to the start of a character */
+        *end = '\0';
+    }
     for (char *at = line; *at; at++)
         if ((unsigned char)*at < ' ') *at = '?';
-    if (fprintf(host, "%s%s\n", prefix, line) < 0 || fflush(host) != 0) _Exit(2);
-}
-
-void report(const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    send_line("", format, arguments);
-    va_end(arguments);
 }
 
 void fail(const char *kind, const char *format, ...) {
-    char prefix[64];
-    snprintf(prefix, sizeof prefix, "error %s ", kind);
     va_list arguments;
     va_start(arguments, format);
-    fflush(NULL);
-    send_line(prefix, format, arguments);
+    write_line(message, format, arguments);
     va_end(arguments);
-    _Exit(2); /* QNN's destructors may hang on a session that is half open */
+    current->failure = kind;
+    longjmp(current->escape, 1);
 }
 
-void *allocate(size_t count, size_t size) {
-    void *memory = calloc(MAX(count, 1), MAX(size, 1));
-    require(memory, "memory", "cannot allocate %.0f bytes", (double)count * size);
-    return memory;
+void report(const char *format, ...) {
+    const Listener *listener = current->listener;
+    char line[LONGEST_LINE];
+    va_list arguments;
+    va_start(arguments, format);
+    write_line(line, format, arguments);
+    va_end(arguments);
+    if (listener && listener->log) listener->log(listener->user, line);
+    else if (strstr(line, "warning ") == line) fprintf(stderr, "npuc: %s\n", line);
 }
 
-void *grown(void *items, size_t count, size_t size) {
-    if (count & (count - 1)) return items; /* the room doubles at each power of two */
-    items = realloc(items, MAX(2 * count, 1) * size);
-    require(items, "memory", "cannot allocate %.0f bytes", 2.0 * count * size);
-    return items;
+void report_progress(int done, int total) {
+    const Listener *listener = current->listener;
+    if (listener && listener->progress) listener->progress(listener->user, done, total);
 }

@@ -1,28 +1,51 @@
-/* What the runner says to its host, a line at a time. docs/runner.md lists the lines. */
+/* How the library's code fails, and tells its caller what it is doing. */
 #ifndef RUNNER_REPORT_H
 #define RUNNER_REPORT_H
 
+#include <setjmp.h>
+#include <stdbool.h>
 #include <stddef.h>
+
+#include "heap.h"
 
 #define LIKE_PRINTF(at) __attribute__((format(printf, at, at + 1)))
 
-/* Keeps standard output for reports. Whatever a library prints goes to standard error instead. */
-void report_open(void);
-void report(const char *format, ...) LIKE_PRINTF(1);
+typedef struct {
+    void (*progress)(void *user, int done, int total);
+    void (*log)(void *user, const char *line);
+    void *user;
+} Listener;
 
-/* Reports an error of a kind that the host knows, and exits with status 2. */
+/* Where a failure lands. Attempts nest, as when a callback uses another model:
+ *
+ *     Attempt attempt;
+ *     attempt_begin(&attempt, heap, listener);
+ *     if (!setjmp(attempt.escape)) work();
+ *     const char *failure = attempt_end(&attempt);
+ */
+typedef struct Attempt {
+    jmp_buf escape;
+    const Listener *listener;
+    const char *volatile failure;
+    struct Attempt *outer;
+    Heap *outer_heap;
+} Attempt;
+
+void attempt_begin(Attempt *attempt, Heap *heap, const Listener *listener);
+/* The kind of its failure, or NULL. */
+const char *attempt_end(Attempt *attempt);
+const char *failure_message(void);
+
+/* Leaves the attempt. `kind` is one of `FAILURE_KINDS`, which are in `npuc_result`'s order. */
 _Noreturn void fail(const char *kind, const char *format, ...) LIKE_PRINTF(2);
+extern const char *const FAILURE_KINDS[];
 
 #define require(condition, kind, ...) ((condition) ? (void)0 : fail(kind, __VA_ARGS__))
 #define require_sound(condition, ...) require(condition, "damaged", __VA_ARGS__)
 
-/* Zeroed memory, or failure. */
-void *allocate(size_t count, size_t size);
-#define NEW(type, count) ((type *)allocate(count, sizeof(type)))
-
-/* Makes room in a growing array for the item after its first `count`. */
-void *grown(void *items, size_t count, size_t size);
-#define APPEND(items, count) ((items) = grown(items, count, sizeof *(items)), &(items)[(count)++])
+/* A line for the log. docs/reference/runner.md lists them. */
+void report(const char *format, ...) LIKE_PRINTF(1);
+void report_progress(int done, int total);
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))

@@ -121,7 +121,7 @@ static void propose(Drafter *drafter, Text text, int rows, Draft *draft) {
         for (int at = 0; at < next.count; at++)
             *APPEND(waiting.items, waiting.count) =
                 (Guess){next.items[at].token, row, draft->chances[row] * next.items[at].chance};
-        free(next.items);
+        release(next.items);
         Guess *best = NULL;
         for (int at = 0; at < waiting.count; at++)
             if (waiting.items[at].chance > (best ? best->chance : 0)) best = &waiting.items[at];
@@ -129,7 +129,7 @@ static void propose(Drafter *drafter, Text text, int rows, Draft *draft) {
         draft_add(draft, best->token, best->parent, best->chance);
         best->chance = 0;
     }
-    free(waiting.items);
+    release(waiting.items);
 }
 
 /* The few best tokens, with their shares among themselves. */
@@ -163,13 +163,8 @@ static void observe(Drafter *drafter, Text text, const Draft *checked, Logits *l
     }
 }
 
-static void destroy(Drafter *drafter) {
-    free(((Retrieval *)drafter)->common.items);
-    free(drafter);
-}
-
 Drafter *retrieval_create(void) {
     Retrieval *self = NEW(Retrieval, 1);
-    self->drafter = (Drafter){propose, observe, destroy, .gives_chances = true};
+    self->drafter = (Drafter){propose, observe, .gives_chances = true};
     return &self->drafter;
 }

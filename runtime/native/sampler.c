@@ -49,6 +49,33 @@ static double draw(Sampler *sampler) {
     return ((folded >> turn | folded << (-turn & 63)) >> 11) * 0x1p-53;
 }
 
+static uint32_t scrambled(uint32_t value, uint32_t *key, uint32_t multiplier) {
+    value ^= *key;
+    value *= *key *= multiplier;
+    return value ^ value >> 16;
+}
+
+/* The constants are those of NumPy's SeedSequence, which spreads a seed over the whole state. */
+void sampler_seed(Sampler *sampler, uint64_t seed) {
+    uint32_t pool[] = {seed, seed >> 32, 0, 0}, key = 0x43B0D7E5;
+    for (int at = 0; at < 4; at++) pool[at] = scrambled(pool[at], &key, 0x931E8875);
+    for (int from = 0; from < 4; from++) {
+        for (int to = 0; to < 4; to++) {
+            if (to == from) continue;
+            pool[to] = 0xCA01F9DD * pool[to] - 0x4973F715 * scrambled(pool[from], &key, 0x931E8875);
+            pool[to] ^= pool[to] >> 16;
+        }
+    }
+    unsigned __int128 wide[2] = {0};
+    key = 0x8B51F9DD;
+    for (int at = 0; at < 8; at++)
+        wide[at / 4] |= (unsigned __int128)scrambled(pool[at % 4], &key, 0x58F38DED)
+                        << 32 * (at % 4 ^ 2);
+    sampler->increment = wide[1] << 1 | 1;
+    sampler->state = sampler->increment + wide[0];
+    draw(sampler);
+}
+
 static void move_reference(Workspace *work, float logit) {
     memset(work->known, 0xFF, sizeof work->known);
     work->reference = logit;
@@ -72,15 +99,6 @@ static Workspace *workspace_for(Sampler *sampler, const Logits *logits) {
     work->logits = logits;
     work->least_peak = fmax(logits->highest - NEGLIGIBLE * work->temperature, -0x1p127);
     return work;
-}
-
-void sampler_close(Sampler *sampler) {
-    Workspace *work = sampler->workspace;
-    if (!work) return;
-    free(work->weight_through);
-    free(work->candidates);
-    free(work);
-    sampler->workspace = NULL;
 }
 
 static double weight_of(const Workspace *work, float logit) {
@@ -150,7 +168,8 @@ static float logit_of(const Workspace *work, int code) {
     return (code + work->encoding.offset) * work->encoding.scale;
 }
 
-/* The best `top_k` tokens are no lower than the best `top_k` peaks, so lower blocks are left out. */
+/* The best `top_k` tokens are no lower than the best `top_k` peaks, so lower blocks are left out.
+ */
 static void skip_below_top(Workspace *work, int top_k) {
     const Logits *logits = work->logits;
     const float *peaks = logits->peaks;
@@ -304,10 +323,25 @@ static Candidate token_reaching(Workspace *work, Sum goal) {
     return found;
 }
 
+/* That of the tokens that are at least `min_p` times as likely as the best. */
+static double weight_near_best(const Workspace *work, double min_p) {
+    const Logits *logits = work->logits;
+    double total = 0, least = logits->highest + work->temperature * log(min_p);
+    for (int block = 0; block < logits->blocks; block++) {
+        if (logits->peaks[block] < MAX(least, work->least_peak)) continue;
+        float reals[BLOCK];
+        logits_read(logits, block, reals);
+        for (int at = 0; at < BLOCK; at++)
+            if (reals[at] >= least) total += weight_of(work, reals[at]);
+    }
+    return total;
+}
+
 int sample(Sampler *sampler, const Logits *logits) {
     if (sampler->temperature == 0) return logits_best(logits);
     Workspace *work = workspace_for(sampler, logits);
-    if (!sampler->top_k && sampler->top_p == 1) return draw_from_all(work, draw(sampler));
+    if (!sampler->top_k && sampler->top_p == 1 && !sampler->min_p)
+        return draw_from_all(work, draw(sampler));
     Sum all = fill_bands(work, sampler->top_k);
     /* Top-p can fall exactly between tokens that tie for first. Weights of 1 add up exactly. */
     if (work->bands[0][COUNT] > 1 && work->reference != logits->highest) {
@@ -319,5 +353,6 @@ int sample(Sampler *sampler, const Logits *logits) {
         kept = token_reaching(work, (Sum){INFINITY, sampler->top_k}).weight;
     if (sampler->top_p < 1)
         kept = token_reaching(work, (Sum){sampler->top_p * kept, INFINITY}).weight;
+    if (sampler->min_p) kept = fmin(kept, weight_near_best(work, sampler->min_p));
     return token_reaching(work, (Sum){nextafter(draw(sampler) * kept, INFINITY), INFINITY}).token;
 }

@@ -4,9 +4,9 @@
 
 #include "logits.h"
 
-/* Temperature, then top-k, then top-p. Temperature 0 is greedy, and top-k 0 is off. */
+/* Temperature, top-k, top-p and then min-p. Temperature 0 is greedy, and top-k 0 is off. */
 typedef struct {
-    double temperature, top_p;
+    double temperature, top_p, min_p;
     int top_k;
     unsigned __int128 state, increment; /* of PCG64, which is NumPy's generator */
     struct Workspace *workspace;        /* NULL at first; serves one temperature and vocabulary */
@@ -16,6 +16,7 @@ typedef struct {
  * text doesn't depend on how steps were cut. */
 int sample(Sampler *sampler, const Logits *logits);
 
-void sampler_close(Sampler *sampler);
+/* Starts the generator as `numpy.random.default_rng(seed)` does. */
+void sampler_seed(Sampler *sampler, uint64_t seed);
 
 #endif

@@ -19,36 +19,49 @@ typedef struct {
     int file;
 } Block;
 
-static void *(*rpcmem_alloc)(int heap, uint32_t flags, int bytes);
-static int (*rpcmem_to_fd)(void *memory);
-static Block *blocks;
-static int block_count;
+struct SharedMemory {
+    void *(*allocate)(int heap, uint32_t flags, int bytes);
+    int (*file_of)(void *memory);
+    void (*free)(void *memory);
+    Block *blocks;
+    int block_count;
+};
 
-bool shared_open(void) {
-    void *library = open_library(FASTRPC);
-    rpcmem_to_fd = library ? library_symbol(library, "rpcmem_to_fd") : NULL;
-    rpcmem_alloc = rpcmem_to_fd ? library_symbol(library, "rpcmem_alloc") : NULL;
-    return rpcmem_alloc;
+static void free_blocks(void *memory) {
+    SharedMemory *shared = memory;
+    for (int index = 0; shared->free && index < shared->block_count; index++)
+        if (shared->blocks[index].memory) shared->free(shared->blocks[index].memory);
 }
 
-void *shared_allocate(size_t bytes) {
-    if (!rpcmem_alloc) return NULL;
-    Block block = {.bytes = bytes};
-    if (bytes <= INT32_MAX) block.memory = rpcmem_alloc(SYSTEM_HEAP, DEFAULT_FLAGS, bytes);
-    if (!block.memory || (block.file = rpcmem_to_fd(block.memory)) < 0) {
+SharedMemory *shared_open(void) {
+    void *library = open_library(FASTRPC);
+    if (!library) return NULL;
+    SharedMemory *shared = allocate_with(sizeof *shared, free_blocks);
+    shared->allocate = library_symbol(library, "rpcmem_alloc");
+    shared->file_of = library_symbol(library, "rpcmem_to_fd");
+    shared->free = library_symbol(library, "rpcmem_free");
+    return shared->allocate && shared->file_of ? shared : NULL;
+}
+
+void *shared_allocate(SharedMemory *shared, size_t bytes) {
+    if (!shared || !shared->allocate) return NULL;
+    Block *block = APPEND(shared->blocks, shared->block_count);
+    *block = (Block){0};
+    if (bytes <= INT32_MAX) block->memory = shared->allocate(SYSTEM_HEAP, DEFAULT_FLAGS, bytes);
+    if (!block->memory || (block->file = shared->file_of(block->memory)) < 0) {
         report("warning the system has no more shared memory, so calls to the NPU will be slower");
-        rpcmem_alloc = NULL;
+        shared->allocate = NULL;
         return NULL;
     }
-    *APPEND(blocks, block_count) = block;
-    return memset(block.memory, 0, bytes);
+    return memset(block->memory, 0, block->bytes = bytes);
 }
 
-bool shared_locate(const void *memory, SharedPlace *place) {
-    for (int index = 0; index < block_count; index++) {
-        size_t offset = (uintptr_t)memory - (uintptr_t)blocks[index].memory;
-        if (offset >= blocks[index].bytes) continue;
-        *place = (SharedPlace){blocks[index].file, blocks[index].bytes, offset};
+bool shared_locate(const SharedMemory *shared, const void *memory, SharedPlace *place) {
+    for (int index = 0; shared && index < shared->block_count; index++) {
+        const Block *block = &shared->blocks[index];
+        size_t offset = (uintptr_t)memory - (uintptr_t)block->memory;
+        if (offset >= block->bytes) continue;
+        *place = (SharedPlace){block->file, block->bytes, offset};
         return true;
     }
     return false;

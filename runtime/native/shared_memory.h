@@ -11,13 +11,15 @@ typedef struct {
     size_t block_bytes, offset;
 } SharedPlace;
 
-/* Loads the system's FastRPC library. False if it has none. */
-bool shared_open(void);
+typedef struct SharedMemory SharedMemory;
+
+/* Loads the system's FastRPC library. NULL if it has none. */
+SharedMemory *shared_open(void);
 
 /* A zeroed block, which takes a file descriptor. NULL if there is none to be had. */
-void *shared_allocate(size_t bytes);
+void *shared_allocate(SharedMemory *shared, size_t bytes);
 
 /* False if the memory is of the ordinary kind. */
-bool shared_locate(const void *memory, SharedPlace *place);
+bool shared_locate(const SharedMemory *shared, const void *memory, SharedPlace *place);
 
 #endif

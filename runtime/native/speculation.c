@@ -64,10 +64,3 @@ void speculator_observe(Speculator *speculator, Text text, int first_token) {
     speculator->promised = MEMORY * speculator->promised + promised;
     speculator->delivered = MEMORY * speculator->delivered + delivered;
 }
-
-void speculator_close(Speculator *speculator) {
-    if (speculator->drafter) speculator->drafter->destroy(speculator->drafter);
-    free(speculator->draft.tokens);
-    free(speculator->draft.parents);
-    free(speculator->draft.chances);
-}

@@ -22,6 +22,4 @@ const Draft *speculator_propose(Speculator *speculator, Text text, int most_toke
 /* Records the step on those rows, after which the text went on with `first_token`. */
 void speculator_observe(Speculator *speculator, Text text, int first_token);
 
-void speculator_close(Speculator *speculator);
-
 #endif

@@ -3,7 +3,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "cache.h"
 #include "report.h"
 
 static const float FLOAT_MASK = -16384.0f;
@@ -133,4 +132,29 @@ void stepper_commit(Stepper *stepper, const int *rows, int count) {
             cache_append(write->cache, stepper->cached, write->buffers[0], rows, count);
     }
     stepper->cached += count;
+}
+
+void stepper_rewind(Stepper *stepper, int tokens) {
+    stepper->cached = MIN(stepper->cached, tokens);
+}
+
+void stepper_save(Stepper *stepper, Transfer *write, void *context) {
+    for (int index = 0; index < stepper->bundle->cache_count; index++)
+        cache_transfer(&stepper->bundle->caches[index], stepper->cached, write, context);
+}
+
+void stepper_restore(Stepper *stepper, int tokens, Transfer *read, void *context) {
+    for (int index = 0; index < stepper->bundle->cache_count; index++) {
+        Cache *cache = &stepper->bundle->caches[index];
+        cache_lay_out(cache, cache->capacity, 0);
+        cache_transfer(cache, tokens, read, context);
+    }
+    stepper->cached = tokens;
+}
+
+size_t stepper_state_bytes(const Stepper *stepper, int tokens) {
+    size_t bytes = 0;
+    for (int index = 0; index < stepper->bundle->cache_count; index++)
+        bytes += cache_bytes(&stepper->bundle->caches[index], tokens);
+    return bytes;
 }

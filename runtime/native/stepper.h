@@ -2,7 +2,7 @@
 #ifndef RUNNER_STEPPER_H
 #define RUNNER_STEPPER_H
 
-#include "bundle.h"
+#include "cache.h"
 #include "logits.h"
 
 /* The tokens of one step, as a tree. A parent is an earlier row, or -1. The rows from
@@ -20,7 +20,8 @@ typedef struct {
     Logits logits; /* of the last step's wanted rows */
 } Stepper;
 
-/* The bundle's buffers must be placed, and its graphs loaded. */
+/* The bundle's buffers must be placed, and its graphs loaded. Whatever must outlast a reply is
+ * allocated here, since steps allocate from the reply's heap. */
 Stepper stepper_open(Bundle *bundle);
 
 /* The cache is unchanged until `stepper_commit`. */
@@ -28,5 +29,15 @@ void stepper_step(Stepper *stepper, const Program *program, const Rows *rows);
 
 /* Keeps these rows of the last step: a path from a root, in order. */
 void stepper_commit(Stepper *stepper, const int *rows, int count);
+
+/* Forgets all but the first so many tokens. Read `cached` afterwards: it may have to forget more.
+ */
+void stepper_rewind(Stepper *stepper, int tokens);
+
+/* All that the steps keep of the tokens so far is handed over piece by piece, to be written or
+ * filled. Both go in one order, and the pieces add up to `stepper_state_bytes`. */
+void stepper_save(Stepper *stepper, Transfer *write, void *context);
+void stepper_restore(Stepper *stepper, int tokens, Transfer *read, void *context);
+size_t stepper_state_bytes(const Stepper *stepper, int tokens);
 
 #endif

@@ -2,8 +2,22 @@
 #include "system.h"
 
 #include <stdio.h>
+#include <time.h>
 
 #include "report.h"
+
+typedef struct View {
+    void *data;
+    size_t size;
+} View;
+
+void unmap_file(Mapping mapping) { release(mapping.view); }
+
+/* Nothing secret depends on it, and the sampler mixes it well. */
+uint64_t random_seed(void) {
+    static _Atomic uint64_t calls;
+    return ((uint64_t)time(NULL) << 32) + (uint64_t)(seconds_now() * 1e9) + (calls++ << 48);
+}
 
 #ifdef _WIN32
 #define WIN32_LEAN_AND_MEAN
@@ -25,15 +39,20 @@ static void read_stamp(HANDLE file, Mapping *mapping) {
         (ticks - MAX(times.ChangeTime.QuadPart, times.LastWriteTime.QuadPart)) * 1e-7;
 }
 
+static void close_view(void *memory) {
+    View *view = memory;
+    if (view->data) UnmapViewOfFile(view->data);
+}
+
 bool map_file(const char *path, Mapping *mapping) {
-    *mapping = (Mapping){0};
+    *mapping = (Mapping){.view = allocate_with(sizeof(View), close_view)};
     HANDLE file = CreateFileA(path, GENERIC_READ, FILE_SHARE_READ, NULL, OPEN_EXISTING, 0, NULL);
     if (file == INVALID_HANDLE_VALUE) return false;
     LARGE_INTEGER size;
     bool is_sized = GetFileSizeEx(file, &size);
     HANDLE section = CreateFileMappingA(file, NULL, PAGE_WRITECOPY, 0, 0, NULL);
     if (section) {
-        mapping->data = MapViewOfFile(section, FILE_MAP_COPY, 0, 0, 0);
+        mapping->view->data = mapping->data = MapViewOfFile(section, FILE_MAP_COPY, 0, 0, 0);
         CloseHandle(section);
     }
     read_stamp(file, mapping);
@@ -42,11 +61,16 @@ bool map_file(const char *path, Mapping *mapping) {
     return is_sized && (mapping->data || !mapping->size);
 }
 
-void unmap_file(Mapping mapping) {
-    if (mapping.data) UnmapViewOfFile(mapping.data);
+bool replace_file(const char *from, const char *to) {
+    return MoveFileExA(from, to, MOVEFILE_REPLACE_EXISTING);
 }
 
-static char last_error[160];
+bool is_input_waiting(void) {
+    DWORD waiting = 0;
+    return !PeekNamedPipe(GetStdHandle(STD_INPUT_HANDLE), NULL, 0, NULL, &waiting, NULL) || waiting;
+}
+
+static _Thread_local char last_error[160];
 
 void *open_library(const char *name) {
     char file[64];
@@ -79,10 +103,10 @@ int count_fast_cores(void) {
 #else
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
 #ifdef __APPLE__
@@ -94,27 +118,34 @@ static uint64_t nanoseconds(struct timespec time) {
     return time.tv_sec * UINT64_C(1000000000) + time.tv_nsec;
 }
 
+static void close_view(void *memory) {
+    View *view = memory;
+    if (view->data) munmap(view->data, view->size);
+}
+
 bool map_file(const char *path, Mapping *mapping) {
-    *mapping = (Mapping){0};
+    *mapping = (Mapping){.view = allocate_with(sizeof(View), close_view)};
     struct stat status;
-    int file = open(path, O_RDONLY | O_NONBLOCK);
+    int file = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
     if (file < 0) return false;
     bool is_regular = fstat(file, &status) == 0 && S_ISREG(status.st_mode);
     if (is_regular && status.st_size) {
         /* Writable, as QNN's interface does not promise to leave a binary alone. */
         void *data = mmap(NULL, status.st_size, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0);
-        require(data != MAP_FAILED, "memory", "cannot map %s", path);
+        if (data == MAP_FAILED) close(file), fail("memory", "cannot map %s", path);
+        *mapping->view = (View){data, status.st_size};
         FileStamp stamp = {status.st_dev, status.st_ino, nanoseconds(status.st_mtim),
                            nanoseconds(status.st_ctim)};
-        *mapping = (Mapping){data, status.st_size, stamp, difftime(time(NULL), status.st_ctime)};
+        *mapping = (Mapping){data, status.st_size, stamp, difftime(time(NULL), status.st_ctime),
+                             mapping->view};
     }
     close(file);
     return is_regular;
 }
 
-void unmap_file(Mapping mapping) {
-    if (mapping.data) munmap(mapping.data, mapping.size);
-}
+bool replace_file(const char *from, const char *to) { return rename(from, to) == 0; }
+
+bool is_input_waiting(void) { return poll(&(struct pollfd){STDIN_FILENO, POLLIN, 0}, 1, 0) > 0; }
 
 void *open_library(const char *name) {
     char file[64];

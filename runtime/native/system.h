@@ -16,11 +16,15 @@ typedef struct {
     size_t size;
     FileStamp stamp;
     double age_seconds; /* since it last changed, or 0 if that is unknown */
+    struct View *view;  /* which its heap unmaps, unless `unmap_file` has */
 } Mapping;
 
 /* A private view of a whole file. False if it cannot be read. */
 bool map_file(const char *path, Mapping *mapping);
 void unmap_file(Mapping mapping);
+
+/* Renames it, over any file that is there. */
+bool replace_file(const char *from, const char *to);
 
 /* `name` has no prefix or suffix, as in "QnnHtp". NULL if it won't load: see `library_error`. */
 void *open_library(const char *name);
@@ -28,6 +32,10 @@ const char *library_error(void);
 void *library_symbol(void *library, const char *name);
 
 double seconds_now(void);
+uint64_t random_seed(void);
+
+/* Whether standard input has more to read, or has ended. */
+bool is_input_waiting(void);
 
 /* The cores worth running kernels on. A phone's little cores would only hold the others up. */
 int count_fast_cores(void);

@@ -28,6 +28,7 @@ KERNEL_FLAGS = (
     "-fno-schedule-insns",  # on Arm, GCC's early scheduler hoists loads until registers spill
     "-w",  # Clang warns that it has no such scheduler
 )
+SHARED_FLAGS = ("-fPIC", "-DNPUC_BUILD_SHARED")
 # The model is a list of calls: optimizing it would take seconds, and gain nothing.
 _MODEL_FLAGS = ("-std=gnu11", "-O0")
 _ON_WINDOWS = sys.platform == "win32"
@@ -85,17 +86,23 @@ class Compiler:
 
     def kernel_objects(self, kernels: Path = folder.KERNEL_SOURCES) -> list[Path]:
         """The kernel library, compiled once for each compiler."""
-        place = self.place_for(path for path in kernels.iterdir() if path.is_file())
-        objects = {place / f"{path.stem}.o": path for path in sorted(kernels.glob("*.c"))}
+        return self.objects(
+            [path for path in kernels.iterdir() if path.is_file()], "the CPU kernels"
+        )
+
+    def objects(self, files: Sequence[Path], what: str, *flags: str) -> list[Path]:
+        """One for each C file among `files`, which also hold the headers."""
+        place = self.place_for(files)
+        objects = {place / f"{path.stem}.o": path for path in sorted(files) if path.suffix == ".c"}
 
         def compile_one(output: Path) -> None:
-            self.write(output, *KERNEL_FLAGS, "-fPIC", "-DNPUC_BUILD_SHARED", "-c", objects[output])
+            self.write(output, *KERNEL_FLAGS, *SHARED_FLAGS, *flags, "-c", objects[output])
             cache.seal(output)
 
         with locked(place.name):
             if missing := [output for output in objects if not cache.has(output)]:
                 with (
-                    progress.stage("build the CPU kernels (once)"),
+                    progress.stage(f"build {what} (once)"),
                     ThreadPoolExecutor(os.cpu_count()) as pool,
                 ):
                     list(pool.map(compile_one, missing))

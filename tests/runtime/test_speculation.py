@@ -62,7 +62,7 @@ def model(request, bundles):
 
 
 def generate(model, prompt, drafter=None, stop_tokens=(), max_tokens=CONTEXT, **sampling):
-    record, decoder = Record(), model._decoder
+    record, decoder = Record(), model._reference
     decoder.forget()
     options = {"max_tokens": max_tokens, "stop_tokens": stop_tokens, "drafter": drafter}
     tokens = list(decoder.generate(prompt, record, sample=Sampler(Sampling(**sampling)), **options))

@@ -15,11 +15,13 @@ from npuc.runtime.device.places import RUNNER_PLACES, open_decoder
 from npuc.runtime.device.sites import OnPhone
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.cpu.build import Compiler
-from npuc.tools.cli.run import add_reply_arguments, prompt_of, respond, settings_of
-from npuc.tools.cli.support.arguments import print_json
+from npuc.tools.cli.run import prompt_of, respond
+from npuc.tools.cli.support.arguments import add_format, print_json
+from npuc.tools.cli.support.generation import add_reply_arguments, settings_of
 from npuc.tools.device.deploy import Run, describe_steps, write_script
-from npuc.tools.running.model import Model, Settings, choose_bundle
+from npuc.tools.running.model import Model, choose_bundle
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
+from npuc.tools.running.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="only build the runner: with the NDK, or for --on npu with the compiler in CC",
     )
     add_reply_arguments(parser, "run it on this prompt")
+    add_format(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -77,8 +80,14 @@ def _scripted_run(bundle: Bundle, args: argparse.Namespace) -> Run:
     if args.on != "adb":
         raise InputError(f"the script is for a phone, and --on {args.on} has nothing to push")
     settings, tokens = Settings(**settings_of(args)), None
+    if settings.stop or settings.tools or settings.json_schema is not None:
+        raise InputError(
+            "the script gives only token ids, so it has no --stop, --tools or --json-schema",
+            help="use `npuc run --on adb`",
+        )
     if args.prompt is not None:
-        tokens, _ = encode_prompt(prompt_of(args), load_tokenizer(bundle), settings.raw)
+        context = bundle.manifest.context
+        tokens = encode_prompt(prompt_of(args), load_tokenizer(bundle), settings, context).tokens
         check_prompt(tokens, bundle.manifest.context, bundle.manifest.vocabulary)
     return Run(tokens, settings, args.threads, args.serial)
 

@@ -14,6 +14,7 @@ from npuc.tools.diff.page import write_page
 from npuc.tools.gate.gate import held_out_tokens
 from npuc.tools.running.model import bundle_for
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
+from npuc.tools.running.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +50,8 @@ def run(args: argparse.Namespace) -> int:
     if args.prompt is None:
         tokens = held_out_tokens(bundle)[0]
     else:
-        tokens, _ = encode_prompt(args.prompt, load_tokenizer(bundle), args.raw)
+        settings, context = Settings(raw=args.raw), bundle.manifest.context
+        tokens = encode_prompt(args.prompt, load_tokenizer(bundle), settings, context).tokens
     comparison = compare(bundle, tokens, args.between)
     write_page(comparison, args.model, args.output)
     if args.format == "json":

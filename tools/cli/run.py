@@ -1,29 +1,37 @@
 """Generate text from a bundle, or from a model that is compiled first. With no prompt, chat."""
 
 import argparse
+import json
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
+from npuc.runtime.decoding import ContextError
 from npuc.runtime.device import DEVICES
 from npuc.runtime.executors import NPU_EXECUTORS
 from npuc.tools.cli.support.arguments import Parser, add_flags, add_format, given_flags, print_json
-from npuc.tools.cli.support.streams import read_input, text_argument
-from npuc.tools.running.model import DEFAULT_MAX_TOKENS, Model, Reply, Settings, bundle_for
+from npuc.tools.cli.support.generation import add_reply_arguments, settings_of
+from npuc.tools.cli.support.streams import read_input
+from npuc.tools.running.model import Model, bundle_for
+from npuc.tools.running.reply import Reply
 
 _LOOKAHEAD_FLAGS = ("ngram", "window", "gcap")
 
 
 def add_arguments(parser: Parser) -> None:
+    add_model_arguments(parser)
+    add_reply_arguments(parser, "without it, each line that you type is a turn of a chat")
+    add_format(parser)
+
+
+def add_model_arguments(parser: Parser) -> None:
     add, places = parser.add_argument, (*NPU_EXECUTORS, *DEVICES)
     add("model", metavar="DIR|MODEL", help="a bundle, or a hub name, a checkpoint or a GGUF file")
     add("--on", choices=places, default="twin", help="what runs NPU graphs (default twin)")
-    add_reply_arguments(parser, "without it, each line that you type is a turn of a chat")
     parser.set_defaults(option_classes=())
     parser.on_unknown_flags(_add_compile_flags)
 
@@ -37,40 +45,24 @@ def _add_compile_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(option_classes=ALL_OPTIONS)
 
 
-def add_reply_arguments(parser: argparse.ArgumentParser, prompt_help: str) -> None:
-    add = parser.add_argument
-    add("--prompt", type=text_argument, metavar="TEXT", help=prompt_help)
-    add(
-        "--system",
-        type=text_argument,
-        metavar="TEXT",
-        help="a system message, in place of the template's own",
-    )
-    add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    add("--serial", help="the phone for --on adb, if adb sees several")
-    add("--threads", type=int, metavar="N", help="for the CPU's kernels")
-    add(
-        "--max-tokens",
-        type=int,
-        default=DEFAULT_MAX_TOKENS,
-        metavar="N",
-        help="default %(default)s",
-    )
-    add("--temperature", type=float, default=0.0, metavar="T", help="default 0, which is greedy")
-    add("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
-    add("--top-p", type=float, default=1.0, metavar="P", help="sample among the likeliest up to P")
-    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    add("--speculate", metavar="DRAFTER", help="none, lookahead, retrieval, or a plugin's drafter")
-    add_format(parser)
-
-
 def run(args: argparse.Namespace) -> int:
-    options, settings = given_flags(args, args.option_classes), settings_of(args)
-    if options.get("mode") != "lookahead":
-        options = {name: value for name, value in options.items() if name not in _LOOKAHEAD_FLAGS}
+    settings = settings_of(args)
     if args.prompt is None and (args.format == "json" or args.raw):
         raise InputError(f"{'--raw' if args.raw else '--format json'} needs --prompt")
-    drafts = args.speculate not in (None, "none") and options.get("mode") != "lookahead"
+    with opened_model(args) as model:
+        if args.prompt is None:
+            return _chat(model, _opening(args), settings)
+        respond(model, args, settings)
+    return 0
+
+
+@contextmanager
+def opened_model(args: argparse.Namespace) -> Iterator[Model]:
+    """The one that `add_model_arguments`' flags name, compiled if it must be."""
+    options = given_flags(args, args.option_classes)
+    if options.get("mode") != "lookahead":
+        options = {name: value for name, value in options.items() if name not in _LOOKAHEAD_FLAGS}
+    drafts = vars(args).get("speculate", "none") != "none" and options.get("mode") != "lookahead"
     with ExitStack() as plugins:
         if "load" in options:
             from npuc.ir import registry
@@ -82,20 +74,7 @@ def run(args: argparse.Namespace) -> int:
 
             print(f"[gate: {gate_summary(bundle.manifest.reports['gate'])}]", file=sys.stderr)
         with Model(bundle, args.on, args.threads, args.serial) as model:
-            if args.prompt is None:
-                return _chat(model, _opening(args), settings)
-            respond(model, args, settings)
-    return 0
-
-
-def settings_of(args: argparse.Namespace) -> dict[str, Any]:
-    """The fields of `Settings` that the flags give, checked."""
-    names = attrs.fields_dict(Settings)
-    settings = {name: value for name, value in vars(args).items() if name in names}
-    Settings(**settings)
-    if args.system is not None and args.raw:
-        raise InputError("--system is part of the chat template, which --raw leaves out")
-    return settings
+            yield model
 
 
 def _opening(args: argparse.Namespace) -> list[dict[str, str]]:
@@ -124,7 +103,10 @@ def _show(reply: Reply) -> None:
         for piece in reply:
             print(piece, end="", flush=True)
     finally:
-        print(flush=True)
+        if reply.text or not reply.tool_calls:
+            print(flush=True)
+    for call in reply.tool_calls:
+        print(json.dumps(call, ensure_ascii=False), flush=True)
 
 
 def _document(model: Model, reply: Reply) -> dict[str, Any]:
@@ -133,6 +115,7 @@ def _document(model: Model, reply: Reply) -> dict[str, Any]:
         "text": reply.text,
         "tokens": reply.tokens,
         "stop": reply.stop,
+        "tool_calls": reply.tool_calls,
         "steps": reply.steps,
         "prompt_tokens": record.prefilled,
         "prefill_graphs": [graphs[g].file for g in record.prefill_graphs if graphs[g].file],
@@ -174,21 +157,29 @@ def _chat(model: Model, opening: list[dict[str, str]], settings: dict[str, Any])
             messages = list(opening)
         elif line and (full := _take_turn(model, messages, line, settings)):
             if not at_terminal:
-                raise InputError(full, help="compile with a larger --context")
+                raise InputError(full, help="use --drop-turns, or compile with a larger --context")
             print(f"[{full}. Type /clear to start again.]", file=sys.stderr)
 
 
 def _take_turn(
-    model: Model, messages: list[dict[str, str]], line: str, settings: dict[str, Any]
+    model: Model, messages: list[dict[str, Any]], line: str, settings: dict[str, Any]
 ) -> str | None:
     """Answer and extend `messages`. If the context is full, returns a sentence that says so."""
-    assert model.tokenizer is not None
     turn = {"role": "user", "content": line}
-    if (needed := len(model.tokenizer.encode_chat([*messages, turn]))) > model.context:
-        return f"the context is full: this turn needs {needed} tokens, and it holds {model.context}"
-    reply = model.stream([*messages, turn], **settings)
+    if messages and (calls := messages[-1].get("tool_calls")):
+        turn = {"role": "tool", "tool_call_id": calls[0]["id"], "content": line}
+    try:
+        reply = model.stream([*messages, turn], **settings)
+    except ContextError as error:
+        needs = f"this turn needs {error.needed} tokens"
+        return f"the context is full: {needs}, and it holds {model.context}"
     _show(reply)
-    messages += [turn, {"role": "assistant", "content": reply.text}]
+    messages += [turn, reply.message]
+    opening = messages[0]["role"] == "system"
+    del messages[opening : opening + reply.dropped]
     if reply.stop == "context":
-        return f"the context is full at {model.context} tokens, so that reply was cut short"
+        cut = f"the context is full at {model.context} tokens, so that reply was cut short"
+        if not settings.get("drop_turns"):
+            return cut
+        remarks.warn(cut)
     return None

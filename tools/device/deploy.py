@@ -14,13 +14,15 @@ from npuc.runtime.device.install import listed_files, program_of
 from npuc.runtime.device.layout import ROOT, Layout
 from npuc.runtime.device.places import runner_options
 from npuc.runtime.device.runner import request_line
+from npuc.runtime.sampling import Sampler
 from npuc.targets.bundle.folder import add_files
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.cpu import folder as cpu_folder
 from npuc.targets.cpu.build import KERNEL_FLAGS
 from npuc.targets.genie import CONFIGURATION
-from npuc.tools.running.model import Settings, choose_drafter
+from npuc.tools.running.model import choose_drafter
 from npuc.tools.running.prompts import load_tokenizer
+from npuc.tools.running.settings import Settings
 
 SCRIPT = "deploy.sh"
 RUNNER_SOURCES = "runner"
@@ -68,8 +70,8 @@ def write_script(bundle: Bundle, run: Run) -> Path:
         opening.append(f'sources="$bundle"/{RUNNER_SOURCES}')
     folders = (_Folder(variable=name) for name in ("bundle", sdk.ROOT_VARIABLE, "sources"))
     text = _script(bundle, run, opening, *folders)
-    sources = [] if layout.uses_genie else [p for p in build.SOURCES.iterdir() if p.is_file()]
-    files = {f"{RUNNER_SOURCES}/{path.name}": path.read_bytes() for path in sources}
+    sources = [] if layout.uses_genie else [*build.library_sources(), build.RUNNER_MAIN]
+    files = {f"{RUNNER_SOURCES}/{name}": (build.SOURCES / name).read_bytes() for name in sources}
     add_files(bundle.path, {SCRIPT: text.encode(), **files})
     (bundle.path / SCRIPT).chmod(0o755)
     return bundle.path / SCRIPT
@@ -120,10 +122,11 @@ def _check_soc(bundle: Bundle) -> Iterator[str]:
 
 def _build(bundle: Bundle, own: _Folder, sources: _Folder) -> Iterator[str]:
     first, second = build.NDK_VARIABLES
-    parts = [sources / path.name for path in sorted(build.SOURCES.glob("*.c"))]
+    names = [*build.library_sources(), build.RUNNER_MAIN]
+    parts = [sources / name for name in names if name.endswith(".c")]
     if bundle.manifest.cpu:
         parts += [own / name for name in build.cpu_sources(bundle) if name.endswith(".c")]
-        parts.append(f"{build.model_definition(bundle)} -I {own / cpu_folder.NAME}")
+        parts.append(f"{shlex.join(build.model_definitions(bundle))} -I {own / cpu_folder.NAME}")
     yield "# Build the runner."
     yield f"ndk=${{{first}:-${{{second}:?set {first} to the folder of the Android NDK}}}}"
     yield "work=$(mktemp -d)"
@@ -152,7 +155,7 @@ def _run_runner(bundle: Bundle, layout: Layout, run: Run) -> Iterator[str]:
     request = request_line(
         run.prompt or [],
         settings.max_tokens,
-        settings.sampling(),
+        Sampler(settings.sampling()),
         tokenizer.stop_tokens if tokenizer else (),
         choose_drafter(bundle, settings),
     )

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import numbers
+import functools
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
-from types import UnionType
-from typing import TYPE_CHECKING, Any, Self, get_args, get_type_hints
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
 from npuc.dialects.step.lookahead import LookaheadShape
-from npuc.importers.tokenizers.tokenizer import Tokenizer
+from npuc.importers.tokenizers.chat import Message
 from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.passes.flags import flag_name
 from npuc.runtime.decoding import Decoder, Record, check_prompt
@@ -22,122 +21,18 @@ from npuc.runtime.drafters.drafter import Drafter
 from npuc.runtime.drafters.lookahead import Lookahead
 from npuc.runtime.drafters.retrieval import Retrieval
 from npuc.runtime.executors import NPU_EXECUTORS, open_executors
-from npuc.runtime.sampling import Sampler, Sampling
+from npuc.runtime.library import DRAFTERS, LibraryDecoder
+from npuc.runtime.sampling import Mask, Sampler
 from npuc.runtime.stepper import Stepper
 from npuc.targets.bundle.manifest import Bundle, bundles_within, is_bundle
 from npuc.targets.htp.socs import find_soc
+from npuc.tools.assistant.toolbox import Toolbox
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
+from npuc.tools.running.reply import Reply as Reply
+from npuc.tools.running.settings import Settings
 
 if TYPE_CHECKING:
     from npuc.runtime.device.places import DeviceDecoder
-
-DEFAULT_MAX_TOKENS = 256
-Message = Mapping[str, str]
-
-
-@attrs.frozen(kw_only=True)
-class Settings:
-    """How to generate. docs/guides/running.md describes each."""
-
-    max_tokens: int = DEFAULT_MAX_TOKENS
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int | None = None
-    raw: bool = False
-    speculate: str | Drafter | None = None
-    ngram: int | None = None
-    window: int | None = None
-    gcap: int | None = None
-
-    def __attrs_post_init__(self) -> None:
-        if self.max_tokens < 0:
-            raise InputError(f"--max-tokens must be 0 or more, not {self.max_tokens}")
-        self.sampling()
-
-    @staticmethod
-    def of(given: Mapping[str, Any]) -> Settings:
-        """From a caller's keywords, which may be anything."""
-        kinds = get_type_hints(Settings)
-        for name, value in given.items():
-            if name not in kinds:
-                raise unknown_name("setting", name, kinds)
-            if not _can_be(value, kinds[name]):
-                raise InputError(f"the setting {name} cannot be {value!r}")
-        return Settings(**given)
-
-    def sampling(self) -> Sampling:
-        return Sampling(
-            temperature=self.temperature, top_k=self.top_k, top_p=self.top_p, seed=self.seed
-        )
-
-
-def _can_be(value: object, kind: Any) -> bool:
-    if isinstance(kind, UnionType):
-        return any(_can_be(value, each) for each in get_args(kind))
-    # NumPy's numbers will do, and 0 or 1 for a truth value.
-    wider = {int: numbers.Integral, float: numbers.Real, bool: object}
-    return not isinstance(kind, type) or isinstance(value, wider.get(kind, kind))
-
-
-class Reply:
-    """A generation under way. Iterate over it for text, or over `stream_tokens()` for ids."""
-
-    def __init__(
-        self,
-        tokens: Iterator[int],
-        record: Record,
-        tokenizer: Tokenizer | None,
-        after: Sequence[int],
-    ) -> None:
-        self._source = tokens
-        self._stream = tokenizer.stream(after) if tokenizer else None
-        self.record, self._text, self._seen = record, "", 0
-
-    def __iter__(self) -> Iterator[str]:
-        shown = len(self._text)
-        for _ in self.stream_tokens():
-            if len(self._text) > shown:
-                yield self._text[shown:]
-                shown = len(self._text)
-        if len(self._text) > shown:
-            yield self._text[shown:]
-
-    def stream_tokens(self) -> Iterator[int]:
-        for token in self._source:
-            self._seen += 1
-            is_stop = self.record.stop == "stop_token" and self._seen == len(self.record.tokens)
-            if self._stream and not is_stop:
-                self._text += self._stream.push(token)
-            yield token
-        if self._stream:
-            self._text, self._stream = self._text + self._stream.finish(), None
-
-    def finish(self) -> Self:
-        """Generate the rest."""
-        for _ in self.stream_tokens():
-            pass
-        return self
-
-    @property
-    def text(self) -> str:
-        """The text so far."""
-        return self._text
-
-    @property
-    def tokens(self) -> list[int]:
-        """The ids so far, with the stop token if one came."""
-        return self.record.tokens[: self._seen]
-
-    @property
-    def stop(self) -> str | None:
-        """Why it ended: "stop_token", "max_tokens" or "context"."""
-        return self.record.stop
-
-    @property
-    def steps(self) -> int:
-        """The decode and verify steps so far."""
-        return len(self.record.step_rows)
 
 
 class Model:
@@ -149,29 +44,40 @@ class Model:
         on: str = "twin",
         threads: int | None = None,
         serial: str | None = None,
-        native: bool = False,
+        native: bool | None = None,
     ) -> None:
-        """With `native`, the runner of devices drives the emulator too."""
+        """A bundle that is wholly on the CPU runs in the native library, unless `native` is False.
+        If that is True, the runner of devices runs any bundle, and drives the emulator too."""
         started = time.perf_counter()
         self.bundle, self.tokenizer = bundle, load_tokenizer(bundle)
-        with ExitStack() as stack:
-            self._decoder: Decoder | DeviceDecoder
-            if native or serial or on in DEVICES:
-                from npuc.runtime.device.places import open_decoder
-
-                self._decoder = stack.enter_context(open_decoder(bundle, on, threads, serial))
-            else:
-                executors = open_executors(bundle, on, threads, stack)
-                self._decoder = Decoder(Stepper(bundle.manifest, executors))
-            self._resources = stack.pop_all()
+        self._on, self._threads, self._resources = on, threads, ExitStack()
         self._active: Generator[int, None, None] | None = None
+        self._on_device = bool(native or serial or on in DEVICES)
+        manifest, is_here = bundle.manifest, on in NPU_EXECUTORS and native is None
+        self._decoder: Decoder | LibraryDecoder | DeviceDecoder
+        if self._on_device:
+            from npuc.runtime.device.places import open_decoder
+
+            device = self._resources.enter_context(open_decoder(bundle, on, threads, serial))
+            self._decoder = self._device = device
+        elif is_here and manifest.steps and not manifest.binaries:
+            self._decoder = self._resources.enter_context(closing(LibraryDecoder(bundle, threads)))
+        else:
+            self._decoder = self._reference
         self._opening_seconds = time.perf_counter() - started
+
+    @functools.cached_property
+    def _reference(self) -> Decoder:
+        with ExitStack() as stack:
+            executors = open_executors(self.bundle, self._on, self._threads, stack)
+            decoder = Decoder(Stepper(self.bundle.manifest, executors))
+            self._resources.push(stack.pop_all())
+        return decoder
 
     @property
     def load_seconds(self) -> float:
         """On a device, what the device took: building and pushing are left out."""
-        decoder = self._decoder
-        return self._opening_seconds if isinstance(decoder, Decoder) else decoder.load_seconds
+        return self._device.load_seconds if self._on_device else self._opening_seconds
 
     def __enter__(self) -> Self:
         return self
@@ -189,20 +95,32 @@ class Model:
     def stream(self, prompt: str | Sequence[Message] | Sequence[int], **settings: Any) -> Reply:
         """Start a reply to text, chat messages or token ids. It ends any reply still under way."""
         chosen = Settings.of(settings)
-        tokens, is_chat = encode_prompt(prompt, self.tokenizer, chosen.raw)
-        check_prompt(tokens, self.context, self.bundle.manifest.vocabulary)
+        encoded = encode_prompt(prompt, self.tokenizer, chosen, self.context)
+        check_prompt(encoded.tokens, self.context, self.bundle.manifest.vocabulary)
+        sample = Sampler(chosen.sampling(), self._mask(chosen, encoded.toolbox))
+        decoder, drafter, record = self._decoder, choose_drafter(self.bundle, chosen), Record()
+        if isinstance(decoder, LibraryDecoder) and type(drafter) not in DRAFTERS:
+            decoder = self._reference
         if self._active:
             self._active.close()
-        record = Record()
-        self._active = self._decoder.generate(
-            tokens,
+        self._active = decoder.generate(
+            encoded.tokens,
             record,
             max_tokens=chosen.max_tokens,
-            sample=Sampler(chosen.sampling()),
+            sample=sample,
             stop_tokens=self.tokenizer.stop_tokens if self.tokenizer else (),
-            drafter=choose_drafter(self.bundle, chosen),
+            drafter=drafter,
         )
-        return Reply(self._active, record, self.tokenizer, () if is_chat else tokens)
+        return Reply(self._active, record, self.tokenizer, encoded, chosen.stop)
+
+    def _mask(self, settings: Settings, toolbox: Toolbox | None) -> Mask | None:
+        if settings.json_schema is None and not (toolbox and toolbox.is_enforced):
+            return None
+        from npuc.tools.assistant.grammar import Constraint  # llguidance is seldom needed
+
+        assert self.tokenizer is not None
+        vocabulary = self.bundle.manifest.vocabulary
+        return Constraint(self.tokenizer, vocabulary, settings.json_schema, toolbox)
 
     def generate(self, prompt: str | Sequence[Message] | Sequence[int], **settings: Any) -> Reply:
         """A whole reply."""

@@ -1,13 +1,32 @@
 """A bundle's tokenizer, and prompts as its tokens."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
+
+from npuc.importers.tokenizers.chat import Message
 from npuc.importers.tokenizers.tokenizer import FILES as TOKENIZER_FILES
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
 from npuc.targets.bundle.manifest import Bundle
+from npuc.tools.assistant.call_format import call_format
+from npuc.tools.assistant.toolbox import Toolbox, chosen_names, for_template, uses_tools
+from npuc.tools.running.settings import Settings
+
+
+@attrs.frozen
+class Prompt:
+    tokens: list[int]
+    is_chat: bool = False
+    toolbox: Toolbox | None = None
+    dropped: int = 0
+    """The messages that were left out, from the first after the system's."""
 
 
 def load_tokenizer(bundle: Bundle) -> Tokenizer | None:
@@ -17,19 +36,73 @@ def load_tokenizer(bundle: Bundle) -> Tokenizer | None:
     return Tokenizer.load(bundle.path)
 
 
-def encode_prompt(prompt: Any, tokenizer: Tokenizer | None, raw: bool) -> tuple[list[int], bool]:
-    """The prompt's tokens, and whether the chat template made them."""
-    if not isinstance(prompt, str) and not any(isinstance(item, Mapping) for item in prompt):
-        return [int(token) for token in prompt], False
+def encode_prompt(
+    prompt: Any, tokenizer: Tokenizer | None, settings: Settings, context: int
+) -> Prompt:
+    is_ids = not isinstance(prompt, str) and not any(isinstance(item, Mapping) for item in prompt)
     if tokenizer is None:
+        if is_ids and not (settings.stop or settings.json_schema is not None):
+            return _without_template([int(token) for token in prompt], settings)
         raise InputError(
             "the model has no tokenizer, so it cannot take text",
             help="put tokenizer.json beside its weights, and compile it again",
         )
-    if isinstance(prompt, str) and not raw and tokenizer.chat_template is None:
-        remarks.warn("the model has no chat template, so it continues the prompt as with --raw")
-        raw = True
-    if isinstance(prompt, str) and raw:
-        return tokenizer.encode(prompt), False
+    if is_ids:
+        return _without_template([int(token) for token in prompt], settings)
+    if isinstance(prompt, str) and (settings.raw or tokenizer.chat_template is None):
+        if not settings.raw:
+            remarks.warn("the model has no chat template, so it continues the prompt as with --raw")
+        return _without_template(tokenizer.encode(prompt), settings)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    return tokenizer.encode_chat(messages), True
+    return _encode_chat([*map(_checked, messages)], tokenizer, settings, context)
+
+
+def _without_template(tokens: list[int], settings: Settings) -> Prompt:
+    if settings.tools or settings.template_variables:
+        unused = "tools" if settings.tools else "template variables"
+        raise InputError(f"{unused} go through the chat template, which this prompt does not")
+    return Prompt(tokens)
+
+
+def _checked(message: Any) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError('each message must be like {"role": "user", "content": "Hello"}')
+    return {**message, "content": ""} if message.get("content") is None else message
+
+
+def _encode_chat(
+    messages: Sequence[Message], tokenizer: Tokenizer, settings: Settings, context: int
+) -> Prompt:
+    variables, toolbox = dict(settings.template_variables or {}), None
+    if chosen_names(settings.tool_choice, settings.tools):
+        form = call_format(tokenizer)
+        toolbox = Toolbox(settings.tools, form, settings.tool_choice, settings.parallel_tool_calls)
+        if form.needs_explaining:
+            remarks.warn(
+                "the model's chat template has no tool calls, so npuc describes the tools in the "
+                "system message; a model that was not trained on them may ignore them"
+            )
+        else:
+            variables["tools"] = toolbox.listed()
+    opening = next(
+        (n for n, each in enumerate(messages) if each["role"] != "system"), len(messages)
+    )
+
+    @functools.cache
+    def starting_at(first: int) -> list[int]:
+        kept = [*messages[:opening], *messages[first:]]
+        if any(map(uses_tools, kept)):
+            kept = for_template(kept, call_format(tokenizer))
+        if toolbox and toolbox.form.needs_explaining:
+            kept = toolbox.explained(kept)
+        return tokenizer.encode_chat(kept, variables=variables)
+
+    first, room = opening, context - min(settings.max_tokens, context // 4)
+    turns = [n for n in range(opening + 1, len(messages)) if messages[n]["role"] == "user"]
+    if settings.drop_turns and turns and len(starting_at(first)) > room:
+        # What is left must be read again, so enough goes to make room for several more turns.
+        fits = bisect.bisect(
+            turns[:-1], False, key=lambda n: len(starting_at(n)) <= room - context // 4
+        )
+        first = turns[fits]
+    return Prompt(starting_at(first), True, toolbox, first - opening)

@@ -135,7 +135,7 @@ def test_a_bad_request_is_refused(copy):
         ('{"prompt": [1], "lookahead": {"ngrams": 3}}', "has the field 'ngrams'"),
         ('{"prompt": [1], "top_p": 0}', "top_p must be above 0"),
         ('{"prompt": [1], "drafter": "oracle"}', "'oracle'"),
-        ('{"prompt": [1], "drafter": "lookahead"}', "lacks 'lookahead'"),
+        ('{"prompt": [1], "lookahead": {"ngram": 1}}', "ngram must be from 2"),
     ]:
         assert (last := copy.run(request)).startswith("error request")
         assert cause in last
@@ -144,4 +144,4 @@ def test_a_bad_request_is_refused(copy):
 def test_a_runner_knows_another_bundles_code(bundles, tmp_path):
     other = Copy(bundles("hybrid"), tmp_path / "bundle")
     other.folder = bundles("cpu").path
-    assert other.run() == "error damaged this runner was not built with this bundle's CPU code"
+    assert other.run() == "error damaged this program was not built with this bundle's CPU code"

@@ -34,7 +34,10 @@ def outcome(reply):
 )
 def test_it_gives_the_emulators_tokens_in_every_mode(bundles, kind, speculate):
     bundle = bundles(kind)
-    with Model(bundle, "emulator") as python, Model(bundle, "emulator", native=True) as native:
+    with (
+        Model(bundle, "emulator", native=False) as python,
+        Model(bundle, "emulator", native=True) as native,
+    ):
         for drafter in speculate:
             expected, got = (
                 model.generate(PROMPT, max_tokens=10, speculate=drafter)
@@ -47,7 +50,10 @@ def test_it_gives_the_emulators_tokens_in_every_mode(bundles, kind, speculate):
 
 @pytest.fixture(scope="module")
 def on_cpu(bundles):
-    with Model(bundles("cpu"), threads=1) as python, Model(bundles("cpu"), "npu", 2) as native:
+    with (
+        Model(bundles("cpu"), threads=1, native=False) as python,
+        Model(bundles("cpu"), "npu", 2) as native,
+    ):
         yield python, native
 
 

@@ -29,24 +29,26 @@ CANDIDATE = np.dtype([("token", "i4"), ("logit", "f4"), ("weight", "f8")])
 @pytest.fixture(scope="module")
 def native(tmp_path_factory):
     library = tmp_path_factory.mktemp("sampler") / "sampler.so"
-    sources = [SOURCES / f"{name}.c" for name in ("sampler", "logits", "buffer", "json", "report")]
+    sources = [
+        SOURCES / f"{name}.c"
+        for name in ("sampler", "logits", "buffer", "json", "report", "heap", "text/chars")
+    ]
     flags = ("-O2", "-ffp-contract=off", "-shared", "-fPIC", "-I", SOURCES)
     Compiler.of_host().write(library, *flags, HERE / "sampler_driver.c", *sources, "-lm")
     sample_rows = ctypes.CDLL(str(library)).sample_rows
     kinds = {"p": ctypes.c_void_p, "i": ctypes.c_int, "f": ctypes.c_float, "d": ctypes.c_double}
-    sample_rows.argtypes = [kinds[letter] for letter in "piiffiididppipp"]
+    kinds["q"] = ctypes.c_uint64
+    sample_rows.argtypes = [kinds[letter] for letter in "piiffiididdqpipp"]
 
     def sample(codes, sampling, changes, allowed):
-        state = np.random.default_rng(sampling.seed).bit_generator.state["state"]
-        words = [state[key] >> shift & 2**64 - 1 for key in ("state", "inc") for shift in (0, 64)]
-        generator, tokens = np.array(words, "u8"), np.zeros(ROWS, "i4")
+        tokens = np.zeros(ROWS, "i4")
         bits = np.packbits(np.pad(allowed, (0, 32)), bitorder="little")
         encoding = ENCODINGS[codes.dtype.name]
         sample_rows(
             *(codes.ctypes.data, [*ENCODINGS].index(codes.dtype.name), codes.itemsize),
             *((encoding.scale, encoding.offset) if encoding else (0, 0)),
             *(*codes.shape, sampling.temperature, sampling.top_k, sampling.top_p),
-            *(generator.ctypes.data, changes.ctypes.data, len(changes)),
+            *(sampling.min_p, sampling.seed, changes.ctypes.data, len(changes)),
             *(None if allowed.all() else bits.ctypes.data, tokens.ctypes.data),
         )
         return tokens.tolist()
@@ -66,7 +68,8 @@ def native(tmp_path_factory):
         temperature=st.sampled_from([0, 1e-30, 0.01, 0.7, 1, 4, 1e30]),
         top_k=st.sampled_from([0, 0, 1, 5, 40, 700, 50_000]),
         top_p=st.sampled_from([1, 1, 0.999, 0.9, 0.5, 0.01]),
-        seed=st.integers(0, 2**32),
+        min_p=st.sampled_from([0, 0, 1e-9, 0.05, 1]),
+        seed=st.integers(0, 2**64 - 1),
     ),
 )
 def test_it_draws_numpys_tokens(

@@ -1,0 +1,208 @@
+/* libnpuc runs a bundle that npuc compiled: text in, and a stream of text out.
+ *
+ *     npuc_model *model;
+ *     npuc_message question = {"user", "What is the capital of France?"};
+ *     npuc_piece piece = {0};
+ *     if (npuc_open("bundle", NULL, &model) || npuc_chat(model, &question, 1, NULL))
+ *         return fputs(npuc_error(), stderr);
+ *     while (!piece.ending && !npuc_next(model, &piece)) fputs(piece.text, stdout);
+ *     npuc_close(model);
+ *
+ * All text is UTF-8. A call copies what it needs, and never prints an error or exits. A model takes
+ * one call at a time, from any thread; only `npuc_cancel` may overlap another.
+ *
+ * Within one NPUC_VERSION_MAJOR, functions are only added, and so are fields at the end of the
+ * structures that begin with their `size`. */
+#ifndef NPUC_H
+#define NPUC_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define NPUC_VERSION_MAJOR 1
+#define NPUC_VERSION_MINOR 0
+
+#ifndef _WIN32
+#define NPUC_PUBLIC __attribute__((visibility("default")))
+#elif defined(NPUC_BUILD_SHARED)
+#define NPUC_PUBLIC __declspec(dllexport)
+#else
+#define NPUC_PUBLIC
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The library's own version, as 1000 * major + minor. */
+NPUC_PUBLIC int npuc_version(void);
+
+/* After an error the model can still be used, though a reply under way may have ended. */
+typedef enum {
+    NPUC_SUCCESS,
+    NPUC_ERROR_REQUEST, /* an argument is wrong, or the chat template refused the messages */
+    NPUC_ERROR_CONTEXT, /* the prompt is longer than the context */
+    NPUC_ERROR_DAMAGED, /* a file of the bundle is missing or altered */
+    NPUC_ERROR_VERSION, /* the bundle is newer than this library, or than Qualcomm's */
+    NPUC_ERROR_CHIP,    /* no bundle is for this chip */
+    NPUC_ERROR_LIBRARY, /* Qualcomm's libraries cannot be loaded */
+    NPUC_ERROR_QNN,     /* they refused a call */
+    NPUC_ERROR_MEMORY,
+    NPUC_ERROR_LOGITS,  /* the model's logits are not finite, or the mask allows no token */
+    NPUC_ERROR_STATE,   /* a saved cache cannot be written or read, or is another bundle's */
+} npuc_result;
+
+/* A sentence about this thread's last error. */
+NPUC_PUBLIC const char *npuc_error(void);
+
+/* ---- Models ---- */
+
+typedef struct npuc_model npuc_model;
+
+enum { NPUC_EMULATE_OWN_SOC = -1 };
+
+typedef struct {
+    size_t size;
+    int threads;          /* for the CPU's work; 0 gives one to each fast core */
+    const char *kernels;  /* the CPU's instruction set; NULL takes the fastest */
+    const char *soc;      /* which of several bundles, as "SM8650"; NULL asks the NPU */
+    int emulated_soc;     /* on x86: QNN's number for a SoC, or NPUC_EMULATE_OWN_SOC */
+    const char *receipts; /* a writable folder, so that large files are checksummed only once */
+    /* Of loading, and of reading a prompt. */
+    void (*progress)(void *user, int done, int total);
+    /* Lines such as "fact threads 4" and "warning ...". Without it, warnings go to stderr. */
+    void (*log)(void *user, const char *line);
+    void *user;
+} npuc_options;
+
+static inline npuc_options npuc_default_options(void) {
+    npuc_options options = {sizeof options, 0, NULL, NULL, 0, NULL, NULL, NULL, NULL};
+    return options;
+}
+
+/* `folder` is the `bundle` that `npuc deploy --app` wrote, or any bundle if only token ids are
+ * wanted. `options` may be NULL. */
+NPUC_PUBLIC npuc_result npuc_open(const char *folder, const npuc_options *options,
+                                  npuc_model **model);
+NPUC_PUBLIC void npuc_close(npuc_model *model);
+
+/* Only opens the NPU, and logs what it finds. */
+NPUC_PUBLIC npuc_result npuc_probe(const npuc_options *options);
+
+/* The most tokens that the model holds, and the number of different ones. */
+NPUC_PUBLIC int npuc_context_size(const npuc_model *model);
+NPUC_PUBLIC int npuc_vocabulary_size(const npuc_model *model);
+
+/* ---- Replies ---- */
+
+typedef enum {
+    NPUC_DRAFTER_DEFAULT, /* lookahead if the bundle was compiled for it, or else none */
+    NPUC_DRAFTER_NONE,
+    NPUC_DRAFTER_LOOKAHEAD,
+    NPUC_DRAFTER_RETRIEVAL,
+} npuc_drafter;
+
+/* These mean what `npuc run`'s flags do, and have its defaults. */
+typedef struct {
+    size_t size;
+    int max_tokens, top_k;
+    double temperature, top_p, min_p;
+    double repetition_penalty, presence_penalty, frequency_penalty;
+    bool has_seed;
+    uint64_t seed;
+    const char *const *stop; /* strings that end the reply, and are left out of it */
+    int stop_count;
+    const int32_t *stop_tokens; /* besides the model's own */
+    int stop_token_count;
+    const char *template_variables; /* a JSON object, as {"enable_thinking": false} */
+    bool drop_turns; /* if the context is nearly full, leave out the chat's oldest turns */
+    npuc_drafter drafter;
+    int ngram, window, gcap; /* for lookahead; 0 leaves the usual one */
+    /* Called before each token is chosen, with the reply so far. `allowed` comes with every bit
+     * set: clear bit `token % 32` of word `token / 32` to forbid a token. */
+    void (*mask)(void *user, const int32_t *reply, int count, uint32_t *allowed);
+    void *user;
+} npuc_settings;
+
+static inline npuc_settings npuc_default_settings(void) {
+    npuc_settings settings = {sizeof settings, 256, 0, 0, 1, 0, 1, 0, 0, false, 0, NULL, 0, NULL, 0,
+                              NULL, false, NPUC_DRAFTER_DEFAULT, 0, 0, 0, NULL, NULL};
+    return settings;
+}
+
+typedef struct {
+    const char *role; /* "system", "user" or "assistant" */
+    const char *content; /* always text, even where it spells a control token */
+    size_t length;       /* of `content`, or 0 if a NUL ends it */
+} npuc_message;
+
+/* Each starts a reply, and ends any other. What the prompt shares with the last is not read again,
+ * so a conversation is just the growing list of its messages. `settings` may be NULL. */
+NPUC_PUBLIC npuc_result npuc_chat(npuc_model *model, const npuc_message *messages, int count,
+                                  const npuc_settings *settings);
+NPUC_PUBLIC npuc_result npuc_complete(npuc_model *model, const char *text, size_t length,
+                                      const npuc_settings *settings);
+NPUC_PUBLIC npuc_result npuc_continue(npuc_model *model, const int32_t *tokens, int count,
+                                      const npuc_settings *settings);
+
+typedef enum {
+    NPUC_MORE,
+    NPUC_STOP_TOKEN,
+    NPUC_STOP_STRING,
+    NPUC_MAX_TOKENS,
+    NPUC_CONTEXT_FULL,
+    NPUC_CANCELLED,
+} npuc_ending;
+
+typedef struct {
+    int32_t token;    /* -1 if the reply ended without one */
+    float logit;      /* as the model gave it */
+    const char *text; /* whole characters, perhaps none, and a NUL; lasts until the next call */
+    size_t length;
+    npuc_ending ending;
+} npuc_piece;
+
+/* Computes the reply's next token. The first call reads the prompt. */
+NPUC_PUBLIC npuc_result npuc_next(npuc_model *model, npuc_piece *piece);
+
+/* Ends the reply under way, or `npuc_prepare`, after the step that is running. Any thread or
+ * callback may call it while the model is open. */
+NPUC_PUBLIC void npuc_cancel(npuc_model *model);
+
+typedef struct {
+    const int32_t *prompt; /* lasts until the next reply starts */
+    int prompt_tokens;
+    int reused_tokens; /* those of the prompt that the cache held */
+    int reply_tokens;
+    /* With `drop_turns`, from the first message after the system's. Remove them from your list too:
+     * the next turn then finds the rest in the cache. */
+    int dropped_messages;
+} npuc_counts;
+
+/* Of the latest reply. */
+NPUC_PUBLIC npuc_counts npuc_count(const npuc_model *model);
+
+/* ---- The cache ---- */
+
+/* Reads the messages that a chat will begin with, such as a long system prompt. */
+NPUC_PUBLIC npuc_result npuc_prepare(npuc_model *model, const npuc_message *messages, int count,
+                                     const npuc_settings *settings);
+
+/* The cache, to and from a file. A restore that fails changes nothing. */
+NPUC_PUBLIC npuc_result npuc_save(npuc_model *model, const char *path);
+NPUC_PUBLIC npuc_result npuc_restore(npuc_model *model, const char *path);
+
+/* ---- Tokens ---- */
+
+/* The ids that `npuc_complete` would read. `count` is set even if only `capacity` of them fit. */
+NPUC_PUBLIC npuc_result npuc_tokenize(npuc_model *model, const char *text, size_t length,
+                                      int32_t *tokens, int capacity, int *count);
+
+/* A token's bytes, with no NUL after them; none for a control token. A mask may call this. */
+NPUC_PUBLIC const char *npuc_spelling(const npuc_model *model, int32_t token, size_t *length);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,15 @@
+/* Matches the regular expressions that targets/text/patterns.py compiles. */
+#ifndef NPUC_TEXT_PATTERN_H
+#define NPUC_TEXT_PATTERN_H
+
+#include "chars.h"
+#include "tables.h"
+
+typedef struct {
+    Table code, sets;
+} Pattern;
+
+/* Where a match that begins at `start` ends, or -1. */
+int pattern_match(const Pattern *pattern, Chars text, int start);
+
+#endif

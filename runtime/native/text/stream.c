@@ -1,0 +1,65 @@
+#include "stream.h"
+
+#include <string.h>
+
+#include "../report.h"
+
+TextStream stream_open(const Tokenizer *tokenizer, const char *const *stops, int stop_count) {
+    TextStream stream = {tokenizer, .stops = NEW(Bytes, stop_count), .stop_count = stop_count};
+    for (int at = 0; at < stop_count; at++)
+        stream.stops[at] =
+            chars_to_bytes(chars_from(stops[at], strlen(stops[at]), 0, "a stop string"));
+    return stream;
+}
+
+static Bytes spelling_of(TextStream *stream, int token) {
+    if (!stream->tokenizer) return (Bytes){0};
+    Bytes bytes = vocabulary_spelling(&stream->tokenizer->vocabulary, token);
+    if (!bytes.count || stream->has_begun) return bytes;
+    stream->has_begun = true;
+    bool drops = stream->tokenizer->drops_first_space && bytes.items[0] == ' ';
+    return (Bytes){bytes.items + drops, bytes.count - drops};
+}
+
+void stream_skip(TextStream *stream, int token) { spelling_of(stream, token); }
+
+static void append(Bytes *bytes, const char *more, int count) {
+    for (int at = 0; at < count; at++) *APPEND(bytes->items, bytes->count) = more[at];
+}
+
+static void decode(TextStream *stream, bool is_last) {
+    for (int left; (left = stream->spelt.count - stream->decoded) > 0;) {
+        uint32_t character;
+        int length = utf8_read(stream->spelt.items + stream->decoded, left, &character);
+        if (length == 0 && !is_last) return;
+        char bytes[4];
+        append(&stream->text, bytes, utf8_write(length > 0 ? character : REPLACEMENT, bytes));
+        stream->decoded += length ? MAX(length, -length) : left;
+    }
+}
+
+/* Where the first stop string is or, failing that, where one may be starting. */
+static int end_of_shown(TextStream *stream, bool is_last) {
+    int end = stream->text.count;
+    for (int at = stream->shown; at < stream->text.count; at++) {
+        for (const Bytes *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++) {
+            int left = stream->text.count - at;
+            if (memcmp(stream->text.items + at, stop->items, MIN(left, stop->count))) continue;
+            if ((stream->has_stopped = left >= stop->count)) return at;
+            if (!is_last) end = MIN(end, at);
+        }
+    }
+    return end;
+}
+
+Bytes stream_push(TextStream *stream, int token, bool is_last) {
+    Bytes spelling = spelling_of(stream, token);
+    append(&stream->spelt, spelling.items, spelling.count);
+    decode(stream, is_last);
+    int count = end_of_shown(stream, is_last) - stream->shown;
+    char *piece = NEW(char, count + 1);
+    release(stream->piece);
+    if (count) memcpy(piece, stream->text.items + stream->shown, count);
+    stream->shown += count;
+    return (Bytes){stream->piece = piece, count};
+}

@@ -1,0 +1,26 @@
+/* Turns a reply's tokens into text, holding back a character until it is whole, and whatever may be
+ * the start of a stop string. */
+#ifndef NPUC_TEXT_STREAM_H
+#define NPUC_TEXT_STREAM_H
+
+#include "tokenizer.h"
+
+typedef struct {
+    const Tokenizer *tokenizer; /* NULL gives no text */
+    Bytes *stops;
+    int stop_count;
+    Bytes spelt, text; /* the tokens' bytes, and those as far as they are whole characters */
+    int decoded, shown;
+    bool has_begun, has_stopped;
+    char *piece;
+} TextStream;
+
+TextStream stream_open(const Tokenizer *tokenizer, const char *const *stops, int stop_count);
+
+/* Notes a token of the text that the reply continues. */
+void stream_skip(TextStream *stream, int token);
+
+/* The text that this token releases, with a NUL after it. -1 is no token. */
+Bytes stream_push(TextStream *stream, int token, bool is_last);
+
+#endif

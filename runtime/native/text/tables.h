@@ -1,0 +1,27 @@
+/* The file that targets/text/ writes: a JSON header's length, the header, and arrays of 32-bit
+ * words, which the header gives as [first word, number of words]. A checksum follows. */
+#ifndef NPUC_TEXT_TABLES_H
+#define NPUC_TEXT_TABLES_H
+
+#include "../json.h"
+
+#define TEXT_TABLES "text.tables"
+
+typedef struct {
+    const uint32_t *words;
+    int count;
+} Table;
+
+typedef struct {
+    Json header;
+    Table all;
+} Tables;
+
+/* It points into `data`, which must outlive it. */
+Tables tables_open(const uint8_t *data, size_t size);
+Table table_at(const Tables *tables, const Json *object, const char *key);
+
+/* In a table of sorted rows of `width` words, the row that begins with the key's words, or NULL. */
+const uint32_t *table_find(Table table, int width, const uint32_t *key, int key_width);
+
+#endif

@@ -1,0 +1,143 @@
+#include "vocabulary.h"
+
+#include <string.h>
+
+#include "../report.h"
+
+enum { NONE = -1 };
+
+/* A token in a word, which is a list while its neighbours merge. */
+typedef struct {
+    int token, before, after;
+} Symbol;
+
+typedef struct {
+    const Vocabulary *vocabulary;
+    Symbol *symbols;
+    int count;
+    uint64_t *waiting; /* a min-heap of merges: the rank, and then the left symbol's place */
+    int waiting_count;
+} Word;
+
+Vocabulary vocabulary_open(const Tables *tables, const Json *model) {
+    Vocabulary vocabulary = {
+        .ends = table_at(tables, model, "ends"),
+        .spellings = table_at(tables, model, "spellings"),
+        .bytes = table_at(tables, model, "bytes"),
+        .characters = table_at(tables, model, "characters"),
+        .merges = table_at(tables, model, "merges"),
+        .whole_words = table_at(tables, model, "whole_words"),
+        .unknown = json_integer(json_member(model, "unknown"), NONE, INT32_MAX),
+        .of_bytes = json_member(model, "of_bytes")->number,
+        .fuses_unknown = json_member(model, "fuses_unknown")->number,
+    };
+    require_sound(vocabulary.bytes.count == 256, "%s lacks the bytes' tokens", TEXT_TABLES);
+    return vocabulary;
+}
+
+Bytes vocabulary_spelling(const Vocabulary *vocabulary, int token) {
+    if (token < 0 || token >= vocabulary->ends.count) return (Bytes){"", 0};
+    uint32_t start = token ? vocabulary->ends.words[token - 1] : 0;
+    return (Bytes){(char *)vocabulary->spellings.words + start,
+                   vocabulary->ends.words[token] - start};
+}
+
+static int whole_word(const Vocabulary *vocabulary, Bytes word) {
+    for (int low = 0, high = vocabulary->whole_words.count; low < high;) {
+        int middle = (low + high) / 2, token = vocabulary->whole_words.words[middle];
+        Bytes known = vocabulary_spelling(vocabulary, token);
+        int order = memcmp(known.items, word.items, MIN(known.count, word.count));
+        if (!order) order = known.count - word.count;
+        if (!order) return token;
+        if (order < 0) low = middle + 1;
+        else high = middle;
+    }
+    return NONE;
+}
+
+static void add_symbol(Word *word, int token) {
+    const Vocabulary *vocabulary = word->vocabulary;
+    if (token == NONE) {
+        token = vocabulary->unknown;
+        bool repeats = word->count && word->symbols[word->count - 1].token == token;
+        if (token == NONE || (repeats && vocabulary->fuses_unknown)) return;
+    }
+    word->symbols[word->count] = (Symbol){token, word->count - 1, word->count + 1};
+    word->count++;
+}
+
+static void add_character(Word *word, uint32_t character) {
+    const Vocabulary *vocabulary = word->vocabulary;
+    const uint32_t *known = table_find(vocabulary->characters, 2, &character, 1);
+    char bytes[4];
+    int tokens[4], length = utf8_write(character, bytes);
+    bool is_spelt = true;
+    for (int at = 0; at < length; at++)
+        is_spelt &= (tokens[at] = vocabulary->bytes.words[(uint8_t)bytes[at]]) != NONE;
+    if (known || !(is_spelt || vocabulary->of_bytes))
+        add_symbol(word, known ? (int)known[1] : NONE);
+    else
+        for (int at = 0; at < length; at++) add_symbol(word, tokens[at]);
+}
+
+static const uint32_t *merge_at(const Word *word, int left) {
+    if (left < 0 || word->symbols[left].after == word->count) return NULL;
+    const Symbol *symbol = &word->symbols[left];
+    uint32_t pair[] = {symbol->token, word->symbols[symbol->after].token};
+    return table_find(word->vocabulary->merges, 4, pair, 2);
+}
+
+static void offer(Word *word, int left) {
+    const uint32_t *merge = merge_at(word, left);
+    if (!merge) return;
+    uint64_t entry = (uint64_t)merge[2] << 32 | left;
+    int at = word->waiting_count++;
+    for (; at > 0 && word->waiting[(at - 1) / 2] > entry; at = (at - 1) / 2)
+        word->waiting[at] = word->waiting[(at - 1) / 2];
+    word->waiting[at] = entry;
+}
+
+static uint64_t take_first(Word *word) {
+    uint64_t *heap = word->waiting, first = heap[0], last = heap[--word->waiting_count];
+    int at = 0;
+    for (int child; (child = 2 * at + 1) < word->waiting_count; at = child) {
+        child += child + 1 < word->waiting_count && heap[child + 1] < heap[child];
+        if (heap[child] >= last) break;
+        heap[at] = heap[child];
+    }
+    heap[at] = last;
+    return first;
+}
+
+static void merge_all(Word *word) {
+    for (int left = 0; left < word->count; left++) offer(word, left);
+    while (word->waiting_count) {
+        uint64_t entry = take_first(word);
+        int left = (uint32_t)entry;
+        const uint32_t *merge = merge_at(word, left);
+        if (!merge || merge[2] != entry >> 32) continue; /* one of the two has merged since */
+        Symbol *symbol = &word->symbols[left], *absorbed = &word->symbols[symbol->after];
+        symbol->token = merge[3];
+        absorbed->token = NONE;
+        symbol->after = absorbed->after;
+        if (symbol->after < word->count) word->symbols[symbol->after].before = left;
+        offer(word, symbol->before);
+        offer(word, left);
+    }
+}
+
+void vocabulary_encode(const Vocabulary *vocabulary, Chars text, Tokens *tokens) {
+    Bytes bytes = chars_to_bytes(text);
+    int whole = whole_word(vocabulary, bytes);
+    /* Each merge takes one entry off the heap and offers at most two. */
+    Word word = {vocabulary, NEW(Symbol, bytes.count), 0, NEW(uint64_t, 2 * bytes.count), 0};
+    if (whole != NONE) add_symbol(&word, whole);
+    else
+        for (int at = 0; at < text.count; at++) add_character(&word, char_at(text, at));
+    merge_all(&word);
+    for (int at = 0; at < word.count; at = word.symbols[at].after)
+        *APPEND(tokens->items, tokens->count) = word.symbols[at].token;
+    release(word.symbols);
+    release(word.waiting);
+    release(bytes.items);
+}

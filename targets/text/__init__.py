@@ -1,0 +1,1 @@
+"""A tokenizer and its chat template as tables, which `runtime/native/text/` runs."""

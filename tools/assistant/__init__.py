@@ -1,0 +1,1 @@
+"""What turns a decoder into an assistant: settings, prompts, stop strings, tools and schemas."""

@@ -1,0 +1,85 @@
+"""Serve a bundle with OpenAI's API, under /v1."""
+
+import argparse
+import os
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from npuc.ir import remarks
+from npuc.ir.diagnostics import InputError
+from npuc.tools.cli.run import add_model_arguments, opened_model
+from npuc.tools.cli.support.arguments import Parser
+from npuc.tools.cli.support.generation import add_assistant_arguments, settings_of
+from npuc.tools.running.model import choose_drafter
+from npuc.tools.running.settings import Settings
+
+_KEY_VARIABLE = "NPUC_API_KEY"
+
+
+def add_arguments(parser: Parser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default %(default)s)")
+    add("--port", type=int, default=8000, metavar="N", help="default %(default)s; 0 takes any")
+    add(
+        "--api-key",
+        default=os.environ.get(_KEY_VARIABLE),
+        metavar="KEY",
+        help=f"what clients must send; {_KEY_VARIABLE} keeps it off the command line",
+    )
+    add(
+        "--max-queue",
+        type=int,
+        default=16,
+        metavar="N",
+        help="the requests that may wait while another is answered (default %(default)s)",
+    )
+    add_assistant_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    import uvicorn
+
+    from npuc.tools.serve.app import LOCAL_NAMES, Server
+
+    if args.max_queue < 0:
+        raise InputError(f"--max-queue must be 0 or more, not {args.max_queue}")
+    if args.api_key == "":
+        raise InputError("the API key is empty")
+    defaults, is_local = settings_of(args), args.host in LOCAL_NAMES
+    with _listen(args.host, args.port) as listener, opened_model(args) as model:
+        if model.tokenizer is None:
+            raise InputError(
+                "the model has no tokenizer, so it cannot take text",
+                help="put tokenizer.json beside its weights, and compile it again",
+            )
+        choose_drafter(model.bundle, Settings.of(defaults))
+        if not is_local and args.api_key is None:
+            remarks.warn(f"whoever can reach {args.host} can use the model", help="add --api-key")
+        server = Server(
+            model,
+            name=Path(args.model).expanduser().resolve().name,
+            most_waiting=args.max_queue,
+            api_key=args.api_key,
+            is_local=is_local,
+            defaults=defaults,
+        )
+        host = f"[{args.host}]" if ":" in args.host else args.host
+        print(f"serving http://{host}:{listener.getsockname()[1]}/v1", file=sys.stderr, flush=True)
+        config = uvicorn.Config(server.app, log_level="warning", timeout_graceful_shutdown=1)
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([listener])
+    return 0
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is found at once."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, OverflowError, TypeError) as error:
+        cause = os.strerror(code) if (code := getattr(error, "errno", 0) or 0) > 0 else error
+        message = f"cannot listen on {host}, port {port}: {cause}"
+        raise InputError(message, help="choose another --port or --host") from None

@@ -1,0 +1,151 @@
+"""A reply as it comes: its text, cut at a stop string, and its tool calls."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, Self
+
+from npuc.importers.tokenizers.tokenizer import Tokenizer
+from npuc.runtime.decoding import Record
+from npuc.tools.assistant.call_parsing import ToolCall, parse_calls
+from npuc.tools.assistant.toolbox import Toolbox
+from npuc.tools.running.prompts import Prompt
+
+
+class Reply:
+    """A generation under way. Iterate over it for text, or over `stream_tokens()` for ids."""
+
+    def __init__(
+        self,
+        tokens: Generator[int, None, None],
+        record: Record,
+        tokenizer: Tokenizer | None,
+        prompt: Prompt,
+        stops: Sequence[str],
+    ) -> None:
+        self._source, self._toolbox = tokens, prompt.toolbox
+        marks = self._toolbox.form.tags() if self._toolbox else ()
+        continued = () if prompt.is_chat else prompt.tokens
+        self._stream = tokenizer.stream(continued, marks) if tokenizer else None
+        self._stops = _Watch(stops)
+        self._calls = _CallWatch(self._toolbox) if self._toolbox else None
+        self.record, self._text, self._seen = record, "", 0
+        self.prompt_tokens, self.dropped = len(prompt.tokens), prompt.dropped
+        self.tool_calls: list[ToolCall] = []
+
+    def __iter__(self) -> Iterator[str]:
+        shown = len(self._text)
+        for _ in self.stream_tokens():
+            if len(self._text) > shown:
+                yield self._text[shown:]
+                shown = len(self._text)
+        if len(self._text) > shown:
+            yield self._text[shown:]
+
+    def stream_tokens(self) -> Iterator[int]:
+        for token in self._source:
+            self._seen += 1
+            is_stop = self.record.stop == "stop_token" and self._seen == len(self.record.tokens)
+            if self._stream and not is_stop:
+                self._add(self._stops.push(self._stream.push(token)))
+            if self._stops.has_found:
+                self._source.close()
+                self._end_text()
+            yield token
+        self._end_text()
+
+    def _add(self, text: str) -> None:
+        self._text += self._calls.push(text) if self._calls else text
+
+    def _end_text(self) -> None:
+        if self._stream is None:
+            return
+        self._add(self._stops.push(self._stream.finish()))
+        self._add("" if self._stops.has_found else self._stops.held)
+        if self._calls and self._toolbox:
+            calls, rest = parse_calls(self._calls.held, self._toolbox.form, self._toolbox.allowed)
+            self.tool_calls = calls if self._toolbox.in_parallel else calls[:1]
+            self._text += rest
+        self._stream = None
+
+    def finish(self) -> Self:
+        """Generate the rest."""
+        for _ in self.stream_tokens():
+            pass
+        return self
+
+    def cancel(self) -> None:
+        """End it at the next step. Any thread may call this."""
+        self.record.is_cancelled = True
+
+    @property
+    def text(self) -> str:
+        """The text so far."""
+        return self._text
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the chat's next message."""
+        calls = [
+            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for id_, name, arguments in (call.values() for call in self.tool_calls)
+        ]
+        return {"role": "assistant", "content": self.text} | (
+            {"tool_calls": calls} if calls else {}
+        )
+
+    @property
+    def tokens(self) -> list[int]:
+        """The ids so far, with the stop token if one came."""
+        return self.record.tokens[: self._seen]
+
+    @property
+    def stop(self) -> str | None:
+        """Why it ended: "stop_token", "stop_string", "max_tokens", "context" or "cancelled"."""
+        return "stop_string" if self._stops.has_found else self.record.stop
+
+    @property
+    def steps(self) -> int:
+        """The decode and verify steps so far."""
+        return len(self.record.step_rows)
+
+
+class _Watch:
+    """Passes text on until one of some strings comes, holding back what may be the start of one."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self._strings, self.held, self.has_found = strings, "", False
+
+    def push(self, text: str) -> str:
+        self.held = text = self.held + text
+        if self.has_found:
+            return ""
+        places = [place for string in self._strings if (place := text.find(string)) >= 0]
+        self.has_found = bool(places)
+        begun = (
+            at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._strings)
+        )
+        cut = min(places) if places else next(begun, len(text))
+        self.held = text[cut:]
+        return text[:cut]
+
+
+class _CallWatch:
+    """Holds back the text from where calls may begin, and the white space before that."""
+
+    def __init__(self, toolbox: Toolbox) -> None:
+        self._form, self._space = toolbox.form, ""
+        self._watch = _Watch([self._form.marker] if self._form.marker else [])
+        self._may_be_unmarked = self._form.marker is None
+
+    def push(self, text: str) -> str:
+        if self._may_be_unmarked and text.strip():
+            self._may_be_unmarked = False
+            self._watch.has_found = text.lstrip()[0] == self._form.opening[0]
+        passed = self._space + self._watch.push(text)
+        self._space = passed[len(passed.rstrip()) :]
+        return passed.rstrip()
+
+    @property
+    def held(self) -> str:
+        return self._space + self._watch.held

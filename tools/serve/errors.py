@@ -1,0 +1,40 @@
+"""Failures, in the form that OpenAI's clients know."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from npuc.ir.diagnostics import InputError, NpucError
+from npuc.runtime.decoding import ContextError
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @staticmethod
+    def of(error: BaseException, is_clients: bool = False) -> ApiError:
+        """Bad input is the client's fault while its request is read, and later the bundle's."""
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, HTTPException):
+            return ApiError(error.status_code, error.detail)
+        if not isinstance(error, NpucError):
+            return ApiError(500, "the server failed; its log has the cause")
+        cause = error.diagnostics[0]
+        status = 400 if is_clients and isinstance(error, InputError) else 500
+        code = "context_length_exceeded" if isinstance(error, ContextError) else None
+        return ApiError(status, "; ".join([cause.message, *cause.help]), code=code)
+
+    def document(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }

@@ -1,0 +1,208 @@
+"""The bodies of OpenAI's requests, checked and turned into a prompt and settings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from npuc.tools.serve.errors import ApiError
+
+# These tell OpenAI how to bill, store or speed up a request, and never change its answer.
+_IGNORED = [
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "prediction",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+]
+# These are not implemented, so each may only have the value that does nothing.
+_NEUTRAL: dict[str, Any] = {
+    "n": 1,
+    "best_of": 1,
+    "logprobs": False,
+    "top_logprobs": 0,
+    "logit_bias": {},
+    "echo": False,
+    "suffix": "",
+    "modalities": ["text"],
+}
+_SAME_NAMES = [
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+]
+
+
+class _Strict(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+
+class _StreamOptions(_Strict):
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class _Schema(_Strict):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+    body: dict[str, Any] = Field(alias="schema")
+
+
+class _ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+    def wanted(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise ApiError(400, "response_format lacks its json_schema", "response_format")
+        return self.json_schema.body
+
+
+class Body(pydantic.BaseModel):
+    """What both kinds of request have. A field that is null counts as left out."""
+
+    model_config = _Strict.model_config | {"extra": "allow"}
+    usual_tokens: ClassVar[int | None] = None
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, gt=0)
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    response_format: _ResponseFormat | None = None
+
+    @classmethod
+    def read(cls, text: bytes) -> Self:
+        try:
+            body = cls.model_validate_json(text)
+        except pydantic.ValidationError as error:
+            fault = error.errors(include_input=False)[0]
+            place = ".".join(str(part) for part in fault["loc"] if part not in ("str", "int"))
+            message = f"{place or 'the body'}: {fault['msg']}"
+            raise ApiError(400, message, str(fault["loc"][0]) if place else None) from None
+        for name, value in (body.model_extra or {}).items():
+            neutral = _NEUTRAL.get(name)
+            if (
+                value is not None
+                and name not in _IGNORED
+                and (type(value), value) != (type(neutral), neutral)
+            ):
+                message = f"'{name}' is not supported, and could change the answer: leave it out"
+                raise ApiError(400, message, name, "unsupported_parameter")
+        return body
+
+    @property
+    def wants_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def given_prompt(self) -> Any:
+        raise NotImplementedError
+
+    def settings(self, context: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        settings = {name: getattr(self, name) for name in _SAME_NAMES} | {
+            "max_tokens": self.max_tokens or self.usual_tokens or context,
+            "seed": None if self.seed is None else self.seed % 2**64,
+            "stop": self.stop or None,
+            "json_schema": self.response_format and self.response_format.wanted(),
+        }
+        if self.top_k == -1:  # how other servers turn it off
+            settings["top_k"] = 0
+        if self.top_p == 0:  # only the likeliest token is left
+            settings |= {"top_p": 1, "top_k": 1}
+        return {**defaults, **_without_nulls(settings)}
+
+
+class Completion(Body):
+    usual_tokens = 16
+
+    prompt: str | list[int] | list[str] | list[list[int]]
+
+    def given_prompt(self) -> Any:
+        if isinstance(self.prompt, str) or all(isinstance(each, int) for each in self.prompt):
+            return self.prompt
+        if len(self.prompt) > 1:
+            raise ApiError(400, "a request may hold only one prompt", "prompt")
+        return self.prompt[0]
+
+    def settings(self, context: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        return super().settings(context, defaults) | {"raw": True, "template_variables": None}
+
+
+class _Message(pydantic.BaseModel):
+    """Clients send a reply back with all that it came with, so other fields are let by."""
+
+    model_config = pydantic.ConfigDict(strict=True)
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+    audio: None = None
+    function_call: None = None
+
+    def for_template(self) -> dict[str, Any]:
+        if self.content is None and self.role != "assistant":
+            raise ApiError(400, f"a message from the {self.role} must have content", "messages")
+        content = self.content or ""
+        return _without_nulls(dict(self) | {"tool_calls": self.tool_calls or None}) | {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": content if isinstance(content, str) else "".join(map(_text_of, content)),
+        }
+
+
+def _text_of(part: dict[str, Any]) -> str:
+    kind = part.get("type")
+    if kind not in ("text", "refusal"):
+        raise ApiError(
+            400, f"the model reads only text, and not a part of type {kind!r}", "messages"
+        )
+    if not isinstance(text := part.get(kind), str):
+        raise ApiError(400, f"a part of type '{kind}' lacks its {kind}", "messages")
+    return text
+
+
+class Chat(Body):
+    messages: list[_Message] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def given_prompt(self) -> Any:
+        return [message.for_template() for message in self.messages]
+
+    def settings(self, context: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        own = {
+            name: getattr(self, name) for name in ("tools", "tool_choice", "parallel_tool_calls")
+        }
+        variables = defaults.get("template_variables", {}) | (self.chat_template_kwargs or {})
+        renamed = {"max_tokens": self.max_completion_tokens, "template_variables": variables}
+        return super().settings(context, defaults) | _without_nulls(own | renamed)
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
