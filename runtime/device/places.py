@@ -51,7 +51,7 @@ def open_decoder(
     if on == "emulator" and manifest.binaries:
         _check_emulable(bundle)
         options += ["--emulate", str(find_soc(str(manifest.soc)).model)]
-    options += ["--receipts", str(cache.folder("receipts").absolute())]
+    options += ["--receipts", str(cache.folder("digests").absolute())]
     return closing(RunnerDecoder(manifest, site_here(bundle, on == "emulator"), options))
 
 
