@@ -68,8 +68,13 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def parse_module(text: str, context: Context | None = None, name: str = "<stdin>") -> ModuleOp:
-    """A verified module. `name` is the file that errors name and relative paths start from."""
+def parse_module(
+    text: str, context: Context | None = None, name: str = "<stdin>", is_input: bool = True
+) -> ModuleOp:
+    """A verified module. `name` is the file that errors name and relative paths start from.
+
+    Text that npuc saved for itself is not `is_input`, and may hold plugins' undeclared attributes.
+    """
     if _ONLY_COMMENTS.fullmatch(text):
         return ModuleOp(Region(Block()))
     parser = None
@@ -87,7 +92,7 @@ def parse_module(text: str, context: Context | None = None, name: str = "<stdin>
         assert parser is not None
         reason = " ".join(str(error).split())[:300] or type(error).__name__
         raise InputError(at_span(parser.here, f"malformed text before here: {reason}")) from None
-    verify(module, is_input=True)
+    verify(module, is_input)
     return module
 
 

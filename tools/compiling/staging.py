@@ -67,7 +67,7 @@ def _load(path: Path, name: str) -> tuple[ModuleOp, list[Diagnostic]] | None:
     try:
         with progress.stage(f"resume after {name}"):
             stage = cattrs.structure(json.loads(text), _Stage)
-            module = parse_module(stage.text, name=str(path))
+            module = parse_module(stage.text, name=str(path), is_input=False)
             for blob in blob_names(module):
                 blobs.find(blob)
     except NpucError:
