@@ -8,6 +8,7 @@ from npuc.ir.pipeline import pass_text
 from npuc.ir.plugins import NamedPipeline
 from npuc.passes.options import CompileOptions
 from npuc.passes.stages import lowering, placement, quantization
+from npuc.passes.stages.quantization import FIRST_WITH_WIDE_CACHE
 
 
 def compile_pipeline(options: CompileOptions) -> str:
@@ -32,7 +33,10 @@ def _quantization(options: CompileOptions) -> list[str]:
         return for_cpu
     # The CPU's copy is taken after the rewrites, so that it reads the NPU's cache as it is.
     kept = placement.before_rewrites(options.placement, options.mode)
-    return [*kept, *quantization.rewrites(recipe), *for_cpu, *quantization.rounding(recipe)]
+    rewrites = quantization.rewrites(recipe, options.context, options.has_blocks)
+    # Genie gives every layer's cache one type.
+    widens = options.chip.arch >= FIRST_WITH_WIDE_CACHE and options.runtime != "genie"
+    return [*kept, *rewrites, *for_cpu, *quantization.rounding(recipe, options.context, widens)]
 
 
 def _cache(options: CompileOptions) -> list[str]:

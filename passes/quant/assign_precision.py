@@ -6,7 +6,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from npuc.dialects import llm
+from npuc.dialects.interfaces.quantization import HasMatrix, Projection
 from npuc.ir.diagnostics import InputError, nearest
 from npuc.ir.locations import module_path
 from npuc.ir.remarks import remark
@@ -40,7 +40,7 @@ class AssignPrecision(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         precision = precision_named(self.precision)
         ops = [each for function in npu_functions(op) for each in function.body.block.ops]
-        projections = [each for each in ops if isinstance(each, llm.LinearOp | llm.EmbeddingOp)]
+        projections = [each for each in ops if isinstance(each, HasMatrix)]
         chosen = [each for each in projections if matches(module_path(each) or "", self.modules)]
         if not chosen and self.modules != "*":
             paths = [path for each in projections if (path := module_path(each))]
@@ -51,7 +51,7 @@ class AssignPrecision(ModulePass):
             )
         for each in chosen:
             precision.assign(each)
-            if isinstance(each, llm.LinearOp):
+            if isinstance(each, Projection):
                 inputs = shape_of(each.weight)[1]
                 if (fitting := precision.fitting(inputs)) != precision:
                     remark(each, f"{fitting.name}: {precision.block} does not divide {inputs}")

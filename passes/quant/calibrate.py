@@ -1,17 +1,25 @@
 """Measure the range of every tensor."""
 
+import hashlib
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeGuard
 
+import attrs
 import numpy as np
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm
+from npuc.dialects.interfaces.quantization import (
+    Attends,
+    OperandRole,
+    Projection,
+    inner_tensors,
+    role_of,
+)
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.locations import source_of
@@ -23,12 +31,14 @@ from npuc.passes.quant.ranges import Range, is_float
 from npuc.passes.quant.reference import keep_reference
 from npuc.passes.quant.samples import Sample, SamplingPass
 from npuc.passes.quant.scope import npu_functions
-from npuc.passes.quant.statistics import as_rows, typical_size
-from npuc.passes.quant.sweep import InnerObserver, Sweep, is_only_returned
+from npuc.passes.quant.statistics import as_rows, some, typical_size
+from npuc.passes.quant.sweep import Sweep, is_only_returned
 
 _LEAST_HEADROOM, _MOST_HEADROOM = 1.35, 2.5
 _WIDEST_SPAN = 512  # times a typical value, which then still spans 64 codes
-_FEWEST_LOGITS, _LOGIT_STRIDE = 8192, 8
+_FEWEST_LOGITS, _ROWS_OF_LOGITS = 8192, 128
+_CLIP_COST = 4.0
+_SEAL = "calibration.seal"
 _COARSEST_STEP = 0.25  # of a usual row's root mean square: a signal-to-noise ratio of 23 dB
 
 
@@ -38,10 +48,14 @@ class Calibrate(SamplingPass):
 
     `range` is for 16 bits: the values seen, with 1.35 to 2.5 times as much room. A tensor that may
     be held in 8 bits also gets `range8`, the range with the least squared error, in which a clipped
-    value counts `clip-cost` times. Attention gets `scores_range`, and a function `range.N` for its
-    float argument N. A function that takes no text is run on seeded random inputs.
+    value counts `clip-cost` times. Keys are not clipped at all, since the largest are those that
+    every query attends to. Attention gets `scores_range`, and a function `range.N` for its float
+    argument N. A function that takes no text is run on seeded random inputs.
 
     A w8a8 projection whose outliers would leave ordinary values too few codes becomes w8a16.
+
+    With `reuse`, a function keeps the ranges that `compensate-weights{calibrate=true}` found on its
+    way through the model, unless something has changed it since.
 
     ```mlir
     %y = llm.linear %x, %w : tensor<?x8xf32>
@@ -51,84 +65,97 @@ class Calibrate(SamplingPass):
     """
 
     name = "calibrate"
-    clip_cost: float = 4.0
+    clip_cost: float = _CLIP_COST
+    reuse: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         keep_reference(op)
         for function in npu_functions(op):
-            self._calibrate(function, self.samples(op, function))
+            seal = function.attributes.pop(_SEAL, None)
+            if not (self.reuse and seal == _seal_of(function)):
+                samples = self.samples(op, function)
+                measure_arguments(function, samples)
+                sweep = Sweep(function, samples)
+                for each in sweep.ops():
+                    measure(each, sweep, self.clip_cost)
 
-    def _calibrate(self, function: FuncOp, samples: list[Sample]) -> None:
-        for argument in filter(is_float, function.args):
-            seen = _Seen()
-            for sample in samples:
-                seen.add(sample[argument.index])
-            seen.with_headroom().record(function, ranges.argument_key(argument.index))
-        sweep = Sweep(function, samples)
-        for op in sweep.ops():
-            self._measure(op, sweep)
 
-    def _measure(self, op: Operation, sweep: Sweep) -> None:
-        seen = defaultdict[str, _Seen](_Seen)
+def seal(function: FuncOp) -> None:
+    """Note that its ranges are those of the function as it now stands."""
+    function.attributes.pop(_SEAL, None)
+    function.attributes[_SEAL] = _seal_of(function)
 
-        def observe(_: Operation, tensor: str, values: Array) -> None:
-            seen[f"{tensor}_{ranges.FULL}"].add(values)
 
-        narrowed = [result for result in op.results if _may_be_narrowed(result)]
-        arrays: Iterable[Array]
-        if is_only_returned(op) and not narrowed:
-            arrays = _results_in_passing(op, sweep, observe)
-        else:
-            sweep.run(op, observe)
-            arrays = (array for result in op.results for array in sweep[result])
-        for array in arrays:
+def _seal_of(function: FuncOp) -> StringAttr:
+    return StringAttr(hashlib.sha256(str(function).encode()).hexdigest()[:16])
+
+
+def measure_arguments(function: FuncOp, samples: list[Sample]) -> None:
+    for argument in filter(is_float, function.args):
+        seen = _Seen()
+        for sample in samples:
+            seen.add(sample[argument.index])
+        seen.with_headroom().record(function, ranges.argument_key(argument.index))
+
+
+def measure(op: Operation, sweep: Sweep, clip_cost: float = _CLIP_COST) -> None:
+    """Run the op, and record its ranges."""
+    seen = {key: _Seen() for key in (ranges.FULL, *map(ranges.inner_key, inner_tensors(op)))}
+    narrowed = [result for result in op.results if _may_be_narrowed(result)]
+    if _makes_logits(op) and not narrowed:
+        seen[ranges.FULL].add(sweep.project(op, some(as_rows(sweep[op.input]), _ROWS_OF_LOGITS)))
+    else:
+        sweep.run(op, lambda _, tensor, values: seen[ranges.inner_key(tensor)].add(values))
+        for array in (array for result in op.results for array in sweep[result]):
             seen[ranges.FULL].add(array)
-        if not any(map(is_float, op.results)):
-            return
-        whole = seen[ranges.FULL].range
-        _require_finite(op, whole)
-        for key, found in seen.items():
-            found.with_headroom().record(op, key)
-        for result in narrowed:
-            best = ranges.least_error_range(sweep[result], whole, self.clip_cost)
-            best.record(op, ranges.NARROW)
-            _keep_wide_if_too_coarse(result, best, sweep[result])
+    if not any(map(is_float, op.results)):
+        return
+    whole = seen[ranges.FULL].range
+    _require_finite(op, whole)
+    for key, found in seen.items():
+        found.with_headroom().record(op, key)
+    for result in narrowed:
+        is_key = any(isinstance(use.operation, Attends) and use.index == 1 for use in result.uses)
+        best = whole if is_key else ranges.least_error_range(sweep[result], whole, clip_cost)
+        best.record(op, ranges.NARROW)
+        _keep_wide_if_too_coarse(result, best, sweep[result])
 
 
 class _Seen:
+    """What it gives is the same in whatever order threads add to it."""
+
     def __init__(self) -> None:
-        self.range, self._sizes = Range(), list[float]()
+        self._ends, self._sizes = list[float](), list[float]()
 
     def add(self, values: Array) -> None:
-        self.range = self.range.including(values)
-        if len(self._sizes) < 2:
-            self._sizes.append(typical_size(values))
+        self._ends += attrs.astuple(Range().including(values))
+        self._sizes.append(typical_size(values))
+
+    @property
+    def range(self) -> Range:
+        return Range().including(np.array(self._ends))
 
     def with_headroom(self) -> Range:
         """Room for text that calibration didn't see: more, where ordinary values can spare it."""
-        affordable = _WIDEST_SPAN * min(self._sizes) / max(self.range.peak, 1e-30)
+        affordable = _WIDEST_SPAN * float(np.median(self._sizes)) / max(self.range.peak, 1e-30)
         return self.range.widened(min(max(affordable, _LEAST_HEADROOM), _MOST_HEADROOM))
 
 
-def _results_in_passing(op: Operation, sweep: Sweep, observe: InnerObserver) -> Iterator[Array]:
-    """Results that nothing reads. Logits are costly and have bits to spare, so few rows will do."""
-    if isinstance(op, llm.LinearOp) and shape_of(op.weight)[0] >= _FEWEST_LOGITS:
-        rows = as_rows(sweep[op.input])[::_LOGIT_STRIDE]
-        yield op.evaluate(rows, *(sweep[constant][0] for constant in op.operands[1:]))
-    else:
-        yield from (array for results in sweep.results(op, observe) for array in results)
+def _makes_logits(op: Operation) -> TypeGuard[Projection]:
+    """Logits are costly and have bits to spare, so few rows will do."""
+    is_large = isinstance(op, Projection) and shape_of(op.weight)[0] >= _FEWEST_LOGITS
+    return is_large and is_only_returned(op) and all(map(llm.weight_of, op.operands[1:]))
 
 
 def _narrow_projections(value: SSAValue) -> list[Operation]:
     """The projections that would read or write the value in 8 bits."""
     ops = (value.owner, *(use.operation for use in value.uses))
-    projections = (op for op in ops if isinstance(op, llm.LinearOp))
+    projections = (op for op in ops if isinstance(op, Projection))
     return [op for op in projections if precision_of(op).activation_bits == 8]
 
 
 def _may_be_narrowed(value: SSAValue) -> bool:
-    is_cached = any(isinstance(use.operation, llm.AttentionOp) and use.index for use in value.uses)
-    return is_cached or bool(_narrow_projections(value))
+    return OperandRole.CACHED in map(role_of, value.uses) or bool(_narrow_projections(value))
 
 
 def _keep_wide_if_too_coarse(value: SSAValue, narrow: Range, arrays: list[Array]) -> None:

@@ -1,46 +1,51 @@
 """Changing a tensor's channels through the weights that write and read it."""
 
-from collections.abc import Callable
+from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeGuard
+
+import attrs
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm
+from npuc.dialects.interfaces.linearity import PassesScale
+from npuc.dialects.interfaces.quantization import Projection
 from npuc.ir.arrays import Array
-from npuc.ir.tensors import shape_of
+from npuc.ir.tensors import OPEN, shape_of
 from npuc.ir.weights import Weight, from_array
 from npuc.passes.quant.constants import float_weight, set_constant
 from npuc.passes.quant.ranges import is_float
 
 
-def is_adjustable(op: object) -> bool:
+def is_adjustable(op: object) -> TypeGuard[Projection]:
     """Whether it is a float projection whose weight and bias are float constants."""
     return (
-        isinstance(op, llm.LinearOp)
+        isinstance(op, Projection)
         and is_float(op.input)
         and is_float(op.result)
         and all(float_weight(operand) is not None for operand in op.operands[1:])
     )
 
 
-def readers_of(value: SSAValue) -> list[llm.LinearOp]:
+def readers_of(value: SSAValue) -> list[Projection]:
     """The adjustable projections that read `value`, if nothing else does."""
-    users = [use.operation for use in value.uses if use.index == 0]
-    readers = [op for op in users if isinstance(op, llm.LinearOp) and is_adjustable(op)]
-    return readers if len(readers) == len(list(value.uses)) else []
+    readers = [u.operation for u in value.uses if u.index == 0 and is_adjustable(u.operation)]
+    return readers if len(readers) == value.uses.get_length() else []
 
 
-def sole_writer(value: SSAValue) -> llm.LinearOp | None:
+def sole_writer(value: SSAValue) -> Projection | None:
     """The adjustable projection whose outputs are the value's channels and go nowhere else."""
     op = value.owner
     if not value.has_one_use():
         return None
     if isinstance(op, llm.ReshapeOp) and _joins_heads(op.result, op.input):
         return sole_writer(op.input) if not isinstance(op.input.owner, llm.ReshapeOp) else None
-    return op if isinstance(op, llm.LinearOp) and is_adjustable(op) else None
+    return op if is_adjustable(op) else None
 
 
-def readers_of_heads(heads: SSAValue) -> list[llm.LinearOp]:
+def readers_of_heads(heads: SSAValue) -> list[Projection]:
     """The adjustable projections that read `[rows, heads, size]` joined, if nothing else does."""
     join = heads.get_user_of_unique_use()
     if isinstance(join, llm.ReshapeOp) and _joins_heads(heads, join.result):
@@ -53,6 +58,54 @@ def _joins_heads(split: SSAValue, joined: SSAValue) -> bool:
     return len(shape) == 3 and shape_of(joined) == (shape[0], shape[1] * shape[2])
 
 
+@attrs.frozen
+class ScaleRoute:
+    """The way from an op's result back to constants that can take a factor for each channel."""
+
+    op: PassesScale
+    operands: dict[int, ScaleRoute | None]
+    """By index: a route that goes on, or None for a constant."""
+
+    @staticmethod
+    def to(value: SSAValue) -> ScaleRoute | None:
+        """Only the value itself may have other readers, and they are the caller's to mend."""
+        op = value.owner
+        if not isinstance(op, PassesScale) or not is_float(value) or OPEN in shape_of(value)[1:]:
+            return None
+        for indices in op.scale_routes():
+            varying = [at for at in indices if float_weight(op.operands[at]) is None]
+            onward = {at: ScaleRoute.to_private(op.operands[at]) for at in varying}
+            if all(onward.values()):
+                return ScaleRoute(op, {at: onward.get(at) for at in indices})
+        return None
+
+    @staticmethod
+    def to_private(value: SSAValue) -> ScaleRoute | None:
+        return ScaleRoute.to(value) if value.has_one_use() else None
+
+    @property
+    def first_constant(self) -> SSAValue:
+        index, route = next(iter(self.operands.items()))
+        return route.first_constant if route else self.op.operands[index]
+
+    def tied(self, sizes: Array) -> Array:
+        """Channels that must share one factor each get the largest of their `sizes`."""
+        sizes = self.op.tied(sizes)
+        for index, route in self.operands.items():
+            if route:
+                sizes = route.tied(self.op.operand_factors(index, sizes)).reshape(sizes.shape)
+        return sizes
+
+    def scale(self, factors: Array) -> None:
+        """Multiply the value's channels. The factors must be `tied`."""
+        for index, route in self.operands.items():
+            part = self.op.operand_factors(index, factors)
+            if route:
+                route.scale(part)
+            else:
+                multiply(self.op, index, part)
+
+
 def change(op: Operation, index: int, function: Callable[[Weight], Weight]) -> None:
     """Replace the float constant at that operand with a function of it."""
     weight = float_weight(op.operands[index])
@@ -60,25 +113,22 @@ def change(op: Operation, index: int, function: Callable[[Weight], Weight]) -> N
     set_constant(op, index, function(weight))
 
 
-def scale_inputs(op: llm.LinearOp | llm.RmsNormOp, factors: Array) -> None:
-    """Multiply a projection's columns, or a norm's weight."""
-    change(op, 1, lambda weight: weight * from_array(factors.astype(np.float32).reshape(-1)))
+def multiply(op: Operation, index: int, factors: Array) -> None:
+    change(op, index, lambda weight: weight * from_array(np.asarray(factors, np.float32)))
 
 
-def scale_outputs(op: llm.LinearOp, factors: Array) -> None:
-    column = from_array(factors.astype(np.float32).reshape(-1, 1))
-    change(op, 1, lambda weight: weight * column)
-    if op.bias is not None:
-        change(op, 2, lambda bias: bias * column.reshape([factors.size]))
+def scale_inputs(op: Projection, factors: Array) -> None:
+    multiply(op, op.MATRIX, factors.reshape(-1))
 
 
-def rotate_inputs(op: llm.LinearOp, size: int, seed: int) -> None:
-    change(op, 1, lambda weight: Weight("rotate", (weight, 1, size, seed)))
+def rotate(op: Operation, index: int, axis: int, size: int, seed: int) -> None:
+    change(op, index, lambda weight: Weight("rotate", (weight, axis, size, seed)))
 
 
-def rotate_outputs(op: llm.LinearOp | llm.EmbeddingOp, size: int, seed: int) -> None:
-    if isinstance(op, llm.EmbeddingOp):
-        change(op, 0, lambda table: Weight("rotate", (table, 1, size, seed)))
-        return
+def rotate_inputs(op: Projection, size: int, seed: int) -> None:
+    rotate(op, op.MATRIX, 1, size, seed)
+
+
+def rotate_outputs(op: Projection, size: int, seed: int) -> None:
     for index in range(1, len(op.operands)):
-        change(op, index, lambda weight: Weight("rotate", (weight, 0, size, seed)))
+        rotate(op, index, 0, size, seed)

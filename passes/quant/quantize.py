@@ -12,26 +12,36 @@ from xdsl.passes import ModulePass
 
 from npuc.dialects import llm, qdq
 from npuc.dialects.encodings import Blockwise, PerAxis, PerTensor
+from npuc.dialects.interfaces.quantization import (
+    HasEncodings,
+    HasMatrix,
+    Lookup,
+    MovesCodes,
+    OperandRole,
+    Projection,
+    inner_tensors,
+    role_of,
+)
+from npuc.dialects.interfaces.structure import Conversion
 from npuc.dialects.qdq import QuantizedType
-from npuc.dialects.step.ops import RopeTableOp
 from npuc.ir import progress
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.locations import source_of
+from npuc.ir.parallel import Threads
 from npuc.ir.rewriting import Build, erase_unused, replace, retype, set_name
 from npuc.ir.tensors import element_of, is_quantized, shape_of, tensor
-from npuc.ir.weights import from_array
+from npuc.ir.weights import Weight, from_array
 from npuc.passes.quant import ranges
 from npuc.passes.quant.constants import finite_values, set_constant
-from npuc.passes.quant.gains import make_gains_exact, with_exact_gain
+from npuc.passes.quant.gains import make_gains_exact
 from npuc.passes.quant.grids import npu_grid, table_grid
 from npuc.passes.quant.precision import forget_precision, precision_of
 from npuc.passes.quant.ranges import Range, is_float
-from npuc.passes.quant.rounding import GridMaker, round_to_nearest
+from npuc.passes.quant.repairs import WIDEN, Repair
+from npuc.passes.quant.rounding import round_to_nearest
 from npuc.passes.quant.scope import is_on_cpu, npu_functions
-
-_SIGMOID = qdq.per_tensor("u16", 2**-16, 0)  # the HTP's own, for sigmoid and softmax
-_COSINE = Range(-1, 1).element(16, centred=True)
+from npuc.targets.target import npu
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,7 @@ class Quantize(ModulePass):
 
     Activations get 16 bits, and keys and values are converted to `kv-bits` bits. A projection
     follows its `precision`, by default w8a16. Weights that are still floats are rounded to the
-    nearest code.
+    nearest code. With `widen-caches`, attention marked `repair.widen_cache` keeps 16 bits.
 
     ```mlir
     %y = llm.add %a, %b {range = [-1.0, 1.0]} : tensor<?x8xf32>
@@ -51,6 +61,7 @@ class Quantize(ModulePass):
 
     name = "quantize"
     kv_bits: int = 8
+    widen_caches: bool = True
 
     def __post_init__(self) -> None:
         if self.kv_bits not in (8, 16):
@@ -72,27 +83,28 @@ class _Quantizer:
             seen = _needed(function, ranges.argument_key(argument.index))
             self._narrow[_with_element(argument, _wide(argument, seen))] = seen
         for op in function.body.block.ops:
-            if isinstance(op, llm.AttentionOp):
-                _share_query_and_key_ranges(op)
-        for op in progress.track(list(function.body.block.ops)):
+            for alike in npu().quicker_if_alike(op):
+                ranges.share(alike)
+        _round_matrices(function)
+        for op in list(function.body.block.ops):
             if not isinstance(op, llm.WeightOp):
                 self._convert_op(op)
         erase_unused(function)
         function.update_function_type()
 
     def _convert_op(self, op: Operation) -> None:
-        if isinstance(op, llm.LinearOp):
+        if isinstance(op, Projection):
             self._convert_projection(op)
             return
-        if isinstance(op, llm.EmbeddingOp):
-            _round_matrix(op, 0, partial(table_grid, precision_of(op)))
+        if isinstance(op, Lookup):
             forget_precision(op)
-        elif isinstance(op, llm.AttentionOp):
-            self._convert_attention(op)
+        elif isinstance(op, HasEncodings):
+            self._convert_inside(op)
+            self._narrow_cache(op)
         for index, operand in enumerate(op.operands):
             if is_float(operand) and isinstance(operand.owner, llm.WeightOp) and not is_on_cpu(op):
                 _round_constant(op, index)
-        if isinstance(op, llm.CastOp | qdq.DequantizeOp | qdq.QuantizeOp):
+        if isinstance(op, Conversion) and not isinstance(op, qdq.ConvertOp):
             self._convert_cast(op)
         elif not isinstance(op, ReturnOp):
             self._convert_results(op)
@@ -104,26 +116,20 @@ class _Quantizer:
         narrow = Range.taken_from(op, ranges.NARROW) or seen
         for result in list[SSAValue](filter(is_float, op.results)):
             wide = self._result_element(op, result, seen)
-            if isinstance(op, llm.LinearOp) and precision_of(op).activation_bits == 8:
+            if isinstance(op, Projection) and precision_of(op).activation_bits == 8:
                 result = _convert_all_uses(_with_element(result, narrow.element(8)), wide)
             self._narrow[_with_element(result, wide)] = narrow
 
     def _result_element(self, op: Operation, result: SSAValue, seen: Range) -> Attribute:
-        if isinstance(op, llm.ReshapeOp | llm.TransposeOp | llm.SliceOp):
-            return element_of(op.operands[0])
-        if isinstance(op, llm.AttentionOp):
-            return with_exact_gain(_wide(result, seen), op.value)
-        if isinstance(op, llm.SigmoidOp | llm.SoftmaxOp):
-            return _SIGMOID
-        return _COSINE if isinstance(op, RopeTableOp) else _wide(result, seen)
+        usual = _wide(result, seen)
+        return op.result_element(usual, npu()) if isinstance(op, HasEncodings) else usual
 
-    def _convert_projection(self, op: llm.LinearOp) -> None:
+    def _convert_projection(self, op: Projection) -> None:
         precision = precision_of(op)
         if precision.activation_bits == 8 and op.input in self._narrow:
             self._convert_operand(op, 0, self._narrow[op.input].element(8))
         if is_float(op.input) and isinstance(op.input.owner, llm.WeightOp):
             _round_constant(op, 0)
-        _round_matrix(op, 1, partial(npu_grid, precision))
         bias = op.bias.owner if op.bias is not None and is_float(op.bias) else None
         if isinstance(bias, llm.WeightOp) and not _bias_fits(op, finite_values(bias)):
             addition = _split_bias(op, finite_values(bias))
@@ -137,12 +143,22 @@ class _Quantizer:
             set_constant(op, 2, from_array(element.from_real(finite_values(bias))), element)
         forget_precision(op)
 
-    def _convert_attention(self, op: llm.AttentionOp) -> None:
-        if op.scores is None:
-            op.attributes["scores"] = _needed(op, ranges.SCORES).element(16)
-        for index in (1, 2):
-            if self._options.kv_bits == 8 and (seen := self._narrow.get(op.operands[index])):
-                self._convert_operand(op, index, seen.element(8, centred=True))
+    def _convert_inside(self, op: Operation) -> None:
+        for name in inner_tensors(op):
+            if name not in op.attributes:
+                op.attributes[name] = _needed(op, ranges.inner_key(name)).element(16)
+
+    def _narrow_cache(self, op: HasEncodings) -> None:
+        repair = Repair.taken_from(op, WIDEN)
+        if self._options.kv_bits == 16:
+            return
+        if repair and self._options.widen_caches:
+            repair.record(op, "cache widened to 16 bits")
+            return
+        for index, operand in enumerate(op.operands):
+            if op.operand_role(index) is OperandRole.CACHED and (seen := self._narrow.get(operand)):
+                is_centred = OperandRole.CACHED in npu().centred_roles
+                self._convert_operand(op, index, seen.element(8, is_centred))
 
     def _convert_operand(self, op: Operation, index: int, element: Attribute) -> None:
         value = op.operands[index]
@@ -156,21 +172,21 @@ class _Quantizer:
             )
         op.operands[index] = self._converted[value, element]
 
-    def _convert_cast(self, op: llm.CastOp | qdq.DequantizeOp | qdq.QuantizeOp) -> None:
+    def _convert_cast(self, op: Conversion) -> None:
         """Floats of every width are now codes. Only casts to and from integers are left."""
         seen, build = Range.taken_from(op, ranges.FULL), Build.before(op)
         Range.taken_from(op, ranges.NARROW)
-        if not is_quantized(op.input):
+        if not is_quantized(op.operands[0]):
             if seen is not None:
                 _convert_all_uses(op.result, _wide(op.result, seen))
-        elif is_float(op.result) and seen and not _can_stand_in(op.input, op.result):
-            replace(op, build(qdq.ConvertOp, op.input, element=_wide(op.result, seen)))
+        elif is_float(op.result) and seen and not _can_stand_in(op.operands[0], op.result):
+            replace(op, build(qdq.ConvertOp, op.operands[0], element=_wide(op.result, seen)))
         elif is_float(op.result):
-            replace(op, op.input)
+            replace(op, op.operands[0])
         elif is_quantized(op.result):
-            replace(op, build(qdq.ConvertOp, op.input, element=element_of(op.result)))
+            replace(op, build(qdq.ConvertOp, op.operands[0], element=element_of(op.result)))
         else:
-            op.operands[0] = build(qdq.DequantizeOp, op.input, element=f32)
+            op.operands[0] = build(qdq.DequantizeOp, op.operands[0], element=f32)
 
 
 def _needed(op: Operation, key: str) -> Range:
@@ -192,7 +208,7 @@ def _wide(value: SSAValue, seen: Range) -> QuantizedType:
 def _can_stand_in(codes: SSAValue, floats: SSAValue) -> bool:
     """Only a projection's weight, and a table, can have a scale for each channel."""
     return isinstance(qdq.encoding_of(codes), PerTensor) or all(
-        (type(use.operation), use.index) in ((llm.LinearOp, 1), (llm.EmbeddingOp, 0))
+        isinstance(use.operation, HasMatrix) and use.index == use.operation.MATRIX
         for use in floats.uses
     )
 
@@ -207,49 +223,38 @@ def _convert_all_uses(value: SSAValue, element: Attribute) -> SSAValue:
 
 
 def _wants_centre(value: SSAValue) -> bool:
-    """The HTP needs zero at the middle code of a product's second operand, and norms prefer it."""
     return any(
-        isinstance(use.operation, llm.RmsNormOp | llm.RopeOp)
-        or (isinstance(use.operation, llm.MatMulOp | llm.AttentionOp | llm.LinearOp) and use.index)
-        or (
-            isinstance(use.operation, llm.ReshapeOp | llm.TransposeOp | llm.SliceOp)
-            and _wants_centre(use.operation.result)
-        )
+        role_of(use) in npu().centred_roles
+        or (isinstance(use.operation, MovesCodes) and _wants_centre(use.operation.result))
         for use in value.uses
     )
 
 
-def _share_query_and_key_ranges(attention: llm.AttentionOp) -> None:
-    """One convolution can then make queries and keys together."""
-    query, key = attention.query.owner, attention.key.owner
-    if not (isinstance(query, llm.RopeOp) and isinstance(key, llm.RopeOp)):
-        return
-    ranges.share(query, key)
-    splits = [rope.input.owner for rope in (query, key)]
-    sources = [split.input.owner for split in splits if isinstance(split, llm.ReshapeOp)]
-    if len(projections := [op for op in sources if isinstance(op, llm.LinearOp)]) == 2:
-        ranges.share(*projections)
+def _round_matrices(function: FuncOp) -> None:
+    def rounded(op: HasMatrix) -> tuple[Weight, Attribute]:
+        assert isinstance(op.matrix.owner, llm.WeightOp)
+        make_grid = partial(table_grid if isinstance(op, Lookup) else npu_grid, precision_of(op))
+        return round_to_nearest(finite_values(op.matrix.owner), make_grid).stored()
 
-
-def _round_matrix(op: Operation, index: int, make_grid: GridMaker) -> None:
-    if is_float(matrix := op.operands[index]) and isinstance(matrix.owner, llm.WeightOp):
-        set_constant(op, index, *round_to_nearest(finite_values(matrix.owner), make_grid).stored())
+    ops = [op for op in function.body.block.ops if isinstance(op, HasMatrix)]
+    floats = [op for op in ops if is_float(op.matrix) and llm.weight_of(op.matrix)]
+    with Threads() as threads:
+        begun = [threads.start(rounded, op) for op in floats]
+        results = [each.result() for each in progress.track(begun)]
+    for op, result in zip(floats, results, strict=True):
+        set_constant(op, op.MATRIX, *result)
 
 
 def _round_constant(op: Operation, index: int) -> None:
     constant = op.operands[index].owner
     assert isinstance(constant, llm.WeightOp)
     values = finite_values(constant)
-    element = (
-        Range()
-        .including(values)
-        .element(16, not isinstance(op, llm.RmsNormOp) and _wants_centre(constant.result))
-    )
+    element = _wide(constant.result, Range().including(values))
     set_constant(op, index, from_array(element.from_real(values)), element)
 
 
-def _units_of_sums(op: llm.LinearOp) -> Array:
-    """The HTP takes a bias's codes in these, whatever its scale says. Zero if they are unknown."""
+def _units_of_sums(op: Projection) -> Array:
+    """A bias's codes are added to the sums, in these units. Zero if they are unknown."""
     x, weight = qdq.encoding_of(op.input), qdq.encoding_of(op.weight)
     units = np.zeros(shape_of(op.weight)[0], np.float32)
     if isinstance(x, PerTensor) and isinstance(weight, PerTensor):
@@ -259,11 +264,11 @@ def _units_of_sums(op: llm.LinearOp) -> Array:
     return units
 
 
-def _bias_fits(op: llm.LinearOp, bias: Array) -> bool:
-    return bool((np.abs(bias) < _units_of_sums(op) * 2**30).all())
+def _bias_fits(op: Projection, bias: Array) -> bool:
+    return bool((np.abs(bias) < _units_of_sums(op) * npu().largest_bias_code).all())
 
 
-def _split_bias(op: llm.LinearOp, bias: Array) -> Operation:
+def _split_bias(op: Projection, bias: Array) -> Operation:
     """Give the bias an addition of its own, which is returned."""
     assert op.bias is not None
     name, whole, biases = op.result.name_hint, _needed(op, ranges.FULL), Range().including(bias)

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import attrs
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
-from npuc.dialects.qdq import QuantizedType, per_tensor
+from npuc.dialects.qdq import QuantizedType
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.locations import source_of
 from npuc.ir.syntax import to_attribute, to_python
 from npuc.ir.tensors import is_integer, is_quantized
+from npuc.targets.target import npu
 
 FULL = "range"
 NARROW = "range8"
 SCORES = "scores_range"
 _BINS = 2048
+_MOST_WIDENED = 16
 
 
 @attrs.frozen
@@ -42,16 +43,8 @@ class Range:
         return Range(self.low * factor, self.high * factor)
 
     def element(self, bits: int, centred: bool = False) -> QuantizedType:
-        """The unsigned type that covers it. `centred` puts zero at the middle code."""
-        middle = 2 ** (bits - 1)
-        if centred or self.peak < 1e-30:
-            scale = self.peak / (middle - 1) if self.peak >= 1e-30 else 1 / middle
-            return per_tensor(f"u{bits}", scale, -middle)
-        # The HTP's products work a byte at a time, so a 16-bit offset is kept to a whole high byte.
-        # That many codes are spare, so that rounding the offset cuts off neither end.
-        unit, top = 2 ** (bits - 8), 2**bits - 1
-        scale = (self.high - self.low) / (top - (unit if self.low < 0 else 0))
-        return per_tensor(f"u{bits}", scale, math.floor(self.low / scale / unit) * unit)
+        """The NPU's type that covers it. `centred` puts zero at the middle code."""
+        return npu().activation_type(self.low, self.high, bits, centred)
 
     def record(self, op: Operation, key: str) -> None:
         op.attributes[key] = to_attribute([float(f"{end:.6g}") for end in (self.low, self.high)])
@@ -59,7 +52,13 @@ class Range:
     @staticmethod
     def taken_from(op: Operation, key: str) -> Range | None:
         """The range that `record` left, which is removed."""
-        match to_python(op.attributes.pop(key, None)):
+        found = Range.of(op, key)
+        op.attributes.pop(key, None)
+        return found
+
+    @staticmethod
+    def of(op: Operation, key: str) -> Range | None:
+        match to_python(op.attributes.get(key)):
             case None:
                 return None
             case [int() | float() as low, int() | float() as high] if -1e38 < low <= high < 1e38:
@@ -68,12 +67,18 @@ class Range:
         raise InputError(Diagnostic(message, place=source_of(op)))
 
 
-def share(first: Operation, second: Operation) -> None:
-    """Widen the ranges of both ops to hold either's."""
-    if FULL in first.attributes and FULL in second.attributes and first is not second:
-        found = [Range.taken_from(op, FULL) or Range() for op in (first, second)]
-        for op in (first, second):
+def share(ops: Sequence[Operation]) -> None:
+    """Widen each op's range to hold them all, unless that would cost one more than 4 bits."""
+    found = [seen for op in ops if (seen := Range.of(op, FULL))]
+    peaks = [seen.peak for seen in found]
+    if len(found) == len(ops) and max(peaks) <= _MOST_WIDENED * min(peaks):
+        for op in ops:
             Range(min(r.low for r in found), max(r.high for r in found)).record(op, FULL)
+
+
+def inner_key(name: str) -> str:
+    """The attribute that holds the range of a tensor within an op."""
+    return f"{name}_{FULL}"
 
 
 def is_float(value: SSAValue) -> bool:

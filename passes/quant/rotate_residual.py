@@ -2,21 +2,30 @@
 
 from dataclasses import dataclass
 
-import networkx as nx
+import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from npuc.dialects import llm
+from npuc.dialects.interfaces.linearity import PassesRotation
+from npuc.dialects.interfaces.quantization import Lookup
+from npuc.dialects.step.variants import takes_tokens
+from npuc.ir import remarks
 from npuc.ir.locations import source_of
-from npuc.ir.remarks import remark
+from npuc.ir.rewriting import Build
 from npuc.ir.tensors import OPEN, shape_of
+from npuc.ir.verify import at_op
+from npuc.ir.weights import Weight, from_array
 from npuc.passes.quant import channels
 from npuc.passes.quant.constants import float_weight
+from npuc.passes.quant.precision import DEFAULT
 from npuc.passes.quant.ranges import is_float
 from npuc.passes.quant.scope import rewritable_functions
+from npuc.passes.quant.streams import first_norm, is_sum, rotated_with, streams_of
+
+_LONGEST_RUN = 128
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,9 @@ class RotateResidual(ModulePass):
     them all. R spreads them over every channel. Sums and norms with no weight commute with R, so
     whatever writes the stream is multiplied by R, and whatever reads it by its transpose. Run
     `fold-norms` first.
+
+    A writer with no weight to take R, such as a norm after a block, gets a product by R after it.
+    To keep those small, R then mixes runs of at most 128 channels.
 
     ```mlir
     %table = llm.weight random(1, [32, 8]) : tensor<32x8xf32>
@@ -44,50 +56,67 @@ class RotateResidual(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in rewritable_functions(op):
-            for stream in _streams(function):
-                self._rotate(stream, list(function.body.block.ops))
+            for stream in streams_of(function):
+                self._consider(stream, is_model=takes_tokens(function))
 
-    def _rotate(self, stream: set[SSAValue], ops: list[Operation]) -> None:
-        norm = next(
-            (op for op in ops if isinstance(op, llm.RmsNormOp) and op.result in stream), None
-        )
-        if norm is None:
-            return
-        if obstacle := min(filter(None, map(_obstacle, stream)), default=None):
-            remark(norm, f"the residual stream is not rotated: {obstacle}")
-            return
-        width = shape_of(norm.result)[-1]
-        for op in ops:
-            if isinstance(op, llm.LinearOp) and op.input in stream:
-                channels.rotate_inputs(op, width, self.seed)
-            if isinstance(op, llm.LinearOp | llm.EmbeddingOp) and op.result in stream:
-                channels.rotate_outputs(op, width, self.seed)
+    def _consider(self, stream: list[SSAValue], is_model: bool) -> None:
+        norm, is_summed = first_norm(stream), any(is_sum(value.owner) for value in stream)
+        assert norm is not None
+        if obstacle := next(filter(None, map(_obstacle, stream)), None):
+            is_unexpected = is_model and is_summed and isinstance(norm, PassesRotation)
+            message = f"the residual stream is not rotated: {obstacle}"
+            remarks.report(at_op(norm, message, "warning" if is_unexpected else "remark"))
+        elif is_summed or all(map(_takes_rotation, stream)):
+            self._rotate(stream)
+
+    def _rotate(self, stream: list[SSAValue]) -> None:
+        size = shape_of(stream[0])[-1]
+        unweighted = [value for value in stream if not _takes_rotation(value)]
+        if unweighted:
+            size = max(run for run in range(1, _LONGEST_RUN + 1) if size % run == 0)
+        for value in stream:
+            writer, uses = value.owner, list(value.uses)
+            assert isinstance(writer, Operation)
+            for use in uses:
+                if channels.is_adjustable(use.operation):
+                    channels.rotate_inputs(use.operation, size, self.seed)
+            if value in unweighted:
+                remarks.remark(writer, "a product after it rotates what it adds to the stream")
+                self._rotate_after(writer, value, size)
+            elif channels.is_adjustable(writer):
+                channels.rotate_outputs(writer, size, self.seed)
+            elif isinstance(writer, Lookup):
+                channels.rotate(writer, writer.MATRIX, 1, size, self.seed)
+            elif isinstance(writer, llm.WeightOp):
+                for use in uses:
+                    channels.rotate(use.operation, use.index, -1, size, self.seed)
+
+    def _rotate_after(self, writer: Operation, value: SSAValue, size: int) -> None:
+        build, uses, shape = Build.after(writer), list(value.uses), shape_of(value)
+        name = f"{value.name_hint or 'block'}.rotated"
+        matrix = Weight("rotate", (from_array(np.eye(size, dtype=np.float32)), 0, size, self.seed))
+        runs = (*shape[:-1], shape[-1] // size, size)
+        x = value if size == shape[-1] else build(llm.ReshapeOp, value, shape=runs)
+        weight = llm.constant(build, matrix, (size, size), name=f"{name}.weight")
+        x = build(llm.LinearOp, x, weight, name=name, precision=DEFAULT.name)
+        x = x if size == shape[-1] else build(llm.ReshapeOp, x, shape=shape)
+        for use in uses:
+            use.operation.operands[use.index] = x
 
 
-def _commutes(op: object) -> bool:
-    if isinstance(op, llm.AddOp | llm.SubOp):
-        return shape_of(op.left)[-1:] == shape_of(op.right)[-1:]
-    return isinstance(op, llm.RmsNormOp) and op.weight is None
-
-
-def _streams(function: FuncOp) -> list[set[SSAValue]]:
-    """The sets of tensors that must all be rotated if one is."""
-    links: nx.Graph[SSAValue] = nx.Graph()
-    for op in filter(_commutes, function.body.block.ops):
-        links.add_edges_from((operand, op.results[0]) for operand in op.operands)
-    return list(nx.connected_components(links))
+def _takes_rotation(value: SSAValue) -> bool:
+    """Whether its writer can give it rotated at no cost."""
+    writer = value.owner
+    constant = writer.table if isinstance(writer, Lookup) else value
+    return bool(rotated_with(writer) or channels.is_adjustable(writer) or float_weight(constant))
 
 
 def _obstacle(value: SSAValue) -> str | None:
-    writer = value.owner
-    if not isinstance(writer, Operation):
+    if not isinstance(value.owner, Operation):
         return "it is an argument of the function"
     if not is_float(value) or shape_of(value)[-1] == OPEN:
         return "it is not a float tensor of a fixed width"
-    is_table = isinstance(writer, llm.EmbeddingOp) and float_weight(writer.table) is not None
-    if not (is_table or _commutes(writer) or channels.is_adjustable(writer)):
-        return f"{writer.name} writes it, at {source_of(writer)}"
     for reader in (use.operation for use in value.uses):
-        if not (_commutes(reader) or channels.is_adjustable(reader)):
+        if not (value in rotated_with(reader) or channels.is_adjustable(reader)):
             return f"{reader.name} reads it, at {source_of(reader)}"
     return None

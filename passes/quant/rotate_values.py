@@ -6,7 +6,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from npuc.dialects import llm
+from npuc.dialects.interfaces.quantization import Attends
 from npuc.ir.remarks import remark
 from npuc.ir.tensors import shape_of
 from npuc.passes.quant import channels
@@ -34,15 +34,15 @@ class RotateValues(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if cache_is_fixed(op):
             return
-        for attention in [each for each in op.walk() if isinstance(each, llm.AttentionOp)]:
-            writer = channels.sole_writer(attention.value)
+        for attention in [each for each in op.walk() if isinstance(each, Attends)]:
+            writer = channels.sole_writer(attention.operands[2])
             readers = channels.readers_of_heads(attention.result)
             if writer is None:
                 remark(attention, "values not rotated: no projection makes only them")
             elif not readers:
                 remark(attention, "values not rotated: no projection takes the result")
             else:
-                size = shape_of(attention.value)[-1]
+                size = shape_of(attention.result)[-1]
                 channels.rotate_outputs(writer, size, _SEED)
                 for reader in readers:
                     channels.rotate_inputs(reader, size, _SEED)

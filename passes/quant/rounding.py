@@ -15,6 +15,7 @@ import numpy as np
 from xdsl.ir import Attribute
 
 from npuc.ir.arrays import Array
+from npuc.ir.parallel import Threads
 from npuc.ir.weights import Weight
 from npuc.passes.quant.grids import Grid
 
@@ -22,7 +23,9 @@ GridMaker: TypeAlias = Callable[[Array], Grid]
 
 _BATCH = 64  # inputs whose earlier errors arrive in one matrix product
 _NEAREST_ROWS, _NEAREST_INPUTS = 128, 512  # so that the work stays in the cache
-_COMPENSATED_ELEMENTS = 1 << 22
+_COMPENSATED_ELEMENTS = 1 << 21
+_LEAST_DAMPING = 1e-4
+_PANEL = 256
 
 
 @attrs.frozen
@@ -59,39 +62,50 @@ def round_to_nearest(weight: Array, make_grid: GridMaker, with_values: bool = Fa
 
 
 class Compensator:
-    """Rounds the weights that read one input, given that input's second moments."""
+    """Rounds the weights that read one input, given that input's second moments.
 
-    def __init__(self, moments: Array, block: int | None, damping: float) -> None:
+    `spread` is each input's variance in the same units, where its mean may be large.
+    """
+
+    def __init__(
+        self, moments: Array, block: int | None, damping: float, spread: Array | None = None
+    ) -> None:
         energy = np.diag(moments).copy()
         # The loudest inputs go first, while there are most others left to make up for them.
         by_block = energy.reshape(-1, block or 1)
         blocks = np.argsort(-by_block.sum(axis=1), kind="stable")
         within = np.argsort(-by_block[blocks], kind="stable")
         self._order = (blocks[:, None] * (block or 1) + within).reshape(-1)
-        ordered = moments[np.ix_(self._order, self._order)] / max(energy.mean(), 1e-30)
+        ordered, unit = moments.take(self._order, 0).take(self._order, 1), max(energy.mean(), 1e-30)
+        ordered /= unit
         # Damping keeps it from leaning on directions that a short text merely didn't show.
-        loudness = np.diag(ordered)
-        damped = loudness * (1 + damping) + damping * np.median(loudness) + 1e-4
+        varying = (energy if spread is None else spread)[self._order] / unit
+        damped = np.diag(ordered) + damping * (varying + np.median(varying)) + _LEAST_DAMPING
         np.fill_diagonal(ordered, damped)
-        upper = np.linalg.cholesky(ordered[::-1, ::-1])[::-1, ::-1]
+        upper = _lower_factor(ordered[::-1, ::-1])[::-1, ::-1]
         self._importance = np.square(np.diag(upper))
         self._feedback = np.ascontiguousarray((upper / np.diag(upper)).T)
         ordered /= damped[:, None]
         self._pull = ordered
 
-    def round(self, weight: Array, make_grid: GridMaker, refinements: int) -> Rounded:
-        real = np.empty(weight.shape, np.float32)
-        result = Rounded([], np.empty(weight.shape, np.int8), real)
-        for rows in _batches(len(weight), max(1024, _COMPENSATED_ELEMENTS // weight.shape[1])):
-            part = np.ascontiguousarray(weight[rows].T[self._order])
-            result.grids.append(grid := make_grid(part))
-            steps, errors = self._round_in_order(part, grid)
+    def round(
+        self, weight: Array, make_grid: GridMaker, refinements: int, threads: Threads | None = None
+    ) -> Rounded:
+        real, codes = np.empty(weight.shape, np.float32), np.empty(weight.shape, np.int8)
+        places = np.argsort(self._order)
+
+        def round_rows(rows: slice) -> Grid:
+            part = np.ascontiguousarray(weight[rows].take(self._order, 1).T)
+            steps, errors = self._round_in_order(part, grid := make_grid(part))
             for _ in range(refinements):
                 self._refine(part, grid, steps, errors)
             part -= errors
-            real[rows, self._order] = part.T
-            result.codes[rows, self._order] = np.rint(part / steps).T
-        return result
+            real[rows] = part[places].T
+            codes[rows] = np.rint(part / steps).astype(np.int8)[places].T
+            return grid
+
+        batches = _batches(len(weight), max(1024, _COMPENSATED_ELEMENTS // weight.shape[1]))
+        return Rounded(list((threads.map if threads else map)(round_rows, batches)), codes, real)
 
     def _round_in_order(self, weight: Array, grid: Grid) -> tuple[Array, Array]:
         steps, errors = np.empty_like(weight), np.empty_like(weight)
@@ -117,6 +131,18 @@ class Compensator:
                 target += self._pull[k, first:k] @ changes[: k - first]
                 changes[k - first] = before[k - first] - _nearest(target, steps[k], grid)
             errors[batch] += changes
+
+
+def _lower_factor(matrix: Array) -> Array:
+    """Cholesky's, a panel at a time. NumPy's own would work in float64, at a quarter the speed."""
+    lower = np.zeros(matrix.shape, np.float32)
+    for panel in _batches(len(matrix), _PANEL):
+        done, first = lower[panel.start :, : panel.start], panel.start
+        rest = matrix[first:, panel] - done @ lower[panel, :first].T
+        corner = np.linalg.cholesky(rest[: rest.shape[1]].astype(np.float64))
+        lower[first:, panel] = rest @ np.linalg.inv(corner).T.astype(np.float32)
+        lower[panel, panel] = corner
+    return lower
 
 
 def _nearest(values: Array, steps: Array, grid: Grid) -> Array:

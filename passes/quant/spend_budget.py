@@ -8,9 +8,8 @@ import attrs
 import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
 
-from npuc.dialects import llm
+from npuc.dialects.interfaces.quantization import HasMatrix, Lookup
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.ir.locations import module_path
@@ -72,16 +71,15 @@ class SpendBudget(SamplingPass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in npu_functions(op):
-            kinds = (llm.LinearOp, llm.EmbeddingOp)
-            menus: dict[Operation, list[_Choice]] = {
-                each: self._menu(each) for each in function.walk() if isinstance(each, kinds)
+            menus = {
+                each: self._menu(each) for each in function.walk() if isinstance(each, HasMatrix)
             }
             if not menus:
                 continue
             budget, samples = self._budget(menus), self.samples(op, function)
             tokens = sum(len(sample[0]) for sample in samples)
             for each, inputs, gradients in backward(function, samples):
-                if each in menus:
+                if isinstance(each, HasMatrix):
                     kl_of = _estimator(each, inputs, gradients)
                     menus[each] = [
                         attrs.evolve(choice, kl=kl_of(choice.precision) / tokens)
@@ -91,19 +89,19 @@ class SpendBudget(SamplingPass):
                 choice.precision.assign(each)
                 remark(each, f"{choice.precision.name}, for an estimated KL of {choice.kl:.2g}")
 
-    def _menu(self, op: Operation) -> list[_Choice]:
+    def _menu(self, op: HasMatrix) -> list[_Choice]:
         is_kept = any(matches(module_path(op) or "", pattern) for pattern in self.keep)
         offered = [precision_of(op)] if is_kept else map(precision_named, self.precisions)
-        shape = shape_of(_matrix(op))
-        if isinstance(op, llm.EmbeddingOp):
+        shape = shape_of(op.matrix)
+        if isinstance(op, Lookup):
             offered = [each.for_table(shape[1]) for each in offered]
         fitting = dict.fromkeys(each.fitting(shape[1]) for each in offered)
         return [_Choice(each, each.size_in_bytes(shape)) for each in fitting]
 
-    def _budget(self, menus: dict[Operation, list[_Choice]]) -> int:
+    def _budget(self, menus: dict[HasMatrix, list[_Choice]]) -> int:
         least = sum(min(choice.size for choice in menu) for menu in menus.values())
         if self.size is None:
-            count = sum(int(np.prod(shape_of(_matrix(op)))) for op in menus)
+            count = sum(int(np.prod(shape_of(op.matrix))) for op in menus)
             return max(least, int(count * _DEFAULT_BITS / 8))
         if (budget := parse_size(self.size, "the size budget")) < least:
             raise InputError(
@@ -114,17 +112,13 @@ class SpendBudget(SamplingPass):
         return budget
 
 
-def _matrix(op: Operation) -> SSAValue:
-    return op.operands[isinstance(op, llm.LinearOp)]
-
-
 def _estimator(
-    op: Operation, inputs: Sequence[Sample], gradients: Sequence[Array]
+    op: HasMatrix, inputs: Sequence[Sample], gradients: Sequence[Array]
 ) -> Callable[[Precision], float]:
     """The KL, summed over the tokens, of rounding the op's matrix to a precision."""
     squares = np.square(as_rows(gradients))
     make_grid: Callable[[Precision, Array], Grid] = npu_grid
-    if isinstance(op, llm.EmbeddingOp):
+    if isinstance(op, Lookup):
         weight = as_rows([table[tokens] for table, tokens in inputs])
         energy, harm = np.ones(weight.shape[1]), squares.sum(axis=1)
         make_grid = table_grid
@@ -152,7 +146,7 @@ def _uncompensated(x: Array) -> Array:
     return np.asarray(x - x @ basis @ basis.T)
 
 
-def _buy(menus: dict[Operation, list[_Choice]], budget: int) -> dict[Operation, _Choice]:
+def _buy(menus: dict[HasMatrix, list[_Choice]], budget: int) -> dict[HasMatrix, _Choice]:
     chosen = {op: min(menu, key=lambda choice: choice.size) for op, menu in menus.items()}
     left = budget - sum(choice.size for choice in chosen.values())
     while True:

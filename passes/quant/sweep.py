@@ -4,66 +4,118 @@ Each weight is read once and dropped after its last use, so memory follows one l
 samples, not the model.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 
+import numpy as np
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm
+from npuc.dialects.interfaces.quantization import HasMatrix, Projection
 from npuc.ir import progress
 from npuc.ir.arrays import Array
 from npuc.ir.interpreter import Context, run_op
-from npuc.ir.tensors import from_real, to_real
+from npuc.ir.parallel import Threads
+from npuc.ir.tensors import from_real, shape_of, to_real
 from npuc.passes.quant.samples import Sample
+from npuc.passes.quant.statistics import as_rows
 
 InnerObserver = Callable[[Operation, str, Array], None]
+
+_OUTPUTS_AT_ONCE = 512
 
 
 class Sweep:
     """The real values of a function's live tensors, one array for each sample."""
 
     def __init__(self, function: FuncOp, samples: Sequence[Sample]) -> None:
+        self.threads = Threads()
+        """Ready while `ops` runs."""
         self._ops = list(function.body.block.ops)
         self._count = len(samples)
         self._values: dict[SSAValue, list[Array]] = {
             argument: [sample[argument.index] for sample in samples] for argument in function.args
         }
+        self._reading: dict[SSAValue, Future[Array]] = {}
 
     def ops(self) -> Iterator[Operation]:
         """The ops that compute. Call `run` on each; what it alone needed is then dropped."""
         last_user = {operand: op for op in self._ops for operand in op.operands}
-        for op in progress.track(self._ops):
-            if isinstance(op, llm.WeightOp | ReturnOp):
-                continue
-            operands = list(op.operands)
-            yield op
-            for value in (*operands, *op.operands, *op.results):
-                if last_user.get(value, op) is op:
-                    self._values.pop(value, None)
+        unread = deque(op for op in self._ops if isinstance(op, HasMatrix))
+        with self.threads:
+            for op in progress.track(self._ops):
+                if isinstance(op, llm.WeightOp | ReturnOp):
+                    continue
+                if unread and op is unread[0]:
+                    self._start_reading(unread.popleft().matrix)
+                    if unread:
+                        self._start_reading(unread[0].matrix)
+                operands = list(op.operands)
+                yield op
+                for value in (*operands, *op.operands, *op.results):
+                    if last_user.get(value, op) is op:
+                        self._values.pop(value, None)
+                        self._reading.pop(value, None)
+
+    def _start_reading(self, value: SSAValue) -> None:
+        is_new = value not in self._values and value not in self._reading
+        if is_new and isinstance(value.owner, llm.WeightOp):
+            self._reading[value] = self.threads.start(_real_values, value.owner)
 
     def __getitem__(self, value: SSAValue) -> list[Array]:
         if value not in self._values and isinstance(value.owner, llm.WeightOp):
-            (codes,) = run_op(value.owner, [], Context())
-            self._values[value] = [to_real(codes, value)] * self._count
+            begun = self._reading.pop(value, None)
+            real = begun.result() if begun else _real_values(value.owner)
+            self._values[value] = [real] * self._count
         return self._values[value]
 
     def __setitem__(self, value: SSAValue, arrays: list[Array]) -> None:
         self._values[value] = arrays
 
-    def results(self, op: Operation, on_inner: InnerObserver | None = None) -> Iterator[Sample]:
-        """The op's results for one sample after another, without keeping them."""
-        operands = [self[operand] for operand in op.operands]
-        for index in range(self._count):
-            yield evaluate(op, [arrays[index] for arrays in operands], on_inner)
-
     def run(self, op: Operation, on_inner: InnerObserver | None = None) -> None:
-        by_result = zip(*self.results(op, on_inner), strict=True)
-        self._values.update(zip(op.results, map(list, by_result), strict=True))
+        """`on_inner` may be called from several threads."""
+        if isinstance(op, Projection) and _is_one_product(op):
+            inputs = self[op.input]
+            whole = self.project(op, as_rows(inputs))
+            ends = np.cumsum([x.size // x.shape[-1] for x in inputs])
+            parts = zip(np.split(whole, ends[:-1]), inputs, strict=True)
+            self[op.result] = [part.reshape(*x.shape[:-1], -1) for part, x in parts]
+            return
+        operands = [self[operand] for operand in op.operands]
+        by_sample = self.threads.map(
+            lambda index: evaluate(op, [arrays[index] for arrays in operands], on_inner),
+            range(self._count),
+        )
+        self._values.update(zip(op.results, map(list, zip(*by_sample, strict=True)), strict=True))
+
+    def project(self, op: Projection, rows: Array) -> Array:
+        """The op's result for these rows, with a run of its outputs to each thread."""
+        constants = [self[constant][0] for constant in op.operands[1:]]
+        result = np.empty((len(rows), shape_of(op.result)[-1]), np.float32)
+
+        def compute(first: int) -> None:
+            run = slice(first, first + _OUTPUTS_AT_ONCE)
+            with np.errstate(all="ignore"):
+                result[:, run] = op.evaluate(rows, *(constant[run] for constant in constants))
+
+        self.threads.map(compute, range(0, result.shape[1], _OUTPUTS_AT_ONCE))
+        return to_real(from_real(result, op.result), op.result)
+
+
+def _is_one_product(op: Projection) -> bool:
+    return all(map(llm.weight_of, op.operands[1:]))
+
+
+def _real_values(constant: llm.WeightOp) -> Array:
+    (codes,) = run_op(constant, [], Context())
+    return to_real(codes, constant.result)
 
 
 def evaluate(op: Operation, inputs: Sample, on_inner: InnerObserver | None = None) -> Sample:
     """The op's real results for these real operands."""
-    if isinstance(op, llm.LinearOp | llm.EmbeddingOp):  # too large to turn back into codes
+    if isinstance(op, HasMatrix):  # too large to turn back into codes
         return [to_real(from_real(op.evaluate(*inputs), op.result), op.result)]
     codes = [from_real(*pair) for pair in zip(inputs, op.operands, strict=True)]
     results = run_op(op, codes, Context(on_inner=on_inner))

@@ -67,6 +67,7 @@ def before_rounding(
     passes = []
     if mode in ("cpu", "npu-prefill"):
         format = (rounding.quant if mode == "cpu" else None) or options.cpu_quant
+        passes.append("balance-cache")
         passes.append("place-on-cpu" if mode == "cpu" else pass_text("place-on-cpu", copy=True))
         if format != "f32":
             passes += cpu_compensation(rounding, format or "q8_0")

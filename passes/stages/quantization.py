@@ -1,6 +1,7 @@
 """The quantization stage: exact rewrites that make a model easier to round, then the rounding."""
 
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -9,6 +10,11 @@ from npuc.ir.pipeline import pass_text
 from npuc.passes.flags import flag
 from npuc.passes.quant.precision import DEFAULT
 from npuc.passes.quant.recipes import AUTO, NAMES, Recipe, find_recipe
+from npuc.passes.quant.samples import USUAL_CONTEXT
+
+FIRST_WITH_WIDE_CACHE = 73
+"""The first HTP version that can multiply two 16-bit tensors."""
+_LEAST_RATIO = 30.0
 
 
 @attrs.frozen
@@ -28,6 +34,8 @@ class QuantizationOptions:
         metavar="N",
         least=1,
     )
+    probe_token: tuple[int, ...] = flag((), "calibrate on the token with this id too", metavar="ID")
+    repair: bool = flag(True, "leave as they are the ops that calibration finds too noisy")
     size_budget: str | None = flag(
         None,
         "for --quant auto, the weights' size, such as 110MB (default 5.25 bits each)",
@@ -35,7 +43,7 @@ class QuantizationOptions:
     )
     rounding: str | None = flag(
         None,
-        "how weights are rounded (default: all compensated if any has 4 bits, else only v_proj)",
+        "how weights are rounded (default: all compensated if any has 4 bits, else a few)",
         choices=("nearest", "compensated"),
     )
 
@@ -53,48 +61,76 @@ class QuantizationOptions:
         return self.rounding == "compensated" if self.rounding else self.recipe.has_4_bit_weights
 
 
-def rewrites(options: QuantizationOptions) -> list[str]:
-    """Passes that are exact in float."""
+def rewrites(options: QuantizationOptions, context: int = 0, blocks: bool = True) -> list[str]:
+    """Passes that are exact in float. `blocks` says whether `auto` may choose LPBQ."""
     recipe = options.recipe
     if options.size_budget and recipe.base != AUTO:
         raise InputError("--size-budget has no use without --quant auto")
     base = "w4a16" if recipe.base == AUTO else recipe.base
     choices = [*([] if base == DEFAULT.name else [(None, base)]), *recipe.overrides]
     kept = tuple(pattern for pattern, _ in recipe.overrides) or None
-    spend = _sampling("spend-budget", options, at_most=2048, size=options.size_budget, keep=kept)
+    spend = _sampling(
+        "spend-budget",
+        options,
+        context,
+        at_most=2048,
+        size=options.size_budget,
+        keep=kept,
+        precisions=None if blocks else ("w4a16-pc", DEFAULT.name),
+    )
+    smoothing: dict[str, Any] = {
+        "at_most": 4096,
+        "usually": _usual_tokens(options),
+        "prescribe": options.repair or None,
+    }
     return [
         # Smoothing weighs one rounding against another, so it needs the precisions.
         *(pass_text("assign-precision", precision=name, modules=glob) for glob, name in choices),
         "fold-norms",
+        pass_text("choose-probes", tokens=options.probe_token or None),
         # Before the rotations, which would mix the channels that it scales.
-        _sampling("smooth-outliers", options, at_most=1024, usually=_smoothing_tokens(options)),
+        _sampling("smooth-outliers", options, context, **smoothing),
         "rotate-residual",
         "rotate-values",
+        # After the rotations, which the ops that it adds would stop.
+        *(["repair-outliers"] if options.repair else []),
         *([spend] if recipe.base == AUTO else []),
     ]
 
 
-def _smoothing_tokens(options: QuantizationOptions) -> int | None:
-    """More than the pass's default where the compile is a long one anyway."""
-    return 1024 if options.calibration or options.recipe.has_4_bit_weights else None
+def _usual_tokens(options: QuantizationOptions) -> int:
+    return 4096 if options.calibration else 1024
 
 
-def rounding(options: QuantizationOptions) -> list[str]:
-    """Passes that give every tensor of the NPU's functions a quantized type."""
+def rounding(options: QuantizationOptions, context: int = 0, widens: bool = True) -> list[str]:
+    """Passes that give every tensor of the NPU's functions a quantized type.
+
+    `widens` says whether one layer's cache may have more bits than the others'.
+    """
+    compensation = _compensation(options, context)
+    reuse, usually = bool(compensation) or None, 4096 if options.calibration else None
     return [
-        *_compensation(options),
-        _sampling("calibrate", options, usually=4096 if options.calibration else None),
-        pass_text("quantize", kv_bits=options.cache_bits),
+        *compensation,
+        _sampling("calibrate", options, context, usually=usually, reuse=reuse),
+        pass_text("quantize", kv_bits=options.cache_bits, widen_caches=widens),
     ]
 
 
-def _compensation(options: QuantizationOptions) -> list[str]:
-    if options.compensates:
-        return [_sampling("compensate-weights", options)]
+def _compensation(options: QuantizationOptions, context: int) -> list[str]:
     if options.rounding == "nearest":
         return []
-    # A short pass over the few weights that matter most keeps an 8-bit compile quick.
-    return [_sampling("compensate-weights", options, at_most=2048, usually=512, values_only=True)]
+    settings: dict[str, Any] = {"calibrate": True}
+    if not options.compensates:
+        # Taking only the few weights that matter most keeps an 8-bit compile quick.
+        least = _LEAST_RATIO if options.repair else None
+        settings |= {
+            "usually": _usual_tokens(options),
+            "refinements": 0,
+            "values_only": True,
+            "keys_too": True,
+            "least_ratio": least,
+        }
+    return [_sampling("compensate-weights", options, context, **settings)]
 
 
 def cpu_compensation(options: QuantizationOptions, format: str) -> list[str]:
@@ -102,16 +138,19 @@ def cpu_compensation(options: QuantizationOptions, format: str) -> list[str]:
     by_default = "compensated" if format == "q4_0" else "nearest"
     if (options.rounding or by_default) == "nearest":
         return []
-    return [_sampling("compensate-weights", options, blocks=format)]
+    return [_sampling("compensate-weights", options, 0, blocks=format)]
 
 
 def _sampling(
     name: str,
     options: QuantizationOptions,
+    context: int,
     at_most: int | None = None,
     usually: int | None = None,
     **others: object,
 ) -> str:
     tokens = options.calibration_tokens or usually
     tokens = min(tokens, at_most) if tokens and at_most else tokens
-    return pass_text(name, text=options.calibration, tokens=tokens, **others)
+    # All the shorter contexts share one calibration, and so its cached result.
+    longer = context if context > USUAL_CONTEXT else None
+    return pass_text(name, text=options.calibration, tokens=tokens, context=longer, **others)

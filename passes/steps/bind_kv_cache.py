@@ -23,6 +23,7 @@ from npuc.ir.rewriting import Build, functions, replace, set_name
 from npuc.ir.syntax import to_attribute
 from npuc.ir.tensors import OPEN, QuantizedElement, element_of, is_quantized, shape_of, tensor
 from npuc.ir.verify import at_op
+from npuc.passes.quant.reference import keep_reference
 
 LONGEST_CONTEXT = 131_072
 # Genie writes 65535 to attend and 0 not to. Here those mean 0 and about -1024.
@@ -61,6 +62,8 @@ class BindKvCachePass(ModulePass):
         if not unbound:
             return
         check_context(self.context, ModelInfo.of(op))
+        if self.float_type == "f16":
+            keep_reference(op)
         for function in filter(takes_tokens, unbound):
             _check_position_tables(function, self.context)
         buffers = {(c.option("layer"), c.option("holds")): c for c in caches(op)}

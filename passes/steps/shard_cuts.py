@@ -47,8 +47,8 @@ class Run:
 def cut(function: FuncOp, limit: Size, size_of: SizeOf) -> list[Run]:
     """The fewest shards within `limit`, with the largest as small as it can be.
 
-    Cuts fall where one tensor alone is live, which in a decoder is the residual stream, unless what
-    lies between two such places is itself too large. An op that is too large is split first.
+    Cuts fall where one wide tensor alone is live, which in a decoder is the residual stream, unless
+    what lies between two such places is itself too large. An op that is too large is split first.
     """
 
     def alone(op: Operation) -> Run:
@@ -88,7 +88,7 @@ def _between_narrow_places(ops: list[Operation]) -> Iterator[list[Operation]]:
         block.append(op)
         live -= {operand for operand in op.operands if last_user[operand] is op}
         live |= {result for result in op.results if result in last_user}
-        if len(live) <= 1:
+        if sum(shape_of(value)[-1:] != (1,) for value in live) <= 1:
             yield block
             block = []
     if block:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npuc.dialects import llm, qdq
+from npuc.dialects.interfaces.gradients import Differentiable
 from npuc.dialects.qnn.semantics.rounding import coarse_gain
 from npuc.dialects.step.simulate import logits_of
 from npuc.importers.model import import_model
@@ -17,7 +18,7 @@ from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.rewriting import functions
 from npuc.ir.tensors import shape_of, tensor, to_real
 from npuc.ir.text import parse_module, print_module
-from npuc.passes.quant.gradients import _RULES
+from npuc.passes.quant.gradients import backward
 from npuc.passes.quant.grids import GgufGrid, npu_grid
 from npuc.passes.quant.precision import PRECISIONS, precision_of
 from npuc.passes.quant.ranges import Range, least_error_range
@@ -49,7 +50,7 @@ def kl_from_float(module, model):
 def test_each_rewrite_changes_the_weights_and_keeps_the_logits(tmp_path, family):
     model = write_checkpoint(tmp_path, family=family, hidden_size=72, head_dim=12)
     module, expected = import_model(model), PlainModel(model).logits(TOKENS)
-    for step in ("smooth-outliers", *rewrites(QuantizationOptions())):
+    for step in ("smooth-outliers", *rewrites(QuantizationOptions(repair=False))):
         before = print_module(module)
         run_pipeline(module, step)
         assert print_module(module) != before, step
@@ -102,10 +103,10 @@ def test_each_gradient_matches_finite_differences(tmp_path):
     for op in sweep.ops():
         inputs = [sweep[operand][0] for operand in op.operands]
         sweep.run(op)
-        if type(op) not in _RULES:
+        if not isinstance(op, Differentiable):
             continue
         g = rng.normal(size=sweep[op.result][0].shape)
-        for index, gradient in enumerate(_RULES[type(op)](op, g, *inputs)):
+        for index, gradient in enumerate(op.gradients(g, *inputs)):
             nudge = 1e-2 * inputs[index].std() * rng.normal(size=inputs[index].shape)
             above, below = (
                 evaluate(op, [*inputs[:index], inputs[index] + d, *inputs[index + 1 :]])[0]
@@ -116,7 +117,7 @@ def test_each_gradient_matches_finite_differences(tmp_path):
                 (gradient * nudge).sum(), rel=2e-3, abs=tolerance
             )
             checked.add(type(op))
-    assert checked == _RULES.keys() - {llm.EmbeddingOp}
+    assert len(checked) == 7
 
 
 def correlated_inputs(rng, width=64):
@@ -228,3 +229,37 @@ def test_a_faulty_recipe_file_is_refused(tmp_path, text, cause):
     (tmp_path / "mine.toml").write_text(text)
     with pytest.raises(InputError, match=cause):
         find_recipe(str(tmp_path / "mine.toml"))
+
+
+@pytest.mark.parametrize(
+    ("op", "result"),
+    [
+        ("mul %a, %a", "6x4"),
+        ("div %a, %row", "6x4"),
+        ("exp %a", "6x4"),
+        ("softmax %a {axis = 1}", "6x4"),
+        ("mean %a {axis = 1}", "6x1"),
+        ("max %a {axis = 1}", "6x1"),
+        ("slice %a {axis = 1, start = 1, stop = 3}", "6x2"),
+        ("concat %a, %a {axis = 1}", "6x8"),
+        ("transpose %a {order = [1, 0]}", "4x6"),
+        ("matmul %a, %w", "6x4"),
+    ],
+)
+def test_gradients_pass_back_through_the_primitives(op, result):
+    module = parse_module(f"""func.func @f(%x: tensor<6x4xf32>) -> tensor<{result}xf32> {{
+      %w = llm.weight random(0, [4, 4], 0.5) : tensor<4x4xf32>
+      %row = llm.weight [1.0, 2.0, 3.0, 4.0] : tensor<4xf32>
+      %a = llm.linear %x, %w : tensor<6x4xf32>
+      %y = llm.{op} : tensor<{result}xf32>
+      func.return %y : tensor<{result}xf32>
+    }}""")
+    function, rng = next(functions(module)), np.random.default_rng(0)
+    x = rng.normal(size=(6, 4)).astype(np.float32)
+    (last, (inputs,), (to_y,)), (_, _, (to_a,)) = backward(function, [[x]])
+    nudge, a = 1e-3 * rng.normal(size=(6, 4)), inputs[0].astype(np.float64)
+    above, below = (
+        last.evaluate(*(a + d if each.shape == a.shape else each for each in inputs))
+        for d in (nudge, -nudge)
+    )
+    assert (to_y * (above - below)).sum() / 2 == pytest.approx((to_a * nudge).sum(), rel=1e-3)
