@@ -147,7 +147,7 @@ class Twin:
     def __init__(self, load: Callable[[str], Graph], htp_version: int | None = None) -> None:
         self.observer: Observer | None = None
         self.keeps_weights = True
-        self._load, self._htp_version = load, htp_version
+        self.load, self._htp_version = load, htp_version
         self._constants = Constants()
         self._programs: dict[str, _Program] = {}
 
@@ -158,7 +158,7 @@ class Twin:
         """What `run` gives for each set of inputs, but sooner."""
         if graph_name not in self._programs:
             self._programs[graph_name] = _Program(
-                self._load(graph_name), self._htp_version, self._constants, self.keeps_weights
+                self.load(graph_name), self._htp_version, self._constants, self.keeps_weights
             )
         return self._programs[graph_name].run(calls, self.observer)
 

@@ -12,6 +12,7 @@ from npuc.tools.cli.main import main
 
 # One prefill graph and one decode graph: the quickest compile that still has both.
 SMALL = ("--soc", "SM8650", "--context", "64", "--chunk", "16", "--no-extra-graphs")
+SMALL += ("--emulator-check", "none")
 
 
 class Result(NamedTuple):

@@ -35,6 +35,6 @@ class Elementwise(Differentiable):
                 self.evaluate(*wide[:index], wide[index] + change, *wide[index + 1 :])
                 for change in (step, -step)
             )
-            return np.nan_to_num((above - below) / (2 * step)).astype(np.float32)
+            return np.asarray(np.nan_to_num((above - below) / (2 * step)), np.float32)
 
         return [gradient * slope(index) for index in range(len(inputs))]

@@ -50,8 +50,8 @@ class Unfinished:
         self.manifest.write(self.folder)
         return Bundle.open(self.folder)
 
-    def reporting(self, name: str, report: Any) -> Unfinished:
-        reports = self.manifest.reports | {name: report}
+    def reporting(self, added: dict[str, Any]) -> Unfinished:
+        reports = self.manifest.reports | added
         return attrs.evolve(self, manifest=attrs.evolve(self.manifest, reports=reports))
 
     def finish(self, results: Sequence[Compiled]) -> None:

@@ -67,7 +67,11 @@ def emit(functions: Sequence[FuncOp], bundle: Path) -> dict[str, Any]:
         f"NPUC_API const uint64_t npuc_weight_bytes = {weight_bytes};\n"
     )
     (root / folder.MODEL).write_text("\n".join(texts), encoding="ascii")
-    return {"weight_bytes": weight_bytes, "functions": [*map(_signature, functions)]}
+    return {
+        "weight_bytes": weight_bytes,
+        "formats": sorted(weights.formats),
+        "functions": [*map(_signature, functions)],
+    }
 
 
 def _arena(function: FuncOp) -> int:

@@ -83,6 +83,7 @@ class WeightFile:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._offsets: dict[Hashable, int] = {}
+        self.formats: set[str] = set()
 
     def constant(self, op: WeightOp) -> int:
         if self._is_new(key := (op.weight, op.result.type)):
@@ -92,6 +93,7 @@ class WeightFile:
     def matrix(self, ops: Sequence[WeightOp], format: str) -> int:
         """One matrix, or a gate and an up matrix to be interleaved."""
         if self._is_new(key := tuple((op.weight, op.result.type) for op in ops)):
+            self.formats.add(format)
             rows = [_rows(op, format) for op in ops]
             for part in panels(rows[0] if len(rows) == 1 else interleaved(*rows), format):
                 self._file.write(part.data)

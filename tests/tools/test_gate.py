@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,12 +11,17 @@ import pytest
 from npuc.dialects.qnn import semantics
 from npuc.tools.cli import opt
 from tests.commands import SMALL, files_of, npuc, refusal, succeeds
+from tests.passes.quant import planted
 
 FAULTS = Path(__file__).with_name("faults.py")
 PLANTED = {
     "quantize=wrong-scale": "model.layers.1.mlp.up_proj",
     "calibrate=clipped-range": "model.layers.0.self_attn.v_proj",
 }
+
+
+def extended(*values):
+    return pytest.param(*values, marks=pytest.mark.extended)
 
 
 def diff(*words, tmp_path):
@@ -26,6 +33,121 @@ def test_a_sound_model_passes_and_its_score_is_in_the_manifest(small_bundle):
     report = json.loads((small_bundle / "manifest.json").read_text())["reports"]["gate"]
     assert 0 < report["kl"] < 0.005
     assert (report["tokens"], report["text"], report["max_kl"]) == (128, "held-out", 0.05)
+    assert list(report["steps"]) == ["prefill_16x64", "decode_1x64"]
+
+
+@pytest.fixture(scope="module")
+def lowered(small_model, tmp_path_factory):
+    """The IR of a bundle with every kind of step."""
+    folder = tmp_path_factory.mktemp("every-step")
+    flags = ("--soc", "SM8650", "--context", "64", "--chunk", "16", "--print-pipeline")
+    pipeline = succeeds("compile", small_model, *flags).out
+    succeeds("import", small_model, "-o", folder / "model.mlir")
+    words = [folder / "model.mlir", f"--pipeline={pipeline}", "-o", folder / "lowered.mlir"]
+    assert opt.main([*map(str, words)]) == 0
+    return folder / "lowered.mlir"
+
+
+@pytest.mark.parametrize(
+    "step", ["decode_1x64", *map(extended, ["verify_16x64", "prefill_16x16", "prefill_32x64"])]
+)
+def test_a_flat_softmax_in_one_step_fails_that_step(lowered, tmp_path, step):
+    def flatten(function):
+        return re.sub(r"(qnn\.softmax [^{]*\{)", r"\1beta = 1.0e-06 : f32, ", function[0])
+
+    text = lowered.read_text()
+    graph = re.search(rf"@{step}\(.*?step\.call @(\w+)", text, flags=re.S)[1]
+    edited = re.sub(rf"func\.func @{graph}\W.*?func\.return", flatten, text, flags=re.S)
+    assert edited != text
+    (path := lowered.with_name(f"{step}.mlir")).write_text(edited)
+    shutil.copytree(lowered.with_suffix(".weights"), path.with_suffix(".weights"))
+    message = refusal("emit", path, "--max-kl", "0.01", "-o", tmp_path / "bundle", status=1)
+    assert f"in the step {step}," in message
+    assert "--> model.layers.0.self_attn\n" in message
+    assert not (tmp_path / "bundle").exists()
+
+
+def follow_the_help(*words):
+    """Fail the gate, add the flags that its first remedy ends with, and pass."""
+    message = refusal(*words, status=1)
+    remedy = re.search(r"help: .*?(--.*)", message)[1]
+    return remedy, succeeds(*words, *shlex.split(remedy), "--format", "json").json
+
+
+@pytest.mark.parametrize(
+    ("plant", "flags", "expected"),
+    [
+        (planted.turning_key_bias, ("--no-repair",), "--kv-bits 16"),
+        extended(planted.turning_key_bias, ("--soc", "SM8450"), "--kv-bits 16 --attention-on cpu"),
+        extended(
+            planted.hidden_trigger,
+            ("--max-kl", "0.01"),
+            f"--probe-token {planted.IN_THE_GATE_ONLY}",
+        ),
+        extended(
+            planted.huge_channel, ("--quant", "w4a16-pc", "--max-kl", "0.02"), "--quant w8a16"
+        ),
+    ],
+)
+def test_the_first_remedy_works(tmp_path, plant, flags, expected):
+    model = planted.write_planted(tmp_path / "model", plant)
+    (text := tmp_path / "text").write_text("how do plants keep making leaves in a window? " * 30)
+    small = SMALL[2:] if "--soc" in flags else SMALL
+    words = (
+        "compile",
+        model,
+        *small,
+        *flags,
+        "--calibration",
+        text,
+        "--calibration-tokens",
+        "512",
+        "-o",
+        tmp_path / "bundle",
+    )
+    remedy, report = follow_the_help(*words)
+    assert remedy == expected
+    assert report["gate"]["kl"] < 0.01
+
+
+@pytest.mark.parametrize(
+    ("quant", "limit"), [extended("f32", 0.05), ("q8_0", 0.05), extended("q4_0", 0.5)]
+)
+def test_the_cpu_is_gated_and_its_cache_kept_in_range(tmp_path, quant, limit):
+    model = planted.write_planted(tmp_path / "model", planted.lopsided_values)
+    words = ("compile", model, "--mode", "cpu", "--quant", quant, "--context", "64")
+    report = succeeds(*words, "-o", tmp_path / "bundle", "--format", "json").json
+    assert report["gate"]["max_kl"] == limit
+    assert report["gate"]["kl"] < limit / 5
+    assert report["repairs"][0]["action"].startswith("values scaled by 2^-1")
+
+
+def test_a_cache_that_overflows_float16_is_named(tmp_path):
+    model = planted.write_planted(tmp_path / "model", planted.lopsided_values)
+    words = ("compile", model, "--mode", "cpu", "--quant", "f32", "--context", "64")
+    pipeline = succeeds(*words, "--print-pipeline").out.replace("balance-cache,", "")
+    flags = ("--pipeline", pipeline, "--max-kl", "0.005", "-o", tmp_path / "bundle")
+    message = refusal(*words, *flags, status=1)
+    assert "the value cache of layer 0 overflows float16" in message
+    assert "lm_head" not in message
+
+
+@pytest.mark.parametrize(("extent", "layers"), [("sample", ["0"]), extended("all", ["0", "1"])])
+def test_the_emulator_runs_parts_of_the_vendors_build(small_model, tmp_path, extent, layers):
+    flags = ("--emulator-check", extent, "-o", tmp_path / "bundle")
+    summary = succeeds("compile", small_model, *SMALL, *flags).out
+    assert "agrees with the twin" in summary
+    assert summary.count("the embedding") == 2
+    assert "the LM head" in summary
+    assert sorted(set(re.findall(r"layer (\d)", summary))) == layers
+
+
+def test_a_build_that_differs_from_the_twin_is_refused(small_model, tmp_path, monkeypatch):
+    monkeypatch.setitem(semantics._BUILDERS, "Sigmoid", semantics._BUILDERS["Relu"])
+    flags = ("--no-gate", "--emulator-check", "sample", "-o", tmp_path / "bundle")
+    message = refusal("compile", small_model, *SMALL, *flags, status=1)
+    assert "Qualcomm's build of layer 0 in " in message
+    assert not (tmp_path / "bundle").exists()
 
 
 @pytest.mark.parametrize(("fault", "culprit"), PLANTED.items())

@@ -258,10 +258,15 @@ def _emit(
             begin_bundle(modules[output](), folder)
             for output, folder in zip(sorted(modules), folders, strict=True)
         ]
-        # The gate needs no binary, so a broken model is refused before the longest stage.
-        begun = [each.reporting("gate", run_gate(each.preview(), gate)) for each in begun]
+        previews = [each.preview() for each in begun]
+
+        def check() -> None:
+            for at, (each, preview) in enumerate(zip(begun, previews, strict=True)):
+                begun[at] = each.reporting(run_gate(preview, each.jobs, gate))
+
         gc.collect()
-        results = iter(run_jobs([job for each in begun for job in each.jobs], host))
+        # The gate needs no binary, so it runs beside the longest stage, and ends it by failing.
+        results = iter(run_jobs([job for each in begun for job in each.jobs], host, check))
         with progress.stage("write the manifest"):
             for each in begun:
                 each.finish([next(results) for _ in each.jobs])

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import attrs
 import psutil
+from threadpoolctl import threadpool_limits
 
 from npuc.ir import progress
+from npuc.ir.parallel import cores
 from npuc.ir.sizes import parse_size
 from npuc.passes.flags import flag
 from npuc.targets.bundle.binaries import BinaryJob, Builder, build_with, run_job
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.records import Compiled
+
+_MEMORY_BESIDE = 2 * 10**9
 
 
 @attrs.frozen
@@ -41,20 +46,47 @@ class JobOptions:
         return parse_size(self.max_memory, "--max-memory")
 
 
-def run_jobs(jobs: Sequence[BinaryJob], options: JobOptions) -> list[Compiled]:
-    if options.cluster and jobs:
-        from npuc.tools.compiling.cluster import cluster_builder
+def run_jobs(
+    jobs: Sequence[BinaryJob], options: JobOptions, meanwhile: Callable[[], None] = lambda: None
+) -> list[Compiled]:
+    """`meanwhile` runs beside the jobs if there is room, or else first. Its failure ends them."""
+    spare = options.memory_limit - psutil.Process().memory_info().rss
+    largest = max((job.memory_bytes for job in jobs), default=0)
+    is_beside = bool(options.cluster or (cores() > 1 and largest + _MEMORY_BESIDE <= spare))
+    if not (jobs and is_beside):
+        meanwhile()
+    if not jobs:
+        return []
+    relay = progress.Relay()
+    with ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor(1))
+        if options.cluster:
+            from npuc.tools.compiling.cluster import cluster_builder
 
-        with cluster_builder(options.cluster) as (build, slots):
-            return _side_by_side(jobs, build, slots, None)
-    if options.jobs > 1 and len(jobs) > 1:
-        spare = options.memory_limit - psutil.Process().memory_info().rss
-        with _local_builder() as build:
-            return _side_by_side(jobs, build, options.jobs, spare)
+            (build, slots), memory = stack.enter_context(cluster_builder(options.cluster)), None
+        else:
+            build, slots = stack.enter_context(_local_builder()), options.jobs
+            memory = spare - is_beside * _MEMORY_BESIDE
+        stack.callback(relay.stop)
+        with progress.listening(relay):
+            context = contextvars.copy_context()
+        work = pool.submit(context.run, _run_all, jobs, build, slots, memory)
+        if is_beside:
+            with threadpool_limits(max(1, cores() - slots * (not options.cluster))):
+                meanwhile()
+        relay.connect()
+        return work.result()
+
+
+def _run_all(
+    jobs: Sequence[BinaryJob], build: Builder, slots: int, memory: int | None
+) -> list[Compiled]:
+    if min(slots, len(jobs)) > 1:
+        return _side_by_side(jobs, build, slots, memory)
     results = []
     for job in jobs:
         with progress.stage(f"compile {job.output.name} for {job.soc}"):
-            results.append(run_job(job))
+            results.append(run_job(job, build))
     return results
 
 

@@ -26,6 +26,8 @@ class CompileFlags(TypedDict, total=False):
     kv_bits: Literal[8, 16] | None
     calibration: str | Path | None
     calibration_tokens: int | None
+    probe_token: Sequence[int]
+    repair: bool
     size_budget: str | None
     rounding: Literal["nearest", "compensated"] | None
     cpu_quant: Literal["q8_0", "q4_0", "f32"] | None
@@ -40,6 +42,7 @@ class CompileFlags(TypedDict, total=False):
     after: Sequence[str]
     gate: bool
     max_kl: float | None
+    emulator_check: Literal["none", "sample", "all"] | None
     jobs: int
     max_memory: str | None
     cluster: str | None

@@ -16,12 +16,13 @@ from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.htp.socs import find_soc
 from npuc.tools.diff.findings import Divergence, combined, signal_to_noise
 from npuc.tools.diff.tracing import trace
+from npuc.tools.diff.visits import Visit
 
-_FLOOR = 25.0
+FLOOR = 25.0
 
 
 def compare_with_emulator(
-    bundle: Bundle, tokens: list[int]
+    bundle: Bundle, tokens: list[int], visits: Sequence[Visit]
 ) -> tuple[list[Divergence], Array, Array]:
     """A finding for each node that computes, then the twin's logits and the emulator's."""
     version = find_soc(str(bundle.manifest.soc)).arch
@@ -43,16 +44,16 @@ def compare_with_emulator(
         calls[node.name].append((node, isolated, accumulated, clipped))
 
     with progress.stage("run on the twin"):
-        twin = trace(bundle, "twin", tokens, keep)
+        twin = trace(bundle, "twin", tokens, visits, keep)
     with progress.stage("run on the emulator"):
-        emulator = trace(bundle, "emulator", tokens, compare)
+        emulator = trace(bundle, "emulator", tokens, visits, compare)
     findings = []
     for records in calls.values():
         nodes, isolated, accumulated, clipped = zip(*records, strict=True)
         name, ratios = nodes[0].outputs[0].name, (combined(isolated), combined(accumulated))
         place = (name, nodes[0].type, nodes[0].source)
         findings.append(
-            Divergence(*place, *ratios, _FLOOR, max(clipped), name if max(clipped) else None)
+            Divergence(*place, *ratios, FLOOR, max(clipped), name if max(clipped) else None)
         )
     return findings, twin, emulator
 

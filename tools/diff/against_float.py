@@ -12,19 +12,24 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from npuc.dialects import llm
+from npuc.dialects.interfaces.quantization import Attends
+from npuc.dialects.interfaces.state import Stateful
 from npuc.dialects.qnn.graph import Node
 from npuc.dialects.qnn.semantics.kernels import Context
 from npuc.ir import progress
 from npuc.ir.arrays import Array
+from npuc.ir.graphs import users
 from npuc.ir.locations import source_of
 from npuc.ir.rewriting import returned
 from npuc.ir.tensors import OPEN, shape_of
 from npuc.ir.weights import Weight
 from npuc.passes.quant.precision import precision_of
+from npuc.passes.quant.repairs import is_helper
 from npuc.passes.quant.samples import token_sample
+from npuc.passes.quant.statistics import noise_by_row
 from npuc.passes.quant.sweep import Sweep
 from npuc.runtime.saturation import clipped_values
+from npuc.runtime.stepper import Stepper
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.diff.findings import (
     FLOOR,
@@ -34,9 +39,13 @@ from npuc.tools.diff.findings import (
     signal_to_noise,
 )
 from npuc.tools.diff.tracing import trace
+from npuc.tools.diff.visits import Visit
 
 _HEAD = re.compile(r"(.*)\.h(\d+)")
 _PURE, _FORCED = 0, 1
+_FEW_TOKENS = 4
+ON_THE_CPU = "whatever ran on the CPU"
+"""The op that answers for the logits, when what led to them could not be seen."""
 
 
 @attrs.frozen(order=True)
@@ -52,7 +61,8 @@ class _Recorder:
         results = (result for op in function.body.block.ops for result in op.results)
         self._shapes = {r.name_hint: shape_of(r) for r in results if shape_of(r)[:1] == (OPEN,)}
         self._step = defaultdict[str, list[Array]](list)
-        self._rows = defaultdict[str, list[Array]](list)
+        self._rows = defaultdict[str, dict[Visit, Array]](dict)
+        self._cached: dict[tuple[int, str], Array] = {}
         self._behind: dict[str, _Clip] = {}
         self.clips = defaultdict[str, _Clip](_Clip)
         """For each tensor, the worst clipping since the float model's tensors that it reads."""
@@ -72,23 +82,37 @@ class _Recorder:
             self._step[result.name].append(real.reshape(-1, width))
             del self._behind[result.name]
 
-    def end_step(self, count: int) -> None:
+    def end_step(self, visit: Visit, stepper: Stepper) -> None:
         for name, calls in self._step.items():
-            self._rows[name].append(np.concatenate(calls)[:count].copy())
+            self._rows[name][visit] = np.concatenate(calls)[: visit.count].copy()
         self._step.clear()
+        for cache in stepper.manifest.caches:
+            if cache.type.encoding is None:
+                entries = cache.type.real(stepper.cache.read(cache.name, stepper.cached))
+                self._cached[cache.layer, cache.holds] = np.moveaxis(entries, cache.token_axis, 0)
 
-    def take(self, value: SSAValue, rows: int) -> Array | None:
+    def take(self, value: SSAValue, exact: Array, visits: Sequence[Visit]) -> dict[Visit, Array]:
+        """The value's rows in each visit whose graphs hold it, or else in a float cache."""
         name, shape = str(value.name_hint), shape_of(value)
-        heads = [f"{name}.h{head}" for head in range(shape[1] if len(shape) == 3 else 0)]
-        parts = [name] if name in self._rows or not heads else heads
-        found = [np.concatenate(self._rows.pop(part)) for part in parts if part in self._rows]
-        if len(found) < len(parts) or any(len(part) != rows for part in found):
-            return None
-        return np.concatenate(found, axis=1).reshape(shape)
+        heads = [
+            self._rows.pop(f"{name}.h{h}", {}) for h in range(shape[1] if len(shape) == 3 else 0)
+        ]
+        whole, found = self._rows.pop(name, {}), {}
+        for visit in visits:
+            parts = [whole[visit]] if visit in whole else [h[visit] for h in heads if visit in h]
+            if sum(part.size for part in parts) == exact[visit.rows].size:
+                found[visit] = np.concatenate(parts, axis=1).reshape(exact[visit.rows].shape)
+        for op in (op for op in users(value) if isinstance(op, Stateful) and not found):
+            for key in ((op.option("layer"), s.holds) for s in op.state() if s.entries is value):
+                if (cached := self._cached.get(key)) is not None and cached.shape == exact.shape:
+                    lost = float(np.mean(np.abs(exact) > np.finfo(np.float16).max))
+                    self.clips[name] = _Clip(lost, f"the {key[1]} cache of layer {key[0]}")
+                    found = {visit: cached[visit.rows] for visit in visits}
+        return found
 
 
 def compare_with_float(
-    function: FuncOp, bundle: Bundle, on: str, tokens: list[int]
+    function: FuncOp, bundle: Bundle, on: str, tokens: list[int], visits: Sequence[Visit]
 ) -> tuple[list[Divergence], Array, Array]:
     """A finding for each op whose result the bundle also holds, then both sides' logits.
 
@@ -97,7 +121,7 @@ def compare_with_float(
     """
     recorder = _Recorder(function)
     with progress.stage(f"run on the {on}"):
-        logits = trace(bundle, on, tokens, recorder, recorder.end_step)
+        logits = trace(bundle, on, tokens, visits, recorder, recorder.end_step)
     sweep, findings = Sweep(function, [token_sample(tokens)] * 2), []
     (last,), floors, exact = returned(function).operands, dict[SSAValue, float](), logits
     with progress.stage("run in float"):
@@ -106,24 +130,52 @@ def compare_with_float(
             floor = min(_floors(op, floors))
             for result in op.results:
                 name, both = str(result.name_hint), sweep[result]
-                found = logits if result is last else recorder.take(result, len(tokens))
-                if found is None:
+                if result is last:
+                    found, exact = {visit: logits[visit.rows] for visit in visits}, both[_PURE]
+                elif is_helper(op) or not (found := recorder.take(result, both[_PURE], visits)):
                     floors[result] = floor
                     continue
-                clip = recorder.clips[name]
-                isolated, accumulated = (signal_to_noise(both[i], found) for i in (_FORCED, _PURE))
-                place = (name, op.name, source_of(op))
+                worst, isolated = _worst_step(both[_FORCED], found)
+                place: tuple[str, str, str | None] = (name, op.name, source_of(op))
+                if result is last and worst[0].program.target == "cpu":
+                    place = ("logits", ON_THE_CPU, None)
+                rows = [row for visit in worst for row in range(len(tokens))[visit.rows]]
+                theirs, clip = np.concatenate([found[v] for v in worst]), recorder.clips[name]
+                accumulated = signal_to_noise(both[_PURE][rows], theirs)
+                culprits = _culprits(
+                    noise_by_row(both[_FORCED][rows], theirs), [tokens[r] for r in rows]
+                )
                 clipped = (clip.share, clip.tensor if clip.share else None)
-                findings.append(Divergence(*place, isolated, accumulated, floor, *clipped))
-                both[_FORCED] = found
-                if result is last:
-                    exact = both[_PURE]
+                findings.append(
+                    Divergence(*place, isolated, accumulated, floor, *clipped, culprits)
+                )
+                both[_FORCED] = both[_FORCED].copy()
+                for visit, values in found.items():
+                    both[_FORCED][visit.rows] = values
     return findings, exact, logits
+
+
+def _worst_step(expected: Array, found: dict[Visit, Array]) -> tuple[list[Visit], float]:
+    """The visits of the step that is furthest off, and their signal-to-noise ratio."""
+    by_step = defaultdict[str, list[Visit]](list)
+    for visit in found:
+        by_step[visit.program.name].append(visit)
+
+    def ratio(visits: list[Visit]) -> float:
+        wanted = np.concatenate([expected[visit.rows] for visit in visits])
+        return signal_to_noise(wanted, np.concatenate([found[visit] for visit in visits]))
+
+    return min(((each, ratio(each)) for each in by_step.values()), key=lambda pair: pair[1])
+
+
+def _culprits(noise: Array, tokens: list[int]) -> tuple[int, ...]:
+    ids = sorted({t for t, n in zip(tokens, noise, strict=True) if n > 100 * np.median(noise)})
+    return tuple(ids) if len(ids) <= _FEW_TOKENS else ()
 
 
 def _floors(op: Operation, unseen: dict[SSAValue, float]) -> Iterator[float]:
     """An op answers too for those before it whose results the bundle never holds."""
     yield from (unseen.get(operand, FLOOR) for operand in op.operands)
-    yield FLOOR_OF_ATTENTION if isinstance(op, llm.AttentionOp) else FLOOR
+    yield FLOOR_OF_ATTENTION if isinstance(op, Attends) else FLOOR
     if precision_of(op).is_coarse:
         yield FLOOR_OF_COARSE

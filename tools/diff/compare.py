@@ -14,6 +14,7 @@ from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.diff.against_emulator import compare_with_emulator
 from npuc.tools.diff.against_float import compare_with_float
 from npuc.tools.diff.findings import Comparison
+from npuc.tools.diff.visits import Visit, as_prompt
 
 SIDES = ("float", "twin", "emulator")
 LONGEST_PROMPT = 1024
@@ -24,16 +25,23 @@ _KL_LIMIT, _COARSE_KL_LIMIT = 0.05, 0.5
 def kl_limit(bundle: Bundle, reference: ModuleOp | None) -> float:
     """The KL from the float model past which a model of this precision counts as broken."""
     is_coarse = any(precision_of(op).is_coarse for op in (reference.walk() if reference else ()))
-    return _COARSE_KL_LIMIT if is_coarse or bundle.manifest.cpu else _KL_LIMIT
+    # The first bundles don't say which formats their CPU weights have.
+    is_coarse |= "q4_0" in (cpu.get("formats", ["q4_0"]) if (cpu := bundle.manifest.cpu) else ())
+    return _COARSE_KL_LIMIT if is_coarse else _KL_LIMIT
 
 
 def compare(
-    bundle: Bundle, tokens: Sequence[int], sides: Sequence[str] = ("float", "twin")
+    bundle: Bundle,
+    tokens: Sequence[int],
+    sides: Sequence[str] = ("float", "twin"),
+    visits: Sequence[Visit] = (),
 ) -> Comparison:
+    """By default the tokens go through the steps that a prompt would."""
     first, second = _checked(bundle, tokens, sides)
-    reference, ids = reference_of(bundle), list(tokens)
+    visits = visits or as_prompt(bundle.manifest.steps, len(tokens))
+    reference, ids = reference_of(bundle), list(tokens[: visits[-1].rows.stop])
     if first == "twin":
-        findings, expected, found = compare_with_emulator(bundle, ids)
+        findings, expected, found = compare_with_emulator(bundle, ids, visits)
     elif reference is None:
         raise InputError(
             f"the bundle {bundle.path} does not record a float model: its IR was already quantized",
@@ -41,7 +49,7 @@ def compare(
         )
     else:
         function = next(functions(reference))
-        findings, expected, found = compare_with_float(function, bundle, second, ids)
+        findings, expected, found = compare_with_float(function, bundle, second, ids, visits)
     score = Score()
     score.add(found, expected, ids)
     limit = kl_limit(bundle, reference)

@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from npuc.ir.arrays import Array
+from npuc.passes.quant.statistics import noise_by_row
 
 EXACT = 120.0
 """The ratio, in decibels, that is reported for tensors that are equal."""
@@ -39,6 +40,12 @@ class Divergence:
     floor: float
     clipped: float = 0.0
     clipped_in: str | None = None
+    tokens: tuple[int, ...] = ()
+    """Those that hold nearly all of its error, if a few do."""
+
+    @property
+    def is_attention(self) -> bool:
+        return self.floor == FLOOR_OF_ATTENTION
 
     @property
     def is_coarse(self) -> bool:
@@ -116,14 +123,8 @@ def _role(finding: Divergence) -> tuple[str, float]:
 
 
 def signal_to_noise(expected: Array, found: Array) -> float:
-    """In decibels, with each row's error relative to that row, so that no giant row hides the rest.
-
-    A row far smaller than most is measured against the median one.
-    """
-    rows = expected.reshape(len(expected), -1)
-    errors = found.reshape(rows.shape).astype(np.float32) - rows
-    signal, noise = (np.einsum("ij,ij->i", x, x, dtype=np.float64) for x in (rows, errors))
-    ratio = float(np.mean(noise / np.maximum(signal, max(np.median(signal), 1e-30))))
+    """In decibels, with each row's error relative to that row."""
+    ratio = float(noise_by_row(expected, found).mean())
     if not math.isfinite(ratio):
         return -EXACT
     return round(float(np.clip(-10 * math.log10(ratio + 1e-30), -EXACT, EXACT)), 2)

@@ -11,24 +11,29 @@ import attrs
 import numpy as np
 
 from npuc.dialects.qnn.graph import Graph, Role, Tensor
-from npuc.dialects.step.host import Rows
 from npuc.ir.arrays import Array
-from npuc.runtime.executors import graph_loader, open_executors
-from npuc.runtime.planning import plan_prefill
+from npuc.runtime.executors import open_executors
 from npuc.runtime.stepper import Stepper
 from npuc.runtime.twin import Constants, Observer, Twin
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.htp.backend import Backend
+from npuc.tools.diff.visits import Visit, run_visits
 
 
-def open_stepper(bundle: Bundle, on: str, observer: Observer | None, stack: ExitStack) -> Stepper:
+def open_stepper(
+    bundle: Bundle,
+    on: str,
+    observer: Observer,
+    stack: ExitStack,
+    load: Callable[[str], Graph] | None = None,
+) -> Stepper:
     """A stepper that holds only a node's weights at a time, and shows `observer` each node."""
     executors = open_executors(bundle, "twin", None, stack)
     if isinstance(twin := executors.get("npu"), Twin):
-        twin.observer, twin.keeps_weights = observer, False
-        if on == "emulator" and observer:
+        twin.observer, twin.keeps_weights, twin.load = observer, False, load or twin.load
+        if on == "emulator":
             backend = stack.enter_context(Backend(str(bundle.manifest.soc)))
-            executors["npu"] = _OpenEmulator(backend, graph_loader(bundle), observer)
+            executors["npu"] = _OpenEmulator(backend, twin.load, observer)
     return Stepper(bundle.manifest, executors)
 
 
@@ -36,20 +41,16 @@ def trace(
     bundle: Bundle,
     on: str,
     tokens: Sequence[int],
+    visits: Sequence[Visit],
     observer: Observer,
-    after_step: Callable[[int], None] = lambda count: None,
+    after_step: Callable[[Visit, Stepper], None] = lambda visit, stepper: None,
 ) -> Array:
-    """Every token's logits. `after_step` is told how many of a step's rows were real tokens."""
+    """The logits of every token that the visits take."""
     with ExitStack() as stack:
         stepper, pieces = open_stepper(bundle, on, observer, stack), []
-        for program, count in plan_prefill(stepper.programs, 0, len(tokens)):
-            done = stepper.cached
-            rows = Rows.in_line(tokens[done : done + count], done, range(count))
-            pieces.append(
-                stepper.step(rows.tokens, rows.positions, rows.parents, rows.wanted, program)
-            )
-            stepper.commit(range(count))
-            after_step(count)
+        for visit, logits in run_visits(stepper, visits, tokens):
+            pieces.append(logits)
+            after_step(visit, stepper)
     return np.concatenate(pieces)
 
 

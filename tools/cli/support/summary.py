@@ -8,10 +8,12 @@ import attrs
 
 from npuc.ir.diagnostics import NpucError
 from npuc.ir.sizes import size_text
+from npuc.passes.quant.repairs import REPAIRS, repair_lines
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.cli.support.arguments import print_json
 from npuc.tools.compiling.plan import Plan
-from npuc.tools.gate.gate import gate_summary
+from npuc.tools.gate.emulation import emulator_summary
+from npuc.tools.gate.gate import gate_lines
 from npuc.tools.speed.estimate import speed_lines, speed_report
 
 
@@ -48,7 +50,9 @@ def _text(bundle: Bundle, document: dict[str, Any]) -> str:
             for step in manifest.steps
         ],
         "runtime": _runtime_lines(manifest.sdk) if manifest.sdk else [],
-        "gate": [gate_summary(document["gate"])],
+        "repairs": repair_lines(document.get(REPAIRS, [])),
+        "gate": gate_lines(document["gate"]),
+        "emulator": emulator_summary(document["emulator"]) if "emulator" in document else [],
         "estimated": speed_lines(document["speed"]) if document["speed"] else [],
     }
     place = f"{manifest.soc} (QNN {manifest.sdk})" if manifest.soc else "the CPU"

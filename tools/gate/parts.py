@@ -1,0 +1,131 @@
+"""Cutting a bundle's graphs into parts small enough for the emulator, and choosing among them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import attrs
+
+from npuc.dialects.qnn import semantics
+from npuc.dialects.qnn.graph import Graph, Node, Role
+from npuc.dialects.qnn.subgraphs import subgraph
+from npuc.tools.speed.layers import LAYER_NUMBER, layer_of
+
+_PRODUCTS = ("Conv2d", "FullyConnected", "MatMul")
+_ROWS_AT_ONCE = 32  # the emulator takes as long over one row
+# Measured on one core. Only their proportions matter.
+_SECONDS_A_PRODUCT = 4e-9
+_SECONDS_A_NODE = 4e-3
+_VENDOR_SECONDS_A_WEIGHT, _OUR_SECONDS_A_WEIGHT = 2e-8, 5e-8
+_SHARE_OF_THE_COMPILE = 0.2
+
+
+@attrs.frozen(eq=False)
+class Part:
+    """The embedding, a layer or the LM head of one graph."""
+
+    title: str
+    graph: Graph
+    """It keeps the name of the whole graph, and the very nodes that the twin runs are `nodes`."""
+    nodes: tuple[Node, ...]
+    modules: frozenset[str]
+    """The source modules of its nodes, less their layer's number."""
+
+    @property
+    def likeness(self) -> object:
+        """Parts that share this differ only in their weights and their scales."""
+        working = (node for node in self.graph.nodes if node.type not in semantics.MOVING_OP_TYPES)
+        kinds = ((n.type, *((t.dims, t.dtype) for t in (*n.inputs, *n.outputs))) for n in working)
+        return frozenset(Counter(kinds).items())
+
+    @property
+    def weights(self) -> int:
+        return sum(t.size for t in self.graph.tensors().values() if t.role is Role.CONSTANT)
+
+    @property
+    def seconds_to_build(self) -> float:
+        return self.weights * _VENDOR_SECONDS_A_WEIGHT + len(self.nodes) * _SECONDS_A_NODE
+
+    @property
+    def seconds_to_run(self) -> float:
+        def products(node: Node) -> int:
+            *leading, outputs = node.outputs[0].dims
+            rows = -(-math.prod(leading) // _ROWS_AT_ONCE) * _ROWS_AT_ONCE
+            return rows * outputs * node.inputs[0].dims[-1]
+
+        return _SECONDS_A_PRODUCT * sum(products(n) for n in self.nodes if n.type in _PRODUCTS)
+
+    @property
+    def seconds(self) -> float:
+        return self.seconds_to_build + self.seconds_to_run
+
+
+def parts_of(graph: Graph) -> Iterator[Part]:
+    shared, groups = _shared_nodes(graph), defaultdict[str, list[Node]](list)
+    for node in graph.nodes:
+        if node.outputs[0].name not in shared:
+            groups[_title(node, groups)].append(node)
+    for title, own in groups.items():
+        wanted = {node.name for node in own}
+        waiting = [tensor.name for node in own for tensor in node.inputs]
+        while waiting:
+            if (maker := shared.get(waiting.pop())) and maker.name not in wanted:
+                wanted.add(maker.name)
+                waiting += [tensor.name for tensor in maker.inputs]
+        nodes = tuple(node for node in graph.nodes if node.name in wanted)
+        modules = frozenset(LAYER_NUMBER.sub("", node.source or "") for node in own)
+        if any(node.type not in semantics.MOVING_OP_TYPES or node.type == "Gather" for node in own):
+            yield Part(title, subgraph(graph, nodes), nodes, modules)
+
+
+def _title(node: Node, so_far: dict[str, list[Node]]) -> str:
+    if (layer := layer_of(node)) is not None:
+        return f"layer {layer}"
+    is_early = not so_far or [*so_far] == ["the embedding"]
+    has_lookup = any(each.type == "Gather" for each in (node, *so_far.get("the embedding", ())))
+    return "the embedding" if is_early and has_lookup else "the LM head"
+
+
+def _shared_nodes(graph: Graph) -> dict[str, Node]:
+    """By their results, the nodes that only prepare inputs, such as the mask for every layer.
+
+    Each part takes its own copy, so that the vendor's compiler fuses what it would in the whole.
+    """
+    shared: dict[str, Node] = {}
+    for node in graph.nodes:
+        reads_inputs = all(
+            t.role in (Role.INPUT, Role.CONSTANT) or t.name in shared for t in node.inputs
+        )
+        is_light = all(
+            t.size <= node.outputs[0].size for t in node.inputs if t.role is Role.CONSTANT
+        )
+        is_inner = all(tensor.role is Role.INNER for tensor in node.outputs)
+        if reads_inputs and is_light and is_inner and node.type not in (*_PRODUCTS, "Gather"):
+            shared.update(dict.fromkeys((tensor.name for tensor in node.outputs), node))
+    return shared
+
+
+def sample(parts: Sequence[Part]) -> list[Part]:
+    """A part of each kind, then the same in other graphs for as long as the time allows."""
+    alike = _grouped(parts, lambda part: part.likeness)
+    kinds = _grouped((group[0] for group in alike), lambda part: (part.title, part.modules))
+    chosen = {min(kind, key=lambda part: part.seconds) for kind in kinds}
+    # Lookups take no time to run, and are known to go wrong only in graphs of many rows.
+    chosen |= {part for kind in kinds for part in kind if not part.seconds_to_run}
+    weights = {(part.title, part.modules): part.weights for part in parts}
+    whole = sum(p.seconds_to_build for p in parts) + sum(weights.values()) * _OUR_SECONDS_A_WEIGHT
+    left = _SHARE_OF_THE_COMPILE * whole - sum(part.seconds for part in chosen)
+    for first, *_ in sorted(alike, key=lambda group: group[0].seconds / len(group)):
+        if first not in chosen and first.seconds <= left:
+            chosen.add(first)
+            left -= first.seconds
+    return [part for part in parts if part in chosen]
+
+
+def _grouped(parts: Iterable[Part], key: Callable[[Part], object]) -> list[list[Part]]:
+    groups = defaultdict[object, list[Part]](list)
+    for part in parts:
+        groups[key(part)].append(part)
+    return list(groups.values())
