@@ -39,6 +39,12 @@ class AttendingOp(Product):
     scores = opt_attr_def(QuantizedType)
     scores_range = opt_attr_def(ArrayAttr[FloatAttr])
     layer = opt_attr_def(IntegerAttr)
+    window = opt_attr_def(IntegerAttr)
+
+    def causal(self, rows: int) -> Array:
+        """Which rows each row sees, when they are the whole text."""
+        too_far = np.tri(rows, k=-min(self.option("window", rows), rows), dtype=bool)
+        return np.tri(rows, dtype=bool) & ~too_far
 
     @property
     def score_scale(self) -> float:
@@ -46,6 +52,7 @@ class AttendingOp(Product):
 
     def _query_shape(self, kv_heads: int) -> Shape:
         shape = expect_axes("query", self.query, "rows", "heads", "size")
+        require(self.option("window", 1) > 0, "the window must be at least 1")
         require(OPEN not in (*shape[1:], kv_heads), "the heads and their size cannot be open")
         require(
             shape[1] % kv_heads == 0,
@@ -77,7 +84,8 @@ class AttentionOp(AttendingOp, Stateful, Attends, Differentiable):
 
     The query is `[rows, heads, size]`; keys and values are `[rows, kv_heads, size]`, each head
     serving a run of `heads / kv_heads` query heads. `scale` multiplies the scores, and is 1/√size
-    unless given. `scores` is their quantized type, and `layer` names the KV cache to bind.
+    unless given. `scores` is their quantized type, and `layer` names the KV cache to bind. With a
+    `window`, a row sees only that many rows, itself among them.
 
     ```mlir
     %y = llm.attention %query, %key, %value {layer = 0} : tensor<?x2x4xf32>
@@ -95,7 +103,7 @@ class AttentionOp(AttendingOp, Stateful, Attends, Differentiable):
 
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
         query, key, value = self.real_operands(inputs)
-        causal = np.tri(len(query), dtype=bool)
+        causal = self.causal(len(query))
         return self._attend(query, key.swapaxes(0, 1), value.swapaxes(0, 1), causal, context)
 
     def state(self) -> Sequence[Appended]:
@@ -111,7 +119,7 @@ class AttentionOp(AttendingOp, Stateful, Attends, Differentiable):
     def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
         query, key, value = inputs
         to_query, to_key, to_value = map(np.zeros_like, inputs)
-        causal, group = np.tri(len(query), dtype=bool), query.shape[1] // key.shape[1]
+        causal, group = self.causal(len(query)), query.shape[1] // key.shape[1]
         for head in range(query.shape[1]):
             kv, g = head // group, gradient[:, head]
             q, k, v = query[:, head] * self.score_scale, key[:, kv], value[:, kv]

@@ -132,6 +132,8 @@ def _stateful_by_layer(function: FuncOp) -> dict[int, Stateful]:
     found = [op for op in function.body.ops if isinstance(op, Stateful)]
     layers: dict[int, Stateful] = {}
     for number, op in enumerate(op for op in found if shape_of(op.operands[0])[0] == OPEN):
+        if "window" in op.attributes:
+            raise InputError(at_op(op, "a cache for a sliding window is not implemented"))
         if layers.setdefault(layer := op.option("layer", number), op) is not op:
             raise InputError(at_op(op, f"another attention in this function is layer {layer} too"))
     return layers

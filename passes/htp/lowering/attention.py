@@ -146,8 +146,12 @@ class _Attention:
         to, rows = self.to, self.queries.rows
         if isinstance(self.op, llm.CachedAttentionOp):
             return to.reshape(to.whole(self.op.mask), (*to.image(rows), shape_of(self.op.mask)[1]))
-        causal = np.where(np.tri(rows, dtype=bool), 0, _BLOCKED).reshape(*to.image(rows), rows)
-        return to.array("causal_mask", causal, Element(dtype).spanning(_BLOCKED, 0))
+        causal = np.where(self.op.causal(rows), 0, _BLOCKED).reshape(*to.image(rows), rows)
+        return to.array(
+            f"causal_mask{self.op.option('window', '')}",
+            causal,
+            Element(dtype).spanning(_BLOCKED, 0),
+        )
 
     def _masked(self, scores: Tensor, stack: int, headroom: float, name: str) -> Tensor:
         to, same = self.to, Element.of(scores)
