@@ -1,6 +1,6 @@
-"""Compile time by stage, peak memory, a cached start and the twin's speed, for a real model.
+"""A real model's compile from an empty cache: its time and peak memory.
 
-    python -m benchmarks.compile_time [MODEL] [--keep DIR]
+    python -m benchmarks.compile_time [MODEL] [--quant RECIPE] [--stages | --start] [--keep DIR]
 
 Qualcomm's own finalize, timed in the same run, is the part that any exporter must pay.
 """
@@ -17,43 +17,54 @@ PROMPT = "What is the capital of France?"
 _NOTABLE_SECONDS = 1.0
 
 
-def print_stages(columns: dict[str, Measurement]) -> None:
-    def row(title: str, values: list[float]) -> None:
-        print(f"| {title} | {' | '.join(f'{value:.1f}' for value in values)} |")
+def print_stages(result: Measurement) -> None:
+    print("| stage | CPU seconds |\n|---|---|")
+    times = result.cpu_seconds
+    small = [seconds for seconds in times.values() if seconds < _NOTABLE_SECONDS]
+    rows = {stage: seconds for stage, seconds in times.items() if seconds >= _NOTABLE_SECONDS}
+    rows |= {f"{len(small)} smaller stages": sum(small), "**all but finalize**": result.own_seconds}
+    for title, seconds in rows.items():
+        print(f"| {title} | {seconds:.1f} |")
 
-    results = list(columns.values())
-    print(f"| CPU seconds | {' | '.join(columns)} |\n|---{'|---' * len(columns)}|")
-    stages = dict.fromkeys(stage for result in results for stage in result.cpu_seconds)
-    times = {stage: [result.cpu_seconds.get(stage, 0.0) for result in results] for stage in stages}
-    small = [values for values in times.values() if max(values) < _NOTABLE_SECONDS]
-    for stage, values in times.items():
-        if max(values) >= _NOTABLE_SECONDS:
-            row(stage, values)
-    row(f"{len(small)} smaller stages", [sum(column) for column in zip(*small, strict=True)])
-    row("**all but finalize**", [result.own_seconds for result in results])
-    row("wall seconds in all", [result.wall_seconds for result in results])
-    row("**peak memory, GB**", [result.peak_bytes / 1e9 for result in results])
-    row("of which npuc's own, at most", [result.own_peak_bytes / 1e9 for result in results])
+
+def print_whole(result: Measurement) -> None:
+    print(
+        f"{result.wall_seconds:.0f} s, {sum(result.cpu_seconds.values()):.0f} CPU s, a peak of "
+        f"{result.peak_bytes / 1e9:.1f} GB, {result.own_peak_bytes / 1e9:.1f} of them npuc's own"
+    )
+
+
+def print_starts(model: list[str], cache: Path) -> None:
+    def run(prompt: str, tokens: int) -> Measurement:
+        words = ["run", *model, "--format", "json", "--prompt", prompt, "--max-tokens", str(tokens)]
+        return measure(words, cache, in_turn=False)
+
+    print_whole(run(PROMPT, 0))
+    print(f"A cached start, up to the first token: {run(PROMPT, 1).wall_seconds:.1f} s")
+    reply = json.loads(run("Describe Paris.", 48).output)
+    print(f"The twin: {reply['decode_tokens_per_s']:.1f} tokens/s")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the default bundle here")
+    parser.add_argument("--quant", default="w8a16")
+    parser.add_argument("--context", default="512")
+    parser.add_argument("--stages", action="store_true", help="run stages in turn, to time each")
+    parser.add_argument("--start", action="store_true", help="time `npuc run`, cold and cached")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the bundle and cache here")
     args = parser.parse_args()
     open_checkpoint(args.model)  # so that the download is not timed
-    model = [args.model, "--soc", "SM8650"]
-    run = ["run", *model, "--format", "json"]
-    with tempfile.TemporaryDirectory() as folder:
-        first, second = Path(folder, "first"), Path(folder, "second")
-        two_graphs = measure([*run, "--prompt", PROMPT, "--max-tokens", "0"], first)
-        start = measure([*run, "--prompt", PROMPT, "--max-tokens", "1"], first)
-        reply = measure([*run, "--prompt", "Describe Paris.", "--max-tokens", "48"], first)
-        output = args.keep or Path(folder, "bundle")
-        default = measure(["compile", *model, "-o", str(output)], second)
-    print_stages({"`run`: two graphs": two_graphs, "`compile`: with the extra graphs": default})
-    print(f"\nA cached start, up to the first token: {start.wall_seconds:.1f} s")
-    print(f"The twin: {json.loads(reply.output)['decode_tokens_per_s']:.1f} tokens/s")
+    model = [args.model, "--soc", "SM8650", "--quant", args.quant, "--context", args.context]
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := args.keep or Path(scratch)).mkdir(exist_ok=True)
+        if args.start:
+            print_starts(model, folder / "cache")
+            return
+        words = ["compile", *model, "-o", str(folder / "bundle")]
+        result = measure(words, folder / "cache", in_turn=args.stages)
+    print(result.output)
+    (print_stages if args.stages else print_whole)(result)
 
 
 if __name__ == "__main__":

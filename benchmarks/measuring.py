@@ -39,10 +39,11 @@ class Measurement:
         return sum(self.cpu_seconds.values()) - self.finalize_seconds
 
 
-def measure(words: list[str], cache: Path) -> Measurement:
+def measure(words: list[str], cache: Path, in_turn: bool = True) -> Measurement:
+    """Only `in_turn`, with the gate before finalize and not beside it, do stages' times hold."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryDirectory() as folder:
         stages, started = Path(folder, "stages.json"), time.perf_counter()
-        command = [sys.executable, __file__, str(stages), *words]
+        command = [sys.executable, __file__, str(stages), str(int(in_turn)), *words]
         process = psutil.Popen(command, stdout=output, env=os.environ | {"NPUC_CACHE": str(cache)})
         peak = own_peak = 0
         while process.poll() is None:
@@ -85,8 +86,11 @@ class _Clock(progress.Listener):
 
 if __name__ == "__main__":
     from npuc.tools.cli import main
+    from npuc.tools.compiling import jobs
 
     report, clock = Path(sys.argv.pop(1)), _Clock()
+    if int(sys.argv.pop(1)):
+        mock.patch.object(jobs, "cores", return_value=1).start()
     with mock.patch.object(main, "showing_progress", return_value=progress.listening(clock)):
         status = main.main()
     clock.charge()

@@ -3,9 +3,7 @@
 import dataclasses
 import inspect
 import textwrap
-import time
 import tomllib
-from contextlib import ExitStack
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
@@ -17,12 +15,14 @@ from npuc.ir.pass_manager import run_pipeline
 from npuc.passes.steps.bind_kv_cache import BindKvCachePass
 from npuc.passes.steps.specialize import SpecializePass
 from npuc.runtime import scoring
-from npuc.runtime.executors import open_executors
+from npuc.runtime.executors import Executor, graph_loader
 from npuc.runtime.stepper import Stepper
-from npuc.targets.bundle.emitter import begin_bundle
+from npuc.runtime.twin import Twin
+from npuc.targets.bundle.emitter import Unfinished, begin_bundle
 from npuc.targets.bundle.manifest import Bundle
+from npuc.targets.htp.socs import find_soc
 from npuc.tools.compiling.compile import Request
-from npuc.tools.compiling.jobs import JobOptions, run_jobs
+from npuc.tools.compiling.staging import content_key, run_cached
 
 WINDOW = 512
 
@@ -39,20 +39,19 @@ def texts(tokenizer: Tokenizer, prose: str) -> dict[str, list[list[int]]]:
     }
 
 
-def quantize(model: str, **flags: object) -> tuple[ModuleOp, float]:
-    """The model as `npuc compile` quantizes it, and the CPU seconds that took."""
-    passes = Request.from_flags(soc="SM8650", **flags).passes()
+def quantize(model: str, soc: str, **flags: object) -> ModuleOp:
+    """The model as `npuc compile` quantizes it. They share cached stages."""
+    passes = Request.from_flags(soc=soc, context=WINDOW, **flags).passes()
     end = next(at for at, each in enumerate(passes) if isinstance(each, BindKvCachePass))
-    module, started = import_model(model), time.process_time()
-    run_pipeline(module, passes[:end])
-    return module, time.process_time() - started
+    module = import_model(model)
+    return run_cached(module, passes[:end], content_key(module))
 
 
 def build(
-    quantized: ModuleOp, folder: Path, soc: str, rows: int, context: int, finalize: bool
-) -> Bundle:
+    quantized: ModuleOp, folder: Path, soc: str, rows: int, context: int, **flags: object
+) -> Unfinished:
     """One prefill step, with a wide head so that the emulator does not take a row at a time."""
-    passes = Request.from_flags(soc=soc, context=context, share_weights=False).passes()
+    passes = Request.from_flags(soc=soc, context=context, share_weights=False, **flags).passes()
     start = next(at for at, each in enumerate(passes) if isinstance(each, BindKvCachePass))
     shapes = {"prefill": (f"{rows}x{context}",), "decode": (), "verify": (), "head_rows": 64}
     module = quantized.clone()
@@ -60,18 +59,19 @@ def build(
         is_specialize = isinstance(each, SpecializePass)
         run_pipeline(module, [dataclasses.replace(each, **shapes) if is_specialize else each])
     folder.mkdir(parents=True)
-    begun = begin_bundle(module, folder)
-    if not finalize:
-        return begun.preview()
-    begun.finish(run_jobs(begun.jobs, JobOptions()))
-    return Bundle.open(folder)
+    return begin_bundle(module, folder)
 
 
-def logits(bundle: Bundle, on: str, windows: list[list[int]], whole: bool = False) -> list[Array]:
+def twin_of(bundle: Bundle) -> Executor:
+    return Twin(graph_loader(bundle), find_soc(str(bundle.manifest.soc)).arch)
+
+
+def logits(
+    bundle: Bundle, npu: Executor, windows: list[list[int]], whole: bool = False
+) -> list[Array]:
     """Each window's, for its second half as `npuc eval` takes them, or else for all of it."""
-    with ExitStack() as stack:
-        stepper, found = Stepper(bundle.manifest, open_executors(bundle, on, None, stack)), []
-        for tokens in windows:
-            stepper.rewind(0)
-            found.append(stepper.prefill(tokens[:-1], 0 if whole else len(tokens) // 2))
+    stepper, found = Stepper(bundle.manifest, {"npu": npu}), []
+    for tokens in windows:
+        stepper.rewind(0)
+        found.append(stepper.prefill(tokens[:-1], 0 if whole else len(tokens) // 2))
     return found

@@ -103,8 +103,9 @@ def main() -> None:
             for soc in args.soc or ["SM8650"]:
                 module = building.quantize(args.model, soc, quant=quant, kv_bits=int(cache or 8))
                 place = Path(folder, "bundle")
-                bundle = building.build(module, place, soc, 256, 512, finalize=False)
-                scores = [scored(building.logits(bundle, "twin", texts[n]), n) for n in texts]
+                bundle = building.build(module, place, soc, 256, 512).preview()
+                twin = building.twin_of(bundle)
+                scores = [scored(building.logits(bundle, twin, texts[n]), n) for n in texts]
                 row(f"{recipe} on {soc}", weight_bytes(module), scores)
                 shutil.rmtree(place)
 

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", type=Path, default=Path("diff.html"), help="the page (default diff.html)"
     )
     add_format(parser)
-    add_flags(parser, ALL_OPTIONS, "compiling a MODEL", skip=("gate", "max_kl"))
+    add_flags(parser, ALL_OPTIONS, "compiling a MODEL", skip=("gate", "max_kl", "emulator_check"))
 
 
 def run(args: argparse.Namespace) -> int:
