@@ -14,6 +14,7 @@ import tokenizers
 
 from npuc.importers.settings import Settings, read_limited_text
 from npuc.importers.tokenizers.chat import Message, render_template
+from npuc.importers.tokenizers.controls import turn_marks
 from npuc.importers.tokenizers.pieces import Piece, PieceEncoder, render_pieces
 from npuc.ir import blobs
 from npuc.ir.diagnostics import InputError
@@ -67,7 +68,7 @@ class Tokenizer:
         variables: Mapping[str, Any] | None = None,
     ) -> list[Piece]:
         render = functools.partial(self._render, reply=reply)
-        return render_pieces(render, messages, variables or {}, self._piece_encoder.added_tokens)
+        return render_pieces(render, messages, variables or {}, self.control_tokens)
 
     def _render(self, each: Sequence[Mapping[str, Any]], reply: bool) -> list[str]:
         if self.chat_template is None:
@@ -102,6 +103,13 @@ class Tokenizer:
         """The tokens that end a reply."""
         named = self.token_id(self.special_tokens.get("eos_token", ""))
         return frozenset(self.end_tokens) | (set() if named is None else {named})
+
+    @functools.cached_property
+    def control_tokens(self) -> frozenset[str]:
+        """What a message cannot spell: special tokens, stop tokens, and the marks of turns."""
+        special = {text for text, is_special in self._added_tokens.items() if is_special}
+        others = self._added_tokens.keys() - special if self.chat_template else set()
+        return frozenset(special | turn_marks(others, lambda chat: self.render_chats([chat])[0]))
 
     def token_id(self, token: str) -> int | None:
         return self._compiled.token_to_id(token)
@@ -149,7 +157,20 @@ class Tokenizer:
 
     @functools.cached_property
     def _piece_encoder(self) -> PieceEncoder:
-        return PieceEncoder(self.definition, self._compiled, _compile, self.stop_tokens)
+        added, controls = self._added_tokens, self.control_tokens
+        return PieceEncoder(self.definition, self._compiled, _compile, added, controls)
+
+    @functools.cached_property
+    def _added_tokens(self) -> dict[str, bool]:
+        """Whether each is special. Runs of whitespace, which some add as tokens, are just text."""
+        compiled: Any = self._compiled
+        if (added := getattr(compiled, "added_tokens", None)) is None:
+            added = compiled.get_added_tokens_decoder()  # before tokenizers 1.0
+        return {
+            token.content: token.special or number in self.stop_tokens
+            for number, token in added.items()
+            if token.content.strip()
+        }
 
     @functools.cached_property
     def _compiled(self) -> tokenizers.CompiledTokenizer:

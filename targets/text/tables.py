@@ -13,9 +13,7 @@ TEXT_TABLES = "text.tables"
 _VERSION = 1
 
 
-def text_tables(
-    tokenizer: Tokenizer, made_from: int, *, with_text: bool = True, with_chat: bool = True
-) -> bytes:
+def text_tables(tokenizer: Tokenizer, made_from: int, *, with_text: bool = True) -> bytes:
     """Raises `NotReproducibleError`. The stop tokens are there even without text.
 
     `made_from` is the checksum that the bundle's manifest has for its tokenizer.
@@ -28,7 +26,7 @@ def text_tables(
     }
     if with_text:
         header["tokenizer"] = tokenizer_tables(tokenizer, words)
-    if with_text and with_chat and tokenizer.chat_template is not None:
+    if with_text and tokenizer.chat_template is not None:
         header["template"] = template_tree(tokenizer.chat_template)
         header["variables"] = {**tokenizer.special_tokens, "tools": None, "documents": None}
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()

@@ -54,10 +54,9 @@ def _steps(step: _Entry | None, key: str) -> list[_Entry]:
 
 
 def _as_loaded(token: _Entry, tokenizer: Tokenizer) -> _Entry:
-    """With the id that `tokenizers` gives it, which may not be the file's, and its `Control`."""
-    number = tokenizer.token_id(token["content"])
-    is_special = token["special"] or number in tokenizer.stop_tokens
-    return token | {"id": number, "control": 1 + is_special if token["content"].strip() else 0}
+    """With the id that `tokenizers` gives it, which may not be the file's."""
+    text = token["content"]
+    return token | {"id": tokenizer.token_id(text), "control": text in tokenizer.control_tokens}
 
 
 def _added_stage(tokens: list[_Entry], normalizers: list[_Entry], words: Words) -> Iterator[_Entry]:

@@ -16,15 +16,11 @@ typedef enum { ISOLATED, REMOVED, WITH_PREVIOUS, WITH_NEXT, CONTIGUOUS } Behavio
 static const char *const BEHAVIORS[] = {"Isolated",       "Removed",    "MergedWithPrevious",
                                         "MergedWithNext", "Contiguous", NULL};
 
-/* Whether a token is a control token, which no message can spell. Some models don't call their
- * marks for turns special, so any token that the template writes is one too. */
-typedef enum { NEVER, IF_WRITTEN, SPECIAL } Control;
-
 /* A token that is found in the text before the text is cut into words. */
 typedef struct {
     Chars text;
     int token;
-    Control control;
+    bool is_control; /* so that no message can spell it */
     bool takes_space_before, takes_space_after;
 } AddedToken;
 
@@ -47,8 +43,6 @@ struct Stage {
 typedef struct {
     const Tokenizer *tokenizer;
     Tokens tokens;
-    bool *is_written; /* by the template, for each token */
-    bool has_quoted;  /* a message spelt a token that was not known to be written */
 } Encoder;
 
 static Chars chars_at(const Tables *tables, const Json *object, const char *key) {
@@ -98,9 +92,9 @@ Tokenizer tokenizer_open(const Tables *tables) {
 }
 
 /* The longest added token at a place. Those that share its first characters stand together. */
-static const AddedToken *added_at(Encoder *encoder, AddedTokens added, Chars text, int start) {
+static const AddedToken *added_at(AddedTokens added, Chars text, int start) {
     const AddedToken *longest = NULL;
-    bool is_quoted = false, is_longest_quoted = false;
+    bool is_quoted = false;
     int low = 0, high = added.count;
     for (int depth = 0; start + depth < text.count && low < high; depth++) {
         uint32_t character = char_at(text, start + depth);
@@ -117,12 +111,9 @@ static const AddedToken *added_at(Encoder *encoder, AddedTokens added, Chars tex
             *(side ? &high : &low) = first;
         }
         const AddedToken *found = low < high ? &added.items[low] : NULL;
-        if (!found || found->text.count != depth + 1) continue;
-        if (is_quoted && (found->control == SPECIAL || encoder->is_written[found->token])) continue;
-        longest = found, is_longest_quoted = is_quoted;
+        if (found && found->text.count == depth + 1 && !(is_quoted && found->is_control))
+            longest = found;
     }
-    if (longest && longest->control == IF_WRITTEN)
-        *(is_longest_quoted ? &encoder->has_quoted : &encoder->is_written[longest->token]) = true;
     return longest;
 }
 
@@ -136,7 +127,7 @@ static void pass_on(Encoder *encoder, const Stage *stage, Chars piece, bool is_f
 static void find_added(Encoder *encoder, const Stage *stage, Chars piece, bool is_first) {
     int done = 0;
     for (int at = 0; at < piece.count;) {
-        const AddedToken *found = added_at(encoder, stage->added, piece, at);
+        const AddedToken *found = added_at(stage->added, piece, at);
         if (!found) {
             at++;
             continue;
@@ -207,12 +198,9 @@ static void add_all(Tokens *tokens, Table more) {
 }
 
 Tokens tokenizer_encode(const Tokenizer *tokenizer, Chars text, bool surrounded) {
-    Encoder encoder = {tokenizer, .is_written = NEW(bool, tokenizer->vocabulary.ends.count)};
-    for (int pass = 0; pass <= encoder.has_quoted; pass++) {
-        encoder.tokens = (Tokens){0};
-        if (surrounded) add_all(&encoder.tokens, tokenizer->before);
-        encode(&encoder, tokenizer->stages, text, true);
-    }
+    Encoder encoder = {.tokenizer = tokenizer};
+    if (surrounded) add_all(&encoder.tokens, tokenizer->before);
+    encode(&encoder, tokenizer->stages, text, true);
     if (surrounded) add_all(&encoder.tokens, tokenizer->after);
     return encoder.tokens;
 }
