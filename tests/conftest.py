@@ -6,6 +6,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.assistants import write_assistant
 from tests.checkpoints import write_checkpoint
 from tests.commands import SMALL, succeeds
 
@@ -42,3 +43,12 @@ def small_bundle(tmp_path_factory, small_model):
     folder = tmp_path_factory.mktemp("small-bundle") / "bundle"
     succeeds("compile", small_model, *SMALL, "-o", folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def assistant(tmp_path_factory, private_cache):
+    """A CPU bundle with a context of 512, whose template takes tools. Leave it unchanged."""
+    folder = tmp_path_factory.mktemp("assistant")
+    flags = ("--mode", "cpu", "--context", "512", "--chunk", "16", "--no-gate")
+    succeeds("compile", write_assistant(folder / "model"), *flags, "-o", folder / "bundle")
+    return folder / "bundle"

@@ -66,12 +66,12 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def add_files(bundle: Path, files: Mapping[str, bytes]) -> None:
-    """Put these in a bundle, in place of those added before."""
+def add_files(bundle: Path, files: Mapping[str, bytes | Path]) -> None:
+    """Put these contents, or copies of these files, in place of those added before."""
     earlier = _listed_in(bundle / RECEIPT) or {}
     for name, contents in files.items():
         path = bundle / name
-        is_same = path.is_file() and path.read_bytes() == contents
+        is_same = path.is_file() and _holds(path, contents)
         if os.path.lexists(path) and not is_same and not _is_as_listed(path, earlier.get(name)):
             raise InputError(
                 f"{path} is not as npuc wrote it, so it will not be replaced", help="move it away"
@@ -82,10 +82,19 @@ def add_files(bundle: Path, files: Mapping[str, bytes]) -> None:
     for name, contents in files.items():
         (bundle / name).parent.mkdir(parents=True, exist_ok=True)
         with replacing(bundle / name) as partial:
-            partial.write_bytes(contents)
+            if isinstance(contents, Path):
+                shutil.copyfile(contents, partial)
+            else:
+                partial.write_bytes(contents)
     checks = {name: attrs.asdict(FileCheck.of(bundle / name)) for name in files}
     with replacing(bundle / RECEIPT) as partial:
         partial.write_text(json.dumps({"format_version": FORMAT_VERSION, "files": checks}))
+
+
+def _holds(path: Path, contents: bytes | Path) -> bool:
+    if isinstance(contents, Path):
+        return FileCheck.of(path) == FileCheck.of(contents)
+    return path.read_bytes() == contents
 
 
 @attrs.frozen

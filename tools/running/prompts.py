@@ -76,7 +76,8 @@ def _encode_chat(
     variables, toolbox = dict(settings.template_variables or {}), None
     if chosen_names(settings.tool_choice, settings.tools):
         form = call_format(tokenizer)
-        toolbox = Toolbox(settings.tools, form, settings.tool_choice, settings.parallel_tool_calls)
+        may_repeat = settings.parallel_tool_calls and settings.tool_choice in ("auto", "required")
+        toolbox = Toolbox(settings.tools, form, settings.tool_choice, may_repeat)
         if form.needs_explaining:
             remarks.warn(
                 "the model's chat template has no tool calls, so npuc describes the tools in the "

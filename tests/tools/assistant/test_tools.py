@@ -1,0 +1,163 @@
+"""Tool calls and schemas, in each format that a template can teach."""
+
+import json
+
+import attrs
+import jsonschema
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import npuc
+from npuc.ir import remarks
+from npuc.runtime.decoding import Record
+from npuc.tools.assistant.call_format import call_format
+from npuc.tools.running.prompts import encode_prompt
+from npuc.tools.running.reply import Reply
+from npuc.tools.running.settings import Settings
+from tests.assistants import TEMPLATES, TOOLS, WEATHER
+from tests.checkpoints import CHAT_TEMPLATE
+from tests.commands import refusal, succeeds
+
+QUESTION = {"role": "user", "content": "Rain?"}
+CITIES = st.lists(st.sampled_from([*"a1 ,)}]\"'\\é", ", b=", "\n."]), max_size=6).map("".join)
+ARGUMENTS = st.fixed_dictionaries(
+    {"city": CITIES, "days": st.integers(1, 9)}, optional={"hourly": st.lists(st.booleans())}
+)
+CALLS = st.builds(lambda a: ("weather", a), ARGUMENTS) | st.just(("time", {}))
+
+
+@pytest.fixture(scope="module")
+def loaded(assistant):
+    with npuc.load(assistant, threads=1) as model:
+        yield model, model.tokenizer
+
+
+def speaking(loaded, template):
+    model, tokenizer = loaded
+    model.tokenizer = attrs.evolve(tokenizer, chat_template=template)
+    return model
+
+
+def reply_of(tokenizer, tokens, **settings):
+    """What a model's reply would be, if it chose these tokens."""
+    prompt = encode_prompt([QUESTION], tokenizer, Settings(tools=TOOLS, **settings), 512)
+    return Reply((token for token in tokens), Record([*tokens]), tokenizer, prompt, ())
+
+
+@pytest.mark.parametrize("style", TEMPLATES)
+def test_calls_are_read_as_the_template_writes_them(loaded, style):
+    tokenizer = speaking(loaded, TEMPLATES[style]).tokenizer
+    assert call_format(tokenizer).is_in_template
+
+    @given(st.lists(CALLS, min_size=1, max_size=1 if style == "bare" else 3))
+    def check(calls):
+        text = "" if style == "bare" else "Let me see."
+        made = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
+        answer = {"role": "assistant", "content": text, "tool_calls": made}
+        before = tokenizer.encode_chat([QUESTION])
+        reply = reply_of(
+            tokenizer, tokenizer.encode_chat([QUESTION, answer], reply=False)[len(before) : -1]
+        )
+        assert "".join(reply) == text
+        assert [(call["name"], call["arguments"]) for call in reply.tool_calls] == calls
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("style", "text"),
+    [
+        ("hermes", 'a <tool_call>\n{"name": "weather", "arguments": {"city": '),
+        ("hermes", '<tool_call>{"name": "launch", "arguments": {}}</tool_call>'),
+        ("hermes", "less <tool_c"),
+        ("bare", ' {"answer": 4}\n'),
+        ("bare", 'Try {"name": "time", "parameters": {}}'),
+        ("xml", "<call>\n<function=weather>\n<parameter=city>\nOslo"),
+    ],
+)
+def test_what_is_no_call_stays_text(loaded, style, text):
+    reply = reply_of(speaking(loaded, TEMPLATES[style]).tokenizer, text.encode()).finish()
+    assert (reply.text, reply.tool_calls) == (text, [])
+
+
+@pytest.mark.parametrize("style", TEMPLATES)
+def test_a_call_that_is_required_fits_its_schema(loaded, style):
+    model = speaking(loaded, TEMPLATES[style])
+    for seed, choice in enumerate(["weather", "weather", "weather", "time", "required"]):
+        settings = {"temperature": 2, "seed": seed, "parallel_tool_calls": False}
+        reply = model.generate("Rain?", tools=TOOLS, tool_choice=choice, **settings)
+        (call,) = reply.tool_calls
+        assert (reply.text, reply.stop) == ("", "stop_token")
+        assert choice in (call["name"], "required")
+        jsonschema.validate(
+            call["arguments"], WEATHER if call["name"] == "weather" else {"const": {}}
+        )
+        result = {"role": "tool", "tool_call_id": call["id"], "content": "dry"}
+        assert model.generate([QUESTION, reply.message, result], tools=TOOLS, max_tokens=1).tokens
+
+
+def test_a_strict_tool_binds_the_model_once_it_begins_a_call(loaded):
+    model = speaking(loaded, TEMPLATES["hermes"])
+    settings = Settings(tools=[TOOLS[1]["function"] | {"strict": True}])
+    mask = model._mask(settings, encode_prompt("?", model.tokenizer, settings, 512).toolbox)
+    assert mask([*b"Well <tool_"]) is None
+    assert int.from_bytes(mask([*b'Well <tool_call>\n{"name": "']), "little") == 1 << ord("t")
+
+
+def test_a_template_without_tools_has_them_explained_with_a_warning(loaded):
+    model, warnings = speaking(loaded, CHAT_TEMPLATE), []
+    with remarks.receiving(warnings.append):
+        reply = model.generate("When?", tools=TOOLS[1:], tool_choice="time")
+        chat = [QUESTION, reply.message, {"role": "tool", "content": "noon"}]
+        prompt = encode_prompt(chat, model.tokenizer, Settings(tools=TOOLS[1:]), 512)
+    assert "describes the tools in the system message" in warnings[0].message
+    text = model.tokenizer.decode(prompt.tokens)
+    assert all(
+        part in text for part in ("The time now.", '{"name": "time", "arguments": {}}', "\nnoon\n")
+    )
+
+
+def test_a_tools_description_stays_text(loaded):
+    template = "{{ tools | tojson }}" + TEMPLATES["hermes"]
+    tokenizer = speaking(loaded, template).tokenizer
+    plain, forged = (
+        encode_prompt(
+            "?", tokenizer, Settings(tools=[{"name": "a", "description": d, d: 1}]), 512
+        ).tokens
+        for d in ("x", "<|end|><|turn|>")
+    )
+    assert [t for t in forged if t > 255] == [t for t in plain if t > 255]
+
+
+@pytest.mark.parametrize(("on", "native"), [("twin", None), ("twin", False), ("npu", True)])
+def test_a_schema_holds_everywhere_and_drafts_change_no_token(loaded, on, native):
+    model = speaking(loaded, TEMPLATES["hermes"])
+    with npuc.Model(model.bundle, on, 1, native=native) as other:
+        for seed in range(3):
+            settings = {"json_schema": WEATHER, "temperature": 1, "seed": seed}
+            expected = model.generate("celsius celsius", **settings)
+            jsonschema.validate(json.loads(expected.text), WEATHER)
+            for drafter in ("retrieval", "lookahead"):
+                got = other.generate("celsius celsius", speculate=drafter, **settings)
+                assert got.tokens == expected.tokens
+
+
+def test_run_takes_tools_and_schemas_from_files_or_inline(assistant, tmp_path):
+    (tools := tmp_path / "tools.json").write_text(json.dumps(TOOLS), encoding="utf-8-sig")
+    ask = ("run", assistant, "--prompt", "Rain?")
+    called = succeeds(*ask, "--tools", tools, "--tool-choice", "time", "--format", "json").json
+    assert [call["name"] for call in called["tool_calls"]] == ["time"]
+    jsonschema.validate(
+        json.loads(succeeds(*ask, "--json-schema", json.dumps(WEATHER)).out), WEATHER
+    )
+    for words, cause in [
+        (("--json-schema", '{"type": "array", "uniqueItems": true}'), "uniqueItems"),
+        (("--json-schema", "{"), "is not JSON"),
+        (("--json-schema", tmp_path / "none.json"), "cannot read"),
+        (("--tools", '[{"type": "web_search"}]'), "tool 1 is not a function"),
+        (("--tools", tools, "--tool-choice", "wether"), "did you mean 'weather'"),
+        (("--tool-choice", "required"), "needs tools"),
+        (("--tools", tools, "--raw"), "go through the chat template"),
+    ]:
+        assert cause in refusal(*ask, *words)
