@@ -126,15 +126,22 @@ class Decoder:
             started, known = time.perf_counter(), len(text)
             wanted = max_tokens - len(record.tokens)
             draft = speculator.propose(text, wanted) if speculator else Draft([text[-1]])
-            positions = [stepper.cached + depth for depth in draft.depths()]
-            logits = stepper.step(draft.tokens, positions, draft.parents, range(len(draft)))
+            # Recurrent state cannot take guesses back. So it takes in only the rows that are
+            # certain, and the guesses that prove right lead the next step again.
+            behind = text[stepper.cached : -1]
+            lag = len(behind)
+            tree = draft.after(behind)
+            positions = [stepper.cached + depth for depth in tree.depths()]
+            logits = stepper.step(
+                tree.tokens, positions, tree.parents, range(lag, len(tree)), kept=lag + 1
+            )
             rows = [0]
             while rows and record.stop is None:
                 last = rows[0]
                 take(logits[last])
                 rows = follow(draft, rows, text[-1])
-            stepper.commit(path_to(draft, last))
-            self._cached += text[known - 1 : -1]
+            stepper.commit(range(lag + 1) if stepper.cache.has_state else path_to(draft, last))
+            self._cached += text[len(self._cached) : stepper.cached]
             if speculator:
                 speculator.observe(text[:known], logits, text[known])
             record.step_rows.append(len(draft))
@@ -151,6 +158,7 @@ class Decoder:
                 break
             shared += 1
         stepper.rewind(shared)
+        shared = stepper.cached
         del self._cached[shared:]
         stepper.calls.clear()
         record.prefilled = len(prompt) - shared

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 
+from npuc.dialects.step.lookahead import NEEDS_TREES
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.runtime.drafters.drafter import Draft, Drafter
+from npuc.runtime.drafters.lookahead import Lookahead
 from npuc.runtime.planning import cheapest
 from npuc.runtime.stepper import Stepper
 
@@ -19,6 +21,8 @@ class Speculator:
     """Asks a drafter for guesses, and drops those that cost more than they are likely to save."""
 
     def __init__(self, drafter: Drafter, stepper: Stepper) -> None:
+        if stepper.cache.has_state and isinstance(drafter, Lookahead):
+            raise InputError(NEEDS_TREES, help="use --speculate retrieval")
         self._drafter, self._stepper = drafter, stepper
         self._verifiers = [p for p in stepper.programs if p.kind == "verify"]
         self._vocabulary = stepper.vocabulary
@@ -29,11 +33,14 @@ class Speculator:
     def propose(self, text: Sequence[int], most_tokens: int) -> Draft:
         """The rows to check next, if at most so many more tokens are needed."""
         cached = self._stepper.cached
+        lag = len(text) - 1 - cached  # known tokens that will go before the draft
         room = (min(p.rows, p.context - cached) for p in self._verifiers if cached <= p.past)
-        rows = max(room, default=1) if most_tokens > 1 else 1
+        rows = max(1, max(room, default=0) - lag) if most_tokens > 1 else 1
         self._whole = self._drafter.draft(text, rows)
         self._check(self._whole, text, rows)
-        self._checked = self._whole.first(self._rows_that_pay(self._whole))
+        if self._stepper.cache.has_state:
+            self._whole = self._whole.first_line()
+        self._checked = self._whole.first(self._rows_that_pay(self._whole, lag))
         return self._checked
 
     def observe(self, text: Sequence[int], logits: Array, first_token: int) -> None:
@@ -46,7 +53,7 @@ class Speculator:
         self._promised = _MEMORY * self._promised + promised
         self._delivered = _MEMORY * self._delivered + delivered
 
-    def _rows_that_pay(self, draft: Draft) -> int:
+    def _rows_that_pay(self, draft: Draft, lag: int) -> int:
         chances = [chance for chance in draft.chances[1:] if chance is not None]
         if len(chances) < len(draft) - 1:
             return len(draft)
@@ -54,7 +61,7 @@ class Speculator:
         gains = [0.0, *accumulate(chances)]
         return max(
             range(1, len(draft) + 1),
-            key=lambda rows: (1 + honesty * gains[rows - 1]) / self._cost(rows),
+            key=lambda rows: (1 + honesty * gains[rows - 1]) / self._cost(lag + rows),
         )
 
     def _cost(self, rows: int) -> float:

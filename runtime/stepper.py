@@ -21,6 +21,9 @@ from npuc.targets.bundle.manifest import Manifest
 _Values: TypeAlias = list[Any]
 _Action: TypeAlias = Callable[[Rows, _Values], Sequence[Array]]
 
+_USUAL_EDIT = 16
+"""The next prompt tends to part from this one within so many tokens of its end, if not after."""
+
 
 class Stepper:
     """One sequence's KV cache, and the steps that extend it."""
@@ -35,6 +38,7 @@ class Stepper:
         """The graphs called so far, in order. Clear it as you please."""
         self._executors = executors
         self._prepared: dict[str, _Prepared] = {}
+        self._kept = 0
 
     @property
     def cached(self) -> int:
@@ -47,23 +51,34 @@ class Stepper:
         parents: Sequence[int],
         wanted: Sequence[int],
         program: Program | None = None,
+        kept: int | None = None,
     ) -> Array:
-        """Float32 logits for the wanted rows. The cache is unchanged until `commit`."""
+        """Float32 logits for the wanted rows. The cache is unchanged until `commit`.
+
+        With recurrent state, the rows must be in one line, and `commit` must be given the first
+        `kept`, which by default are all.
+        """
+        if self.cache.has_state and list(parents) != list(range(-1, len(tokens) - 1)):
+            raise InputError("a model with recurrent state takes tokens in one line, not a tree")
         program = program or cheapest(self.programs, self.cached, len(tokens))
         if program is None or not program.fits(self.cached, len(tokens)):
             raise InputError(f"no step takes {len(tokens)} tokens after {self.cached} cached ones")
         if program.name not in self._prepared:
             self._prepared[program.name] = _Prepared(program, self)
-        rows = Rows(tokens, positions, parents, wanted, self.cached)
+        self._kept = kept or len(tokens)
+        rows = Rows(tokens, positions, parents, wanted, self.cached, self._kept)
         return self._prepared[program.name].run(rows)
 
     def commit(self, rows: Sequence[int]) -> None:
         """Keep these rows of the last step: a path from a root, in order."""
+        if self.cache.has_state and len(rows) != self._kept:
+            raise ValueError(f"the step's state took in {self._kept} rows, not {len(rows)}")
         self.cache.commit(rows)
 
     def rewind(self, tokens: int) -> None:
-        """Forget all but the first so many tokens."""
-        self.cache.length = min(tokens, self.cached)
+        """Forget all but the first so many tokens. Read `cached` afterwards: where a ring or a
+        state has moved on, it goes back to a snapshot, or to the start."""
+        self.cache.rewind(tokens)
 
     def prefill(self, tokens: Sequence[int], wanted_from: int) -> Array:
         """Append tokens by the cheapest steps. Gives the logits of those from `wanted_from` on."""
@@ -74,7 +89,10 @@ class Stepper:
         """The same, with a pause after each step."""
         done = 0
         plan = plan_prefill(self.programs, self.cached, len(tokens))
+        settled = max(0, len(tokens) - _USUAL_EDIT)
         for program, count in progress.track(plan):
+            if done <= settled < done + count:
+                self.cache.take_snapshot()
             wanted = range(max(0, wanted_from - done), count)
             rows = Rows.in_line(tokens[done : done + count], self.cached, wanted)
             logits = self.step(rows.tokens, rows.positions, rows.parents, wanted, program)
@@ -150,7 +168,10 @@ class _Prepared:
             case "extent":
                 return lambda rows, _: [rows.extent()]
             case "mask":
-                return lambda rows, _: [rows.mask(buffers[0])]
+                window = instruction.options.get("window")
+                return lambda rows, _: [rows.mask(buffers[0], window)]
+            case "kept":
+                return lambda rows, _: [rows.kept_counts(buffers[0])]
             case "wanted_rows":
                 return lambda rows, inputs: [inputs[0][list(rows.wanted)]]
             case "rope_table":

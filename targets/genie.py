@@ -104,6 +104,10 @@ def _check_steps(manifest: Manifest) -> None:
             raise _refusal(f"part of it runs on the CPU ({name})")
     if not manifest.steps or not manifest.caches:
         raise _refusal("it has no steps with a KV cache")
+    if any(cache.forgets for cache in manifest.caches):
+        raise _refusal("it has sliding windows or recurrent state")
+    if len({cache.type.shape[3 - cache.token_axis] for cache in manifest.caches}) > 1:
+        raise _refusal("its layers' heads differ in size")
     for step in manifest.steps:
         if others := {each.op for each in step.instructions} - _HOST_OPS - {"call"}:
             raise _refusal(f"the step {step.name} needs the host op step.{min(others)}")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import ClassVar
 
 import numpy as np
-from xdsl.dialects.builtin import FloatAttr, StringAttr, i32
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, StringAttr, i32
 from xdsl.ir import SSAValue
-from xdsl.irdl import attr_def, irdl_op_definition, operand_def, var_operand_def
+from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, var_operand_def
 
 from npuc.dialects.cpu.base import KernelOp, RowOp, expect_one_encoding
 from npuc.dialects.llm.layers import expect_axes, expect_shape
@@ -55,7 +55,8 @@ class AttentionOp(KernelOp, TensorOp):
 
     The operands are the query, the new keys and values as `cpu.cache_entries` makes them,
     `step.parents`, `step.extent`, and the layer's whole cache if it has one. Each row in use
-    attends to the filled part of the cache, to its ancestors, and to itself.
+    attends to the filled part of the cache, to its ancestors, and to itself. With a `window`, it
+    attends to only the last so many of those, and the cache is a ring of that size.
 
     ```mlir
     %y = cpu.attention %query, %new_keys, %new_values, %parents, %extent, %keys, %values
@@ -72,6 +73,7 @@ class AttentionOp(KernelOp, TensorOp):
     extent = operand_def()
     cache = var_operand_def()
     scale = attr_def(FloatAttr)
+    window = opt_attr_def(IntegerAttr)
 
     def result_shape(self) -> Shape:
         rows, heads, size = expect_axes("query", self.query, "rows", "heads", "size")
@@ -83,8 +85,10 @@ class AttentionOp(KernelOp, TensorOp):
         expect_one_encoding(self.keys, self.values)
         expect_shape("keys", self.keys, (kv_heads, size, rows))
         expect_shape("values", self.values, (kv_heads, rows, size))
+        require(self.option("window", 1) > 0, "the window must be at least 1")
         if self.cache:
             capacity = expect_axes("cached keys", self.cache[0], "kv_heads", "size", "tokens")[2]
+            require(self.option("window", capacity) == capacity, "a ring must be the window's size")
             expect_shape("cached keys", self.cache[0], (kv_heads, size, capacity))
             expect_shape("cached values", self.cache[1], (kv_heads, capacity, size))
             require(
@@ -95,12 +99,14 @@ class AttentionOp(KernelOp, TensorOp):
 
     def evaluate(self, *inputs: Array) -> Array:
         query, keys, values, parents, (rows, past, _), *cache = inputs
+        window = self.option("window", past + rows)
         if cache:
-            keys = np.concatenate([cache[0][:, :, :past], keys], axis=2)
-            values = np.concatenate([cache[1][:, :past], values], axis=1)
+            slots = np.arange(past) % window
+            keys = np.concatenate([cache[0][:, :, slots], keys], axis=2)
+            values = np.concatenate([cache[1][:, slots], values], axis=1)
         result, lineage = np.zeros_like(query), {-1: list(range(past))}
         for row in range(rows):
-            seen = lineage[row] = [*lineage[int(parents[row])], past + row]
+            seen = lineage[row] = [*lineage[int(parents[row])], past + row][-window:]
             grouped = query[row].reshape(len(keys), -1, query.shape[2]) * self.option("scale")
             mixed = softmax(grouped @ keys[:, :, seen]) @ values[:, seen]
             result[row] = mixed.reshape(query.shape[1:])

@@ -12,7 +12,7 @@ from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, v
 
 from npuc.dialects.interfaces.gradients import Differentiable
 from npuc.dialects.interfaces.quantization import Attends
-from npuc.dialects.interfaces.state import Appended, BoundEntries, Stateful
+from npuc.dialects.interfaces.state import Appended, Appending, BoundEntries
 from npuc.dialects.interfaces.structure import Product
 from npuc.dialects.llm.layers import expect_axes, expect_shape
 from npuc.dialects.llm.primitives import softmax, through_softmax
@@ -44,7 +44,7 @@ class AttendingOp(Product):
     def causal(self, rows: int) -> Array:
         """Which rows each row sees, when they are the whole text."""
         too_far = np.tri(rows, k=-min(self.option("window", rows), rows), dtype=bool)
-        return np.tri(rows, dtype=bool) & ~too_far
+        return np.asarray(np.tri(rows, dtype=bool) & ~too_far)
 
     @property
     def score_scale(self) -> float:
@@ -79,7 +79,7 @@ class AttendingOp(Product):
 
 
 @irdl_op_definition
-class AttentionOp(AttendingOp, Stateful, Attends, Differentiable):
+class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
     """Causal attention: each row attends to itself and the rows before it.
 
     The query is `[rows, heads, size]`; keys and values are `[rows, kv_heads, size]`, each head
@@ -114,6 +114,7 @@ class AttentionOp(AttendingOp, Stateful, Attends, Differentiable):
         operands = (self.query, keys.new, values.new, mask, keys.past, values.past)
         axes = {"key_axis": keys.token_axis, "value_axis": values.token_axis}
         options: dict[str, Any] = {**self.attributes, **axes}
+        options.pop("window", None)  # the mask has it now
         return build(CachedAttentionOp, *operands, element=element_of(self.result), **options)
 
     def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:

@@ -19,7 +19,8 @@ class Rows:
     """The tokens of one step, as a tree.
 
     A row attends to the `past` cached tokens, its ancestors and itself. `parents` holds an earlier
-    row's number, or -1. `wanted` names the rows whose logits are needed.
+    row's number, or -1. `wanted` names the rows whose logits are needed. Recurrent state takes in
+    the first `kept` rows, which by default are all.
     """
 
     tokens: Sequence[int]
@@ -27,6 +28,7 @@ class Rows:
     parents: Sequence[int]
     wanted: Sequence[int]
     past: int
+    kept: int = attrs.Factory(lambda self: len(self.tokens), takes_self=True)
 
     @staticmethod
     def in_line(tokens: Sequence[int], past: int, wanted: Sequence[int]) -> Rows:
@@ -37,8 +39,14 @@ class Rows:
     def extent(self) -> Array:
         return np.array([len(self.tokens), self.past, len(self.wanted)], np.int32)
 
-    def mask(self, buffer: Buffer) -> Array:
-        """`[rows, cached + rows]`. Spare rows attend to themselves, so that no row is empty."""
+    def kept_counts(self, buffer: Buffer) -> Array:
+        return np.arange(self.kept, self.kept + buffer.shape[0], dtype=np.int32)
+
+    def mask(self, buffer: Buffer, window: int | None = None) -> Array:
+        """`[rows, cached + rows]`. Spare rows attend to themselves, so that no row is empty.
+
+        With a `window`, the cached entries are a ring of that many.
+        """
         rows, width = buffer.shape
         new = np.eye(rows, dtype=bool)
         for row, parent in enumerate(self.parents):
@@ -47,6 +55,10 @@ class Rows:
         visible = np.zeros(buffer.shape, bool)
         visible[: len(self.tokens), : self.past] = True
         visible[:, width - rows :] = new
+        if window:
+            depths = new.sum(axis=1) - 1
+            ages = (self.past - 1 - np.arange(width - rows)) % window + 1
+            visible &= depths[:, None] + np.concatenate([ages, -depths]) < window
         attend, hide = buffer.holding(np.array([0, -np.inf if buffer.encoding else FLOAT_MASK]))
         return np.asarray(np.where(visible, attend, hide))
 
@@ -80,35 +92,74 @@ def call_by_rows(
 
 
 class KvCache:
-    """The keys and values of the tokens so far, and those that the last step proposed."""
+    """What the tokens so far have left in the buffers, and what the last step proposed."""
 
     def __init__(self, buffers: Iterable[CacheBuffer]) -> None:
         self.length = 0
         self.proposed: dict[str, Array] = {}
         self._buffers = {buffer.name: buffer for buffer in buffers}
         self.capacity = min((buffer.capacity for buffer in self._buffers.values()), default=0)
+        self.has_state = any(buffer.is_state for buffer in self._buffers.values())
         self._arrays = {
             name: np.zeros(buffer.type.shape, buffer.type.dtype)
             for name, buffer in self._buffers.items()
         }
+        self._forgetful = [buffer for buffer in self._buffers.values() if buffer.forgets]
+        self._snapshots: list[tuple[int, dict[str, Array]]] = []
+        self._clear_state()
 
     def read(self, name: str, tokens: int) -> Array:
-        """A view of the first `tokens` entries. Those past `length` are stale: mask them."""
-        array = self._arrays[name]
-        if tokens == self._buffers[name].capacity:
+        """A view of the first `tokens` entries, or of a state. Mask the entries past `length`."""
+        array, buffer = self._arrays[name], self._buffers[name]
+        if tokens >= buffer.entries:
             return array
-        return array[:, :tokens] if self._buffers[name].token_axis == 1 else array[..., :tokens]
+        return array[:, :tokens] if buffer.token_axis == 1 else array[..., :tokens]
 
     def commit(self, rows: Sequence[int]) -> None:
-        """Append these rows of the last step's entries."""
+        """Append these rows of the last step's entries, and take over its states."""
         if self.length + len(rows) > self.capacity:
             raise ValueError(f"the cache holds only {self.capacity} tokens")
-        target = slice(self.length, self.length + len(rows))
-        source = slice(len(rows)) if list(rows) == list(range(len(rows))) else list(rows)
+        in_line = list(rows) == list(range(len(rows)))
         for name, entries in self.proposed.items():
-            if self._buffers[name].token_axis == 1:
-                self._arrays[name][:, target] = entries[:, source]
+            array, buffer = self._arrays[name], self._buffers[name]
+            if buffer.is_state:
+                array[:] = entries
+                continue
+            source: slice | list[int] = slice(len(rows)) if in_line else list(rows)
+            target: slice | Array = slice(self.length, self.length + len(rows))
+            if self.length + len(rows) > buffer.entries:
+                source = list(rows)[-buffer.entries :]
+                target = (self.length + np.arange(len(rows)))[-buffer.entries :] % buffer.entries
+            if buffer.token_axis == 1:
+                array[:, target] = entries[:, source]
             else:
-                self._arrays[name][:, :, target] = entries[:, :, source]
+                array[:, :, target] = entries[:, :, source]
         self.length += len(rows)
         self.proposed = {}
+
+    def take_snapshot(self) -> None:
+        """Let `rewind` come back here. The earliest snapshot is kept, and the latest."""
+        is_known = self.length in (0, *(length for length, _ in self._snapshots))
+        if self._forgetful and not is_known:
+            copies = {buffer.name: self._arrays[buffer.name].copy() for buffer in self._forgetful}
+            self._snapshots[1:] = [(self.length, copies)]
+
+    def rewind(self, tokens: int) -> None:
+        """Go back to so many tokens, or else to the last snapshot before them, or to none."""
+        if tokens >= self.length:
+            return
+        self._snapshots = [each for each in self._snapshots if each[0] <= tokens]
+        if all(self.length <= buffer.entries for buffer in self._forgetful):
+            self.length = tokens
+        elif self._snapshots:
+            self.length, copies = self._snapshots[-1]
+            for name, copy in copies.items():
+                self._arrays[name][:] = copy
+        else:
+            self.length = 0
+            self._clear_state()
+
+    def _clear_state(self) -> None:
+        for buffer in self._forgetful:
+            if buffer.is_state:
+                self._arrays[buffer.name][:] = buffer.type.holding(np.zeros(1))

@@ -4,6 +4,8 @@ import attrs
 
 from npuc.ir.diagnostics import InputError
 
+NEEDS_TREES = "lookahead checks a tree of guesses, and recurrent state can follow only one line"
+
 
 @attrs.frozen
 class LookaheadShape:

@@ -125,10 +125,12 @@ class _WithSymbol(PlainOp):
 
 @irdl_op_definition
 class CacheOp(PlainOp):
-    """A static buffer for one layer's keys or values, shared by every step.
+    """A static buffer for one layer's keys, values or recurrent state, shared by every step.
 
     Its type gives the encoding and the layout: `[kv_heads, context, size]` where `token_axis` is
-    1, and `[kv_heads, size, context]` where it is 2.
+    1, and `[kv_heads, size, context]` where it is 2. With a `context`, it has room for only a
+    window of those tokens, and is a ring. With no `token_axis`, it is a state: zeros at first, and
+    then replaced whole by each step.
 
     ```mlir
     step.cache @key.0 {layer = 0, holds = "key", token_axis = 2} : tensor<1x4x32xf32>
@@ -139,23 +141,30 @@ class CacheOp(PlainOp):
     sym_name = attr_def(StringAttr)
     layer = attr_def(IntegerAttr)
     holds = attr_def(StringAttr)
-    token_axis = attr_def(IntegerAttr)
+    token_axis = opt_attr_def(IntegerAttr)
+    context = opt_attr_def(IntegerAttr)
     type = attr_def(TensorType)
     traits = traits_def(SymbolOpInterface())
 
     def describe(self) -> CacheBuffer:
-        plain = (self.option(key) for key in ("sym_name", "layer", "holds", "token_axis"))
-        return CacheBuffer(*plain, type=buffer_of(self.type))  # type: ignore[misc]
+        name, layer, holds, context = map(self.option, ("sym_name", "layer", "holds", "context"))
+        axis = self.option("token_axis", 0)
+        return CacheBuffer(name, layer, holds, axis, buffer_of(self.type), context)
 
     def holding(self, tokens: int) -> TensorType[Attribute]:
         """The type of so many of its entries."""
         shape = list(shape_of(self.type))
-        shape[self.option("token_axis")] = tokens
+        if self.token_axis is not None:
+            shape[self.option("token_axis")] = tokens
         return tensors.tensor(shape, element_of(self.type))
 
     def verify_(self) -> None:
-        require(self.option("holds") in ("key", "value"), 'holds must be "key" or "value"')
-        require(self.option("token_axis") in (1, 2), "token_axis must be 1 or 2")
+        if self.token_axis is None:
+            require(self.context is not None, "give a token_axis or, for a state, a context")
+        else:
+            require(self.option("holds") in ("key", "value"), 'holds must be "key" or "value"')
+            require(self.option("token_axis") in (1, 2), "token_axis must be 1 or 2")
+        require(self.option("context", 1) > 0, "the context must be at least 1")
         shape = shape_of(self.type)
         require(len(shape) == 3 and OPEN not in shape, "a cache has three axes of fixed sizes")
         check_tensor_type(self.type)
@@ -187,7 +196,7 @@ class CacheAccessOp(_WithSymbol, HostOp):
 
     def tokens_in(self, entries: SSAValue) -> int:
         shape = expect_axes("entries", entries, "kv_heads", "tokens or size", "size or tokens")
-        return int(shape[self.buffer.option("token_axis")])
+        return int(shape[axis]) if (axis := self.buffer.option("token_axis")) else 0
 
     def _check(self, entries: SSAValue) -> None:
         tokens, capacity = self.tokens_in(entries), self.buffer.describe().capacity
@@ -203,6 +212,8 @@ class CacheAccessOp(_WithSymbol, HostOp):
 class CacheReadOp(CacheAccessOp):
     """A cache's first entries: as many as the type says, or all that are filled if that is open.
 
+    A state is read whole.
+
     ```mlir
     %past_keys = step.cache_read @key.0 : tensor<1x4x?xf32>
     ```
@@ -214,6 +225,8 @@ class CacheReadOp(CacheAccessOp):
 
     def verify_(self) -> None:
         self._check(self.result)
+        room = self.buffer.describe().entries
+        require(self.tokens_in(self.result) <= room, f"@{self.symbol} has only {room} entries")
 
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
         cache, tokens = _running(context).cache, self.tokens_in(self.result)
@@ -223,6 +236,8 @@ class CacheReadOp(CacheAccessOp):
 @irdl_op_definition
 class CacheWriteOp(CacheAccessOp):
     """Proposes an entry for each row. The runtime then commits the rows that it accepts.
+
+    For a state, it proposes the whole of it as it stands after the rows that `step.kept` counts.
 
     ```mlir
     step.cache_write @key.0(%new_keys)
@@ -245,7 +260,8 @@ class MaskOp(HostOp):
     """`[rows, past + rows]`: 0 where a row may attend, and the type's lowest value elsewhere.
 
     A row attends to the filled part of the cache, its ancestors in this step, and itself. In a
-    float type the lowest value is -16384.
+    float type the lowest value is -16384. With a `window`, the cache is a ring of that many
+    entries, and a row attends to only that many tokens, itself among them.
 
     ```mlir
     %mask = step.mask : tensor<?x?xf32>
@@ -253,6 +269,7 @@ class MaskOp(HostOp):
     """
 
     name = "step.mask"
+    window = opt_attr_def(IntegerAttr)
     result = result_def()
     traits = traits_def(Pure())
 
@@ -260,12 +277,20 @@ class MaskOp(HostOp):
         super().verify_()
         rows, width = expect_axes("mask", self.result, "rows", "past + rows")
         require(OPEN in (rows, width) or rows <= width, "a mask has a column for each of its rows")
+        require(self.option("window", 1) > 0, "the window must be at least 1")
+
+    def columns(self, rows: int, past: int) -> int:
+        return int(min(past, self.option("window", past))) + rows
+
+    def instruction_options(self) -> dict[str, Any]:
+        return {} if self.window is None else {"window": self.option("window")}
 
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
         rows, buffer = _running(context).rows, buffer_of(self.result)
         if OPEN in buffer.shape:
-            buffer = attrs.evolve(buffer, shape=(len(rows.tokens), rows.past + len(rows.tokens)))
-        return [rows.mask(buffer)]
+            count = len(rows.tokens)
+            buffer = attrs.evolve(buffer, shape=(count, self.columns(count, rows.past)))
+        return [rows.mask(buffer, self.option("window"))]
 
 
 @irdl_op_definition
@@ -361,6 +386,24 @@ class ExtentOp(_RowFactsOp):
 
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
         return [_running(context).rows.extent()]
+
+
+@irdl_op_definition
+class KeptOp(_RowFactsOp):
+    """How many of the step's first rows go into recurrent state, and then the numbers after that.
+
+    The others are spare, or guesses. So for n rows of history followed by the step's rows, a list
+    of n numbers says where the next history is.
+
+    ```mlir
+    %kept = step.kept : tensor<3xi32>
+    ```
+    """
+
+    name = "step.kept"
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        return [_running(context).rows.kept_counts(buffer_of(self.result))]
 
 
 @irdl_op_definition
@@ -463,6 +506,7 @@ DIALECT = Dialect(
         ParentsOp,
         WantedOp,
         ExtentOp,
+        KeptOp,
         WantedRowsOp,
         CallOp,
     ],

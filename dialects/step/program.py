@@ -35,21 +35,45 @@ class Buffer:
 
 @attrs.frozen
 class CacheBuffer:
-    """One layer's keys or values, with room for `shape[token_axis]` tokens."""
+    """One layer's keys or values, with room for `shape[token_axis]` tokens, or its state.
+
+    With a `context`, it serves a text of that length in less room. Then it is a ring, where token i
+    is at i modulo the room, or, if `token_axis` is 0, a state that each step replaces whole.
+    """
 
     name: str
     layer: int
-    holds: Literal["key", "value"]
+    holds: str
     token_axis: int
     type: Buffer
+    context: int | None = None
+
+    @property
+    def is_state(self) -> bool:
+        return self.token_axis == 0
+
+    @property
+    def forgets(self) -> bool:
+        """Whether later tokens overwrite what earlier ones left."""
+        return self.context is not None
+
+    @property
+    def entries(self) -> int:
+        """How many tokens have entries of their own."""
+        return 0 if self.is_state else self.type.shape[self.token_axis]
 
     @property
     def capacity(self) -> int:
-        return self.type.shape[self.token_axis]
+        """The longest text that it serves."""
+        return self.context or self.entries
+
+    @property
+    def bytes(self) -> int:
+        return np.dtype(self.type.dtype).itemsize * math.prod(self.type.shape)
 
     @property
     def bytes_a_token(self) -> int:
-        return np.dtype(self.type.dtype).itemsize * math.prod(self.type.shape) // self.capacity
+        return 0 if self.is_state else self.bytes // self.entries
 
 
 @attrs.frozen

@@ -88,9 +88,16 @@ def caches(module: ModuleOp) -> list[step.CacheOp]:
 
 
 def most_past(function: FuncOp) -> int:
-    """The most cached tokens that a specialized step can attend to."""
-    reads = (op for op in function.body.ops if isinstance(op, step.CacheReadOp))
-    return min((read.tokens_in(read.result) for read in reads), default=0)
+    """The most cached tokens that a specialized step can follow."""
+    variant, limits = variant_of(function), dict[str, int]()
+    for op in function.body.ops:
+        if isinstance(op, step.CacheWriteOp):
+            limits.setdefault(op.symbol, 0)
+        elif isinstance(op, step.CacheReadOp):
+            buffer, tokens = op.buffer.describe(), op.tokens_in(op.result)
+            is_enough = buffer.forgets and tokens == buffer.entries
+            limits[op.symbol] = variant.context - 1 if variant and is_enough else tokens
+    return min(limits.values(), default=0)
 
 
 def io_names(function: FuncOp) -> tuple[list[str], list[str]]:

@@ -160,7 +160,7 @@ def _meaning(value: SSAValue, role: str) -> tuple[str, step.CacheOp | None]:
         return ("tokens", "positions")[value.index], None
     elif isinstance(value.owner, step.CacheReadOp):
         return "past", value.owner.buffer
-    elif isinstance(value.owner, step.MaskOp):
+    elif isinstance(value.owner, step.MaskOp) and value.owner.window is None:
         return "mask", None
     elif isinstance(value, OpResult) and isinstance(value.op, step.RopeTableOp):
         return ("cos", "sin")[value.index], None

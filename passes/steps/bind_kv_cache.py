@@ -1,17 +1,19 @@
-"""`bind-kv-cache`: attention's state becomes static buffers."""
+"""`bind-kv-cache`: what layers keep of earlier tokens becomes static buffers."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr, f16, f32
+from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr, f16, f32, i32
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint
 
 from npuc.dialects import llm, qdq
-from npuc.dialects.interfaces.state import BoundEntries, Stateful
+from npuc.dialects.interfaces.state import Appending, BoundEntries, Recurrent, Stateful
 from npuc.dialects.llm.attention import cache_shape
 from npuc.dialects.llm.model import ModelInfo
 from npuc.dialects.step import ops as step
@@ -29,6 +31,8 @@ LONGEST_CONTEXT = 131_072
 # Genie writes 65535 to attend and 0 not to. Here those mean 0 and about -1024.
 _QUANTIZED_MASK = qdq.per_tensor("u16", 1 / 64, -65535)
 _TOKEN_AXIS = {"rows": 1, "columns": 2}
+_Layers: TypeAlias = dict[Stateful, int]
+_Key: TypeAlias = tuple[int, str]
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,10 @@ class BindKvCachePass(ModulePass):
     takes the quantized type of the keys or values that go into it, or else `float-type`. `keys` and
     `values` say whether tokens are its rows or its columns. Attention of one `layer` in several
     functions shares one cache. A function whose rows are fixed is left as it is.
+
+    Attention with a `window` shorter than the context gets rings of that many entries, and a mask
+    of its own. Layers that attend to the very same keys and values share their buffers. A recurrent
+    op gets one buffer, which each step reads and replaces.
 
     ```mlir
     %y = llm.attention %q, %k, %v : tensor<?x2x4xf32>
@@ -58,7 +66,7 @@ class BindKvCachePass(ModulePass):
     float_type: Literal["f32", "f16"] = "f32"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        unbound = {f: layers for f in functions(op) if (layers := _stateful_by_layer(f))}
+        unbound = {f: layers for f in functions(op) if (layers := _layers_of_stateful(f))}
         if not unbound:
             return
         check_context(self.context, ModelInfo.of(op))
@@ -66,41 +74,66 @@ class BindKvCachePass(ModulePass):
             keep_reference(op)
         for function in filter(takes_tokens, unbound):
             _check_position_tables(function, self.context)
+        layers = self._with_shared_entries(list(unbound.values()))
         buffers = {(c.option("layer"), c.option("holds")): c for c in caches(op)}
         declare = Build(InsertPoint.before(next(functions(op))))
-        wanted = [
-            (layer, state)
-            for layers in unbound.values()
-            for layer, stateful in layers.items()
-            for state in stateful.state()
-        ]
-        # Quantized entries go first, since a shared cache has their types.
-        for layer, state in sorted(wanted, key=lambda each: not is_quantized(each[1].entries)):
-            if (key := (layer, state.holds)) not in buffers:
-                buffers[key] = declare.insert(self._buffer(*key, state.entries))
-        for function, layers in unbound.items():
-            mask = _mask(function, next(iter(layers.values())).operands[0])
-            for layer, stateful in layers.items():
-                build = Build.before(stateful)
-                bound = [
-                    _bind(stateful, state.entries, buffers[layer, state.holds])
-                    for state in stateful.state()
-                ]
-                replace(stateful, stateful.bound(build, bound, mask))
+        for key, buffer in [*self._for_entries(layers), *self._for_states(layers)]:
+            if key not in buffers:
+                buffers[key] = declare.insert(buffer)
+        for function, ops in unbound.items():
+            binder = _Binder(function, buffers)
+            for each in ops:
+                if isinstance(each, Appending):
+                    binder.bind_entries(each, layers[each], self._window(each))
+                elif isinstance(each, Recurrent):
+                    binder.bind_state(each, layers[each])
 
-    def _buffer(self, layer: int, holds: str, entries: SSAValue) -> step.CacheOp:
-        _, heads, size = shape_of(entries)
-        axis = _TOKEN_AXIS[self.keys if holds == "key" else self.values]
-        floats = f16 if self.float_type == "f16" else f32
-        element = element_of(entries) if is_quantized(entries) else floats
-        fields = {
-            "sym_name": f"{holds}.{layer}",
-            "layer": layer,
-            "holds": holds,
-            "token_axis": axis,
-            "type": tensor(cache_shape(heads, self.context, size, axis), element),
+    def _window(self, op: Stateful) -> int | None:
+        """A window that the context never outgrows is none."""
+        window: int = op.option("window", self.context)
+        return window if window < self.context else None
+
+    def _with_shared_entries(self, by_function: list[_Layers]) -> _Layers:
+        """Gives a layer an earlier one's number, if it has that one's entries in every function."""
+        sources = defaultdict[int, set[int]](set)
+        for layers in by_function:
+            first: dict[object, int] = {}
+            for op, layer in layers.items():
+                if isinstance(op, Appending):
+                    sources[layer].add(first.setdefault((*op.state(), self._window(op)), layer))
+        shared = {layer: min(found) for layer, found in sources.items() if len(found) == 1}
+        return {
+            op: shared.get(layer, layer) if isinstance(op, Appending) else layer
+            for layers in by_function
+            for op, layer in layers.items()
         }
-        return step.CacheOp.create(attributes={k: to_attribute(v) for k, v in fields.items()})
+
+    def _for_entries(self, layers: _Layers) -> Iterator[tuple[_Key, step.CacheOp]]:
+        wanted = [(op, state) for op in layers if isinstance(op, Appending) for state in op.state()]
+        floats = f16 if self.float_type == "f16" else f32
+        # Quantized entries go first, since a shared cache has their types.
+        for op, state in sorted(wanted, key=lambda each: not is_quantized(each[1].entries)):
+            (_, heads, size), window = shape_of(state.entries), self._window(op)
+            axis = _TOKEN_AXIS[self.keys if state.holds == "key" else self.values]
+            element = element_of(state.entries) if is_quantized(state.entries) else floats
+            type_ = tensor(cache_shape(heads, window or self.context, size, axis), element)
+            ring = {"context": self.context} if window else {}
+            yield _buffer((layers[op], state.holds), type_, token_axis=axis, **ring)
+
+    def _for_states(self, layers: _Layers) -> Iterator[tuple[_Key, step.CacheOp]]:
+        # Floats go first, since their results then don't depend on where steps end.
+        ops = (op for op in layers if isinstance(op, Recurrent))
+        for op in sorted(ops, key=lambda each: is_quantized(each.operands[0])):
+            state = op.state()
+            type_ = tensor(state.shape, state.element if is_quantized(op.operands[0]) else f32)
+            yield _buffer((layers[op], state.holds), type_, context=self.context)
+
+
+def _buffer(key: _Key, type_: Attribute, **layout: int) -> tuple[_Key, step.CacheOp]:
+    layer, holds = key
+    fields = {"sym_name": f"{holds}.{layer}", "layer": layer, "holds": holds, **layout}
+    attributes = {name: to_attribute(value) for name, value in fields.items()}
+    return key, step.CacheOp.create(attributes={**attributes, "type": type_})
 
 
 def check_context(context: int, model: ModelInfo) -> None:
@@ -108,7 +141,7 @@ def check_context(context: int, model: ModelInfo) -> None:
         raise InputError(f"the context must be from 1 to {LONGEST_CONTEXT} tokens, not {context}")
     if model.sliding_window is not None and context > model.sliding_window:
         raise InputError(
-            f"the model sets sliding_window = {model.sliding_window}, which is not implemented, "
+            f"the model sets sliding_window = {model.sliding_window}, which its attention lacks, "
             f"and a context of {context} would reach past it",
             help=f"use --context {model.sliding_window} or less, where the window changes nothing",
         )
@@ -128,38 +161,85 @@ def _check_position_tables(function: FuncOp, context: int) -> None:
             )
 
 
-def _stateful_by_layer(function: FuncOp) -> dict[int, Stateful]:
+def _layers_of_stateful(function: FuncOp) -> _Layers:
     found = [op for op in function.body.ops if isinstance(op, Stateful)]
-    layers: dict[int, Stateful] = {}
+    layers: _Layers = {}
+    taken: set[tuple[int, str]] = set()
     for number, op in enumerate(op for op in found if shape_of(op.operands[0])[0] == OPEN):
-        if "window" in op.attributes:
-            raise InputError(at_op(op, "a cache for a sliding window is not implemented"))
-        if layers.setdefault(layer := op.option("layer", number), op) is not op:
-            raise InputError(at_op(op, f"another attention in this function is layer {layer} too"))
+        layer = layers[op] = op.option("layer", number)
+        kind = op.state().holds if isinstance(op, Recurrent) else "attention"
+        if (layer, kind) in taken:
+            raise InputError(at_op(op, f"another {kind} in this function is layer {layer} too"))
+        taken.add((layer, kind))
     return layers
 
 
-def _mask(function: FuncOp, query: SSAValue) -> SSAValue:
-    element = _QUANTIZED_MASK if is_quantized(query) else element_of(query)
-    build = Build(InsertPoint.at_start(function.body.block))
-    mask = build.insert(step.MaskOp.make(types=[tensor([OPEN, OPEN], element)])).result
-    set_name(mask, "mask")
-    return mask
+class _Binder:
+    """Binds one function's ops, which share their masks and their accesses to one buffer."""
+
+    def __init__(self, function: FuncOp, buffers: dict[_Key, step.CacheOp]) -> None:
+        self._block, self._buffers = function.body.block, buffers
+        self._facts: dict[str, SSAValue] = {}
+        self._bound: dict[_Key, BoundEntries] = {}
+
+    def bind_entries(self, op: Appending, layer: int, window: int | None) -> None:
+        query = op.operands[0]
+        type_ = tensor([OPEN, OPEN], _QUANTIZED_MASK if is_quantized(query) else element_of(query))
+        if window:
+            mask = self._fact(f"mask.window{window}", step.MaskOp, type_, window=window)
+        else:
+            mask = self._fact("mask", step.MaskOp, type_)
+        for state in op.state():
+            if (key := (layer, state.holds)) not in self._bound:
+                self._bound[key] = _bind(op, state.entries, self._buffers[key], window)
+        bound = [self._bound[layer, state.holds] for state in op.state()]
+        replace(op, op.bound(Build.before(op), bound, mask))
+
+    def bind_state(self, op: Recurrent, layer: int) -> None:
+        build, buffer = Build.before(op), self._buffers[layer, op.state().holds]
+        if shape_of(buffer.type) != op.state().shape:
+            raise _misfit(op, buffer)
+        counts = op.kept_counts()
+        kept = self._fact(f"kept.of{counts}", step.KeptOp, tensor([counts], i32))
+        result, state = op.bound(build, _read(build, buffer), kept)
+        set_name(state, f"new_{buffer.sym_name.data}")
+        build.insert(step.CacheWriteOp.make(state, cache=SymbolRefAttr(buffer.sym_name)))
+        replace(op, result)
+
+    def _fact(
+        self, name: str, kind: type[step.HostOp], type_: Attribute, **options: int
+    ) -> SSAValue:
+        if name not in self._facts:
+            op = kind.make(types=[type_], **options)
+            self._facts[name] = Build(InsertPoint.at_start(self._block)).insert(op).results[0]
+            set_name(self._facts[name], name)
+        return self._facts[name]
 
 
-def _bind(op: Stateful, entries: SSAValue, buffer: step.CacheOp) -> BoundEntries:
+def _bind(
+    op: Stateful, entries: SSAValue, buffer: step.CacheOp, window: int | None
+) -> BoundEntries:
     build, placement = Build.before(op), {TARGET: op.option(TARGET)}
-    symbol, name = SymbolRefAttr(buffer.sym_name), buffer.sym_name.data
-    axis = buffer.option("token_axis")
+    axis, name = buffer.option("token_axis"), f"new_{buffer.sym_name.data}"
     order = [1, 0, 2] if axis == 1 else [1, 2, 0]
     entries = _converted(build, entries, element_of(buffer.type), placement)
-    new = build(llm.TransposeOp, entries, order=order, name=f"new_{name}", **placement)
-    if new.type != buffer.holding(OPEN):
-        raise InputError(at_op(op, f"this attention does not fit the cache @{name}"))
-    build.insert(step.CacheWriteOp.make(new, cache=symbol))
-    past = build.insert(step.CacheReadOp.make(types=[buffer.holding(OPEN)], cache=symbol)).result
-    set_name(past, f"past_{name}")
-    return BoundEntries(new, past, axis)
+    new = build(llm.TransposeOp, entries, order=order, name=name, **placement)
+    ring = buffer.describe().entries if buffer.describe().forgets else None
+    if new.type != buffer.holding(OPEN) or ring != window:
+        raise _misfit(op, buffer)
+    build.insert(step.CacheWriteOp.make(new, cache=SymbolRefAttr(buffer.sym_name)))
+    return BoundEntries(new, _read(build, buffer), axis)
+
+
+def _read(build: Build, buffer: step.CacheOp) -> SSAValue:
+    read = step.CacheReadOp.make(types=[buffer.holding(OPEN)], cache=SymbolRefAttr(buffer.sym_name))
+    set_name(build.insert(read).result, f"past_{buffer.sym_name.data}")
+    return read.result
+
+
+def _misfit(op: Stateful, buffer: step.CacheOp) -> InputError:
+    kind = op.name.partition(".")[2]
+    return InputError(at_op(op, f"this {kind} does not fit the cache @{buffer.sym_name.data}"))
 
 
 def _converted(

@@ -6,7 +6,9 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from npuc.dialects.step.lookahead import LookaheadShape
+from npuc.dialects.step.lookahead import NEEDS_TREES, LookaheadShape
+from npuc.dialects.step.variants import caches
+from npuc.ir.diagnostics import InputError
 from npuc.targets.bundle.settings import LOOKAHEAD, write_setting
 
 
@@ -28,4 +30,6 @@ class SetLookaheadPass(ModulePass):
     gcap: int = 2
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if any(cache.describe().is_state for cache in caches(op)):
+            raise InputError(NEEDS_TREES, help="use --speculate retrieval")
         write_setting(op, LOOKAHEAD, LookaheadShape(self.ngram, self.window, self.gcap))

@@ -167,12 +167,14 @@ def _fix_shapes(function: FuncOp, rows: int, past: int) -> None:
 
 def _static_shape(result: OpResult, rows: int, past: int) -> Shape:
     op = result.op
+    if result.index and is_static(result):
+        return shape_of(result)
     if isinstance(op, TensorOp):
         return op.result_shape()
     if isinstance(op, step.MaskOp):
-        return (rows, past + rows)
+        return (rows, op.columns(rows, past))
     if isinstance(op, step.CacheReadOp):
-        return _with_rows(result, past)
+        return _with_rows(result, min(past, op.buffer.describe().entries))
     return _with_rows(result, OPEN if isinstance(op, step.WantedRowsOp) else rows)
 
 

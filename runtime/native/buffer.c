@@ -93,3 +93,11 @@ void buffer_load(const Buffer *buffer, size_t first, size_t count, float *reals)
     }
 #undef LOAD
 }
+
+void buffer_fill(const Buffer *buffer, size_t first, size_t count, float real) {
+    uint8_t *items = buffer->data + first * buffer->item_bytes;
+    size_t total = count * buffer->item_bytes;
+    if (count) buffer_store(buffer, first, real);
+    for (size_t done = buffer->item_bytes; done < total; done *= 2)
+        memcpy(items + done, items, MIN(done, total - done));
+}

@@ -27,6 +27,7 @@ bool buffer_holds_reals(const Buffer *buffer);
 
 /* Stores the nearest code, saturating. */
 void buffer_store(const Buffer *buffer, size_t index, float real);
+void buffer_fill(const Buffer *buffer, size_t first, size_t count, float real);
 void buffer_load(const Buffer *buffer, size_t first, size_t count, float *reals);
 
 #endif

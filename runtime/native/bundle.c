@@ -8,7 +8,7 @@
 #include "receipts.h"
 #include "report.h"
 
-enum { FORMAT_VERSION = 1, LARGEST_MANIFEST = 64 << 20 };
+enum { LAST_VERSION = 2, LARGEST_MANIFEST = 64 << 20 };
 
 static const JsonSource MANIFEST = {"damaged", "manifest.json"};
 static const char *const TARGETS[] = {"cpu", "npu", NULL};
@@ -63,11 +63,18 @@ static void read_caches(Bundle *bundle) {
         const Json *entry = &entries->items[index];
         Cache *cache = &bundle->caches[index];
         cache->name = json_string(json_member(entry, "name"));
-        cache->token_axis = json_integer(json_member(entry, "token_axis"), 1, 2);
+        cache->forgets = json_find(entry, "context") != NULL;
+        cache->token_axis = json_integer(json_member(entry, "token_axis"), !cache->forgets, 2);
         cache->buffer = buffer_read(json_object(entry, "type"), 0);
         require_sound(cache->buffer.rank == 3 && cache->buffer.bytes,
                       "the cache %s does not have three axes", cache->name);
-        cache->laid_for = cache->capacity = cache->buffer.shape[cache->token_axis];
+        if (cache->token_axis) {
+            cache->laid_for = cache->capacity = cache->buffer.shape[cache->token_axis];
+        } else {
+            require_sound(buffer_holds_reals(&cache->buffer), "the state %s holds no real numbers",
+                          cache->name);
+            bundle->has_state = true;
+        }
     }
 }
 
@@ -84,9 +91,9 @@ static void read_programs(Bundle *bundle) {
         require_sound(program->logits->shape[1] == bundle->vocabulary,
                       "the step %s has another vocabulary than the first", program->name);
     }
-    for (int index = 0; index < bundle->cache_count; index++)
-        require_sound(bundle->caches[index].capacity >= bundle->context,
-                      "the cache %s is shorter than the context", bundle->caches[index].name);
+    for EACH_CACHE(cache, bundle)
+        require_sound(cache->forgets || cache->capacity >= bundle->context,
+                      "the cache %s is shorter than the context", cache->name);
 }
 
 /* The sum is of the visible ASCII before its own key. Bundles of the first release have none. */
@@ -116,8 +123,9 @@ Bundle *bundle_open(const char *folder, const char *receipts) {
     bundle->receipts = receipts;
     bundle->manifest = json_parse((const char *)text.data, text.size, &MANIFEST);
     double version = json_number(json_member(&bundle->manifest, "format_version"));
-    require(version == FORMAT_VERSION, "version",
-            "the bundle has format version %g, and this library reads %d", version, FORMAT_VERSION);
+    require(version == 1 || version == LAST_VERSION, "version",
+            "the bundle has format version %g, and this library reads up to %d", version,
+            LAST_VERSION);
     check_manifest(&bundle->manifest, text);
     bundle->identity = checksum(0, text.data, text.size);
     unmap_file(text);

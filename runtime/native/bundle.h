@@ -20,16 +20,19 @@ typedef struct {
     void *state;
 } Graph;
 
-/* One layer's keys or values. Its memory is laid out for `laid_for` tokens at the moment. */
+/* One layer's keys or values. Its memory is laid out for `laid_for` tokens at the moment.
+ * If it `forgets`, it is a ring, with token i at i % capacity; or, with a `token_axis` and a
+ * capacity of 0, it is a recurrent state, which each step replaces whole. */
 typedef struct {
     const char *name;
     int token_axis, capacity, laid_for;
+    bool forgets;
     Buffer buffer;
 } Cache;
 
 typedef enum {
     OP_TOKENS, OP_POSITIONS, OP_PARENTS, OP_WANTED, OP_EXTENT, OP_MASK, OP_ROPE_TABLE,
-    OP_WANTED_ROWS, OP_CACHE_READ, OP_CACHE_WRITE, OP_CALL, OP_LOGITS,
+    OP_WANTED_ROWS, OP_CACHE_READ, OP_CACHE_WRITE, OP_CALL, OP_LOGITS, OP_KEPT,
 } Op;
 
 typedef struct Instruction {
@@ -39,6 +42,7 @@ typedef struct Instruction {
     bool only_for_logits;
     Cache *cache;
     float *frequencies;
+    int window; /* of a mask, or 0 */
     Graph *graph;
     int batch;      /* the rows that its graph takes at a time, or 0 for all */
     Buffer **ports; /* what its graph is called on: `buffers`, or room for a batch of each */
@@ -70,11 +74,14 @@ typedef struct {
     Program *programs;
     int graph_count, cache_count, program_count;
     int context, vocabulary;
+    bool has_state;
 } Bundle;
 
 #define EACH_PROGRAM(name, bundle)             \
     (const Program *name = (bundle)->programs; \
      name < (bundle)->programs + (bundle)->program_count; name++)
+#define EACH_CACHE(name, bundle) \
+    (Cache *name = (bundle)->caches; name < (bundle)->caches + (bundle)->cache_count; name++)
 #define EACH_INSTRUCTION(name, program)           \
     (Instruction *name = (program)->instructions; \
      name < (program)->instructions + (program)->instruction_count; name++)

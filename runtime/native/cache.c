@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "report.h"
+
 enum { RUNS_AHEAD = 16, LONG_PIECE = 8 };
 
 /* A cache is a number of runs, each with one piece for every token. */
@@ -15,7 +17,8 @@ static size_t piece_bytes(const Cache *cache) {
 }
 
 void cache_lay_out(Cache *cache, int tokens, int filled) {
-    if (tokens == cache->laid_for) return;
+    if (tokens == cache->laid_for || !cache->token_axis) return;
+    filled = MIN(filled, cache->capacity);
     size_t runs = count_runs(cache), piece = piece_bytes(cache);
     uint8_t *data = cache->buffer.data;
     for (size_t moved = 0; moved < runs; moved++) {
@@ -38,15 +41,17 @@ static inline void copy_pieces(uint8_t *to, size_t to_stride, const uint8_t *fro
     }
 }
 
-void cache_append(Cache *cache, int filled, const Buffer *entries, const int *rows, int count) {
-    if (filled + count > cache->laid_for) cache_lay_out(cache, cache->capacity, filled);
+static void put_rows(Cache *cache, int slot, const Buffer *entries, const int *rows, int count) {
     size_t runs = count_runs(cache), piece = piece_bytes(cache);
     size_t to_stride = cache->laid_for * piece;
     size_t from_stride = entries->shape[cache->token_axis] * piece;
-    uint8_t *to = cache->buffer.data + filled * piece;
-    /* Rows ascend, so they are the first ones if the last is, and then they go as one piece. */
-    if (rows[count - 1] == count - 1 && count * piece >= LONG_PIECE) piece *= count, count = 1;
-#define COPY(size) copy_pieces(to, to_stride, entries->data, from_stride, runs, rows, count, size)
+    uint8_t *to = cache->buffer.data + slot * piece;
+    const uint8_t *from = entries->data;
+    const int whole = 0;
+    /* Rows ascend, so their ends show whether they are adjacent, and can go as one piece. */
+    if (rows[count - 1] - rows[0] == count - 1 && count * piece >= LONG_PIECE)
+        from += rows[0] * piece, piece *= count, rows = &whole, count = 1;
+#define COPY(size) copy_pieces(to, to_stride, from, from_stride, runs, rows, count, size)
     if (piece == 1)
         COPY(1);
     else if (piece == 2)
@@ -56,12 +61,36 @@ void cache_append(Cache *cache, int filled, const Buffer *entries, const int *ro
 #undef COPY
 }
 
+void cache_append(Cache *cache, int filled, const Buffer *entries, const int *rows, int count) {
+    if (!cache->token_axis) {
+        memcpy(cache->buffer.data, entries->data, cache->buffer.bytes);
+        return;
+    }
+    if (filled + count > cache->laid_for) cache_lay_out(cache, cache->capacity, filled);
+    for (int done = MAX(0, count - cache->capacity), run; done < count; done += run) {
+        int slot = (filled + done) % cache->capacity;
+        run = MIN(count - done, cache->capacity - slot);
+        put_rows(cache, slot, entries, rows + done, run);
+    }
+}
+
+void cache_clear(Cache *cache) {
+    const Buffer *buffer = &cache->buffer;
+    if (!cache->token_axis) buffer_fill(buffer, 0, buffer->bytes / buffer->item_bytes, 0);
+}
+
 void cache_transfer(Cache *cache, int filled, Transfer *transfer, void *context) {
+    if (!cache->token_axis) {
+        transfer(context, cache->buffer.data, cache->buffer.bytes);
+        return;
+    }
     size_t piece = piece_bytes(cache);
+    filled = MIN(filled, cache->capacity);
     for (size_t run = 0; run < count_runs(cache); run++)
         transfer(context, cache->buffer.data + run * cache->laid_for * piece, filled * piece);
 }
 
 size_t cache_bytes(const Cache *cache, int filled) {
-    return count_runs(cache) * piece_bytes(cache) * filled;
+    if (!cache->token_axis) return cache->buffer.bytes;
+    return count_runs(cache) * piece_bytes(cache) * MIN(filled, cache->capacity);
 }

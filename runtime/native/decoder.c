@@ -5,6 +5,9 @@
 #include "planning.h"
 #include "report.h"
 
+/* The next prompt tends to part from this one within so many tokens of its end, if not after. */
+enum { USUAL_EDIT = 16 };
+
 static size_t mask_words(const Bundle *bundle) { return (bundle->vocabulary + 31) / 32; }
 
 /* The log gives seconds as these and "e-6", since a decimal point would follow the app's locale. */
@@ -45,6 +48,14 @@ void decoder_begin(Decoder *decoder, const Request *request) {
         penalties_note(&decoder->request.penalties, request->prompt.tokens[at], false);
 }
 
+static void put_in_line(Decoder *decoder, int rows) {
+    for (int row = 0; row < rows; row++) {
+        decoder->positions[row] = decoder->stepper.cached + row;
+        decoder->parents[row] = row - 1;
+        decoder->path[row] = row;
+    }
+}
+
 bool decoder_read_prompt(Decoder *decoder) {
     double started = seconds_now();
     Stepper *stepper = &decoder->stepper;
@@ -54,19 +65,18 @@ bool decoder_read_prompt(Decoder *decoder) {
     memcpy(decoder->text, prompt.tokens, prompt.count * sizeof *prompt.tokens);
 
     Move *moves = plan_prefill(stepper->bundle, kept, prompt.count - kept);
+    int settled = MAX(kept, prompt.count - USUAL_EDIT);
     stepper->reports_calls = true;
     while (stepper->cached < prompt.count) {
         report_progress(stepper->cached, prompt.count);
         if (atomic_load(decoder->is_cancelled)) return false;
         Move move = moves[stepper->cached - kept];
-        for (int row = 0; row < move.rows; row++) {
-            decoder->positions[row] = stepper->cached + row;
-            decoder->parents[row] = row - 1;
-            decoder->path[row] = row;
-        }
+        if (stepper->cached <= settled && settled < stepper->cached + move.rows)
+            stepper_take_snapshot(stepper);
+        put_in_line(decoder, move.rows);
         bool is_last = stepper->cached + move.rows == prompt.count;
         Rows rows = {move.rows, move.rows - is_last, prompt.tokens + stepper->cached,
-                     decoder->positions, decoder->parents};
+                     decoder->positions, decoder->parents, move.rows};
         stepper_step(stepper, move.program, &rows);
         stepper_commit(stepper, decoder->path, move.rows);
     }
@@ -119,22 +129,36 @@ static int follow(bool *is_followed, const Draft *draft, int token) {
     return first;
 }
 
+static Rows rows_of_tree(Decoder *decoder, const Draft *draft) {
+    for (int row = 0; row < draft->count; row++)
+        decoder->positions[row] =
+            row ? decoder->positions[draft->parents[row]] + 1 : decoder->stepper.cached;
+    return (Rows){draft->count, 0, draft->tokens, decoder->positions, draft->parents, 1};
+}
+
+/* Recurrent state cannot take guesses back. So it takes in only the rows that are certain, and the
+ * guesses that prove right lead the next step again. The guesses wait past the end of the text. */
+static Rows rows_of_line(Decoder *decoder, const Draft *draft) {
+    int cached = decoder->stepper.cached, lag = decoder->length - 1 - cached;
+    memcpy(decoder->text + cached + lag, draft->tokens, draft->count * sizeof *draft->tokens);
+    put_in_line(decoder, lag + draft->count);
+    return (Rows){lag + draft->count, lag, decoder->text + cached, decoder->positions,
+                  decoder->parents, lag + 1};
+}
+
 static void decode_step(Decoder *decoder) {
     Stepper *stepper = &decoder->stepper;
     double started = seconds_now();
     Text known = {decoder->text, decoder->length};
     int wanted = decoder->request.max_tokens - (known.count - decoder->request.prompt.count);
     const Draft *draft = speculator_propose(&decoder->speculator, known, wanted);
-    const Program *program = cheapest(stepper->bundle, stepper->cached, draft->count);
-    require_sound(program, "no step takes %d tokens after %d cached ones", draft->count,
+    bool has_state = stepper->bundle->has_state;
+    Rows rows = has_state ? rows_of_line(decoder, draft) : rows_of_tree(decoder, draft);
+    const Program *program = cheapest(stepper->bundle, stepper->cached, rows.count);
+    require_sound(program, "no step takes %d tokens after %d cached ones", rows.count,
                   stepper->cached);
-    for (int row = 0; row < draft->count; row++) {
-        decoder->positions[row] =
-            row ? decoder->positions[draft->parents[row]] + 1 : stepper->cached;
-        decoder->is_followed[row] = row == 0;
-    }
-    stepper_step(stepper, program,
-                 &(Rows){draft->count, 0, draft->tokens, decoder->positions, draft->parents});
+    for (int row = 0; row < draft->count; row++) decoder->is_followed[row] = row == 0;
+    stepper_step(stepper, program, &rows);
 
     int last = 0;
     for (int next = 0; next >= 0 && !decoder->ending;) {
@@ -142,9 +166,9 @@ static void decode_step(Decoder *decoder) {
         next = follow(decoder->is_followed, draft, decoder->text[decoder->length - 1]);
     }
     int taken = decoder->length - known.count;
-    for (int at = taken - 1, row = last; at >= 0; at--, row = draft->parents[row])
+    for (int at = taken - 1, row = last; !has_state && at >= 0; at--, row = draft->parents[row])
         decoder->path[at] = row;
-    stepper_commit(stepper, decoder->path, taken);
+    stepper_commit(stepper, decoder->path, has_state ? rows.kept : taken);
     speculator_observe(&decoder->speculator, known, decoder->text[known.count]);
     report("step %d %.0fe-6", draft->count, microseconds_since(started));
 }

@@ -8,7 +8,7 @@
 static const char *const KINDS[] = {"prefill", "decode", "verify", NULL};
 static const char *const OPS[] = {
     "tokens",      "positions",  "parents",     "wanted", "extent", "mask", "rope_table",
-    "wanted_rows", "cache_read", "cache_write", "call",   "logits", NULL,
+    "wanted_rows", "cache_read", "cache_write", "call",   "logits", "kept", NULL,
 };
 
 static Cache *find_cache(const Bundle *bundle, const char *name) {
@@ -37,11 +37,25 @@ static bool is_real_matrix(const Buffer *buffer) {
 
 static bool holds_entries(const Buffer *buffer, const Cache *cache, int least) {
     const Buffer *whole = &cache->buffer;
+    if (!cache->token_axis)
+        return !buffer->is_open && buffer->dtype == whole->dtype && buffer->bytes == whole->bytes;
     int tokens = buffer->shape[cache->token_axis], other_axis = 3 - cache->token_axis;
     return buffer->rank == 3 && !buffer->is_open && buffer->dtype == whole->dtype &&
            buffer->shape[0] == whole->shape[0] &&
-           buffer->shape[other_axis] == whole->shape[other_axis] && tokens >= least &&
-           tokens <= cache->capacity;
+           buffer->shape[other_axis] == whole->shape[other_axis] && tokens >= least;
+}
+
+static bool read_mask(Instruction *instruction, const Json *window, const Program *program) {
+    instruction->window = window ? json_integer(window, 1, LONGEST_AXIS) : 0;
+    int past = window ? MIN(program->past, instruction->window) : program->past;
+    const Buffer *mask = instruction->buffers[0];
+    return is_real_matrix(mask) && mask->shape[0] == program->rows &&
+           mask->shape[1] >= past + program->rows;
+}
+
+static bool can_be_read(const Buffer *buffer, const Cache *cache, int past) {
+    return holds_entries(buffer, cache, cache->forgets ? MIN(past, cache->capacity) : past) &&
+           buffer->bytes <= cache->buffer.bytes;
 }
 
 static bool read_rope_table(Instruction *instruction, const Json *frequencies) {
@@ -87,9 +101,9 @@ static bool read_op(Instruction *instruction, const Json *options, Program *prog
         return has_ports(instruction, 0, 1) && is_list(buffers[0], 1);
     case OP_EXTENT: return has_ports(instruction, 0, 1) && is_list(buffers[0], 3);
     case OP_MASK:
-        return has_ports(instruction, 0, 1) && is_real_matrix(buffers[0]) &&
-               buffers[0]->shape[0] == program->rows &&
-               buffers[0]->shape[1] >= program->past + program->rows;
+        return has_ports(instruction, 0, 1) &&
+               read_mask(instruction, json_find(options, "window"), program);
+    case OP_KEPT: return has_ports(instruction, 0, 1) && is_list(buffers[0], 1);
     case OP_ROPE_TABLE: return read_rope_table(instruction, json_list(options, "frequencies"));
     case OP_WANTED_ROWS:
         program->selects_rows = true;
@@ -99,7 +113,7 @@ static bool read_op(Instruction *instruction, const Json *options, Program *prog
         instruction->cache = find_cache(bundle, json_string(json_member(options, "cache")));
         if (!has_ports(instruction, 0, 1)) return false;
         buffers[0]->view_of = &instruction->cache->buffer;
-        return holds_entries(buffers[0], instruction->cache, program->past);
+        return can_be_read(buffers[0], instruction->cache, program->past);
     case OP_CACHE_WRITE:
         instruction->cache = find_cache(bundle, json_string(json_member(options, "cache")));
         return has_ports(instruction, 1, 0) &&
@@ -134,7 +148,7 @@ static void read_operands(Instruction *instruction, const Json *entry, Program *
 
 /* A cache's memory has one layout at a time, and every step must add to it. */
 static void check_caches(const Program *program, const Bundle *bundle) {
-    for (Cache *cache = bundle->caches; cache < bundle->caches + bundle->cache_count; cache++) {
+    for EACH_CACHE(cache, bundle) {
         int writes = 0;
         const Buffer *read = NULL;
         for (int index = 0; index < program->instruction_count; index++) {

@@ -47,6 +47,9 @@ static Drafter *make_drafter(const Bundle *bundle, const npuc_settings *settings
     require(can_verify, "request",
             "the bundle has no step that checks drafts: compile it with --verify-rows 16");
     if (choice == NPUC_DRAFTER_RETRIEVAL) return retrieval_create();
+    require(!bundle->has_state, "request",
+            "lookahead checks a tree of guesses, and recurrent state can follow only one "
+            "line: use retrieval");
     return lookahead_create(lookahead_size(compiled, "ngram", settings->ngram, 2, 3),
                             lookahead_size(compiled, "window", settings->window, 1, 2),
                             lookahead_size(compiled, "gcap", settings->gcap, 1, 2));

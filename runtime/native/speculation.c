@@ -24,17 +24,28 @@ static int room_to_verify(const Stepper *stepper) {
     return rows;
 }
 
-static int rows_that_pay(const Speculator *speculator) {
+static int rows_that_pay(const Speculator *speculator, int lag) {
     const Stepper *stepper = speculator->stepper;
     double honesty = speculator->delivered / MAX(speculator->promised, 1e-6), gain = 0, highest = 0;
     int best = 1;
     for (int rows = 1; rows <= speculator->drafted; rows++) {
         if (rows > 1) gain += speculator->draft.chances[rows - 1];
-        const Program *program = cheapest(stepper->bundle, stepper->cached, rows);
-        double worth = program ? (1 + honesty * gain) / program_cost(program, rows) : 0;
+        const Program *program = cheapest(stepper->bundle, stepper->cached, lag + rows);
+        double worth = program ? (1 + honesty * gain) / program_cost(program, lag + rows) : 0;
         if (worth > highest) best = rows, highest = worth;
     }
     return best;
+}
+
+/* Leaves row 0, its first child, that one's first child, and so on. */
+static void keep_first_line(Draft *draft) {
+    int count = draft->count;
+    draft->count = 1;
+    for (int row = 1, last = 0; row < count; row++) {
+        if (draft->parents[row] != last) continue;
+        draft_add(draft, draft->tokens[row], draft->count - 1, draft->chances[row]);
+        last = row;
+    }
 }
 
 const Draft *speculator_propose(Speculator *speculator, Text text, int most_tokens) {
@@ -43,9 +54,13 @@ const Draft *speculator_propose(Speculator *speculator, Text text, int most_toke
     draft->count = 0;
     draft_add(draft, text.tokens[text.count - 1], -1, 1);
     if (!drafter) return draft;
-    drafter->draft(drafter, text, most_tokens > 1 ? room_to_verify(speculator->stepper) : 1, draft);
+    const Stepper *stepper = speculator->stepper;
+    int lag = text.count - 1 - stepper->cached; /* known tokens that will go before the draft */
+    int rows = most_tokens > 1 ? MAX(1, room_to_verify(stepper) - lag) : 1;
+    drafter->draft(drafter, text, rows, draft);
+    if (stepper->bundle->has_state) keep_first_line(draft);
     speculator->drafted = draft->count;
-    if (drafter->gives_chances) draft->count = rows_that_pay(speculator);
+    if (drafter->gives_chances) draft->count = rows_that_pay(speculator, lag);
     return draft;
 }
 

@@ -6,17 +6,27 @@
 #include "logits.h"
 
 /* The tokens of one step, as a tree. A parent is an earlier row, or -1. The rows from
- * `first_wanted` on get logits. */
+ * `first_wanted` on get logits. With recurrent state they must be in one line, and the first `kept`
+ * are those to be committed. */
 typedef struct {
     int count, first_wanted;
     const int32_t *tokens, *positions, *parents;
+    int kept;
 } Rows;
+
+/* The rings and states as they were after so many tokens. */
+typedef struct {
+    int tokens;
+    uint8_t *data;
+} Snapshot;
 
 typedef struct {
     Bundle *bundle;
     int cached;
     bool reports_calls;
     const Program *last;
+    Snapshot snapshots[2]; /* the earliest that still holds, and the latest */
+    int snapshot_count;
     Logits logits; /* of the last step's wanted rows */
 } Stepper;
 
@@ -30,8 +40,11 @@ void stepper_step(Stepper *stepper, const Program *program, const Rows *rows);
 /* Keeps these rows of the last step: a path from a root, in order. */
 void stepper_commit(Stepper *stepper, const int *rows, int count);
 
-/* Forgets all but the first so many tokens. Read `cached` afterwards: it may have to forget more.
- */
+/* Lets `stepper_rewind` come back to the tokens so far. */
+void stepper_take_snapshot(Stepper *stepper);
+
+/* Forgets all but the first so many tokens. Read `cached` afterwards: where a ring or a state has
+ * moved on, it goes back to a snapshot, or to the start. */
 void stepper_rewind(Stepper *stepper, int tokens);
 
 /* All that the steps keep of the tokens so far is handed over piece by piece, to be written or

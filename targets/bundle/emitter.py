@@ -29,7 +29,15 @@ from npuc.ir.verify import at_op
 from npuc.targets import genie
 from npuc.targets.bundle import settings
 from npuc.targets.bundle.binaries import BinaryJob
-from npuc.targets.bundle.manifest import GRAPHS, IR_FILE, WEIGHTS, Bundle, GraphEntry, Manifest
+from npuc.targets.bundle.manifest import (
+    GRAPHS,
+    IR_FILE,
+    WEIGHTS,
+    Bundle,
+    GraphEntry,
+    Manifest,
+    version_for,
+)
 from npuc.targets.bundle.memory import finalize_memory
 from npuc.targets.bundle.programs import step_programs
 from npuc.targets.cpu import emitter as cpu_emitter
@@ -92,7 +100,9 @@ def begin_bundle(module: ModuleOp, folder: Path) -> Unfinished:
             Tokenizer.from_blob(model.tokenizer).save(folder)
     cpu_graphs = variants.graphs(module, "cpu")
     soc = find_soc(target.soc) if target and npu_graphs else None
+    caches = tuple(op.describe() for op in variants.caches(module))
     manifest = Manifest(
+        format_version=version_for(caches),
         npuc_version=npuc.__version__,
         model=model.source,
         soc=soc.name if soc else None,
@@ -106,7 +116,7 @@ def begin_bundle(module: ModuleOp, folder: Path) -> Unfinished:
         binaries=tuple(job.output.name for job in jobs),
         cpu=cpu_emitter.emit(cpu_graphs, folder) if cpu_graphs else None,
         graphs=entries,
-        caches=tuple(op.describe() for op in variants.caches(module)),
+        caches=caches,
         steps=steps,
     )
     if target and target.runtime == "genie":

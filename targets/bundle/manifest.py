@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 import cattrs
 import numpy as np
+from cattrs.gen import make_dict_unstructure_fn
 
 from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.dialects.step.program import Buffer, CacheBuffer, Instruction, Program
@@ -20,6 +21,9 @@ from npuc.ir.files import FileCheck
 from npuc.targets.htp.socs import SOCS
 
 FORMAT_VERSION = 1
+FORGETFUL_VERSION = 2
+"""For bundles with rings or states, which a reader of version 1 would take for plain caches."""
+VERSIONS = (FORMAT_VERSION, FORGETFUL_VERSION)
 MANIFEST = "manifest.json"
 GRAPHS = "graphs"
 IR_FILE = "model.mlir"
@@ -29,6 +33,9 @@ _LARGEST_BUFFER = 4 << 30
 _CHECKSUM = "checksum"
 _NOT_SUMMED = bytes([*range(ord("!")), *range(ord("~") + 1, 256)])
 _converter = cattrs.Converter()
+_converter.register_unstructure_hook(
+    CacheBuffer, make_dict_unstructure_fn(CacheBuffer, _converter, _cattrs_omit_if_default=True)
+)
 # Release 0.1.0 wrote no checksum. Its keys are known, so any other is a sign of damage.
 _strict_converter = cattrs.Converter(forbid_extra_keys=True)
 _FIRST_OPTIONS = {
@@ -87,6 +94,10 @@ class Manifest:
         document = _converter.unstructure(attrs.evolve(self, files=files))
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
         (folder / MANIFEST).write_bytes(sealed("{\n " + ",\n ".join(lines) + "\n}"))
+
+
+def version_for(caches: Iterable[CacheBuffer]) -> int:
+    return FORGETFUL_VERSION if any(cache.forgets for cache in caches) else FORMAT_VERSION
 
 
 def sealed(text: str) -> bytes:
@@ -179,9 +190,10 @@ def damaged(path: Path, cause: str) -> InputError:
 
 
 def _check_version(path: Path, version: object) -> None:
-    if version != FORMAT_VERSION:
+    if version not in VERSIONS:
         raise InputError(
-            f"the bundle {path} has format version {version}, and this npuc reads {FORMAT_VERSION}",
+            f"the bundle {path} has format version {version}, "
+            f"and this npuc reads up to {max(VERSIONS)}",
             help="upgrade npuc, or compile the model again with this one",
         )
 
@@ -195,8 +207,10 @@ def _check_references(manifest: Manifest) -> None:
     caches = {cache.name: cache for cache in manifest.caches}
     for cache in manifest.caches:
         _check_buffer(cache.type)
-        if len(cache.type.shape) != 3 or cache.token_axis not in (1, 2):
+        if len(cache.type.shape) != 3 or cache.token_axis not in (0, 1, 2):
             raise ValueError(f"the cache {cache.name} has no layout")
+        if cache.capacity < manifest.context:
+            raise ValueError(f"the cache {cache.name} is shorter than the context")
     for step in manifest.steps:
         if [(last.op, len(last.inputs)) for last in step.instructions[-1:]] != [("logits", 1)]:
             raise ValueError(f"the step {step.name} does not end with its logits")

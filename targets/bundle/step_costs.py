@@ -42,7 +42,9 @@ def host_microseconds(
     """
     kept, drafted = (1, rows) if drafts and step.kind == "verify" else (rows, 0)
     appending = sum(
-        _runs(cache) * _A_CACHE_RUN + kept * cache.bytes_a_token * _A_BYTE_MOVED for cache in caches
+        _runs(cache) * _A_CACHE_RUN
+        + (cache.bytes if cache.is_state else kept * cache.bytes_a_token) * _A_BYTE_MOVED
+        for cache in caches
     )
     a_draft_row = step.vocabulary * _A_LOGIT_SCANNED + step.context * _A_TOKEN_DRAFTED_FROM
     return _A_STEP + appending + drafted * a_draft_row
@@ -59,7 +61,8 @@ def layout_microseconds(
     """Laying the cache out again between two steps that read it at different lengths."""
     if after.past in (0, before.past):
         return 0
-    return sum(cached * cache.bytes_a_token for cache in caches) * _A_BYTE_MOVED
+    moved = (cache for cache in caches if min(before.past, after.past) < cache.entries)
+    return sum(cached * cache.bytes_a_token for cache in moved) * _A_BYTE_MOVED
 
 
 def _runs(cache: CacheBuffer) -> int:

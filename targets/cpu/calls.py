@@ -113,6 +113,7 @@ def _row_call(op: cpu.RowOp, scope: Scope) -> tuple[object, ...]:
 def _attention_arguments(op: cpu.AttentionOp, scope: Scope) -> list[object]:
     at, (rows, heads, size) = scope.pointer, shape_of(op.query)
     keys, values = op.cache or (None, None)
+    window = op.option("window", 0)
     geometry = f"{heads}, {shape_of(op.keys)[0]}, {size}, {number(op.option('scale'))}"
     return [
         at(op.query),
@@ -120,7 +121,7 @@ def _attention_arguments(op: cpu.AttentionOp, scope: Scope) -> list[object]:
         f"(npuc_entries){{{at(keys)}, {at(values)}, {shape_of(keys)[2] if keys else 0}}}",
         f"(npuc_entries){{{at(op.keys)}, {at(op.values)}, {rows}}}",
         at(op.parents),
-        f"(npuc_heads){{{geometry}, {_encoding(op.keys)}, {_encoding(op.values)}}}",
+        f"(npuc_heads){{{geometry}, {_encoding(op.keys)}, {_encoding(op.values)}, {window}}}",
         f"{at(op.extent)}[ROWS]",
         f"{at(op.extent)}[PAST]",
     ]

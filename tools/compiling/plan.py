@@ -13,7 +13,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
 from npuc.dialects import llm
-from npuc.dialects.interfaces.state import Stateful
+from npuc.dialects.interfaces.state import Appending, Recurrent
 from npuc.dialects.llm.model import ModelInfo
 from npuc.importers.config import ModelConfig
 from npuc.ir import remarks
@@ -170,7 +170,8 @@ def _nodes(run: Run) -> int:
 def _shard(run: Run, config: ModelConfig, options: CompileOptions) -> Shard:
     graphs, nodes = options.graphs_in_a_binary, _nodes(run)
     copies = 1 if shares_weights(options.share_weights, run.size.handed, options.chip) else graphs
-    cache = _cache_of(run.ops, options)
+    cache, states = _cache_of(run.ops, options), _cache_of(run.ops, options, tokens=0)
+    a_row = _cache_of(run.ops, options, tokens=1) - states + 4 * config.width
     return Shard(
         first=module_path(run.ops[0]) or "",
         last=module_path(run.ops[-1]) or "",
@@ -178,7 +179,7 @@ def _shard(run: Run, config: ModelConfig, options: CompileOptions) -> Shard:
         binary=copies * run.size.packed + graphs * nodes * _BINARY_BYTES_A_NODE,
         cache=cache,
         host_memory=finalize_memory(run.size.handed, graphs, nodes),
-        buffers=_rows_in_all(options) * (cache // options.context + 4 * config.width),
+        buffers=_rows_in_all(options) * a_row + graphs * states,
     )
 
 
@@ -194,10 +195,17 @@ def _kv_bits(options: CompileOptions) -> int:
     return 16 if options.mode == "cpu" else options.quantization.cache_bits
 
 
-def _cache_of(ops: Iterable[Operation], options: CompileOptions) -> int:
-    states = (state for op in ops if isinstance(op, Stateful) for state in op.state())
-    numbers = sum(math.prod(shape_of(state.entries)[1:]) for state in states)
-    return numbers * options.context * _kv_bits(options) // 8
+def _cache_of(ops: Iterable[Operation], options: CompileOptions, tokens: int | None = None) -> int:
+    """The bytes that so many tokens leave, by default a whole context's."""
+    tokens = options.context if tokens is None else tokens
+    entries, states = {}, 0
+    for op in ops:
+        if isinstance(op, Appending):
+            entries |= dict.fromkeys(op.state(), min(tokens, op.option("window", tokens)))
+        elif isinstance(op, Recurrent):
+            states += math.prod(op.state().shape)
+    numbers = sum(kept * math.prod(shape_of(each.entries)[1:]) for each, kept in entries.items())
+    return numbers * _kv_bits(options) // 8 + states * (2 if options.mode == "hybrid" else 4)
 
 
 def _cpu_weights(config: ModelConfig, options: CompileOptions) -> int:

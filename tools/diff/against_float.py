@@ -13,7 +13,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects.interfaces.quantization import Attends
-from npuc.dialects.interfaces.state import Stateful
+from npuc.dialects.interfaces.state import Appending
 from npuc.dialects.qnn.graph import Node
 from npuc.dialects.qnn.semantics.kernels import Context
 from npuc.ir import progress
@@ -87,7 +87,7 @@ class _Recorder:
             self._rows[name][visit] = np.concatenate(calls)[: visit.count].copy()
         self._step.clear()
         for cache in stepper.manifest.caches:
-            if cache.type.encoding is None:
+            if cache.type.encoding is None and stepper.cached <= cache.entries:
                 entries = cache.type.real(stepper.cache.read(cache.name, stepper.cached))
                 self._cached[cache.layer, cache.holds] = np.moveaxis(entries, cache.token_axis, 0)
 
@@ -102,7 +102,7 @@ class _Recorder:
             parts = [whole[visit]] if visit in whole else [h[visit] for h in heads if visit in h]
             if sum(part.size for part in parts) == exact[visit.rows].size:
                 found[visit] = np.concatenate(parts, axis=1).reshape(exact[visit.rows].shape)
-        for op in (op for op in users(value) if isinstance(op, Stateful) and not found):
+        for op in (op for op in users(value) if isinstance(op, Appending) and not found):
             for key in ((op.option("layer"), s.holds) for s in op.state() if s.entries is value):
                 if (cached := self._cached.get(key)) is not None and cached.shape == exact.shape:
                     lost = float(np.mean(np.abs(exact) > np.finfo(np.float16).max))

@@ -67,7 +67,8 @@ def lower_attention(to: CpuRewriter, op: llm.AttentionOp) -> SSAValue:
     keys = to(cpu.CacheEntriesOp, op.key, holds="key")
     values = to(cpu.CacheEntriesOp, op.value, holds="value")
     chain = to.integers([*range(-1, rows - 1)]), to.integers([rows, 0, 0])
-    return to(cpu.AttentionOp, op.query, keys, values, *chain, scale=op.score_scale)
+    options = {"scale": op.score_scale, "window": op.option("window")}
+    return to(cpu.AttentionOp, op.query, keys, values, *chain, **options)
 
 
 def _odd_cache(op: llm.CachedAttentionOp) -> str | None:

@@ -71,7 +71,8 @@ static int measure_tree(attention_job *job, int32_t *depths) {
 void npuc_attention(npuc_context *context, float *y, const float *queries, int stride,
                     npuc_entries cache, npuc_entries fresh, const int32_t *parents,
                     npuc_heads heads, int rows, int past) {
-    if (past < 0 || past > cache.capacity || rows > fresh.capacity) {
+    int cached = heads.window ? smaller(past, heads.window) : past;
+    if (past < 0 || cached > cache.capacity || rows > fresh.capacity) {
         npuc_fail(context, NPUC_BAD_EXTENT);
         return;
     }
@@ -80,10 +81,12 @@ void npuc_attention(npuc_context *context, float *y, const float *queries, int s
                          .cache = cache, .fresh = fresh, .heads = heads, .parents = parents,
                          .padded_size = round_up(heads.size, SUM_LANES),
                          .is_split = rows <= MOST_SPLIT_ROWS, .task_rows = TASK_ROWS};
+    job.first_start = first_seen(&job, 0) / CHUNK * CHUNK;
+    int reach = past - job.first_start;
 
     size_t partial = partial_floats(job.padded_size);
     size_t task_queries = (size_t)TASK_ROWS * (heads.heads / heads.kv_heads);
-    size_t row_chunks = job.is_split ? (size_t)rows * divide_up(past + rows, CHUNK) : 0;
+    size_t row_chunks = job.is_split ? (size_t)rows * divide_up(reach + rows, CHUNK) : 0;
     /* A chunk's keys and values, and each query with its result so far and for this chunk. */
     job.scratch_floats = 2 * (size_t)CHUNK * job.padded_size + 3 * task_queries * partial;
     size_t scratch = job.scratch_floats * context->threads;
@@ -98,7 +101,7 @@ void npuc_attention(npuc_context *context, float *y, const float *queries, int s
         return;
     }
     job.tasks_per_head =
-        job.is_split ? divide_up(past + deepest + 1, CHUNK) : divide_up(rows, TASK_ROWS);
+        job.is_split ? divide_up(reach + deepest + 1, CHUNK) : divide_up(rows, TASK_ROWS);
     npuc_pool_run(context->pool, context->variant->attend, &job,
                   heads.kv_heads * job.tasks_per_head);
     if (job.is_split) npuc_pool_run(context->pool, context->variant->merge_row, &job, rows);

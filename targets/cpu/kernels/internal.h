@@ -76,6 +76,7 @@ typedef struct {
      * rows and one chunk. Then `partials` has a result for each chunk, to be merged afterwards. */
     bool is_split;
     int task_rows, tasks_per_head;
+    int first_start; /* of the first chunk that any row sees */
     float *partials, *scratch;
     size_t scratch_floats; /* for each thread */
 } attention_job;
@@ -124,6 +125,11 @@ INLINE size_t panel_bytes(npuc_matrix matrix) {
 /* A query's result over some keys: the weighted values, then the sum of the weights, and the
  * largest score, to which the weights are relative. */
 INLINE size_t partial_floats(int padded_size) { return (size_t)padded_size + SUM_LANES; }
+
+/* The first token that a row with so many ancestors sees. */
+INLINE int first_seen(const attention_job *job, int depth) {
+    return job->heads.window ? larger(0, job->past + depth + 1 - job->heads.window) : 0;
+}
 
 INLINE void fetch_ahead(lookahead *ahead) {
     for (int line = 0; line < ahead->lines; line++, ahead->address += CACHE_LINE)

@@ -165,6 +165,8 @@ typedef struct {
     int heads, kv_heads, size;
     float scale;
     npuc_encoding keys, values;
+    /* Unless 0, a row sees only so many tokens, and the cache has token i at i % window. */
+    int window;
 } npuc_heads;
 
 /* Encodes x[rows, heads, size] as the cache holds keys, or values. */

@@ -63,8 +63,10 @@ static void multiply_small(small_product p, int rows, int columns) {
 #undef TILE
 }
 
-/* Turns the first `count` scores into weights and the rest into zeros. Fills in a partial's tail. */
-INLINE void weigh_scores(float scores[CHUNK], int count, float *tail) {
+/* Turns the scores from `first` to `count` into weights, and the rest into zeros. Fills in a
+ * partial's tail. */
+INLINE void weigh_scores(float scores[CHUNK], int first, int count, float *tail) {
+    for (int at = 0; at < smaller(first, count - 1); at++) scores[at] = -INFINITY;
     for (int at = count; at < CHUNK; at++) scores[at] = -INFINITY;
     vec peaks = vec_load(scores), totals[SUM_VECTORS];
     UNROLLED for (int at = LANES; at < CHUNK; at += LANES)
@@ -117,6 +119,11 @@ INLINE int keys_in_chunk(const attention_job *job, int row, int start) {
     return larger(0, smaller(CHUNK, job->past + job->depths[row] + 1 - start));
 }
 
+/* Where the first chunk that a row sees begins. Its partials for earlier ones mean nothing. */
+INLINE int first_chunk(const attention_job *job, int row) {
+    return first_seen(job, job->depths[row]) / CHUNK * CHUNK;
+}
+
 /* Decodes `count` entries, from `first` on, into the chunk's slots from `slot` on. */
 static void stage(const attention_task *task, int slot, npuc_entries from, int first, int count) {
     const attention_job *job = task->job;
@@ -128,6 +135,21 @@ static void stage(const attention_task *task, int slot, npuc_entries from, int f
                      head + first * size, size, job->heads.values, count, (int)size);
 }
 
+/* Decodes the cached tokens from `start` on. Those that have left a ring are never weighed, so
+ * their slots may take any finite numbers. */
+static void stage_cached(const attention_task *task, int start, int count) {
+    int window = task->job->heads.window, gone = larger(0, task->job->past - window - start);
+    if (!window) {
+        stage(task, 0, task->job->cache, start, count);
+        return;
+    }
+    for (int slot = 0, run; slot < count; slot += run) {
+        int first = slot < gone ? 0 : (start + slot) % window;
+        run = smaller((slot < gone ? gone : count) - slot, window - first);
+        stage(task, slot, task->job->cache, first, run);
+    }
+}
+
 /* Where the keys or the values of the chunk after `start` are, if the cache has any of it. */
 INLINE next_rows next_chunk(const attention_task *task, int start, bool of_keys) {
     const attention_job *job = task->job;
@@ -136,6 +158,7 @@ INLINE next_rows next_chunk(const attention_task *task, int start, bool of_keys)
     uintptr_t head = (uintptr_t)(of_keys ? job->cache.keys : job->cache.values) +
                      task->kv_head * size * capacity * bytes;
     if (next >= (size_t)job->past) return (next_rows){0};
+    if (job->heads.window) next %= job->heads.window;
     if (of_keys) return (next_rows){head + next * bytes, capacity * bytes, CHUNK * bytes};
     return (next_rows){head + next * size * bytes, size * bytes, size * bytes};
 }
@@ -149,9 +172,11 @@ static void attend_to_staged(const attention_task *task, int start, int first_ro
     for (int first = (first_row - task->first_row) * task->group; first < end;
          first += TILE_QUERIES) {
         int queries = smaller(TILE_QUERIES, end - first), counts[TILE_QUERIES], most = 0;
+        int unseen[TILE_QUERIES];
         for (int query = 0; query < queries; query++) {
             int row = task->first_row + (first + query) / task->group;
             most = larger(most, counts[query] = keys_in_chunk(job, row, start));
+            unseen[query] = first_seen(job, job->depths[row]) - start;
         }
         _Alignas(CACHE_LINE) float scores[TILE_QUERIES][CHUNK];
         float *partials = task->partials + first * spacing;
@@ -159,7 +184,8 @@ static void attend_to_staged(const attention_task *task, int start, int first_ro
                                        spacing, CHUNK, job->heads.size, next_keys},
                        queries, round_up(most, SUM_LANES));
         for (int query = 0; query < queries; query++)
-            weigh_scores(scores[query], counts[query], partials + query * spacing + job->padded_size);
+            weigh_scores(scores[query], unseen[query], counts[query],
+                         partials + query * spacing + job->padded_size);
         multiply_small((small_product){partials, *scores, task->values, spacing, CHUNK,
                                        job->padded_size, most, next_values},
                        queries, job->padded_size);
@@ -171,7 +197,7 @@ static void attend_to_staged(const attention_task *task, int start, int first_ro
 static void attend_to_chunk(const attention_task *task, int start) {
     const attention_job *job = task->job;
     int cached = larger(0, smaller(CHUNK, job->past - start));
-    stage(task, 0, job->cache, start, cached);
+    stage_cached(task, start, cached);
     if (cached == CHUNK) {
         attend_to_staged(task, start, task->first_row, task->end_row);
     } else if (job->is_chain) {
@@ -213,15 +239,20 @@ static void attend_to_all_chunks(const attention_task *task, float *totals) {
     const attention_job *job = task->job;
     size_t spacing = partial_floats(job->padded_size), row_floats = task->group * spacing;
     int rows = task->end_row - task->first_row, deepest = 0;
-    for (int row = task->first_row; row < task->end_row; row++)
+    int earliest = first_chunk(job, task->first_row);
+    for (int row = task->first_row; row < task->end_row; row++) {
         deepest = larger(deepest, job->depths[row]);
+        earliest = smaller(earliest, first_chunk(job, row));
+    }
 
-    attend_to_chunk(task, 0);
-    memcpy(totals, task->partials, rows * row_floats * sizeof(float));
-    for (int start = CHUNK; start <= job->past + deepest; start += CHUNK) {
+    for (int start = earliest; start <= job->past + deepest; start += CHUNK) {
         attend_to_chunk(task, start);
         for (int row = 0; row < rows; row++) {
-            if (keys_in_chunk(job, task->first_row + row, start) == 0) continue;
+            int first = first_chunk(job, task->first_row + row);
+            if (start == first)
+                memcpy(totals + row * row_floats, task->partials + row * row_floats,
+                       row_floats * sizeof(float));
+            if (start <= first || keys_in_chunk(job, task->first_row + row, start) == 0) continue;
             for (size_t at = row * row_floats; at < (row + 1) * row_floats; at += spacing)
                 merge_partial(totals + at, task->partials + at, job->padded_size);
         }
@@ -244,7 +275,7 @@ static void attend(const void *argument, int index, int thread) {
     task.queries = task.values + CHUNK * job->padded_size;
     task.partials = job->is_split ? job->partials + index * floats : task.queries + floats;
     scale_queries(&task);
-    if (job->is_split) attend_to_chunk(&task, part * CHUNK);
+    if (job->is_split) attend_to_chunk(&task, job->first_start + part * CHUNK);
     else attend_to_all_chunks(&task, task.partials + floats);
 }
 
@@ -254,10 +285,11 @@ static void merge_row(const void *argument, int row, int thread) {
     const attention_job *job = argument;
     int group = job->heads.heads / job->heads.kv_heads;
     size_t spacing = partial_floats(job->padded_size), chunk_floats = job->rows * group * spacing;
+    int start = first_chunk(job, row), skipped = (start - job->first_start) / CHUNK;
     for (int head = 0; head < job->heads.heads; head++) {
-        float *total = job->partials + (size_t)(head / group) * job->tasks_per_head * chunk_floats +
-                       (row * group + head % group) * spacing;
-        for (int chunk = 1; keys_in_chunk(job, row, chunk * CHUNK) > 0; chunk++)
+        size_t first = (size_t)(head / group) * job->tasks_per_head + skipped;
+        float *total = job->partials + first * chunk_floats + (row * group + head % group) * spacing;
+        for (int chunk = 1; keys_in_chunk(job, row, start + chunk * CHUNK) > 0; chunk++)
             merge_partial(total, total + chunk * chunk_floats, job->padded_size);
         write_result(job, row, head, total);
     }

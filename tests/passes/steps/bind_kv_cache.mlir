@@ -10,7 +10,7 @@
 // CHECK-NEXT: step.cache @key.1 {{.*}} : tensor<1x4x32xf32>
 // OTHER:      step.cache @key.1 {layer = 1, holds = "key", token_axis = 1} : tensor<1x32x4xf16>
 // OTHER-NEXT: step.cache @value.1 {layer = 1, holds = "value", token_axis = 2} : tensor<1x4x32xf16>
-// WINDOW:     error: the model sets sliding_window = 64, which is not implemented
+// WINDOW:     error: the model sets sliding_window = 64, which its attention lacks
 // WINDOW:     use --context 64 or less
 builtin.module attributes {llm.model = {sliding_window = 64}} {
   // A float function rounds its entries into the cache that the quantized one has typed.
@@ -23,7 +23,8 @@ builtin.module attributes {llm.model = {sliding_window = 64}} {
   // CHECK:      %a = llm.cached_attention %q, %new_key.0, %new_value.0, %mask, %past_key.0, %past_value.0 {layer = 0, scale = 0.3, key_axis = 2, value_axis = 1}
   func.func @float(%q: tensor<?x2x4xf32>, %kv: tensor<?x1x4xf32>) -> tensor<?x2x4xf32> {
     %a = llm.attention %q, %kv, %kv {layer = 0, scale = 0.3} : tensor<?x2x4xf32>
-    %b = llm.attention %a, %kv, %kv : tensor<?x2x4xf32>
+    %other = llm.neg %kv : tensor<?x1x4xf32>
+    %b = llm.attention %a, %other, %kv : tensor<?x2x4xf32>
     func.return %b : tensor<?x2x4xf32>
   }
 

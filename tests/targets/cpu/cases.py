@@ -22,6 +22,7 @@ ATTENTIONS = {
     "attention_u16": (7, 1, 6, U16, 150),
     "attention_f32": (2, 1, 80, "f32", 140),
 }
+RINGS = {"ring_f16": (4, 2, 16, "f16", 150), "ring_u8": (2, 1, 8, U8, 9)}
 ATTENTION_ROWS = 70
 
 
@@ -176,7 +177,8 @@ def primitives():
 
 def attentions():
     rows = ATTENTION_ROWS
-    for name, (heads, kv_heads, size, element, capacity) in ATTENTIONS.items():
+    for name, (heads, kv_heads, size, element, capacity) in (ATTENTIONS | RINGS).items():
+        window = f", window = {capacity}" if name in RINGS else ""
         arguments = {
             "q": t(rows, heads, size),
             **dict.fromkeys("kv", t(rows, kv_heads, size)),
@@ -194,7 +196,7 @@ def attentions():
             f'%yk = cpu.cache_entries %k {{holds = "key"}} : {keys}',
             f'%yv = cpu.cache_entries %v {{holds = "value"}} : {values}',
             "%y = cpu.attention %q, %yk, %yv, %parents, %extent, %keys, %values "
-            f"{{scale = 0.3}} : {t(rows, heads, size)}",
+            f"{{scale = 0.3{window}}} : {t(rows, heads, size)}",
         )
 
 
@@ -229,11 +231,12 @@ def calls():
     random, found = np.random.default_rng(0), []
     for each in functions(parse_module(TEXT)):
         name, inputs = each.sym_name.data, random_inputs(each, random)
-        if name not in ATTENTIONS:
+        if name not in ATTENTIONS | RINGS:
             found.append((name, inputs))
             continue
-        capacity = ATTENTIONS[name][-1]
-        for rows, past in ((1, 0), (1, 64), (1, capacity), (5, 62), (16, 121), (17, 3), (70, 61)):
+        steps = [(1, 0), (1, 64), (5, 62), (16, 121), (17, 3), (70, 61)]
+        steps += [(1, 341), (16, 1000), (70, 200)] if name in RINGS else [(1, ATTENTIONS[name][-1])]
+        for rows, past in steps:
             tree = [int(random.integers(max(-1, row - 3), row)) for row in range(rows)]
             for parents in (range(-1, rows - 1), tree)[: min(rows, 2)]:
                 found.append((name, with_step(inputs, parents, past)))
@@ -242,7 +245,7 @@ def calls():
 
 def rows_in_use(name, inputs, outputs):
     """The outputs less a step's spare rows, whose contents are not defined."""
-    if name not in ATTENTIONS:
+    if name not in ATTENTIONS | RINGS:
         return outputs
     rows, (keys, values, result) = inputs[4][0], outputs
     return [keys[:, :, :rows], values[:, :rows], result[:rows]]
