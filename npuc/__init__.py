@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from npuc.ir.diagnostics import InputError, NpucError, RefusalError
     from npuc.tools.compiling.compile import compile
-    from npuc.tools.explain.explaining import Explanation, explain
+    from npuc.tools.explain.explaining import explain
+    from npuc.tools.explain.explanation import Explanation
     from npuc.tools.running.evaluate import Evaluation, evaluate
     from npuc.tools.running.model import Model, Reply, load
 
@@ -33,7 +34,8 @@ _HOMES = {
     "npuc.ir.diagnostics": ("InputError", "NpucError", "RefusalError"),
     "npuc.tools.compiling.compile": ("compile",),
     "npuc.tools.running.evaluate": ("Evaluation", "evaluate"),
-    "npuc.tools.explain.explaining": ("Explanation", "explain"),
+    "npuc.tools.explain.explaining": ("explain",),
+    "npuc.tools.explain.explanation": ("Explanation",),
     "npuc.tools.running.model": ("Model", "Reply", "load"),
 }
 

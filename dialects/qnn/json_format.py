@@ -15,6 +15,7 @@ import attrs
 import numpy as np
 
 from npuc.dialects.encodings import Blockwise, Encoding, PerAxis, PerTensor
+from npuc.dialects.qnn.converter_json import as_qnn_node
 from npuc.dialects.qnn.graph import (
     STOCK_PACKAGE,
     DataType,
@@ -39,6 +40,17 @@ _DETAIL_KEYS = {
     EncodingKind.BLOCKWISE: "blockwise_expansion",
 }
 _DEFINED = 1
+_UNDEFINED = 0x7FFFFFFF
+_NARROW_PER_TENSOR = 2
+# Tensors whose encodings an adapter may update have numbers of their own.
+_UPDATEABLE = {
+    6: Role.CONSTANT,
+    7: Role.INNER,
+    8: Role.INPUT,
+    9: Role.OUTPUT,
+    10: Role.INPUT_OUTPUT,
+}
+_MEANING = ("type", "scalar_params", "tensor_params")
 _LARGEST_DIMENSION = 2**32 - 1
 
 
@@ -109,7 +121,7 @@ def from_document(document: Json, name: str = "graph", place: str | None = None)
             tensors[key] = _tensor(key, spec)
     for key, spec in body["nodes"].items():
         with _reading(f"the node '{key}'", place):
-            nodes.append(_node(key, spec, tensors))
+            nodes.append(_node(key, as_qnn_node(spec), tensors))
     inputs = tuple(t for t in tensors.values() if t.role in (Role.INPUT, Role.INPUT_OUTPUT))
     outputs = tuple(t for t in tensors.values() if t.role is Role.OUTPUT)
     with _reading("the graph", place):
@@ -149,7 +161,9 @@ def _whole(value: Any, what: str, low: int, high: int) -> int:
 
 
 def _tensor(name: str, spec: Json) -> Tensor:
-    dtype = DataType(spec["data_type"])
+    role = _UPDATEABLE[spec["type"]] if spec["type"] in _UPDATEABLE else Role(spec["type"])
+    numbers = (spec["data_type"], spec.get("unquantized_data_type", _UNDEFINED), DataType.F32)
+    dtype = DataType(next(number for number in numbers if number != _UNDEFINED))
     dims = tuple(_whole(size, "a dimension", 0, _LARGEST_DIMENSION) for size in spec["dims"])
     data = None
     if "weight" in spec:
@@ -157,13 +171,15 @@ def _tensor(name: str, spec: Json) -> Tensor:
     elif "data" in spec:
         data = literal(np.reshape(spec["data"], dims), dtype)
     encoding = _encoding(spec.get("quant_params", {}), dims) if dtype.is_quantized else None
-    return Tensor(name, Role(spec["type"]), dtype, dims, encoding, data)
+    return Tensor(name, role, dtype, dims, encoding, data)
 
 
 def _encoding(params: Json, dims: tuple[int, ...]) -> Encoding | None:
     kind = params.get("encoding", EncodingKind.UNDEFINED)
-    if kind == EncodingKind.PER_TENSOR:
-        pair = params["scale_offset"]
+    if kind == EncodingKind.PER_TENSOR or (
+        kind == _NARROW_PER_TENSOR and "bw_scale_offset" in params
+    ):
+        pair = params.get("bw_scale_offset") or params["scale_offset"]
         offset = _whole(pair["offset"], "its offset", -(2**31), 2**31 - 1)
         return PerTensor(float(pair["scale"]), offset)
     if kind not in _DETAIL_KEYS:
@@ -198,6 +214,8 @@ def _node(name: str, spec: Json, tensors: Mapping[str, Tensor]) -> Node:
     for key, named in spec.get("tensor_params", {}).items():
         (param,) = named.values()
         params[key] = _tensor("", {**param, "data": param["data"]})
+    if "" in spec["input_names"]:
+        tensors = {"": Tensor("", Role.ABSENT, DataType.F32, ()), **tensors}
     for used in (*spec["input_names"], *spec["output_names"]):
         if used not in tensors:
             raise ValueError(f"it names the tensor '{used}', which the graph does not have")
@@ -244,12 +262,16 @@ def _merged(graph: Graph, tensors: Json, nodes: Json, origin: Json) -> Json:
             was, now = _node_spec(node), nodes[node.name]
             changes = {key: value for key, value in now.items() if was.get(key) != value}
             changes.pop("source", None)  # a place in some IR file on the way is no news
-            nodes[node.name] = body["nodes"][node.name] | changes
+            written = body["nodes"][node.name]
+            if changes.keys() & _MEANING and as_qnn_node(written) is not written:
+                # A converter's own words would no longer add up to the op.
+                changes |= {key: now[key] for key in _MEANING} | {"param_map": {}}
+            nodes[node.name] = written | changes
     if list(nodes) == [node.name for node in before.nodes]:
         nodes = {name: nodes[name] for name in body["nodes"]}
     document = origin | {"graph": body | {"tensors": kept, "nodes": nodes}}
-    types = {node.type for node in graph.nodes}
-    if "op_types" in origin and types != {node.type for node in before.nodes}:
+    types = {spec["type"] for spec in nodes.values()}
+    if "op_types" in origin and types != {spec["type"] for spec in body["nodes"].values()}:
         document["op_types"] = sorted(types)
     return document
 

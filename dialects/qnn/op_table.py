@@ -15,11 +15,12 @@ class OpSpec:
     """`operands` and `params` are names, with `?` after optional ones and `...` after repeated.
 
     In the example, `%a` is a 2x4 tensor, and operands with other names are declared by `given`.
+    An op with no `mnemonic` comes only in other tools' graphs: the IR writes it as `qnn.op`.
     """
 
     type: str
-    mnemonic: str
-    meaning: str
+    mnemonic: str = ""
+    meaning: str = ""
     operands: str = "input"
     params: str = ""
     example: str = "%a : tensor<2x4xf32>"
@@ -31,7 +32,7 @@ class OpSpec:
     def arity(self) -> tuple[int, int]:
         names = self.operands.split()
         required = sum(not name.endswith("?") for name in names)
-        return required, MANY if names[-1].endswith("...") else len(names)
+        return required, MANY if "..." in names[-1] else len(names)
 
     @property
     def required_params(self) -> list[str]:
@@ -298,7 +299,169 @@ _SPECS = (
         given=_CODES,
     ),
 )
-SPECS: Mapping[str, OpSpec] = {spec.type: spec for spec in _SPECS}
+
+
+def _foreign(
+    types: str,
+    operands: str = "input",
+    params: str = "",
+    results: tuple[int, int] = (1, 1),
+    signed: str = "",
+) -> list[OpSpec]:
+    shape = OpSpec("", operands=operands, params=params, results=results)
+    return [attrs.evolve(shape, type=t, signed_params=(*signed.split(),)) for t in types.split()]
+
+
+_WEIGHTED, _WINDOW = "input weight bias?", "filter_size stride pad_amount"
+_FOREIGN_SPECS = (
+    *_foreign("Conv1d", _WEIGHTED, "stride pad_amount dilation? group?"),
+    *_foreign("Conv3d", _WEIGHTED, "stride pad_amount dilation? group? reuse_sparse_indicies?"),
+    *_foreign("DepthWiseConv1d DepthWiseConv2d", _WEIGHTED, "stride pad_amount dilation?"),
+    *_foreign("TransposeConv1d", _WEIGHTED, "stride pad_amount group? output_padding?"),
+    *_foreign(
+        "TransposeConv2d TransposeConv3d",
+        _WEIGHTED,
+        "stride pad_amount dilation? group? output_padding?",
+    ),
+    *_foreign("PoolMax2d PoolMax3d L2Pool2d", params=f"{_WINDOW} rounding_mode?"),
+    *_foreign("PoolAvg2d PoolAvg3d", params=f"{_WINDOW} rounding_mode? count_pad_for_edges?"),
+    *_foreign(
+        "Resize",
+        params="interpolation_mode? transformation_mode? nearest_mode? exclude_outside? "
+        "cubic_coeff?",
+    ),
+    *_foreign("ResizeBilinear", params="align_corners? half_pixel_centers? antialias?"),
+    *_foreign("ResizeNearestNeighbor", params="align_corners? half_pixel_centers?"),
+    *_foreign("GridSample", "input grid", "align_corners? mode? padding_mode?"),
+    *_foreign("DepthToSpace SpaceToDepth", params="block_size mode?"),
+    *_foreign("BatchToSpace", params="block_size crops?"),
+    *_foreign("SpaceToBatch", params="block_size pad_amount?"),
+    *_foreign("ChannelShuffle", params="num_groups axis?"),
+    *_foreign("Batchnorm", "input gamma beta?"),
+    *_foreign("InstanceNorm", "input gamma beta?", "epsilon? mode? normalize_variance? region?"),
+    *_foreign("GroupNorm", "input gamma? beta?", "epsilon? group"),
+    *_foreign("L2Norm", params="axis? axes? epsilon?"),
+    *_foreign("Lrn", params="radius alpha? beta? bias? region?", signed="radius"),
+    *_foreign("Prelu", "input slope"),
+    *_foreign("Elu", params="alpha?"),
+    *_foreign("ReluMinMax", params="min_value max_value"),
+    *_foreign("Relu1 Relu6 IsNan NonZero Inverse"),
+    *_foreign("IsInf", params="detect_negative? detect_positive?"),
+    *_foreign("Argmax Argmin", params="axis keep_dims?"),
+    *_foreign("ReduceProd ReduceSumSquare", params="axes keep_dims?"),
+    *_foreign("Moments", params="axes keep_dims?", results=(2, 2), signed="axes"),
+    *_foreign("CumulativeSum", params="axis exclusive? reverse?"),
+    *_foreign("MaskedSoftmax", "input mask", "mode?"),
+    *_foreign(
+        "RotaryEmbedding", "input cosines sines positions?", "interleaved? rotary_embedding_dim?"
+    ),
+    *_foreign("ExpandDims", params="axis? axes?"),
+    *_foreign("Squeeze", params="axes?"),
+    *_foreign("Pack", "part...", "axis"),
+    *_foreign("UnPack", params="axis", results=(1, MANY)),
+    *_foreign("GatherElements", "table indices", "axis?"),
+    *_foreign("GatherNd", "table indices", "batch_dims?"),
+    *_foreign("ScatterElements", "input indices updates", "axis? reduction?"),
+    *_foreign("OneHot", "indices", "depth axis? on_value? off_value?"),
+    *_foreign("Shape", params="start? end?"),
+    *_foreign("RandomUniformLike", "shape seed?", "low? high?"),
+    *_foreign("RandomNormalLike", "shape seed?", "mean? scale?"),
+    *_foreign("Stft", "signal window?", "frame_step frame_length? onesided?"),
+    *_foreign("Buffer", "input reset?", "buffer_size buffer_dim stride? mode? buffer_padding?"),
+    *_foreign(
+        "Lstm",
+        "input weight weight weight...",
+        "direction? cell_clip_threshold? output_clip_threshold? time_major? input_gate_qscale? "
+        "forget_gate_qscale? cell_gate_qscale? output_gate_qscale? hidden_state_offset? "
+        "hidden_state_qscale?",
+        (3, 8),
+    ),
+    *_foreign(
+        "Gru",
+        "input weight weight weight...",
+        "direction? linear_before_reset? time_major?",
+        (1, 2),
+    ),
+    *_foreign("ExtractPatches", params="size stride rate padding"),
+    *_foreign("Im2Col Col2Im", params="kernel_size stride pad_amount dilation?"),
+    *_foreign(
+        "ExtractGlimpse", "input offsets", "size centered? normalized? noise?", signed="size noise"
+    ),
+    *_foreign("ImageProjectionTransform", "input transform", "interpolation_mode?"),
+    *_foreign(
+        "RoiAlign",
+        "input boxes batch_indices",
+        "img_size_ratio num_samples_y? num_samples_x? aligned? allow_invalid_roi?",
+        signed="num_samples_y num_samples_x",
+    ),
+    *_foreign(
+        "CropAndResize",
+        "input boxes batch_indices",
+        "resize_dims interpolation_mode? extrapolation_value?",
+    ),
+    *_foreign("HeatMapMaxKeyPoint", "input boxes", results=(2, 2)),
+    *_foreign(
+        "NonMaxSuppression",
+        "boxes scores",
+        "iou_threshold score_threshold? max_boxes_selected?",
+        (1, 2),
+    ),
+    *_foreign(
+        "MultiClassNms",
+        "boxes scores features...?",
+        "iou_threshold score_threshold? soft_nms_sigma?",
+        (3, MANY),
+    ),
+    *_foreign(
+        "CombinedNms",
+        "boxes scores",
+        "max_boxes_per_class max_total_boxes iou_threshold? score_threshold? pad_per_class? "
+        "clip_boxes?",
+        (3, 4),
+    ),
+    *_foreign(
+        "DetectionOutput",
+        "scores boxes anchors",
+        "delta_scaling_factors confidence_threshold iou_threshold nms_type? background_class_idx? "
+        "use_bg_in_nms? output_background? share_location? nms_eta? detection_limit?",
+        (4, 4),
+        "detection_limit",
+    ),
+)
+SPECS: Mapping[str, OpSpec] = {spec.type: spec for spec in (*_SPECS, *_FOREIGN_SPECS)}
+
+CONVOLUTIONS = tuple(name for name in SPECS if re.search(r"Conv\dd", name))
+POOLS = tuple(name for name in SPECS if "Pool" in name)
+RESIZES = tuple(name for name in SPECS if name.startswith("Resize"))
+
+_BLOCK_ORDER, _DIRECTION = {"mode": ("dcr", "crd")}, {"direction": ("forward", "reverse")}
+_REDUCTION = {"reduction": ("none", "add", "mul", "max", "min")}
+MODES: Mapping[str, Mapping[str, tuple[str, ...]]] = {
+    **{pool: {"rounding_mode": ("floor", "ceil")} for pool in POOLS},
+    "Resize": {
+        "interpolation_mode": ("nearest", "linear", "cubic"),
+        "transformation_mode": ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"),
+        "nearest_mode": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
+    },
+    "GridSample": {
+        "mode": ("bilinear", "nearest"),
+        "padding_mode": ("zeros", "border", "reflection"),
+    },
+    "DepthToSpace": _BLOCK_ORDER,
+    "SpaceToDepth": _BLOCK_ORDER,
+    "InstanceNorm": {"mode": ("mu_sigma", "rms"), "region": ("spatial", "channel", "all")},
+    "Lrn": {"region": ("across_channel", "within_channel")},
+    "MaskedSoftmax": {"mode": ("uncompressed", "compressed")},
+    "ScatterElements": _REDUCTION,
+    "ScatterNd": _REDUCTION,
+    "Lstm": _DIRECTION,
+    "Gru": _DIRECTION,
+    "ExtractPatches": {"padding": ("valid", "same")},
+    "ExtractGlimpse": {"noise": ("uniform", "gaussian", "zeros")},
+    "ImageProjectionTransform": {"interpolation_mode": ("bilinear", "nearest")},
+    "DetectionOutput": {"nms_type": ("fast", "regular")},
+}
+"""The parameters that pick one of a few ways to work, with the name of each number."""
 
 
 def spec_of(node: Node) -> OpSpec | None:

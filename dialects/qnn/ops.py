@@ -84,7 +84,7 @@ class NodeOp(PlainOp, Runnable):
 
 @irdl_op_definition
 class GenericOp(NodeOp):
-    """A node of a type or package that npuc does not know. No rule checks it.
+    """A node of a type that only other tools write, or of another package. NumPy cannot run it.
 
     ```mlir
     %y = qnn.op "CumulativeSum" %a {axis = 1} : tensor<2x4xf32>
@@ -177,12 +177,12 @@ def _define(spec: OpSpec) -> type[NodeOp]:
     return op
 
 
-OPS = {op_type: _define(spec) for op_type, spec in SPECS.items()}
+OPS = {op_type: _define(spec) for op_type, spec in SPECS.items() if spec.mnemonic}
 """The class of each known op, by QNN's name for it."""
 
 
 def op_for(node: Node, operands: Sequence[SSAValue], result_types: Sequence[Attribute]) -> NodeOp:
-    spec = spec_of(node)
+    spec = spec_of(node) if node.type in OPS else None
     attributes = {
         key: attribute_for(value, spec.integer_type(key) if spec else DataType.U32)
         for key, value in node.params.items()

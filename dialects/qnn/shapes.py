@@ -7,13 +7,28 @@ from itertools import pairwise
 import numpy as np
 
 from npuc.dialects.qnn.graph import Node, Scalar, Tensor
-from npuc.dialects.qnn.op_table import FAMILIES, MANY, REDUCTIONS, OpSpec, operation_of, spec_of
+from npuc.dialects.qnn.op_table import (
+    CONVOLUTIONS,
+    FAMILIES,
+    MANY,
+    MODES,
+    POOLS,
+    REDUCTIONS,
+    RESIZES,
+    OpSpec,
+    operation_of,
+    spec_of,
+)
+from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import nearest
 
 Dims = tuple[int, ...]
 _LIST_PARAMS = frozenset(
     {"axes", "perm", "ranges", "multiples", "split_index", "stride", "dilation", "pad_amount"}
+    | {"filter_size", "output_padding", "block_size", "crops", "size", "rate", "kernel_size"}
+    | {"resize_dims"}
 )
+_FLOAT_LIST_PARAMS = ("img_size_ratio", "delta_scaling_factors")
 
 
 class MalformedError(Exception):
@@ -69,18 +84,136 @@ def _fully_connected(node: Node) -> list[Dims]:
     return [(*x.dims[:-1], outputs) if keeps else (x.size // inputs, outputs)]
 
 
-def _conv2d(node: Node) -> list[Dims]:
-    x, weight = node.inputs[0].dims, node.inputs[1].dims
-    _need(len(x) == len(weight) == 4, "the input and the weight must have four axes")
-    inputs = weight[2] * node.param("group", 1)
-    _need(x[3] == inputs, f"the input has {x[3]} channels, and the weight takes {inputs}")
-    strides, dilations = np.ravel(node.param("stride")), np.ravel(node.param("dilation", [1, 1]))
-    pads = np.ravel(node.param("pad_amount"))
-    _need((strides.size, dilations.size, pads.size) == (2, 2, 4), "its parameters need two axes")
-    _need(strides.all(), "a stride cannot be 0")
-    spans = (np.array(weight[:2]) - 1) * dilations + 1
-    height, width = ((x[1:3] + pads.reshape(2, 2).sum(1) - spans) // strides + 1).tolist()
-    return [(x[0], height, width, weight[3])]
+def spatial(node: Node, name: str, default: int = 1, width: int = 1) -> Array:
+    """A parameter that has `width` numbers for each axis between the batch and the channels."""
+    count = len(node.inputs[0].dims) - 2
+    values = np.ravel(node.param(name, [default] * count * width))
+    _need(values.size == count * width, f"`{name}` needs {width} for each of {count} axes")
+    _need(default == 0 or values.all(), f"`{name}` cannot be 0")
+    return np.asarray(values.reshape(count, width).sum(1))
+
+
+def _image(node: Node, rank: int = 4) -> Dims:
+    dims = node.inputs[0].dims
+    _need(len(dims) == rank, f"the input must have {rank} axes")
+    return dims
+
+
+def _slid(node: Node, window: Array, channels: int) -> list[Dims]:
+    """The places that a window takes as it slides over the padded input."""
+    dims, strides = node.inputs[0].dims, spatial(node, "stride")
+    room = dims[1:-1] + spatial(node, "pad_amount", 0, 2) - (window - 1) * spatial(node, "dilation")
+    _need(room.min() > 0, "its window is larger than the padded input")
+    rounds_up = node.param("rounding_mode") == 1
+    sizes = (room - 1 + rounds_up * (strides - 1)) // strides + 1
+    return [(dims[0], *sizes.tolist(), channels)]
+
+
+def _convolution(node: Node) -> list[Dims]:
+    x, weight = _image(node, int(node.type[-2]) + 2), node.inputs[1].dims
+    _need(len(weight) == len(x), f"the weight must have {len(x)} axes")
+    window, groups = np.array(weight[:-2]), node.param("group", 1)
+    _need(groups > 0, "`group` cannot be 0")
+    if node.type.startswith("DepthWise"):
+        _need(weight[-2] == 1 and x[-1] and weight[-1] % x[-1] == 0, "the weight does not fit")
+        return _slid(node, window, weight[-1])
+    is_transposed = node.type.startswith("Transpose")
+    inputs = weight[-2] * (1 if is_transposed else groups)
+    _need(x[-1] == inputs, f"the input has {x[-1]} channels, and the weight takes {inputs}")
+    if not is_transposed:
+        return _slid(node, window, weight[-1])
+    sizes = (np.array(x[1:-1]) - 1) * spatial(node, "stride") + 1
+    sizes += (window - 1) * spatial(node, "dilation") + spatial(node, "output_padding", 0)
+    return [(x[0], *(sizes - spatial(node, "pad_amount", 0, 2)).tolist(), weight[-1] * groups)]
+
+
+def _pool(node: Node) -> list[Dims]:
+    channels = _image(node, int(node.type[-2]) + 2)[-1]
+    (dims,) = _slid(node, spatial(node, "filter_size"), channels)
+    # When rounding up, exporters differ on whether a last window that is all padding counts.
+    given = node.outputs[0].dims
+    is_near = len(given) == len(dims) and set(np.subtract(dims, given)) <= {0, 1}
+    return [given if node.param("rounding_mode") == 1 and is_near and all(given) else dims]
+
+
+def _as_given(node: Node) -> list[Dims]:
+    """For the ops whose results' shapes are themselves what says what to do."""
+    return [result.dims for result in node.outputs]
+
+
+def _resize(node: Node) -> list[Dims]:
+    dims, result = node.inputs[0].dims, node.outputs[0].dims
+    _need(len(dims) == len(result), "the result must have as many axes as the input")
+    if node.type != "Resize":
+        is_both = node.param("align_corners") and node.param("half_pixel_centers")
+        _need(not is_both, "`align_corners` and `half_pixel_centers` cannot both be set")
+        return [(_image(node)[0], *result[1:3], dims[3])]
+    return [result]
+
+
+def _grid_sample(node: Node) -> list[Dims]:
+    x, grid = (tensor.dims for tensor in node.inputs)
+    _need(len(x) in (4, 5), "the input must have four axes or five")
+    _need(len(grid) == len(x) and grid[-1] == len(x) - 2, "the grid does not fit the input")
+    return [(x[0], *grid[1:-1], x[-1])]
+
+
+def _blocks(node: Node) -> list[Dims]:
+    batch, height, width, depth = _image(node)
+    block, sizes = spatial(node, "block_size"), np.array([height, width])
+    area, uses_batch = int(block.prod()), "Batch" in node.type
+    if node.type.startswith("SpaceTo"):
+        sizes, spare = np.divmod(sizes + spatial(node, "pad_amount", 0, 2), block)
+        _need(not spare.any(), "the height and the width must be whole blocks")
+        batch, depth = (batch * area, depth) if uses_batch else (batch, depth * area)
+    else:
+        _need((batch if uses_batch else depth) % area == 0, "the input must be whole blocks")
+        sizes = sizes * block - spatial(node, "crops", 0, 2)
+        batch, depth = (batch // area, depth) if uses_batch else (batch, depth // area)
+    return [(batch, *sizes.tolist(), depth)]
+
+
+def _grouped(node: Node, name: str) -> list[Dims]:
+    dims, groups = node.inputs[0].dims, node.param(name)
+    size = dims[_axis(node.param("axis", -1), dims)]
+    _need(groups and size % groups == 0, f"{size} channels do not make {groups} groups")
+    return [dims]
+
+
+def _arg_extreme(node: Node) -> list[Dims]:
+    dims = node.inputs[0].dims
+    axis = _axis(node.param("axis"), dims)
+    return [(*dims[:axis], *[1] * bool(node.param("keep_dims")), *dims[axis + 1 :])]
+
+
+def _inserted(node: Node, size: int) -> list[Dims]:
+    dims = node.inputs[0].dims
+    _need(all(part.dims == dims for part in node.inputs), "the parts must have one shape")
+    axis = _axis(node.param("axis", -1), (*dims, size))
+    return [(*dims[:axis], size, *dims[axis:])]
+
+
+def _unpack(node: Node) -> list[Dims]:
+    dims = node.inputs[0].dims
+    axis = _axis(node.param("axis"), dims)
+    _need(dims[axis] == len(node.outputs), f"it gives {dims[axis]} results")
+    return [(*dims[:axis], *dims[axis + 1 :])] * dims[axis]
+
+
+def _by_elements(node: Node) -> list[Dims]:
+    data, indices, *updates = (tensor.dims for tensor in node.inputs)
+    _axis(node.param("axis", 0), data)
+    _need(len(indices) == len(data), "the indices must have as many axes as the input")
+    _need(updates in ([], [indices]), "the updates must have the indices' shape")
+    return [data if updates else indices]
+
+
+def _gather_nd(node: Node) -> list[Dims]:
+    table, indices = (tensor.dims for tensor in node.inputs)
+    _need(indices, "the indices need an axis")
+    named = node.param("batch_dims", 0) + indices[-1]
+    _need(named <= len(table), "an index names more axes than the table has")
+    return [(*indices[:-1], *table[named:])]
 
 
 def _along_axes(node: Node) -> list[Dims]:
@@ -175,7 +308,30 @@ def _elementwise(node: Node) -> list[Dims]:
 _RESULT_DIMS: dict[str, Callable[[Node], list[Dims]]] = {
     "MatMul": _matmul,
     "FullyConnected": _fully_connected,
-    "Conv2d": _conv2d,
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
+    **dict.fromkeys(POOLS, _pool),
+    **dict.fromkeys(RESIZES, _resize),
+    "GridSample": _grid_sample,
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth", "BatchToSpace", "SpaceToBatch"), _blocks),
+    "ChannelShuffle": lambda node: _grouped(node, "num_groups"),
+    "GroupNorm": lambda node: _grouped(node, "group"),
+    **dict.fromkeys(("Batchnorm", "InstanceNorm", "L2Norm", "Lrn", "Inverse"), _along_axes),
+    **dict.fromkeys(("CumulativeSum", "MaskedSoftmax", "RotaryEmbedding"), _along_axes),
+    **dict.fromkeys(("Argmax", "Argmin"), _arg_extreme),
+    **dict.fromkeys(("ReduceProd", "ReduceSumSquare"), _reduce),
+    "Moments": lambda node: _reduce(node) * 2,
+    **dict.fromkeys(("ExpandDims", "Squeeze"), _reshape),
+    "Pack": lambda node: _inserted(node, len(node.inputs)),
+    "OneHot": lambda node: _inserted(node, node.param("depth")),
+    "UnPack": _unpack,
+    **dict.fromkeys(("GatherElements", "ScatterElements"), _by_elements),
+    "GatherNd": _gather_nd,
+    **dict.fromkeys(("NonZero", "Shape", "Stft", "Buffer", "Lstm", "Gru"), _as_given),
+    **dict.fromkeys(("RandomUniformLike", "RandomNormalLike", "Im2Col", "Col2Im"), _as_given),
+    **dict.fromkeys(("ExtractPatches", "ExtractGlimpse", "ImageProjectionTransform"), _as_given),
+    **dict.fromkeys(("RoiAlign", "CropAndResize", "HeatMapMaxKeyPoint"), _as_given),
+    **dict.fromkeys(("NonMaxSuppression", "MultiClassNms", "CombinedNms"), _as_given),
+    "DetectionOutput": _as_given,
     **dict.fromkeys(("RmsNorm", "LayerNorm", "Softmax", "LogSoftmax"), _along_axes),
     **dict.fromkeys(REDUCTIONS, _reduce),
     "Gather": _gather,
@@ -214,10 +370,14 @@ def _check_params(node: Node, spec: OpSpec) -> None:
             match = nearest(name, spec.param_names)
             hint = f": did you mean `{match}`?" if match else ""
             raise MalformedError(f"it has no parameter `{name}`{hint}")
-        is_list = name in _LIST_PARAMS
+        has_one_axis = node.type.endswith("1d") or node.type == "Buffer"
+        is_list = name in _LIST_PARAMS and (name == "pad_amount" or not has_one_axis)
         kind = "a list of whole numbers" if is_list else "a single value"
-        _need(isinstance(value, Scalar) != is_list, f"`{name}` must be {kind}")
-        _need(not (is_list and value.dtype.is_float), f"`{name}` must be {kind}")
+        is_right = isinstance(value, Scalar) != is_list and not (is_list and value.dtype.is_float)
+        _need(is_right or name in _FLOAT_LIST_PARAMS, f"`{name}` must be {kind}")
+    for name, modes in MODES.get(node.type, {}).items():
+        number = node.param(name, 0)
+        _need(number in range(len(modes)), f"`{name}` is {number}, not 0 to {len(modes) - 1}")
     bounds = ("min_value", "max_value") if operation_of(node) == "ReluMinMax" else ()
     for name in (*spec.required_params, *bounds):
         _need(name in node.params, f"it needs the parameter `{name}`")

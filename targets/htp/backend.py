@@ -160,11 +160,11 @@ class Backend:
                 raise self._refusal(stop, graphs) from None
         return compiled
 
-    def read_metadata(self, path: Path) -> BinaryInfo:
-        """What a context binary says of itself, whichever SoC it is for."""
+    def read_metadata(self, path: Path, offset: int = 0, size: int | None = None) -> BinaryInfo:
+        """What a context binary, which may be part of a file, says of itself, for any SoC."""
         self.sdk()  # so that a failure below is the file's fault
         try:
-            info: BinaryInfo = self._request("read_metadata", path.absolute())
+            info: BinaryInfo = self._request("read_metadata", path.absolute(), offset, size)
         except _StoppedError:
             raise not_a_binary(path) from None
         return info

@@ -36,7 +36,7 @@ class CTensor:
             dtype=tensor.dtype,
             quantization=self._quantization(),
             rank=len(tensor.dims),
-            dims=(ctypes.c_uint32 * len(tensor.dims))(*tensor.dims),
+            dims=(ctypes.c_uint32 * len(tensor.dims))(*tensor.dims) if tensor.dims else None,
         )
         if tensor.role is Role.CONSTANT:
             if tensor.nbytes > _LARGEST_BUFFER:
@@ -116,7 +116,7 @@ def filler(tensor: Tensor, random: np.random.Generator) -> Array:
     """Plausible stored values for a tensor. Indices and biases are zero."""
     dtype, encoding = tensor.dtype, tensor.encoding
     if dtype.is_float and dtype is not DataType.BF16:
-        return random.standard_normal(tensor.dims, np.float32).astype(dtype.numpy)
+        return np.asarray(random.standard_normal(tensor.dims, np.float32), dtype.numpy)
     if dtype is DataType.BOOL:
         return random.integers(0, 2, tensor.dims, np.uint8)
     if not dtype.is_quantized or dtype.bits == 32:

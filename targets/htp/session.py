@@ -121,8 +121,8 @@ class Session:
         seconds = time.perf_counter() - start
         return Compiled(size.value, self.sdk(), seconds, finalize_seconds, peak, estimates)
 
-    def read_metadata(self, path: Path) -> BinaryInfo:
-        contents = metadata.map_binary(path)
+    def read_metadata(self, path: Path, offset: int, size: int | None) -> BinaryInfo:
+        contents = metadata.map_binary(path)[offset:][:size]
         with metadata.raw_metadata(path, contents) as raw:
             return metadata.describe(raw, contents.size)
 

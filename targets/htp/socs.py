@@ -110,8 +110,18 @@ SOCS = (
     *_alike(112, 85, 8, "SM8975L"),
 )
 
-SURVEYED = ("SM7325", "SM8350", "SM8450", "SM8550", "SM8635", "SM8650", "SM8750", "SM8850")
-"""The chips that the rules are learned from: v68 to v81, with and without a float unit."""
+SURVEYED = (
+    "SM7325",
+    "SM8350",
+    "SM8450",
+    "SM8550",
+    "SM8635",
+    "SM8650",
+    "SM8750",
+    "SM8850",
+    "SM8950",
+)
+"""The chips that the rules are learned from: every version, with and without a float unit."""
 
 _WITHOUT_HTP = (
     *("SDM670", "SDM845", "SDM855", "SDM865", "SM8150", "SM8250", "SM7125", "SM7150", "SM7225"),

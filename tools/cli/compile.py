@@ -1,11 +1,13 @@
 """Compile a model into a bundle."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import attrs
 
 from npuc.ir.diagnostics import InputError, RefusalError
+from npuc.targets.htp.socs import version_caveat
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags
 from npuc.tools.cli.support.summary import print_bundles, print_plan
 from npuc.tools.compiling.compile import (
@@ -37,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     socs = [soc for listed in args.socs for soc in listed.split(",")]
+    for caveat in filter(None, map(version_caveat, socs)):
+        print(caveat.render(), file=sys.stderr)
     requests = requests_for(socs, args.output or Path("bundle"), **given_flags(args, ALL_OPTIONS))
     if args.print_pipeline:
         print(*(describe_pipeline(args.model, each) for each in requests.values()), sep="\n")

@@ -3,14 +3,16 @@
 import argparse
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from npuc.ir.diagnostics import InputError, RefusalError
-from npuc.ir.files import read_text, replacing
-from npuc.runtime.device import failures
+from npuc.ir.diagnostics import Diagnostic, InputError, RefusalError
+from npuc.ir.files import replacing
 from npuc.runtime.device.places import RUNNER_PLACES
 from npuc.targets.bundle.manifest import Bundle
+from npuc.targets.htp.logs.catalogue import NO_KNOWN_MESSAGE, NUMBERS
+from npuc.targets.htp.logs.reading import diagnostics_for
 from npuc.tools.cli.support.arguments import add_format, print_json
 from npuc.tools.device.doctor import Checkup, Examination
 from npuc.tools.device.doctor_report import write_up
@@ -29,10 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.error is not None or args.log:
-        return _explain(read_text(args.log) if args.log else args.error, args.format)
+    if args.log:
+        from npuc.tools.explain.explaining import explain_log
+
+        return _explain(explain_log(args.log).diagnostics, args.format)
+    if args.error is not None:
+        return _explain(diagnostics_for(args.error.splitlines()), args.format)
     if args.bundle and str(args.bundle).isdigit() and not args.bundle.exists():
-        return _explain(str(args.bundle), args.format)
+        return _explain(diagnostics_for([str(args.bundle)]), args.format)
     bundle = Bundle.open(args.bundle.expanduser()) if args.bundle else None
     if args.report:
         if bundle is None:
@@ -54,17 +60,16 @@ def _lines(finding: Checkup) -> str:
     return "\n".join([headline, *(f"{'':19}{line}" for line in more)])
 
 
-def _explain(log: str, output_format: str) -> int:
-    if not (known := [failure.diagnostic() for failure in failures.recognize(log)]):
-        codes = sorted(failure.code for failure in failures.FAILURES if failure.code)
+def _explain(known: Sequence[Diagnostic], output_format: str) -> int:
+    if all(each.message == NO_KNOWN_MESSAGE.meaning for each in known):
         raise RefusalError(
             "that shows no error that npuc knows",
-            help=f"it knows a skel or a library that won't load, and {', '.join(map(str, codes))}",
+            help=f"it knows QNN's usual messages, and {', '.join(map(str, sorted(NUMBERS)))}",
         )
     if output_format == "json":
         print_json({"ok": True, "diagnostics": [each.to_json() for each in known]})
     else:
-        print("\n\n".join(each.render().removeprefix("error: ") for each in known))
+        print("\n\n".join(each.render() for each in known))
     return 0
 
 

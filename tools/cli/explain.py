@@ -1,15 +1,16 @@
-"""Say why a graph or a model will not lower on a SoC, and repair it."""
+"""Say why a graph or a model will not lower on a SoC, and repair it; or what a log means."""
 
 import argparse
+import re
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from npuc.ir.diagnostics import InputError
 from npuc.targets.htp.explain import pages
 from npuc.tools.cli.support.arguments import Parser, add_flags, add_format, given_flags, print_json
-from npuc.tools.explain.explaining import Explanation, explain
+from npuc.tools.explain.explaining import explain
+from npuc.tools.explain.explanation import Explanation
 
 _EPILOG = "For a model, `npuc compile`'s options apply too, such as --quant and --context."
 
@@ -19,12 +20,32 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "input",
         metavar="INPUT",
-        help="QNN JSON, IR, a bundle, a hub name or a checkpoint; or a code, such as H012",
+        help="ONNX, QNN JSON, IR, a bundle, a checkpoint or its hub name; a context binary or a "
+        ".pte; a log, or - for one on standard input; or a code, such as H012",
     )
     parser.add_argument("--soc", help="the chip, such as SM8650, 8gen3 or v75; `all` gives a table")
     parser.add_argument("--offline", action="store_true", help="ask only the rules")
     parser.add_argument("--fix", action="store_true", help="write the repaired graph to OUT")
-    parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="IR, or QNN JSON if .json")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="OUT",
+        help="ONNX for ONNX; else IR, or QNN JSON if .json",
+    )
+    parser.add_argument(
+        "--dim",
+        action="append",
+        default=[],
+        metavar="NAME=SIZE",
+        help="fix an open size of an ONNX file, as in batch=1; or an input's, as in x=1x3x224x224",
+    )
+    parser.add_argument(
+        "--inputs",
+        type=Path,
+        metavar="FILE.npz",
+        help="the inputs on which to compare repaired ONNX with the original (default: random)",
+    )
     parser.add_argument(
         "--reduced",
         type=Path,
@@ -48,15 +69,16 @@ def run(args: argparse.Namespace) -> int:
         code, page = args.input.upper(), pages.page_for(args.input)
         print_json({"code": code, "page": page}) if args.format == "json" else print(page)
         return 0
-    if args.soc is None:
-        raise InputError("no SoC is named", help="add, say, --soc SM8650, or --soc all")
     if args.fix != (args.output is not None):
-        raise InputError("--fix and -o go together", help="add --fix -o OUT.json, or OUT.mlir")
+        raise InputError(
+            "--fix and -o go together", help="add --fix -o OUT.onnx, OUT.json or OUT.mlir"
+        )
     flags = given_flags(args, getattr(args, "option_classes", ()))
     flags.pop("soc", None)
-    if args.soc.strip().lower() == "all":
+    if args.soc and args.soc.strip().lower() == "all":
         return _everywhere(args, flags)
     options = {"offline": args.offline, "fix": args.output, "reduced": args.reduced}
+    options |= {"dims": _dims(args.dim), "inputs": args.inputs}
     answer = explain(args.input, args.soc, **options, **flags)
     if args.format == "json":
         print_json(answer.to_json())
@@ -67,28 +89,48 @@ def run(args: argparse.Namespace) -> int:
     return int(answer.ok is False)
 
 
+def _dims(words: list[str]) -> dict[str, int | list[int]]:
+    dims: dict[str, int | list[int]] = {}
+    for word in (
+        each for given in words for each in re.split(r",(?=[^=,]*[^\d\s,=][^=,]*=)", given)
+    ):
+        name, _, value = (part.strip() for part in word.rpartition("="))
+        sizes = re.split(r"\s*[x×,]\s*", value.strip("[]()").lower())
+        if not name or not all(size.isdecimal() and int(size) for size in sizes):
+            raise InputError(
+                f"--dim takes NAME=SIZE, with sizes of 1 or more, not '{word}'",
+                help="write, say, --dim batch=1, or --dim image=1x3x224x224",
+            )
+        dims[name] = int(sizes[0]) if len(sizes) == 1 else [*map(int, sizes)]
+    return dims
+
+
 def _everywhere(args: argparse.Namespace, flags: dict[str, Any]) -> int:
     from npuc.tools.explain.matrix import explain_everywhere
 
     if args.fix:
         raise InputError("--fix repairs a graph for one SoC", help="name it, as in --soc SM8450")
-    matrix = explain_everywhere(args.input, flags)
+    matrix = explain_everywhere(args.input, flags, _dims(args.dim))
     print_json(matrix.to_json()) if args.format == "json" else print(*matrix.lines(), sep="\n")
     return int(matrix.ok is False)
 
 
 def _summary(answer: Explanation) -> str:
-    counts = Counter(each.severity for each in answer.diagnostics)
-    verdict = {
-        True: "lowers",
-        None: "has no known fault, but unchecked ops,",
-        False: "does not lower",
-    }[answer.ok]
-    errors = f": {counts['error']} error{'s' * (counts['error'] > 1)}" if counts["error"] else ""
-    subject = f"wrote {answer.output}, which" if answer.output else "this"
-    lines = [f"{subject} {verdict} on {answer.soc}{errors} (checked by {answer.checked_by})"]
-    if codes := [
-        each.code for each in answer.diagnostics if each.code and each.severity == "error"
-    ]:
-        lines.append(f"for more about an error, run `npuc explain {codes[0]}`")
+    codes = [each.code for each in answer.diagnostics if each.severity == "error"]
+    lines = [f"its output '{name}' {movement}" for name, movement in answer.moved.items()]
+    if answer.verb is None:
+        lines += [] if codes else ["this log shows no error of QNN's that npuc can find"]
+    else:
+        verdict = {
+            True: f"{answer.verb}s",
+            None: "has no known fault, but unchecked ops,",
+            False: f"does not {answer.verb}",
+        }[answer.ok]
+        errors = f": {len(codes)} error{'s' * (len(codes) > 1)}" if codes else ""
+        subject = f"wrote {answer.output}, which" if answer.output else "this"
+        lines.insert(
+            0, f"{subject} {verdict} on {answer.soc}{errors} (checked by {answer.checked_by})"
+        )
+    if any(codes):
+        lines.append(f"for more about an error, run `npuc explain {next(filter(None, codes))}`")
     return "\n".join(lines)

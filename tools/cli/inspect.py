@@ -4,13 +4,16 @@ import argparse
 
 from npuc.ir.diagnostics import InputError
 from npuc.targets.htp.library import find_libraries
+from npuc.targets.htp.socs import version_caveat
 from npuc.tools.cli.support.arguments import add_format, print_json
 from npuc.tools.reports.inspecting import inspect
 from npuc.tools.speed.breakdown import breakdown_lines, bundle_breakdown
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="DIR|FILE", help="a bundle, or any tool's context binary")
+    parser.add_argument(
+        "path", metavar="DIR|FILE", help="a bundle, a context binary, EPContext ONNX or a .pte"
+    )
     parser.add_argument("--soc", help="say whether it will load on this chip")
     parser.add_argument(
         "--estimate",
@@ -22,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     found = inspect(args.path, args.soc)
+    found.diagnostics.extend(filter(None, [args.soc and version_caveat(args.soc)]))
     bundle = found.bundle if found.binaries else None
     if args.estimate and bundle is None:
         raise InputError(

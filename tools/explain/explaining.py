@@ -2,118 +2,164 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
 from npuc.dialects.qnn.graph import Graph
+from npuc.importers.containers import container_of
+from npuc.importers.formats import Format, readable_format
 from npuc.ir import progress
 from npuc.ir.diagnostics import Diagnostic, InputError, RefusalError
-from npuc.ir.files import cache_root
+from npuc.ir.files import cache_root, checked_text
+from npuc.targets.htp.explain.causes import too_large
 from npuc.targets.htp.explain.report import Problem, Problems, judge_for
 from npuc.targets.htp.library import find_libraries
+from npuc.targets.htp.logs.reading import diagnostics_for
 from npuc.targets.htp.repair.graphs import Repaired, repair
 from npuc.targets.htp.repair.search import Planner
-from npuc.targets.htp.socs import Soc, find_soc
-from npuc.tools.explain.subject import Subject, is_json, json_subject
+from npuc.targets.htp.socs import Soc, find_soc, version_caveat
+from npuc.tools.explain.explanation import Explanation
+from npuc.tools.explain.subject import Subject, json_subject
 
-if TYPE_CHECKING:
-    from npuc.tools.explain.vendor import Reduction
-
+STANDARD_INPUT = "-"
+_LOG_HEAD = 64
 # Finalizing a whole model's graphs is most of a compile, which explain is meant to come before.
 _MOST_NODES_TO_FINALIZE = 5000
-
-
-@attrs.frozen
-class Explanation:
-    """`ok` is None if nothing fails but an op is unchecked.
-
-    `checked_by` says who was asked. `reductions` are the smallest graphs that fail in finalize.
-    """
-
-    soc: Soc
-    ok: bool | None
-    diagnostics: Sequence[Diagnostic]
-    checked_by: str = "the rules"
-    ops: int = 0
-    reductions: Sequence[Reduction] = ()
-    output: Path | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "ok": self.ok,
-            "soc": self.soc.name,
-            "checked_by": self.checked_by,
-            "ops": self.ops,
-            "diagnostics": [diagnostic.to_json() for diagnostic in self.diagnostics],
-            "reduced": [
-                {
-                    "ops": [n.name for n in each.graph.nodes],
-                    "ir": str(each.ir),
-                    "json": str(each.json),
-                }
-                for each in self.reductions
-            ],
-            "output": self.output and str(self.output),
-        }
 
 
 def open_subject(source: str | Path, soc: Soc, flags: Mapping[str, Any]) -> Subject:
     path = Path(source).expanduser()
     is_bundle = (path / "manifest.json").is_file() and (path / "graphs").is_dir()
-    if is_bundle or (is_json(path) and path.name != "config.json"):
-        if flags:
-            name = next(iter(flags)).replace("_", "-")
-            raise InputError(f"--{name} applies only to a whole model that is not yet compiled")
+    if is_bundle or readable_format(path) is Format.QNN_JSON:
+        _refuse_flags(flags)
         return json_subject(sorted(path.glob("graphs/*.json")) if is_bundle else [path])
-    if path.suffix == ".bin" and path.is_file():
-        raise InputError(f"{path} holds no graph to explain", help=f"try `npuc inspect {path}`")
     from npuc.tools.explain.modules import module_subject
 
     return module_subject(source, soc, flags)
 
 
+def _refuse_flags(flags: Mapping[str, Any]) -> None:
+    if flags:
+        name = next(iter(flags)).replace("_", "-")
+        raise InputError(f"--{name} applies only to a whole model that is not yet compiled")
+
+
 def explain(
     source: str | Path,
-    soc: str | Soc,
+    soc: str | Soc | None = None,
     *,
     offline: bool = False,
     fix: str | Path | None = None,
     reduced: str | Path | None = None,
+    dims: Mapping[str, int | Sequence[int]] | None = None,
+    inputs: str | Path | None = None,
     **options: Any,
 ) -> Explanation:
-    """Why QNN JSON, IR, a bundle, or a checkpoint with compile `options` would not lower on `soc`.
+    """Why a graph or a model would not lower on `soc`, a binary not load, or a log's run failed.
 
-    Qualcomm's compiler is asked too, if it is installed and not `offline`; what fails only in its
-    finalize is reduced and saved in the folder `reduced`. With `fix`, the answer is about the
-    repaired graphs, which are written there if they are fine.
+    `source` is ONNX, QNN JSON, IR, a bundle, a checkpoint with compile `options`, a context binary
+    or a file that holds some, or a log, which needs no `soc`. Qualcomm's compiler is asked too, if
+    it is installed and not `offline`; what fails only in its finalize is reduced and saved in the
+    folder `reduced`. With `fix`, the answer is about the repaired graphs, which are written there
+    if they are fine. For ONNX, `dims` fixes open sizes, and `inputs` is an .npz file on which to
+    measure what the repairs cost.
     """
-    chip = find_soc(soc)
+    path = Path(source).expanduser()
+    kind = Format.LOG if source == STANDARD_INPUT else readable_format(path)
+    if kind is not Format.ONNX and (dims or inputs):
+        raise InputError(f"{'--dim' if dims else '--inputs'} applies only to an ONNX file")
+    if kind not in (Format.MODEL, Format.QNN_JSON):
+        _refuse_flags(options)
+    container = container_of(path, kind)
+    if fix is not None and (container or kind is Format.LOG):
+        held = "holds only compiled graphs" if container else "is a log"
+        raise InputError(f"{source} {held}, so there is nothing to repair", help="leave out --fix")
+    if kind is Format.LOG:
+        return explain_log(source)
+    if soc is None:
+        raise InputError("no SoC is named", help="add, say, --soc SM8650, or --soc all")
+    chip, output = find_soc(soc), None if fix is None else Path(fix).expanduser()
+    is_online = not offline and find_libraries() is not None
+    folder = (Path(reduced) if reduced else cache_root() / "reduced") if is_online else None
+    if container:
+        answer = _explain_binaries(path, chip)
+    elif kind is Format.ONNX:
+        from npuc.tools.explain.onnx_models import explain_onnx
+
+        samples = Path(inputs) if inputs else None
+        answer = explain_onnx(path, chip, dims or {}, folder, output, samples)
+    else:
+        answer = _explain_graphs(source, chip, options, folder, output)
+    caveat = version_caveat(soc)
+    return attrs.evolve(answer, diagnostics=[*answer.diagnostics, *filter(None, [caveat])])
+
+
+def explain_log(source: str | Path) -> Explanation:
+    """Logs hold other programs' stray bytes, so those that are not UTF-8 are let pass."""
+    name = "standard input" if source == STANDARD_INPUT else str(source)
     try:
-        subject = open_subject(source, chip, options)
+        data = (
+            sys.stdin.buffer.read()
+            if source == STANDARD_INPUT
+            else Path(source).expanduser().read_bytes()
+        )
+    except OSError as error:
+        raise InputError(f"cannot read {source}: {error.strerror}") from None
+    text = data.decode("utf-8-sig", errors="replace")
+    checked_text(text[:_LOG_HEAD], name)
+    found = diagnostics_for(text.splitlines(), name)
+    return Explanation(
+        None, False if found else None, found, "the catalogue of messages", verb=None
+    )
+
+
+def _explain_binaries(path: Path, soc: Soc) -> Explanation:
+    from npuc.tools.reports.inspecting import inspect
+
+    found = inspect(path, soc)
+    return Explanation(soc, found.ok, found.diagnostics, "the binary's metadata", verb="load")
+
+
+def _explain_graphs(
+    source: str | Path,
+    soc: Soc,
+    flags: Mapping[str, Any],
+    folder: Path | None,
+    output: Path | None,
+) -> Explanation:
+    try:
+        subject = open_subject(source, soc, flags)
     except RefusalError as error:
         coded = [attrs.evolve(each, code=each.code or "H004") for each in error.diagnostics]
-        return Explanation(chip, False, coded)
-    planner = Planner(judge_for(chip))
+        return Explanation(soc, False, coded)
+    if output and output.suffix.lower() == ".onnx":
+        raise InputError("only ONNX is repaired as ONNX", help="name OUT.json, or OUT.mlir")
+    planner = Planner(judge_for(soc))
     with progress.stage("apply the rules"):
         results = [repair(graph, planner) for graph in progress.track(subject.graphs)]
     found, left = Problems(planner.judge), Problems(planner.judge)
-    is_repaired = fix is not None or subject.is_model
+    is_repaired = output is not None or subject.is_model
     for graph, result in zip(subject.graphs, results, strict=True):
         shown = [f for f in result.found if not is_repaired or f.node.name in result.repairs]
         found.add(graph, shown, result.repairs)
         left.add(result.graph, result.left if is_repaired else (), {})
     graphs = [result.graph for result in results] if is_repaired else subject.graphs
-    folder = Path(reduced) if reduced else cache_root() / "reduced"
     standing = (left if is_repaired else found).all()
-    answer = _judged(subject, graphs, standing, chip, None if offline else folder)
-    answer = attrs.evolve(answer, checked_by=answer.checked_by + subject.scope)
-    if is_repaired:
-        made = [p.repaired() if fix else p.diagnostic("warning", True) for p in found.all()]
-        answer = attrs.evolve(answer, diagnostics=[*made, *answer.diagnostics])
-    return _saved(answer, subject, results, Path(fix)) if fix is not None else answer
+    # `npuc compile` shards a model. Finalizing any other graph of that size would take gigabytes.
+    oversize = [] if subject.is_model else list(filter(None, map(too_large, graphs)))
+    answer = _judged(subject, graphs, standing, soc, None if oversize else folder)
+    made = [p.repaired() if output else p.diagnostic("warning", True) for p in found.all()]
+    answer = attrs.evolve(
+        answer,
+        ok=False if oversize else answer.ok,
+        checked_by=answer.checked_by + subject.scope,
+        diagnostics=[*(made if is_repaired else ()), *oversize, *answer.diagnostics],
+    )
+    return _saved(answer, subject, results, output) if output else answer
 
 
 def _saved(
@@ -134,7 +180,7 @@ def _judged(
 ) -> Explanation:
     """The verdict on the graphs as they stand. With a `folder`, the vendor has the last word."""
     ops = sum(len(graph.nodes) for graph in graphs)
-    if folder is None or find_libraries() is None:
+    if folder is None:
         is_unchecked = any(problem.finding.kind == "unchecked" for problem in problems)
         ok = False if any(p.is_refusal for p in problems) else None if is_unchecked else True
         return Explanation(
@@ -164,7 +210,7 @@ def _judged(
 
 def _overruled(problem: Problem) -> Diagnostic:
     """A finding about a graph that the backend went on to accept."""
-    if problem.finding.kind == "mask":
+    if problem.finding.kind in ("mask", "coarse"):
         return problem.diagnostic()
     note = "Qualcomm's compiler accepts it" + ", so the rule is wrong here" * problem.is_refusal
     diagnostic = problem.diagnostic("warning" if problem.is_refusal else "remark")

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from npuc.dialects.qnn.graph import Node
+from npuc.dialects.qnn.graph import Graph, Node
 from npuc.dialects.qnn.op_table import operation_of
+from npuc.importers.containers import container_of
+from npuc.importers.formats import Format, readable_format
 from npuc.ir import progress
+from npuc.ir.diagnostics import InputError
 from npuc.targets.htp.explain.report import Problems, judge_for
 from npuc.targets.htp.repair.graphs import repair
 from npuc.targets.htp.repair.search import Planner
@@ -74,10 +77,28 @@ class Matrix:
         ]
 
 
-def explain_everywhere(source: str | Path, flags: Mapping[str, Any]) -> Matrix:
-    """A model is lowered once, for the newest SoC."""
+def _graphs_of(
+    source: str | Path, flags: Mapping[str, Any], dims: Mapping[str, int | Sequence[int]]
+) -> tuple[Sequence[Graph], bool]:
+    """The graphs, and whether they are a model's that a compile would repair."""
+    path = Path(source).expanduser()
+    kind = readable_format(path)
+    if kind is Format.LOG or container_of(path, kind):
+        raise InputError(f"{source} has no ops to set against every SoC", help="name one in --soc")
+    if kind is Format.ONNX:
+        from npuc.tools.explain.onnx_models import onnx_graph
+
+        return [onnx_graph(path, dims)], False
     subject = open_subject(source, find_soc(f"v{max(soc.arch for soc in SOCS)}"), flags)
-    kinds = {id(node): _kind(node) for graph in subject.graphs for node in graph.nodes}
+    return subject.graphs, subject.is_model
+
+
+def explain_everywhere(
+    source: str | Path, flags: Mapping[str, Any], dims: Mapping[str, int | Sequence[int]]
+) -> Matrix:
+    """A model is lowered once, for the newest SoC."""
+    graphs, is_model = _graphs_of(source, flags, dims)
+    kinds = {id(node): _kind(node) for graph in graphs for node in graph.nodes}
     cells = {kind: dict.fromkeys(SOCS, _FINE) for kind in sorted(set(kinds.values()))}
     verdicts: dict[Soc, bool | None] = {}
     diagnostics = []
@@ -85,9 +106,13 @@ def explain_everywhere(source: str | Path, flags: Mapping[str, Any]) -> Matrix:
         for group in progress.track(soc_groups()):
             planner = Planner(judge_for(group[0]))
             problems = Problems(planner.judge)
-            for graph in subject.graphs:
+            for graph in graphs:
                 result = repair(graph, planner)
-                problems.add(graph, (f for f in result.found if f.kind != "mask"), result.repairs)
+                problems.add(
+                    graph,
+                    (f for f in result.found if f.stage or f.kind == "unchecked"),
+                    result.repairs,
+                )
             verdict: bool | None = True
             for problem in sorted(problems.all(), key=lambda p: (p.is_refusal, not p.repair)):
                 starred = problem.cause.code + "*" * bool(problem.repair)
@@ -95,7 +120,7 @@ def explain_everywhere(source: str | Path, flags: Mapping[str, Any]) -> Matrix:
                     cells[kind] |= dict.fromkeys(
                         group, starred if problem.is_refusal else _UNCHECKED
                     )
-                if not (subject.is_model and problem.repair):
+                if not (is_model and problem.repair):
                     verdict = False if problem.is_refusal else None
                 diagnostics.append(
                     problem.diagnostic().to_json() | {"socs": [s.name for s in group]}

@@ -8,20 +8,24 @@ from pathlib import Path
 import attrs
 
 from npuc.dialects.qnn import json_format
-from npuc.dialects.qnn.graph import Graph, Node, Role
+from npuc.dialects.qnn.graph import STOCK_PACKAGE, Graph, Node, Role
 from npuc.dialects.qnn.subgraphs import subgraph
 from npuc.ir import progress
 from npuc.ir.diagnostics import Diagnostic
 from npuc.targets.htp import vendor_log
 from npuc.targets.htp.backend import Backend
+from npuc.targets.htp.explain.causes import Cause
+from npuc.targets.htp.explain.probing import probed_cause
 from npuc.targets.htp.explain.report import Problem, excerpt_of, place_of
 from npuc.targets.htp.explain.wording import listed
+from npuc.targets.htp.logs.catalogue import UNKNOWN
+from npuc.targets.htp.logs.reading import diagnostics_for
 from npuc.targets.htp.records import Verdict
 from npuc.targets.htp.reduce import culprit, reduce_failure
 from npuc.targets.htp.rules.facts import Neighbours
 from npuc.targets.htp.rules.judge import likeness
 
-_NO_SUCH_OP = 4005
+_MOST_TO_VARY = 1 << 22
 _PATIENCE = 40.0
 
 
@@ -52,9 +56,13 @@ class Hearing:
     reductions: list[Reduction] = attrs.Factory(list)
 
     def hear(self, graph: Graph, finalize: bool) -> bool:
-        """Whether the backend accepts the graph."""
-        weights = sum(t.nbytes for t in graph.tensors().values() if t.role is Role.CONSTANT)
-        self.backend.cpu_seconds = _PATIENCE * (1 + len(graph.nodes) / 200 + weights / 50e6)
+        """Whether the backend accepts the graph, as far as it got."""
+        tensors = graph.tensors().values()
+        weights = sum(tensor.nbytes for tensor in tensors if tensor.role is Role.CONSTANT)
+        work = sum(tensor.nbytes for tensor in tensors) - weights
+        self.backend.cpu_seconds = _PATIENCE * (
+            1 + len(graph.nodes) / 200 + (weights + work / 4) / 50e6
+        )
         with progress.stage(f"ask Qualcomm's compiler about {graph.name}"):
             verdict = self.backend.check(graph, finalize=finalize)
         if verdict.stage == "finalize":
@@ -91,16 +99,33 @@ class Hearing:
         found = vendor_log.diagnose(verdict, graph, self.backend.soc)
         found = attrs.evolve(found, notes=(*found.notes, *notes), help=())
         if nodes:
-            node = nodes[0]
-            found = attrs.evolve(
-                found, place=place_of(nodes), op=node.name, excerpt=excerpt_of(node, None)
-            )
-            if verdict.code == _NO_SUCH_OP:
-                found = attrs.evolve(
-                    found, code="H002", message=f"the HTP has no op called {node.type}"
-                )
+            found = self._with_cause(found, graph, verdict, nodes)
         if all((found.code, found.op) != (known.code, known.op) for known in self.diagnostics):
             self.diagnostics.append(found)
+
+    def _with_cause(
+        self, found: Diagnostic, graph: Graph, verdict: Verdict, nodes: list[Node]
+    ) -> Diagnostic:
+        """The cause that varying the node shows, or else the one that the backend's words do."""
+        node, is_late = nodes[0], verdict.stage == "finalize"
+
+        def passes(varied: Node) -> bool:
+            return self.backend.check(subgraph(graph, [varied]), finalize=is_late).ok
+
+        logged = next(iter(diagnostics_for(verdict.log)), found)
+        cause = None
+        if logged.code == "H002":
+            cause = Cause("H002", f"the HTP has no op called {node.type}")
+        elif node.package == STOCK_PACKAGE and sum(t.size for t in node.outputs) < _MOST_TO_VARY:
+            with progress.stage(f"vary {node.name}"):
+                cause = None if passes(node) else probed_cause(node, passes)
+        if cause is None and logged.code not in ("H060", UNKNOWN):
+            cause = Cause(str(logged.code), logged.message)
+        found = attrs.evolve(found, place=place_of(nodes), op=node.name)
+        if cause:
+            notes = (*cause.notes, *found.notes)
+            found = attrs.evolve(found, code=cause.code, message=cause.headline, notes=notes)
+        return attrs.evolve(found, excerpt=excerpt_of(node, cause.tensor if cause else None))
 
     def _reduce(self, graph: Graph, verdict: Verdict) -> None:
         from npuc.importers.qnn_json import save_as_ir

@@ -10,6 +10,8 @@ import attrs
 
 from npuc.dialects.encodings import PerTensor
 from npuc.dialects.qnn.graph import Tensor
+from npuc.importers.containers import Container, Region, container_of
+from npuc.importers.formats import readable_format
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.sizes import size_text
 from npuc.targets.bundle.manifest import MANIFEST, Bundle
@@ -130,24 +132,35 @@ def _from_manifest(bundle: Bundle, name: str) -> BinaryInfo:
     return BinaryInfo(size, str(manifest.sdk), HTP_BACKEND, soc.model, soc.arch, graphs)
 
 
+def _container(path: Path) -> Container:
+    kind = readable_format(path)
+    if container := container_of(path, kind):
+        return container
+    raise InputError(
+        f"{path} holds no QNN context binary: it looks like {kind.value}",
+        help=f"try `npuc explain {path}`",
+    )
+
+
 def inspect(path: str | Path, soc: str | Soc | None = None) -> Inspection:
-    """Read a bundle, any tool's context binary, or a folder of those."""
+    """Read a bundle, any tool's context binary, a file that holds some, or a folder of binaries."""
     path, chip = Path(path).expanduser(), None if soc is None else find_soc(soc)
     if not path.exists():
         raise InputError(f"cannot read {path}: there is no such file or folder")
     loose = sorted(path.glob("*.bin")) if path.is_dir() else [path]
     is_loose = path.is_file() or (loose and not (path / MANIFEST).exists())
     bundle = None if is_loose else Bundle.open(path)
-    files = {file.name: file for file in loose}
+    held = _container(path) if path.is_file() else Container({f.name: Region(f) for f in loose})
+    files = held.binaries
     if bundle:
         bundle.check(bundle.manifest.files, contents=False)
         bundle.check(bundle.manifest.binaries)
-        files = {name: path / name for name in bundle.manifest.binaries}
+        files = {name: Region(path / name) for name in bundle.manifest.binaries}
     with Backend(SOCS[0]) as reader:
         binaries = {
             name: _from_manifest(bundle, name)
             if bundle and find_libraries() is None
-            else reader.read_metadata(file)
+            else reader.read_metadata(file.path, file.offset, file.size)
             for name, file in files.items()
         }
     found = (loadability.obstacles(info, chip, name) for name, info in binaries.items() if chip)
@@ -155,4 +168,7 @@ def inspect(path: str | Path, soc: str | Soc | None = None) -> Inspection:
     if target := chip or (find_soc(str(bundle.manifest.soc)) if bundle and binaries else None):
         sizes = [*map(loadability.memory_needed, binaries.values())]
         diagnostics += limits.session_warnings(sizes, target)
+    if held.on_cpu:
+        message = f"some ops are outside the binaries, and run on the CPU: {', '.join(held.on_cpu)}"
+        diagnostics.append(Diagnostic(message, "warning", "H005", path.name))
     return Inspection(path, bundle, binaries, chip, diagnostics)

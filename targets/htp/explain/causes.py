@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import attrs
 
-from npuc.dialects.encodings import PerTensor
-from npuc.dialects.qnn.graph import Node, Tensor
+from npuc.dialects.encodings import Blockwise, PerTensor
+from npuc.dialects.qnn.elements import Element
+from npuc.dialects.qnn.graph import Graph, Node, Role, Tensor
 from npuc.dialects.qnn.op_table import operation_of
+from npuc.ir.diagnostics import Diagnostic
+from npuc.ir.sizes import size_text
 from npuc.targets.htp.explain import wording
-from npuc.targets.htp.repair.masks import infinite_operand
+from npuc.targets.htp.repair import masks
 from npuc.targets.htp.rules import facts
 from npuc.targets.htp.rules.facts import PRODUCTS, TYPES_BY_NAME, Neighbours
 from npuc.targets.htp.rules.judge import Judge, Objection
@@ -20,19 +24,31 @@ _MOST_SUGGESTED = 4
 _TANGLED = 5  # conditions: with so many, no one of them is the cause
 # A rule is filed under the first of these kinds that it has a condition of.
 _KINDS = (
+    ("H031", ("nearest_mode", "interpolation_mode", "transformation_mode", "exclude_outside")),
+    ("H031", ("mode", "padding_mode", "region", "reduction", "largest", "normalize_variance")),
+    ("H031", ("dilated", "depth_dilated", "rounding_mode", "antialias", "negative_axis")),
     ("H022", ("channel_scales", "along_outputs", "block", "encoding")),
     ("H021", ("recoded", "same_offset", "span")),
     ("H020", ("centred", "zero_offset")),
     ("H030", ("rank", "matches_axes", "ranks_equal")),
     ("H031", ("last_axis", "first_axis", "axis_depth", "axes", "axis_given", "keep_dims", "k")),
     ("H031", ("transpose_in0", "transpose_in1", "scheme", "strided", "scaled", "operands")),
+    ("H031", ("stride", "strides_equal", "window", "window_square", "grouped", "pad_over_window")),
+    ("H031", ("padded", "output_padded", "exclusive", "reverse", "direction", "batch_dims")),
     ("H032", ("width_power_of_two", "width", "width_aligned", "columns", "inner", "scalar")),
+    ("H032", ("leading_one", "outer_batched", "channels_kept", "reduces", "whole_factor")),
 )
 _STAGES = {
     "validate": "is refused when",
     "addNode": "validates, but is refused in addNode when",
     "finalize": "validates, but fails in finalize when",
 }
+_BASES = {
+    "documented": "by Qualcomm's manual, {}",
+    "learned": "{}",
+    "guessed": "a guess, fitted to a few of the backend's refusals: {}",
+}
+_LARGEST_GRAPH = 2 << 30
 
 
 @attrs.frozen
@@ -50,7 +66,7 @@ def _arrow(signature: Signature, operands: int) -> str:
 
 def _types_cause(node: Node, judge: Judge) -> Cause:
     soc, operation, given = judge.soc, operation_of(node), facts.signature(node)
-    tensors = [*facts.slots(node).values(), *node.outputs[1:]]
+    tensors = [*facts.slots(node).values(), *node.outputs[1:2]]
     operands = len(facts.slots(node)) - 1
     entry = judge.table.entries.get(facts.variant_of(node))
     if not entry or not entry.types:
@@ -139,10 +155,11 @@ def _rule_cause(node: Node, rule: Rule, judge: Judge, neighbours: Neighbours) ->
     actual = (
         Condition(c.fact, "=", known[c.fact]) if c.relation == "!=" else c for c in rule.conditions
     )
-    rule = Rule(rule.stage, tuple(actual))
+    rule = attrs.evolve(rule, conditions=tuple(actual))
     code, principal = _principal(rule)
     operation, tensor = operation_of(node), _at_fault(node, principal)
-    notes = [f"{operation} {_STAGES[rule.stage]} {wording.clauses(node, rule.conditions)}"]
+    clauses = wording.clauses(node, rule.conditions)
+    notes = [_BASES[rule.basis].format(f"{operation} {_STAGES[rule.stage]} {clauses}")]
     why = f" when {wording.clause(node, principal)}" if principal else ""
     headline = f"{judge.soc} cannot run {operation}{why}"
     if tensor and principal:
@@ -156,7 +173,40 @@ def _rule_cause(node: Node, rule: Rule, judge: Judge, neighbours: Neighbours) ->
         after = f" after {wording.listed(makers)}" if makers else ""
         types = _arrow(facts.signature(node), len(facts.slots(node)) - 1)
         headline = f"{operation} on {types}{after} fails in finalize on {judge.soc}"
-    return Cause(code, headline, tensor, tuple(notes))
+    return Cause(code, f"{'probably, ' * rule.is_guess}{headline}", tensor, tuple(notes))
+
+
+def _coarse_cause(node: Node) -> Cause:
+    (fine, _), result = masks.scores_and_mask(node), node.outputs[0]
+    before, after = (Element.of(tensor).affine.scale for tensor in (fine, result))
+    note = (
+        f"the scores came with a step of {before:.2g}, and now Softmax cannot tell apart "
+        f"probabilities that differ by a factor of {math.exp(min(after, 99)):.3g}"
+    )
+    remedy = "export with a mask of about -100, not the lowest value of its type"
+    headline = f"the mask leaves the scores a step of {after:.2f}"
+    return Cause("H025", headline, result, (note,), (remedy,))
+
+
+def too_large(graph: Graph) -> Diagnostic | None:
+    """An error if the weights alone are past what one graph may take. Floats are kept as halves."""
+
+    def bits(tensor: Tensor) -> int:
+        if isinstance(tensor.encoding, Blockwise):
+            return 4
+        narrow = getattr(tensor.encoding, "bits", None)
+        return narrow or (16 if tensor.dtype.is_float else tensor.dtype.bits)
+
+    constants = (tensor for tensor in graph.tensors().values() if tensor.role is Role.CONSTANT)
+    if (size := sum(tensor.size * bits(tensor) for tensor in constants) // 8) <= _LARGEST_GRAPH:
+        return None
+    return Diagnostic(
+        f"the graph is too large: its weights take {size_text(size)}, and the limit is 2 GiB",
+        code="H041",
+        place=graph.name,
+        notes=("users report this limit from finalize; Qualcomm's compiler was not asked",),
+        help=("shard it into smaller graphs, or give its weights fewer bits",),
+    )
 
 
 def cause_of(finding: Objection, judge: Judge, neighbours: Neighbours) -> Cause:
@@ -177,7 +227,7 @@ def cause_of(finding: Objection, judge: Judge, neighbours: Neighbours) -> Cause:
         remedy = "an infinite value reached calibration: make it finite, and calibrate again"
         return Cause("H023", headline, tensor, ("a scale must be finite and positive",), (remedy,))
     if finding.kind == "mask":
-        mask = node.inputs[infinite_operand(node) or 0]
+        mask = node.inputs[masks.infinite_operand(node) or 0]
         note = (
             "the HTP computes floats in half precision, where it is -inf and can give NaN"
             if mask.dtype.is_float
@@ -186,5 +236,7 @@ def cause_of(finding: Objection, judge: Judge, neighbours: Neighbours) -> Cause:
         return Cause(
             "H024", f"{operation_of(node)}'s mask is infinite, or as good as", mask, (note,)
         )
+    if finding.kind == "coarse":
+        return _coarse_cause(node)
     remedy = "run without --offline, on Linux, to have Qualcomm's compiler check it"
     return Cause("H003", f"{node.type} is unchecked: {finding.detail}", help=(remedy,))

@@ -118,7 +118,7 @@ def _spelled(tensor: Tensor) -> str:
 def excerpt_of(node: Node, at_fault: Tensor | None) -> Excerpt:
     """The node as a line of the `qnn` dialect, with the tensor at fault marked."""
     spec = spec_of(node)
-    op = f"qnn.{spec.mnemonic}" if spec else f'qnn.op "{node.type}"'
+    op = f"qnn.{spec.mnemonic}" if spec and spec.mnemonic else f'qnn.op "{node.type}"'
     shown = [t for i, t in enumerate(node.inputs) if i < _MOST_OPERANDS or t is at_fault]
     results = ", ".join(map(_spelled, node.outputs[:_MOST_OPERANDS]))
     operands = [*map(_spelled, shown), *["…"] * (len(shown) < len(node.inputs))]

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from npuc.dialects.encodings import Blockwise, PerAxis
 from npuc.dialects.qnn.graph import Node, Role, Tensor
-from npuc.dialects.qnn.op_table import spec_of
+from npuc.dialects.qnn.op_table import MODES, spec_of
 from npuc.targets.htp.rules.facts import TYPE_NAMES, centre, slots
 from npuc.targets.htp.rules.table import Condition
 from npuc.targets.htp.socs import SOCS, Soc
@@ -34,6 +34,7 @@ _ABOUT_A_TENSOR: dict[str, str | tuple[str, str]] = {
     "same_offset": ("has the result's offset", "has an offset unlike the result's"),
     "broadcast": ("is broadcast", "is not broadcast"),
     "batched": ("is a batch of matrices", "is one matrix"),
+    "per_channel": ("varies along the last axis at most", "varies along other axes than the last"),
     "matches_axes": ("has an axis for each of `axes`", "does not have one axis for each of `axes`"),
 }
 _ABOUT_THE_NODE: dict[str, str | tuple[str, str]] = {
@@ -68,6 +69,26 @@ _ABOUT_THE_NODE: dict[str, str | tuple[str, str]] = {
     "ranks_equal": ("its operands' ranks are equal", "its operands' ranks differ"),
     "pointwise": ("its filter is 1×1", "its filter is larger than 1×1"),
     "strided": ("it has a stride over 1", "its strides are 1"),
+    "leading_one": ("the input's first axis is 1", "the input's first axis is over 1"),
+    "negative_axis": ("`axis` is negative", "`axis` is not negative"),
+    "grouped": ("its channels are in groups", "its channels are one group"),
+    "depthwise": ("each input channel is a group", "a group has several input channels"),
+    "channels_kept": ("it keeps the number of channels", "it changes the number of channels"),
+    "window": "its window is {} wide",
+    "window_square": ("its window is square", "its window is not square"),
+    "window_covers": ("its window covers the input", "its window is smaller than the input"),
+    "stride": "its stride is {}",
+    "strides_equal": ("its strides are equal", "its strides differ"),
+    "stride_over_window": ("its stride is over its window", "its stride is within its window"),
+    "dilated": ("it has a dilation over 1", "its dilations are 1"),
+    "dilation_is_stride": ("its dilation equals its stride", "its dilation and stride differ"),
+    "padded": ("it pads or crops", "it neither pads nor crops"),
+    "pad_over_window": ("it pads by a whole window", "it pads by less than a window"),
+    "depth_strided": ("it has a stride in depth", "it has no stride in depth"),
+    "depth_dilated": ("it has a dilation in depth", "it has no dilation in depth"),
+    "output_padded": ("`output_padding` is set", "`output_padding` is not set"),
+    "reduces": ("it makes an axis smaller", "it makes no axis smaller"),
+    "whole_factor": ("it scales by whole numbers", "it scales by a fraction"),
     "shrinks": ("it drops an axis", "it drops no axis"),
     "scheme": "`scheme` is {}",
     "k": "`k` is {}",
@@ -94,9 +115,22 @@ def role_of(node: Node, tensor: Tensor) -> str:
     return spec.operand_name(node.inputs.index(tensor)) if spec else "operand"
 
 
+def _setting(node: Node, condition: Condition) -> str:
+    """A condition on a parameter that is a fact under its own name."""
+    name, value = condition.fact, condition.value
+    if value in ("yes", "no", "unset"):
+        is_set = (value == "yes") == (condition.relation == "=")
+        return f"`{name}` is {'set' if is_set else 'not set'}"
+    modes = MODES.get(node.type, {}).get(name, ())
+    numbered = f"{value} ({modes.index(value)})" if value in modes else value
+    return f"`{name}` is {_RELATIONS[condition.relation].format(numbered)}"
+
+
 def clause(node: Node, condition: Condition) -> str:
     slot, _, name = condition.fact.rpartition(".")
-    phrases = (_ABOUT_A_TENSOR if slot else _ABOUT_THE_NODE)[name]
+    phrases = (_ABOUT_A_TENSOR if slot else _ABOUT_THE_NODE).get(name)
+    if phrases is None:
+        return _setting(node, condition)
     if isinstance(phrases, tuple):
         text = phrases[(condition.value == "yes") != (condition.relation == "=")]
     else:

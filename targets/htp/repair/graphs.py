@@ -41,16 +41,18 @@ class Repaired:
     left: Sequence[Objection]
 
 
-_FINITE_MASK = Repair(
-    "replace the mask's value with a finite one", "exact, unless a whole row is masked"
-)
+_MASK_REPAIRS = {
+    "mask": (masks.with_finite_mask, "replace the mask's value with a finite one"),
+    "coarse": (masks.with_fine_scores, "clip the mask just below the scores"),
+}
 _FOLDED_AWAY = Repair("fold it into the ops around it", "exact")
 
 
 def examine(graph: Graph, judge: Judge) -> list[Objection]:
     """The rules' findings, and the masks that the backend takes but cannot compute with."""
     infinite = (node for node in graph.nodes if masks.infinite_operand(node) is not None)
-    return [*(Objection(node, "mask") for node in infinite), *judge.examine(graph)]
+    coarse = (Objection(node, "coarse") for node in masks.coarsened(graph))
+    return [*(Objection(node, "mask") for node in infinite), *coarse, *judge.examine(graph)]
 
 
 def names_in(graph: Graph) -> Names:
@@ -65,10 +67,14 @@ def repair(graph: Graph, planner: Planner) -> Repaired:
     if all(finding.kind == "unchecked" for finding in found):
         return Repaired(graph, found, repairs, left)
     names = names_in(graph)
-    for name in (finding.node.name for finding in found if finding.kind == "mask"):
-        node = next(node for node in graph.nodes if node.name == name)
-        if finite := masks.with_finite_mask(graph, node, judge, names):
-            graph, repairs[name] = finite, _FINITE_MASK
+    for finding in (finding for finding in found if finding.kind in _MASK_REPAIRS):
+        node = next(node for node in graph.nodes if node.name == finding.node.name)
+        mend, action = _MASK_REPAIRS[finding.kind]
+        if mended := mend(graph, node, judge, names):
+            graph, repairs[node.name] = (
+                mended,
+                Repair(action, "exact, unless a whole row is masked"),
+            )
     left = examine(graph, judge) if repairs else found
     for _ in range(_MOST_ROUNDS):
         neighbours = Neighbours.of(graph)

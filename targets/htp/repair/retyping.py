@@ -11,7 +11,7 @@ import numpy as np
 from npuc.dialects.encodings import Blockwise, Encoding, PerAxis, PerTensor
 from npuc.dialects.qnn.graph import DataType, Node, Role, Tensor
 from npuc.dialects.qnn.nodes import real_values
-from npuc.dialects.qnn.op_table import COMPARISONS, operation_of, spec_of
+from npuc.dialects.qnn.op_table import COMPARISONS, POOLS, RESIZES, operation_of, spec_of
 from npuc.ir.arrays import Array
 from npuc.ir.weights import from_array
 from npuc.targets.htp.repair.revision import (
@@ -34,7 +34,17 @@ _WHOLE = PerTensor(1.0, 0)
 _WAYPOINTS = (DataType.F32, DataType.QU16, DataType.I32, DataType.QU8, DataType.F16)
 _MOVES = (
     *("Gather", "ScatterNd", "Reshape", "Transpose", "Concat", "Split", "StridedSlice", "Tile"),
-    *("Pad", "ElementWiseSelect"),
+    *(
+        "Pad",
+        "ElementWiseSelect",
+        "GatherElements",
+        "GatherNd",
+        "ScatterElements",
+        "Pack",
+        "UnPack",
+    ),
+    *("Squeeze", "ExpandDims", "DepthToSpace", "SpaceToDepth", "BatchToSpace", "SpaceToBatch"),
+    *("ChannelShuffle", "ExtractPatches"),
 )
 _LOGICAL = tuple(f"ElementWise{name}" for name in (*COMPARISONS, "And", "Or", "Xor", "Not"))
 _CONVERSIONS = ("Convert", "Cast", "Quantize", "Dequantize")
@@ -212,7 +222,7 @@ def keep_product(
 def _slot_types(node: Node, signature: tuple[str, ...]) -> list[DataType]:
     """A type for each of the node's operands and results."""
     types = [TYPES_BY_NAME[name] for name in signature]
-    if node.type in ("Concat", "Split"):
+    if node.type in ("Concat", "Split", "Pack", "UnPack"):
         return [types[-1]] * (len(node.inputs) + len(node.outputs))
     return types
 
@@ -255,7 +265,7 @@ def _roles(node: Node) -> list[str]:
 def _signature_rewrite(node: Node, signature: tuple[str, ...], per_channel: bool) -> Rewrite | None:
     tensors, types = (*node.inputs, *node.outputs), _slot_types(node, signature)
     # A Reshape may also quantize, but then the HTP rounds negative values a code too low.
-    keeps_type = node.type in ("Concat", "Reshape")
+    keeps_type = node.type in ("Concat", "Pack", "Reshape")
     if len(types) != len(tensors) or (keeps_type and len(set(signature)) > 1):
         return None
     steps, costs, total = [], [], 0.0
@@ -317,6 +327,14 @@ def _other_signatures(node: Node, judge: Judge) -> list[Rewrite]:
     return sorted(filter(None, found), key=lambda rewrite: rewrite.loss)[:_MOST_SIGNATURES]
 
 
+def in_halves(node: Node) -> Iterator[Rewrite]:
+    """The op in float16, whatever the rules think of it as it is."""
+    names = facts.signature(node)
+    halves = tuple("f16" if TYPES_BY_NAME[name].is_quantized else name for name in names)
+    if node.type not in _CONVERSIONS:
+        yield from filter(None, [_signature_rewrite(node, halves, per_channel=False)])
+
+
 def _recentre(revision: Revision, index: int) -> None:
     inputs = list(revision.node.inputs)
     inputs[index] = converted(revision, inputs[index], inputs[index].dtype, centred=True)
@@ -348,6 +366,7 @@ def _as_input(revision: Revision) -> None:
 
 def _as_unit(revision: Revision) -> None:
     dtype = revision.result.dtype
+    need(dtype.is_quantized)
     if operation_of(revision.node) == "Tanh":
         _through(revision, PerTensor(2.0 ** (1 - dtype.bits), centre(dtype)))
     else:
@@ -427,7 +446,7 @@ def rewrites(node: Node, judge: Judge) -> Iterator[Rewrite]:
             write = functools.partial(_one_scale, index=index)
             yield Rewrite(f"scale {index}", f"give the {role} one scale", write, 4, cost)
     rounding = "one more rounding of the result"
-    if node.type in (*_MOVES, "TopK"):
+    if node.type in (*_MOVES, "TopK", *POOLS, *RESIZES, "GridSample", "RoiAlign"):
         action = "keep the input's encoding, and convert the result"
         yield Rewrite("result", action, _as_input, 0.02)
     if operation in _SAME_UNITS[-3:]:

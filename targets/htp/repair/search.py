@@ -11,7 +11,7 @@ from npuc.dialects.qnn.graph import Node, Role
 from npuc.dialects.qnn.op_table import spec_of
 from npuc.targets.htp.repair import decomposing, folding, retyping, splitting
 from npuc.targets.htp.repair.revision import NotApplicableError, Revision, Rewrite, has_values
-from npuc.targets.htp.rules.facts import Neighbours
+from npuc.targets.htp.rules.facts import Neighbours, has_bad_scale
 from npuc.targets.htp.rules.judge import Judge, Objection, likeness
 
 _DEEPEST = 3
@@ -51,7 +51,12 @@ class Planner:
 
     def rewrites(self, node: Node, findings: Sequence[Objection]) -> list[Rewrite]:
         """What could be tried, the least harmful first."""
-        if _will_cancel(node) or any(finding.kind == "malformed" for finding in findings):
+        is_hopeless = any(finding.kind == "malformed" for finding in findings)
+        if (
+            is_hopeless
+            or _will_cancel(node)
+            or any(map(has_bad_scale, (*node.inputs, *node.outputs)))
+        ):
             return []
         found = list(decomposing.rewrites(node))
         if spec_of(node):
@@ -74,6 +79,12 @@ class Planner:
                     best = found if found and (not best or found.loss < best.loss) else best
             self._plans[key] = best
         return self._plans[key]
+
+    def plans(self, node: Node, neighbours: Neighbours) -> list[Plan]:
+        """Every plan, the least harmful first, for a caller that cannot carry out them all."""
+        rewrites = self.rewrites(node, self.judge.findings(node, neighbours))
+        found = (self.plan_with(rewrite, node, neighbours) for rewrite in rewrites)
+        return sorted(filter(None, found), key=lambda plan: plan.loss)
 
     def spelled_out(self, node: Node, neighbours: Neighbours) -> Plan | None:
         """A plan that does without this op, which is fine alone but not beside another."""

@@ -5,6 +5,7 @@ A node's tensors are its slots: `in0`, `in1`, `in2` and `out`. A fact about one 
 """
 
 import math
+import sys
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -14,14 +15,38 @@ import numpy as np
 
 from npuc.dialects.encodings import Blockwise, Encoding, PerAxis, PerTensor
 from npuc.dialects.qnn.graph import DataType, Graph, Node, Role, Tensor
-from npuc.dialects.qnn.op_table import FAMILIES, REDUCTIONS, operation_of
+from npuc.dialects.qnn.op_table import (
+    CONVOLUTIONS,
+    FAMILIES,
+    MODES,
+    POOLS,
+    REDUCTIONS,
+    RESIZES,
+    SPECS,
+    operation_of,
+)
+from npuc.dialects.qnn.shapes import spatial
+from npuc.ir.arrays import Array
 from npuc.targets.htp.socs import Soc
 
 Value: TypeAlias = str | int
 Facts: TypeAlias = dict[str, Value]
 
-PRODUCTS = ("MatMul", "FullyConnected", "Conv2d")
+PRODUCTS = ("MatMul", "FullyConnected", *CONVOLUTIONS)
 NORMS = ("RmsNorm", "LayerNorm")
+CHANNEL_NORMS = ("Batchnorm", "InstanceNorm", "GroupNorm")
+WEIGHTED = (*PRODUCTS, *NORMS, *CHANNEL_NORMS, "Prelu", "Lstm", "Gru")
+"""The ops whose later operands are, as a rule, constants."""
+JOINS = ("Concat", "Pack")
+# The parameters that are on or off, with their defaults.
+_SWITCHES = {
+    **dict.fromkeys(("count_pad_for_edges", "align_corners", "half_pixel_centers"), False),
+    **dict.fromkeys(("exclude_outside", "antialias", "exclusive", "reverse", "aligned"), False),
+    **dict.fromkeys(("interleaved", "linear_before_reset", "use_bg_in_nms"), False),
+    **dict.fromkeys(("largest", "normalize_variance", "time_major", "onesided"), True),
+    **dict.fromkeys(("centered", "normalized", "share_location", "output_background"), True),
+}
+_FIRST_BY_DEFAULT = ("Gather", "Split", "GatherElements", "ScatterElements", "L2Norm")
 _SPANS = {1.0: "1", 2.0: "2"}
 ALL_FIT = 1 << 20
 
@@ -80,7 +105,7 @@ def variant_of(node: Node) -> str:
 def slots(node: Node) -> dict[str, Tensor]:
     """The tensors that rules look at. Of Concat's many parts, `in1` is the one least like `in0`."""
     inputs = [tensor for tensor in node.inputs if tensor.role is not Role.ABSENT]
-    if node.type == "Concat":
+    if node.type in JOINS:
 
         def oddness(part: Tensor) -> tuple[bool, ...]:
             is_plain = isinstance(part.encoding, PerTensor | None)
@@ -191,18 +216,19 @@ def _slot_facts(
 
 def _axes_facts(node: Node) -> Facts:
     rank = len(node.inputs[0].dims)
-    given = node.param("axes", node.param("axis", 0 if node.type in ("Gather", "Split") else -1))
+    given = node.param("axes", node.param("axis", 0 if node.type in _FIRST_BY_DEFAULT else -1))
     axes = sorted(axis % max(1, rank) for axis in np.ravel(given).tolist())
     facts = _position_facts(axes, rank)
     if node.type in NORMS and len(node.inputs) > 1:
         facts["in1.matches_axes"] = _yes(len(node.inputs[1].dims) == len(axes))
-    if node.type in REDUCTIONS:
+    if "keep_dims" in SPECS[node.type].param_names:
         facts["keep_dims"] = _yes(node.param("keep_dims"))
-    if "Softmax" in node.type:
+    if node.type in ("Softmax", "LogSoftmax", "L2Norm", "ChannelShuffle"):
         facts["axis_given"] = _yes("axis" in node.params)
         facts["scaled"] = _yes(node.param("beta", 1) != 1)
     if node.type == "Gather":
         facts["in1.size"] = node.inputs[1].size
+        facts["negative_axis"] = _yes(given < 0)
     return facts
 
 
@@ -229,8 +255,73 @@ def _product_facts(node: Node) -> Facts:
     elif node.type == "FullyConnected":
         facts["keep_dims"] = _yes(node.param("keep_dims"))
     else:
-        facts["pointwise"] = _yes(weight.dims[:2] == (1, 1))
-        facts["strided"] = _yes(np.max(node.param("stride")) > 1)
+        groups = x.dims[-1] if node.type.startswith("DepthWise") else node.param("group", 1)
+        facts["grouped"] = _yes(groups > 1)
+        facts["depthwise"] = _yes(groups == x.dims[-1])
+        facts["channels_kept"] = _yes(result.dims[-1] == x.dims[-1])
+        facts |= _window_facts(node, np.array(weight.dims[:-2]))
+    return facts
+
+
+def _window_facts(node: Node, window: Array) -> Facts:
+    strides, dilations = spatial(node, "stride"), spatial(node, "dilation")
+    pads = np.reshape(node.param("pad_amount"), (-1, 2)).max(1)
+    facts: Facts = {
+        "pointwise": _yes(window.max() == 1),
+        "window": int(window.max()),
+        "window_square": _yes(np.ptp(window) == 0),
+        "window_covers": _yes((window >= node.inputs[0].dims[1:-1]).all()),
+        "strided": _yes(strides[-2:].max() > 1),
+        "stride": int(strides.max()),
+        "strides_equal": _yes(np.ptp(strides) == 0),
+        "stride_over_window": _yes((strides > window).any()),
+        "dilated": _yes(dilations.max() > 1),
+        "dilation_is_stride": _yes((dilations == strides).all()),
+        "padded": _yes(pads.any()),
+        "pad_over_window": _yes((pads >= (window - 1) * dilations + 1).any()),
+    }
+    if len(window) == 3:
+        facts["depth_strided"] = _yes(strides[0] > 1)
+        facts["depth_dilated"] = _yes(dilations[0] > 1)
+    if node.type.startswith("Transpose"):
+        facts["output_padded"] = _yes(spatial(node, "output_padding", 0).any())
+    return facts
+
+
+def _resize_facts(node: Node) -> Facts:
+    pairs = list(zip(node.inputs[0].dims, node.outputs[0].dims, strict=True))
+    axes = [axis for axis, (before, after) in enumerate(pairs) if before != after]
+    return _position_facts(axes, len(pairs)) | {
+        "reduces": _yes(any(after < before for before, after in pairs)),
+        "whole_factor": _yes(all(after % before == 0 for before, after in pairs)),
+    }
+
+
+def _block_facts(node: Node) -> Facts:
+    block = spatial(node, "block_size")
+    edges = spatial(node, "pad_amount", 0, 2) + spatial(node, "crops", 0, 2)
+    return {
+        "window": int(block.max()),
+        "window_square": _yes(np.ptp(block) == 0),
+        "padded": _yes(edges.any()),
+    }
+
+
+def _index_facts(node: Node) -> Facts:
+    depth = node.inputs[1].dims[-1]
+    return {"index_depth": depth, "batch_dims": node.param("batch_dims", 0)}
+
+
+def _mode_facts(node: Node) -> Facts:
+    """Facts with their parameters' own names. A mode that is left out is `unset`."""
+    facts: Facts = {
+        name: _yes(node.param(name, _SWITCHES[name]))
+        for name in SPECS[node.type].param_names
+        if name in _SWITCHES
+    }
+    for name, modes in MODES.get(node.type, {}).items():
+        is_unset = name == "nearest_mode" and name not in node.params
+        facts[name] = "unset" if is_unset else modes[int(node.param(name, 0))]
     return facts
 
 
@@ -260,13 +351,18 @@ def _transpose_facts(node: Node) -> Facts:
 _OP_FACTS: dict[str, Callable[[Node], Facts]] = {
     **dict.fromkeys(PRODUCTS, _product_facts),
     **dict.fromkeys((*NORMS, *REDUCTIONS, "Softmax", "LogSoftmax"), _axes_facts),
-    **dict.fromkeys(("Gather", "Concat", "Split"), _axes_facts),
+    **dict.fromkeys((*_FIRST_BY_DEFAULT, *JOINS, "UnPack", "Argmax", "Argmin"), _axes_facts),
+    **dict.fromkeys(("CumulativeSum", "ChannelShuffle", "OneHot", "ReduceSumSquare"), _axes_facts),
+    **dict.fromkeys(POOLS, lambda node: _window_facts(node, spatial(node, "filter_size"))),
+    **dict.fromkeys(RESIZES, _resize_facts),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth", "BatchToSpace", "SpaceToBatch"), _block_facts),
+    **dict.fromkeys(("ScatterNd", "GatherNd"), _index_facts),
+    "Prelu": lambda node: {"in1.per_channel": _yes(math.prod(node.inputs[1].dims[:-1]) == 1)},
     "StridedSlice": _along(lambda row, size: row != [0, size, 1], "ranges", 3),
     "Tile": _along(lambda row, _: row != [1], "multiples", 1),
     "Pad": _along(lambda row, _: any(row), "pad_amount", 2),
     "Transpose": _transpose_facts,
     "TopK": lambda node: {"k": node.param("k")},
-    "ScatterNd": lambda node: {"index_depth": node.inputs[1].dims[-1]},
     "HadamardTransform": lambda node: {"scaled": _yes(node.param("scale", 1) != 1)},
 }
 
@@ -279,7 +375,7 @@ def node_facts(node: Node, neighbours: Neighbours) -> Facts:
     """The facts about a well-formed node that are the same on every SoC."""
     tensors, dims = slots(node), node.inputs[0].dims or (1,)
     facts: Facts = {
-        f"{slot}.{name}": value
+        sys.intern(f"{slot}.{name}"): value
         for slot, tensor in tensors.items()
         for name, value in _slot_facts(node, slot, tensor, neighbours)
     }
@@ -295,6 +391,8 @@ def node_facts(node: Node, neighbours: Neighbours) -> Facts:
         "rows": math.prod(dims[-2:-1]),
         "batched": _yes(math.prod(dims[:-2]) > 1),
         "outer_batched": _yes(math.prod(dims[:-3]) > 1),
+        "leading_one": _yes(dims[0] == 1),
+        **_mode_facts(node),
     }
     return facts | _OP_FACTS[node.type](node) if node.type in _OP_FACTS else facts
 

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 import attrs
 
-from npuc.dialects.qnn.graph import STOCK_PACKAGE, Graph, Node
+from npuc.dialects.qnn.graph import STOCK_PACKAGE, DataType, Graph, Node, Role
 from npuc.dialects.qnn.op_table import operation_of, spec_of
 from npuc.dialects.qnn.shapes import malformation
 from npuc.targets.htp.records import Stage, Verdict
@@ -32,7 +32,7 @@ class Objection:
     """Why the backend would refuse a node, or that nobody knows (`unchecked`)."""
 
     node: Node
-    kind: Literal["malformed", "types", "rule", "scale", "no op", "mask", "unchecked"]
+    kind: Literal["malformed", "types", "rule", "scale", "no op", "mask", "coarse", "unchecked"]
     rule: Rule | None = None
     detail: str = ""
 
@@ -91,10 +91,12 @@ class Judge:
             return [Objection(node, "unchecked", detail=f"npuc has no rule for {node.type}")]
         if problem := malformation(node):
             return [Objection(node, "malformed", detail=problem)]
+        if any(tensor.dtype is DataType.BF16 for tensor in (*node.inputs, *node.outputs)):
+            return [Objection(node, "unchecked", detail="npuc has no rules for bfloat16")]
         if facts.signature(node) not in self.signatures(facts.variant_of(node)):
             return [Objection(node, "types")]
         for tensor in (*node.inputs, *node.outputs):
-            if tensor.dtype.is_quantized and tensor.encoding is None:
+            if tensor.dtype.is_quantized and not tensor.encoding and tensor.role is not Role.ABSENT:
                 detail = f"npuc cannot read the encoding of '{tensor.name}'"
                 return [Objection(node, "unchecked", detail=detail)]
         known = facts.facts_on(self.soc, node, facts.node_facts(node, neighbours))

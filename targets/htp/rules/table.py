@@ -2,10 +2,11 @@
 
     [MatMul]
     types arch>=73: u16 u16 u16, u16 s16 u16
-    validate: in1.type=u16 in1.centred=no
+    validate, documented: in1.type=u16 in1.centred=no
 
 `types` lists the combinations that an op takes, operands first, on the SoCs that meet its
-conditions. Any other line names the stage that refuses a node of which all its conditions hold.
+conditions. Any other line names the stage that refuses a node of which all its conditions hold,
+and how that is known.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
+from typing import Literal, cast
 
 import attrs
 
@@ -23,6 +24,8 @@ from npuc.targets.htp.rules.facts import Facts, Value
 
 TABLE_FILE = Path(__file__).with_name("rules.txt")
 Signature = tuple[str, ...]
+Basis = Literal["documented", "learned", "guessed"]
+"""Qualcomm's manual states the rule; or the backend bore it out widely; or it fits a few cases."""
 _CONDITION = re.compile(r"([\w.]+)(>=|<=|!=|=)(\S+)")
 
 
@@ -60,13 +63,18 @@ def all_hold(conditions: Conditions, facts: Facts) -> bool:
 class Rule:
     stage: Stage
     conditions: Conditions
+    basis: Basis = attrs.field(default="guessed", eq=False)
+
+    @property
+    def is_guess(self) -> bool:
+        return self.basis == "guessed"
 
     @property
     def is_about_vtcm(self) -> bool:
         return any(condition.fact == "rows_in_vtcm" for condition in self.conditions)
 
     def __str__(self) -> str:
-        return f"{self.stage}: {' '.join(map(str, self.conditions))}".rstrip()
+        return f"{self.stage}, {self.basis}: {' '.join(map(str, self.conditions))}".rstrip()
 
 
 @attrs.define
@@ -80,6 +88,9 @@ class Entry:
         """The types that it takes on this SoC, or on any."""
         sets = (s for where, s in self.types.items() if soc is None or all_hold(where, soc))
         return frozenset().union(*sets)
+
+    def documented(self) -> list[Rule]:
+        return [rule for rule in self.rules if rule.basis == "documented"]
 
     def lines(self) -> Iterator[str]:
         for where, signatures in sorted(self.types.items()):
@@ -115,7 +126,9 @@ class Table:
                 entry.types[where] = frozenset(tuple(part.split()) for part in rest.split(","))
             elif line and not line.startswith("#"):
                 conditions = tuple(map(Condition.parse, rest.split()))
-                entry.rules.append(Rule(cast(Stage, head), conditions))
+                stage, _, basis = head.partition(", ")
+                rule = Rule(cast(Stage, stage), conditions, cast(Basis, basis or "guessed"))
+                entry.rules.append(rule)
         return Table(sdk, entries)
 
 

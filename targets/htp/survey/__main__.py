@@ -6,8 +6,9 @@ python -m npuc.targets.htp.survey test --graphs 5000
 """
 
 import argparse
+import pickle
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -20,8 +21,8 @@ from npuc.dialects.qnn import json_format
 from npuc.ir.diagnostics import NpucError
 from npuc.ir.files import read_text, replacing
 from npuc.targets.htp.backend import Backend
-from npuc.targets.htp.rules.facts import NORMS, PRODUCTS
-from npuc.targets.htp.rules.table import Entry, Table, shipped_table
+from npuc.targets.htp.rules.facts import WEIGHTED
+from npuc.targets.htp.rules.table import TABLE_FILE, Entry, Table, shipped_table
 from npuc.targets.htp.socs import SURVEYED, Soc, find_soc
 from npuc.targets.htp.survey import agreement
 from npuc.targets.htp.survey.audit import audited
@@ -33,38 +34,60 @@ from npuc.targets.htp.survey.vtcm import learn_vtcm
 
 _CPU_SECONDS_A_GRAPH = 4
 _CPU_SECONDS_TO_OVERFLOW = 0.7
-_INTRICATE = ("MatMul", *PRODUCTS, *NORMS, "Gather", "HadamardTransform")
+_INTRICATE = (*WEIGHTED, "MatMul", "Conv2d", "Gather", "Gather", "Resize", "HadamardTransform")
+_KINDS = ("validate", "sweep", "pairs", "products", "ops", "chains")
 
 
 def _say(*words: object) -> None:
     print(*words, file=sys.stderr, flush=True)
 
 
-def _learn(args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
-    table = Table(next(iter(backends.values())).sdk(), {})
+def _with_every_op(table: Table, backends: Mapping[Soc, Backend]) -> Table:
+    """The table, with the types and the needs for VTCM of the ops that it lacks."""
     # Overflow shows at once, so a graph that is still being compiled after that has fitted.
     with Backend("SM8650", _CPU_SECONDS_TO_OVERFLOW) as impatient:
-        for variant in variants():
+        for variant in (
+            name
+            for name in variants()
+            if name not in table.entries or not table.entries[name].types
+        ):
             _say("types of", variant)
-            entry = table.entries[variant] = Entry(learn_types(variant, backends))
+            entry = table.entries.setdefault(variant, Entry())
+            entry.types = learn_types(variant, backends)
             if "." not in variant and entry.types:
                 entry.rules += learn_vtcm(variant, entry, impatient)
+    return table
+
+
+def _learn(args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
+    start = Table.parse(read_text(args.start))
+    sdk = next(iter(backends.values())).sdk()
+    if start.sdk != sdk:
+        start = Table(sdk, {name: Entry({}, e.documented()) for name, e in start.entries.items()})
+    table = _with_every_op(start, backends)
     learner = Learner(table, backends, Random(f"learn {args.seed}"))
+    if args.evidence and args.evidence.exists():
+        for sample in pickle.loads(args.evidence.read_bytes()):
+            learner.evidence.add(sample)
     learner.revise(everything=True)
-    for _ in range(3):
-        _say("validate: asked and wrong", learner.validation_round(15000))
     for path in args.given:
         json_format.search_weights_near(path)
         learner.take_as_given(json_format.read_graph(path))
-    for _ in range(args.rounds):
-        for kind, ask in (
-            ("every op", learner.sweep_round),
-            ("pairs", learner.pair_round),
-            ("products and norms", lambda: learner.graph_round(1200, _INTRICATE)),
-            ("chains", lambda: learner.graph_round(4000)),
-        ):
-            _say(f"{kind}: asked and wrong", ask())
+    taken = [name for name, entry in table.entries.items() if entry.types]
+    rounds: dict[str, Callable[[], object]] = {
+        "validate": lambda: learner.validation_round(15000),
+        "sweep": learner.sweep_round,
+        "pairs": learner.pair_round,
+        "products": lambda: learner.graph_round(1500, _INTRICATE),
+        "ops": lambda: learner.graph_round(4000, [name for name in taken if "." not in name]),
+        "chains": lambda: learner.graph_round(3000),
+    }
+    for kind in args.rounds:
+        _say(f"{kind}: asked and wrong", rounds[kind]())
     learner.revise(everything=True)
+    if args.evidence:
+        with replacing(args.evidence) as partial:
+            partial.write_bytes(pickle.dumps(learner.evidence.samples))
     return _write(table, args, backends)
 
 
@@ -80,14 +103,15 @@ def _write(table: Table, args: argparse.Namespace, backends: Mapping[Soc, Backen
     with replacing(args.output) as partial:
         partial.write_text(str(table), encoding="utf-8")
     print(f"changes from QAIRT {before.sdk} to {table.sdk}:")
-    graphs = islice(agreement.random_graphs(table, args.seed), 20000)
+    graphs = islice(agreement.random_graphs(table, args.seed), 3000)
     print(*changes(before, table, list(backends), graphs), sep="\n")
     return 0
 
 
 def _test(args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
     done = []
-    for trial in agreement.trials(shipped_table(), backends, args.graphs, args.seed):
+    graphs = agreement.random_graphs(shipped_table() if args.from_table else None, args.seed)
+    for trial in agreement.trials(shipped_table(), backends, islice(graphs, args.graphs)):
         done.append(trial)
         if not trial.agrees:
             ops = ", ".join(node.type for node in trial.graph.nodes)
@@ -107,7 +131,17 @@ def main(words: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True)
     learn = commands.add_parser("learn", help="write a new table, and say what changed")
     learn.add_argument("-o", "--output", type=Path, required=True)
-    learn.add_argument("--rounds", type=int, default=6, help="about 4 CPU minutes each")
+    learn.add_argument("--start", type=Path, default=TABLE_FILE, help="the table to improve")
+    learn.add_argument(
+        "--rounds",
+        nargs="*",
+        choices=_KINDS,
+        default=["validate"] * 3 + [*_KINDS] * 5,
+        help="what to ask about, in order; a round takes under a CPU minute",
+    )
+    learn.add_argument(
+        "--evidence", type=Path, metavar="FILE", help="keep the answers here, for the next run"
+    )
     learn.add_argument(
         "--given", type=Path, nargs="*", default=[], help="real graphs to learn from"
     )
@@ -119,6 +153,7 @@ def main(words: Sequence[str] | None = None) -> int:
     audit.set_defaults(run=_audit)
     test = commands.add_parser("test", help="compare the rules with the backend on random graphs")
     test.add_argument("--graphs", type=int, default=5000)
+    test.add_argument("--from-table", action="store_true", help="draw types as the learner does")
     test.add_argument("--save", type=Path, metavar="DIR", help="keep the graphs they disagree on")
     test.set_defaults(run=_test)
     for command in (learn, audit, test):

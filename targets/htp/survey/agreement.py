@@ -1,7 +1,7 @@
 """How often the rules give the backend's verdict, on graphs that they were not learned from."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from random import Random
 
 import attrs
@@ -12,6 +12,7 @@ from npuc.targets.htp.records import Verdict
 from npuc.targets.htp.rules.judge import Judge
 from npuc.targets.htp.rules.table import Table
 from npuc.targets.htp.socs import Soc
+from npuc.targets.htp.survey.blind import BlindGenerator
 from npuc.targets.htp.survey.chains import Generator
 
 _WILDNESS = 0.1
@@ -29,18 +30,24 @@ class Trial:
         return self.expected.ok == self.verdict.ok
 
 
-def random_graphs(table: Table, seed: int, purpose: str = "test") -> Iterator[Graph]:
-    """Chains of one to four ops. Each `purpose` has seeds of its own, as the learner has."""
-    random, generator = Random(f"{purpose} {seed}"), Generator(table, _WILDNESS)
+def random_graphs(table: Table | None, seed: int, purpose: str = "test") -> Iterator[Graph]:
+    """Chains of up to four ops, whose types are drawn from the table if one is given.
+
+    Each `purpose` has seeds of its own, as the learner has.
+    """
+    random = Random(f"{purpose} {seed}")
+    generator = Generator(table, _WILDNESS) if table else BlindGenerator()
     while True:
-        if graph := generator.graph(generator.chain(random, random.randint(1, 4))):
+        if graph := generator.graph(generator.chain(random, random.choice([1, 1, 2, 3, 4]))):
             yield graph
 
 
-def trials(table: Table, backends: Mapping[Soc, Backend], count: int, seed: int) -> Iterator[Trial]:
+def trials(
+    table: Table, backends: Mapping[Soc, Backend], graphs: Iterable[Graph]
+) -> Iterator[Trial]:
     """Each graph goes to the next SoC in turn."""
     judges = [Judge(soc, table) for soc in backends]
-    for index, graph in zip(range(count), random_graphs(table, seed), strict=False):
+    for index, graph in enumerate(graphs):
         judge = judges[index % len(judges)]
         yield Trial(judge.soc, graph, judge.verdict(graph), backends[judge.soc].check(graph))
 

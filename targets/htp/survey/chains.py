@@ -15,13 +15,22 @@ import attrs
 from npuc.dialects.encodings import Blockwise, Encoding, PerAxis, PerTensor
 from npuc.dialects.qnn.builder import make_node
 from npuc.dialects.qnn.graph import DataType, Graph, Node, Role, Tensor
-from npuc.dialects.qnn.op_table import REDUCTIONS
+from npuc.dialects.qnn.op_table import REDUCTIONS, RESIZES
 from npuc.dialects.qnn.shapes import Dims
-from npuc.targets.htp.rules.facts import NORMS, PRODUCTS, TYPES_BY_NAME, centre, channel_axis
+from npuc.targets.htp.rules.facts import (
+    CHANNEL_NORMS,
+    JOINS,
+    PRODUCTS,
+    TYPE_NAMES,
+    TYPES_BY_NAME,
+    WEIGHTED,
+    centre,
+    channel_axis,
+)
 from npuc.targets.htp.rules.table import Signature, Table
-from npuc.targets.htp.survey.specimens import outline, variants
+from npuc.targets.htp.survey.specimens import outline, random_dims, types_for, variants
 
-# How often each type and op comes up, roughly as in transformer graphs.
+# How often each type and op comes up, roughly as in language and vision models.
 _TYPE_WEIGHTS = {"u16": 12, "u8": 6, "f16": 3, "f32": 3, "s8": 2, "s16": 1.5, "i32": 1, "s32": 6}
 _RARE = 0.4
 _OP_WEIGHTS = {
@@ -31,6 +40,10 @@ _OP_WEIGHTS = {
     **dict.fromkeys(("ScatterNd", "Split", "StridedSlice", "HadamardTransform"), 5),
     **dict.fromkeys(("Tile", "Pad", "TopK", "Quantize", "Dequantize", "Sigmoid"), 4),
     **dict.fromkeys(("ElementWiseSubtract", "ElementWiseDivide", *REDUCTIONS), 3),
+    **{"DepthWiseConv2d": 12, "TransposeConv2d": 10, "Resize": 8, "Prelu": 4, "GridSample": 4},
+    **dict.fromkeys(
+        (*CHANNEL_NORMS, "PoolMax2d", "PoolAvg2d", *RESIZES[1:], "Conv3d", "TransposeConv3d"), 4
+    ),
 }
 _ANY_TYPES = ("u16", "u8", "s8", "s16", "s32", "f16", "f32", "i32", "ui32", "bool", "ui8", "i64")
 _LARGEST = 1 << 16
@@ -56,20 +69,12 @@ def _ops() -> tuple[list[str], list[float]]:
     return variants(), [_OP_WEIGHTS.get(name, 0.4 if "." in name else 1) for name in variants()]
 
 
-def random_dims(random: Random, rank: int | None = None) -> Dims:
-    rank = rank or random.choices([1, 2, 3, 4, 5, 6], [1, 5, 6, 10, 2, 0.3])[0]
-    batch = [random.choice([1, 1, 1, 2, 3]) for _ in range(rank - 2)]
-    rows = random.choice([1, 1, 1, 2, 4, 8, 8, 16, 32, 32, 7, 64, 128])
-    width = random.choice([32, 32, 64, 64, 64, 128, 16, 8, 96, 24, 192, 256, 5, 1])
-    return (*batch, rows, width)[-rank:]
-
-
 def _encoding(dtype: DataType, dims: Dims, random: Random, axis: int | None) -> Encoding | None:
     """`axis` is that of the output channels, if this is a weight."""
     if not dtype.is_quantized:
         return None
     is_signed = dtype.numpy.kind == "i"
-    if random.random() < (0.02 if axis is None else 0.65) * (1 if is_signed else 0.1):
+    if dims and random.random() < (0.02 if axis is None else 0.65) * (1 if is_signed else 0.1):
         axis = random.randrange(len(dims)) if axis is None or random.random() < 0.08 else axis
         inputs, block = math.prod(dims) // dims[axis], random.choice([16, 32, 32, 64])
         kinds: list[Encoding] = [PerAxis(axis), PerAxis(axis)]
@@ -86,7 +91,7 @@ def _encoding(dtype: DataType, dims: Dims, random: Random, axis: int | None) -> 
     return PerTensor(span / steps, random.choice(offsets))
 
 
-def _start(dims: Dims, type_name: str, random: Random) -> Tensor:
+def start_tensor(dims: Dims, type_name: str, random: Random) -> Tensor:
     dtype = TYPES_BY_NAME[type_name]
     return Tensor("start", Role.INPUT, dtype, dims, _encoding(dtype, dims, random, None))
 
@@ -94,9 +99,9 @@ def _start(dims: Dims, type_name: str, random: Random) -> Tensor:
 def _weight(variant: str, signature: Signature) -> float:
     """Mixed Concats and biases make up most of the signatures, and few of the real ops."""
     weight = math.prod(math.sqrt(_TYPE_WEIGHTS.get(name, _RARE)) for name in {*signature[:2]})
-    if variant == "Concat" and len(set(signature)) > 1:
+    if variant in JOINS and len(set(signature)) > 1:
         return weight * 0.002
-    if variant in (*PRODUCTS, *NORMS) and len(signature) == 4:
+    if variant in WEIGHTED and len(signature) == 4:
         weight *= (0.05 if variant == "MatMul" else 0.4) * (1 if signature[2] != "u8" else 0.3)
     return weight
 
@@ -113,12 +118,12 @@ class Chain:
         choice, place = random.random(), random.randrange(len(links))
         if choice < 0.3:
             rank = len(start.dims) if choice < 0.15 else None
-            dims, encoding = random_dims(random, rank), start.encoding
+            dims, encoding = random_dims(links[0].variant, random, rank), start.encoding
             if not isinstance(encoding, PerTensor):
                 encoding = _encoding(start.dtype, dims, random, len(dims) - 1)
             start = attrs.evolve(start, dims=dims, encoding=encoding)
         elif choice < 0.42:
-            start = _start(start.dims, random.choice(_ANY_TYPES[:8]), random)
+            start = start_tensor(start.dims, random.choice(_ANY_TYPES[:8]), random)
         elif choice < 0.48:
             start = attrs.evolve(start, encoding=_encoding(start.dtype, start.dims, random, None))
         elif choice < 0.54:
@@ -152,25 +157,27 @@ class Generator:
 
     def chain(self, random: Random, length: int, variant: str | None = None) -> Chain:
         links = (Link.random(random, variant), *(Link.random(random) for _ in range(length - 1)))
-        options, weights = self._options(links[0].variant, None)
-        first = random.choices(options, weights)[0][0] if options else "u16"
-        dims = random_dims(random, 4 if links[0].variant == "Conv2d" else None)
-        return Chain(_start(dims, first, random), links)
+        dims = random_dims(links[0].variant, random)
+        return Chain(start_tensor(dims, self._first_type(links[0].variant, random), random), links)
+
+    def _first_type(self, variant: str, random: Random) -> str:
+        options, weights = self._options(variant, None)
+        return random.choices(options, weights)[0][0] if options else "u16"
 
     def sweep(self, random: Random) -> Iterator[Chain]:
         for variant, signatures in self._signatures.items():
             for first in sorted({signature[0] for signature in signatures}):
                 for rank in [random.randint(1, 4), 5] if "." in variant else range(1, 6):
-                    start = _start(random_dims(random, rank), first, random)
+                    start = start_tensor(random_dims(variant, random, rank), first, random)
                     yield Chain(start, (Link.random(random, variant),))
 
     def pairs(self, random: Random) -> Iterator[Chain]:
         """Each common op before and after each product, on 16-bit rows as attention has them."""
         for first, second in itertools.product(_OP_WEIGHTS, repeat=2):
-            for _ in range(3 * (first in PRODUCTS or second in PRODUCTS)):
+            for _ in range(first in PRODUCTS[:3] or second in PRODUCTS[:3]):
                 dims = (1, random.choice([1, 1, 2]), random.choice([1, 32, 128]), 64)
                 links = Link.random(random, first), Link.random(random, second)
-                yield Chain(_start(dims, "u16", random), links)
+                yield Chain(start_tensor(dims, "u16", random), links)
 
     def graph(self, chain: Chain) -> Graph | None:
         """The nodes of link 3 are named `3`, and `3.1` if one computes its operand 1."""
@@ -186,7 +193,7 @@ class Generator:
         nodes[-1] = attrs.evolve(nodes[-1], outputs=(result, *nodes[-1].outputs[1:]))
         return Graph.of("chain", nodes)
 
-    def _types(self, variant: str, first: DataType, random: Random) -> list[DataType] | None:
+    def _types(self, variant: str, first: DataType, random: Random) -> Sequence[str] | None:
         is_wild = random.random() < self._wildness
         options, weights = self._options(variant, first)
         if not options and is_wild:
@@ -196,24 +203,29 @@ class Generator:
         names = list(random.choices(options, weights)[0])
         if is_wild and TYPES_BY_NAME[names[0]] is first:
             names[random.randrange(1, len(names))] = random.choice(_ANY_TYPES)
-        return [first, *(TYPES_BY_NAME[name] for name in names[1:])]
+        return [TYPE_NAMES[first], *names[1:]]
 
     def _nodes(self, link: Link, name: str, first: Tensor) -> Sequence[Node]:
         layout, typing, *dressing = map(Random, link.seeds)
-        if (types := self._types(link.variant, first.dtype, typing)) is None:
+        if (signature := self._types(link.variant, first.dtype, typing)) is None:
             return []
-        count = len(types) - (2 if link.variant == "TopK" else 1)
+        count = len(signature) - (2 if link.variant == "TopK" else 1)
         node = outline(link.variant, first.dims, count, layout)
         if node is None or not 0 < node.outputs[0].size <= _LARGEST or not node.outputs[0].dims:
             return []
+        types, count = types_for(node, signature), len(node.inputs)
         makers: list[Node] = []
         inputs = [first]
         for index in range(1, count):
             blank = attrs.evolve(node.inputs[index], name=f"{name}.in{index}", dtype=types[index])
-            inputs.append(_operand(node, index, blank, first, dressing[index], makers))
+            inputs.append(_operand(node, index, blank, first, dressing[min(index, 2)], makers))
+        is_fed = any(tensor.role in (Role.INPUT, Role.INNER) for tensor in inputs[1:2])
+        can_be_table = first.role is Role.INPUT and is_fed and node.type not in WEIGHTED[1:]
+        if can_be_table and typing.random() < (0.5 if node.type == "Gather" else 0.15):
+            inputs[0] = attrs.evolve(first, role=Role.CONSTANT)
         outputs = []
         for index, blank in enumerate(node.outputs):
-            dtype, random = types[min(count + index, len(types) - 1)], Random(link.seeds[2])
+            dtype, random = types[count + index], Random(link.seeds[2])
             keeps = dtype is first.dtype and random.random() < _keeping(node.type)
             encoding = _encoding(dtype, blank.dims, random, None)
             if isinstance(first.encoding, PerTensor) and (keeps or index):
@@ -225,16 +237,22 @@ class Generator:
 
 def _keeping(op: str) -> float:
     """How often the op's result has its operand's encoding."""
-    moves = ("Reshape", "Transpose", "Gather", "Tile", "TopK", "Split", "StridedSlice", "Pad")
-    return 0.8 if op in (*moves, "Concat", "ScatterNd") else 0.15
+    moves = ("Reshape", "Transpose", "Tile", "TopK", "Split", "StridedSlice", "Pad")
+    is_move = op in moves or op.startswith(
+        ("Gather", "Scatter", "Pool", "Resize", "Space", "Depth")
+    )
+    return 0.7 if is_move or op in (*JOINS, "UnPack", "Squeeze", "ExpandDims") else 0.2
 
 
 def _operand(
     node: Node, index: int, blank: Tensor, first: Tensor, random: Random, makers: list[Node]
 ) -> Tensor:
     """An operand after the first. If an op computes it, that is added to `makers`."""
-    is_weight = node.type in (*PRODUCTS, *NORMS)
+    if not blank.size:
+        return attrs.evolve(blank, role=Role.ABSENT)
+    is_weight = node.type in WEIGHTED
     constants = 0.45 if (node.type, index) == ("MatMul", 1) else 0.92 if is_weight else 0.35
+    constants = 1 if index > 2 or len(node.inputs) > 3 else constants
     role = random.choices(
         [Role.CONSTANT, Role.INPUT, Role.INNER], [constants * 2, 1 - constants, 1 - constants]
     )[0]
@@ -254,7 +272,7 @@ def _operand(
         source = attrs.evolve(source, dtype=dtype, encoding=_encoding(dtype, (1,), random, None))
         if not isinstance(source.encoding, PerTensor):
             source = attrs.evolve(source, encoding=PerTensor(0.01, 0))
-    elif op == "Transpose" and isinstance(encoding, PerTensor | None):
+    elif op == "Transpose" and tensor.dims and isinstance(encoding, PerTensor | None):
         order = [*range(len(tensor.dims))]
         params["perm"] = order[:-2] + order[-2:][::-1]
         source = attrs.evolve(source, dims=tuple(tensor.dims[axis] for axis in params["perm"]))

@@ -14,10 +14,11 @@ from npuc.targets.htp.rules.table import Condition, Conditions
 _BEAM = 10
 _LONGEST = 8
 _LEAST_SUPPORT = 4
+_PLAIN = 3
 _WRONG_REFUSAL = 4.0
 _CONDITION_COST = 0.22
 # Facts with many values fit noise easily, so they must explain more to be worth naming.
-_COSTLY = ("maker", "reader", "width", "rows", "columns", "inner", "size", "axis_depth")
+_COSTLY = ("maker", "reader", "width", "rows", "columns", "inner", "size", "axis_depth", "k")
 _PLAINEST = ("arch", "rank", "type", "encoding", "source", "centred", "recoded", "float")
 
 
@@ -26,6 +27,11 @@ def _cost(condition: Condition) -> float:
     is_unit = condition.relation == "<=" and condition.value == 1
     weight = 2.5 if name in _COSTLY and not is_unit else 1 if name in _PLAINEST else 1.15
     return _CONDITION_COST * weight * (1.1 if condition.relation == "!=" else 1)
+
+
+def is_plain(rule: Conditions) -> bool:
+    """Whether it reads like a cause. A long rule, or one with sizes in it, is a fitted curve."""
+    return len(rule) <= _PLAIN and all(_cost(each) < 2 * _CONDITION_COST for each in rule)
 
 
 def _conditions(samples: Sequence[Facts]) -> dict[Condition, int]:

@@ -1,5 +1,6 @@
 """Learning the rules: ask about random nodes, induce rules, then ask around their mistakes."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from random import Random
@@ -7,7 +8,7 @@ from random import Random
 import attrs
 
 from npuc.dialects.qnn.graph import Graph, Node, Role
-from npuc.dialects.qnn.op_table import operation_of
+from npuc.dialects.qnn.op_table import MODES, operation_of
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.records import Stage, Verdict
 from npuc.targets.htp.reduce import culprit, shrink
@@ -17,7 +18,7 @@ from npuc.targets.htp.rules.judge import STAGES, Judge, Objection, likeness, ver
 from npuc.targets.htp.rules.table import Condition, Conditions, Entry, Rule, Table, all_hold
 from npuc.targets.htp.socs import Soc
 from npuc.targets.htp.survey.chains import Chain, Generator
-from npuc.targets.htp.survey.induce import induce
+from npuc.targets.htp.survey.induce import induce, is_plain
 from npuc.targets.htp.survey.specimens import variants
 
 _NEIGHBOURS = 12
@@ -25,6 +26,8 @@ _FAMILIAR = 0.25
 _SIFTED = 2
 _TESTS_OF_A_RULE = 4
 _RECHECKED = 0.05
+_RIGHT_FOR_EACH_WRONG = 25
+_BORNE_OUT = 6
 # What holds of nearly every op is taken to hold of each, until one is seen to break it.
 _PRESUMED: dict[Stage, list[Conditions]] = {
     "validate": [(Condition("rank", ">=", 5),), (Condition("rank", ">=", 6),)],
@@ -53,7 +56,9 @@ def _sort_of(soc: Soc, node: Node) -> object:
     sorts = ((t.dtype, t.role is Role.CONSTANT, type(t.encoding)) for t in tensors)
     rank = max(len(tensor.dims) for tensor in tensors)
     detail = (rank, *(t.role for t in tensors)) if node.type in facts.PRODUCTS else max(rank, 4)
-    return operation_of(node), soc.arch == 68 and soc.has_float, detail, *sorts
+    is_float = any(tensor.dtype.is_float for tensor in tensors)
+    modes = (node.param(name) for name in MODES.get(node.type, ()))
+    return operation_of(node), is_float and soc.arch == 68, detail, *sorts, *modes
 
 
 class Evidence:
@@ -77,15 +82,31 @@ class Evidence:
             seen = known if stage == "finalize" else local
             self._outcomes[operation, stage, index == sample.passed][hash((*seen.items(),))] = seen
 
-    def rules(self, operation: str, stage: Stage) -> list[Rule]:
+    def rules(self, operation: str, stage: Stage, earlier: Sequence[Rule]) -> list[Rule]:
+        """The `earlier` rules that still hold, and new ones for the refusals that they leave."""
         refused, accepted = (self._outcomes[operation, stage, no].values() for no in (True, False))
-        presumed = [
-            rule
-            for rule in _PRESUMED.get(stage, ())
-            if not any(all_hold(rule, known) for known in accepted)
-        ][:1]
-        left = [known for known in refused if not any(all_hold(rule, known) for rule in presumed)]
-        return [Rule(stage, conditions) for conditions in (*presumed, *induce(left, accepted))]
+
+        @functools.cache
+        def tally(rule: Rule) -> tuple[int, int]:
+            right, wrong = (
+                sum(all_hold(rule.conditions, known) for known in samples)
+                for samples in (refused, accepted)
+            )
+            return right, wrong
+
+        def holds(rule: Rule) -> bool:
+            right, wrong = tally(rule)
+            return wrong * _RIGHT_FOR_EACH_WRONG <= right
+
+        def graded(rule: Rule) -> Rule:
+            right, wrong = tally(rule)
+            is_sound = right >= _BORNE_OUT and not wrong and is_plain(rule.conditions)
+            return attrs.evolve(rule, basis="learned") if is_sound and rule.is_guess else rule
+
+        presumed = filter(holds, (Rule(stage, each) for each in _PRESUMED.get(stage, ())))
+        kept = list(filter(holds, earlier)) or list(presumed)[:1]
+        left = [known for known in refused if not any(all_hold(r.conditions, known) for r in kept)]
+        return [*map(graded, (*kept, *(Rule(stage, each) for each in induce(left, accepted))))]
 
 
 class Learner:
@@ -94,6 +115,7 @@ class Learner:
     def __init__(self, table: Table, backends: Mapping[Soc, Backend], random: Random) -> None:
         self.table, self.evidence = table, Evidence()
         self._backends, self._random = backends, random
+        self._earlier = {name: list(entry.rules) for name, entry in table.entries.items()}
         self._generator = Generator(table, wildness=0)
         self._surprises: list[_Question] = []
         self._judges = {soc: Judge(soc, table) for soc in backends}
@@ -119,12 +141,14 @@ class Learner:
         """Induce again wherever the rules have been wrong."""
         entries = self.table.entries
         if everything:
-            operations = {name.rpartition(".")[2] for name in entries}
+            operations = {name.rpartition(".")[2] for name in entries if entries[name].types}
             self.evidence.changed = {(op, stage) for op in operations for stage in STAGES}
         for operation, stage in sorted(self.evidence.changed):
             entry = entries.setdefault(operation, Entry())
             kept = [rule for rule in entry.rules if rule.stage != stage or rule.is_about_vtcm]
-            rules = [*kept, *self.evidence.rules(operation, stage)]
+            earlier = self._earlier.get(operation, ())
+            earlier = [rule for rule in earlier if rule.stage == stage and not rule.is_about_vtcm]
+            rules = [*kept, *self.evidence.rules(operation, stage, earlier)]
             entry.rules = sorted(rules, key=lambda rule: STAGES.index(rule.stage))
         self.evidence.changed.clear()
         self._judges = {soc: Judge(soc, self.table) for soc in self._backends}
@@ -156,7 +180,7 @@ class Learner:
     def validation_round(self, count: int) -> tuple[int, int]:
         """Ask the first stage about single ops. Returns how many were asked, and mispredicted."""
         random = self._random
-        names = [*variants(), *[None] * 2 * len(variants())]
+        names = [*variants(), *[None] * len(variants())]
         fresh = (self._generator.chain(random, 1, random.choice(names)) for _ in range(count))
         batches = defaultdict(list)
         for soc, chain, graph, findings in self._questions(fresh):
@@ -177,7 +201,7 @@ class Learner:
         Many more are made than asked, to find those that test the finalize rules. Each chain
         starts with one of the ops in `focus`, where None is any.
         """
-        random, lengths = self._random, [1, 2, 3, 3, 4] if None in focus else [1, 1, 2]
+        random, lengths = self._random, [1, 2, 3, 3, 4] if None in focus else [1, 1, 1, 2]
 
         def chains(count: int) -> list[Chain]:
             made = range(count)

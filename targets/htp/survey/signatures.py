@@ -7,19 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 import attrs
 
 from npuc.dialects.encodings import Encoding, PerAxis, PerTensor
-from npuc.dialects.qnn.graph import Node, Role, Tensor
+from npuc.dialects.qnn.graph import Graph, Node, Role, Tensor
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.rules.facts import (
-    NORMS,
     PRODUCTS,
-    TYPES_BY_NAME,
+    WEIGHTED,
     centre,
     channel_axis,
     soc_facts,
 )
 from npuc.targets.htp.rules.table import Condition, Conditions, Signature, all_hold
 from npuc.targets.htp.socs import Soc
-from npuc.targets.htp.survey.specimens import Plain, operand_counts, outline
+from npuc.targets.htp.survey.specimens import operand_counts, plain, types_for
 
 _COMMON = ("f16", "f32", "u8", "s8", "u16", "s16", "s32", "i32", "ui32", "ui8", "bool")
 _UNCOMMON = ("i8", "i16", "ui16", "i64", "u32")
@@ -35,23 +34,20 @@ def _candidates(slots: int) -> Iterator[Signature]:
 
 def dressed(blank: Node, signature: Signature, style: str = "centred") -> Node:
     """The node with these types, and with the encodings and roles that are the least trouble."""
-    count = len(blank.inputs)
+    count, types = len(blank.inputs), types_for(blank, signature)
 
     def dress(tensor: Tensor, place: int) -> Tensor:
-        dtype = TYPES_BY_NAME[signature[min(place, len(signature) - 1)]]
-        is_weight = 0 < place < count and blank.type in (*PRODUCTS, *NORMS)
-        offset = 0 if place == 2 < count else centre(dtype)
+        dtype = types[place]
+        is_weight = 0 < place < count and blank.type in WEIGHTED
+        offset = 0 if place == 2 < count and is_weight else centre(dtype)
         encoding: Encoding = PerTensor(2.0 ** (1 - dtype.bits), offset)
         if (style, place) == ("per-channel", 1):
             encoding = PerAxis(channel_axis(blank, "in1", len(tensor.dims)))
         elif (style, place) == ("unit result", count):
             encoding = PerTensor(2.0**-dtype.bits, 0)
+        role = Role.ABSENT if not tensor.size else Role.CONSTANT if is_weight else tensor.role
         return Tensor(
-            tensor.name,
-            Role.CONSTANT if is_weight else tensor.role,
-            dtype,
-            tensor.dims,
-            encoding if dtype.is_quantized else None,
+            tensor.name, role, dtype, tensor.dims, encoding if dtype.is_quantized else None
         )
 
     tensors = [dress(t, place) for place, t in enumerate((*blank.inputs, *blank.outputs))]
@@ -91,17 +87,29 @@ def _describe(chosen: set[Soc], socs: Sequence[Soc]) -> list[Conditions]:
     return found
 
 
+def _slots(variant: str, operands: int) -> int:
+    return operands + (2 if variant == "TopK" else 1)
+
+
+def _is_lacking(backend: Backend, variant: str) -> bool:
+    """Whether QNN defines the op and the HTP has none. Asking further can crash the backend."""
+    count = max(operand_counts(variant))
+    graph = Graph.of("plain", [dressed(plain(variant, count), ("f32",) * _slots(variant, count))])
+    return any("OpValidator not found" in line for line in backend.check(graph, finalize=False).log)
+
+
 def learn_types(
     variant: str, backends: Mapping[Soc, Backend]
 ) -> dict[Conditions, frozenset[Signature]]:
     """Everything is tried on the newest SoC, and what any op of that shape could want on all."""
     socs = list(backends)
     newest = max(socs, key=lambda soc: (soc.has_float, soc.arch))
+    if _is_lacking(backends[newest], variant):
+        return {}
     homes: dict[Signature, set[Soc]] = defaultdict(set)
     for count in operand_counts(variant):
-        blank = outline(variant, (1, 2, 8, 32), count, Plain())
-        assert blank
-        candidates = list(_candidates(count + (2 if variant == "TopK" else 1)))
+        blank = plain(variant, count)
+        candidates = list(_candidates(_slots(variant, count)))
         likely = _accepted(backends[newest], blank, candidates)
         likely |= {types for types in candidates if len({*types}) <= (2 if count == 1 else 1)}
         for soc in socs:

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from npuc.dialects.qnn.graph import Graph
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.records import GraphOptions
-from npuc.targets.htp.rules.facts import NORMS, PRODUCTS, TYPES_BY_NAME, soc_facts
+from npuc.targets.htp.rules.facts import TYPES_BY_NAME, WEIGHTED, soc_facts
 from npuc.targets.htp.rules.table import Condition, Entry, Rule
 from npuc.targets.htp.survey.signatures import dressed
-from npuc.targets.htp.survey.specimens import Plain, outline
+from npuc.targets.htp.survey.specimens import images, outline
+from npuc.targets.htp.survey.specimens.layout import Plain
 
 # The less VTCM, the smaller the tensors that overflow it, and the quicker the answer.
 _VTCM_MB = 1
@@ -25,7 +26,8 @@ def _rows_needed(variant: str, signature: tuple[str, ...], backend: Backend) -> 
         width = int((_VTCM_MB << 20) / size / (fitting + 0.5 if fitting else 0.9)) // 64 * 64
         rows = 2 * fitting or 1
         blank = outline(variant, (1, 1, rows, width), operands, Plain())
-        assert blank
+        if blank is None:
+            return 0
         node = dressed(blank, signature)
         verdict = backend.check(Graph.of("rows", [node]), GraphOptions(vtcm_mb=_VTCM_MB))
         if not any("TCM" in line for line in verdict.log if "ERROR" in line):
@@ -42,8 +44,8 @@ def learn_vtcm(variant: str, entry: Entry, backend: Backend) -> Iterator[Rule]:
     )
     context = _WHOLE_COPY[: 1 + (variant == "Reshape")]
     yield Rule("finalize", (*context * (variant == "Reshape"), Condition("rows_in_vtcm", "<=", 0)))
-    if variant in (*NORMS, *PRODUCTS, "HadamardTransform"):
-        return  # they tile along the row, and take minutes over it
+    if variant in (*WEIGHTED, *images.LAYOUTS, "HadamardTransform", "OneHot", "NonZero"):
+        return  # they tile along the row and take minutes over it, or have no long rows
     for bits, name in _TYPES.items():
         usual = next((types for types in signatures if types[0] == name), None)
         if usual and (rows := _rows_needed(variant, usual, backend)) > 1:
@@ -54,5 +56,7 @@ def learn_vtcm(variant: str, entry: Entry, backend: Backend) -> Iterator[Rule]:
                 else Condition("in0.bits", ">=", 16)
             )
             yield Rule(
-                "finalize", (*context, kind, width, Condition("rows_in_vtcm", "<=", rows - 1))
+                "finalize",
+                (*context, kind, width, Condition("rows_in_vtcm", "<=", rows - 1)),
+                "learned",
             )

@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from npuc.runtime.device import failures
 from npuc.runtime.device.runner import RunnerDecoder
 from tests.commands import npuc, refusal, succeeds
 from tests.runtime.device.stand_ins import SERIAL
@@ -42,33 +41,6 @@ def test_it_lists_every_fault_at_once(phone, bundles, sdk, monkeypatch):
 
 
 # These lines follow the logs in public bug reports against mllm, ExecuTorch and AI Hub's apps.
-@pytest.mark.parametrize(
-    ("log", "meanings"),
-    [
-        ("14001", ["could not open"]),
-        ("5000", ["invalid"]),
-        ("0x138d", ["could not take"]),
-        (
-            "<E> Failed to load skel, error: 4000\n<E> Transport layer setup failed: 14001",
-            ["skel", "could not open"],
-        ),
-        (
-            "<E> Request feature vtcm size with value 8388608 unsupported\n"
-            "<E> Failed to create context from binary with err 0x138d",
-            ["more VTCM", "could not take"],
-        ),
-        ('[ERROR] "Could not create context from binary ... : err 5000"', ["invalid"]),
-        ("<E> No Snapdragon SOC detected", ["does not recognize"]),
-        ('dlopen failed: library "libcdsprpc.so" not found', ["libcdsprpc"]),
-        ("Allocated total size = 5000 across 14001 buffers; error 50050 after 5005.1 ms", []),
-    ],
-)
-def test_errors_are_recognized_with_the_cause_first(log, meanings):
-    found = failures.recognize(log)
-    assert len(found) == len(meanings)
-    assert all(words in failure.meaning for words, failure in zip(meanings, found, strict=True))
-
-
 def test_it_explains_a_code_or_a_log(tmp_path):
     assert "ADSP_LIBRARY_PATH" in succeeds("doctor", "--error=14001").out
     assert "VTCM" in succeeds("doctor", "5005").out

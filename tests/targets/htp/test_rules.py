@@ -34,7 +34,7 @@ def random_graphs(count):
 @needs_backend
 def test_the_rules_agree_with_the_backend(backends):
     asked = {find_soc(name): backends(name) for name in SURVEYED}
-    trials = list(agreement.trials(shipped_table(), asked, count=200, seed=1))
+    trials = list(agreement.trials(shipped_table(), asked, random_graphs(200)))
     for outcome in (True, False):
         agreed = [trial.agrees for trial in trials if trial.verdict.ok is outcome]
         assert len(agreed) >= 50
@@ -80,10 +80,10 @@ def examples_of(code, folder):
     return re.search(r"On (\w+), this gives", page)[1], *paths
 
 
-GRAPH_CODES = [code for code, page in pages().items() if "```console" not in page]
+GRAPH_CODES = [code for code, page in pages().items() if "this gives" in page]
 
 
-@pytest.mark.parametrize("code", [code for code in GRAPH_CODES if code != "H060"])
+@pytest.mark.parametrize("code", GRAPH_CODES)
 def test_a_page_is_right_offline(code, tmp_path):
     soc, failing, repaired = examples_of(code, tmp_path)
     assert [each.code for each in explain(failing, soc, offline=True).diagnostics] == [code]
@@ -100,7 +100,7 @@ def test_the_backend_agrees_with_a_page(code, tmp_path, backends, monkeypatch):
     monkeypatch.setattr(type(shared), "__exit__", lambda *_: None)
     answer = explain(failing, soc)
     assert code in [each.code for each in answer.diagnostics]
-    assert answer.ok is (code in ("H003", "H024"))
+    assert answer.ok is (code in ("H003", "H024", "H025"))
     assert explain(repaired, soc).ok
 
 
@@ -154,7 +154,7 @@ def test_changes_between_tables_are_reported():
     graphs = [Graph.of("g", [node("Softmax", [x], output("u16", x.dims), axis=0)])]
     assert list(changes(old, new, [find_soc("SM8650")], graphs)) == [
         "Sigmoid no longer takes s8 s8 on SM8650",
-        "gone: [Softmax] validate: last_axis=no",
+        "gone: [Softmax] validate, learned: last_axis=no",
     ]
 
 
@@ -194,7 +194,7 @@ def test_an_audit_restores_a_rule_that_was_lost(backends):
     softmax = node("Softmax", [x], output("u16", x.dims), axis=0)
     asked = {find_soc("SM8650"): backends("SM8650")}
     table = audited(lost, [shipped_table()], asked, [graph(softmax)] * 2)
-    assert list(map(str, table.entries["Softmax"].rules)) == ["validate: last_axis=no"]
+    assert list(map(str, table.entries["Softmax"].rules)) == ["validate, learned: last_axis=no"]
 
 
 @needs_backend

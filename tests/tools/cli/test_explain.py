@@ -74,7 +74,7 @@ def test_the_table_of_socs(wide_keys):
 
 def test_an_op_with_no_rule_is_never_called_fine(tmp_path):
     x = tensor("x", "u16", (8, 64))
-    path = saved(tmp_path / "g.json", node("ExpandDims", [x], output("u16", (1, 8, 64)), axis=0))
+    path = saved(tmp_path / "g.json", node("Nv12ToRgb", [x], output("u16", (1, 8, 64))))
     assert answer(path, "--soc", "8gen3", "--offline")["ok"] is None
 
 

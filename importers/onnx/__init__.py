@@ -1,0 +1,1 @@
+"""ONNX files as QNN nodes, as ONNX Runtime's QNN provider would build them, and back."""

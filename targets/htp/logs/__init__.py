@@ -1,0 +1,1 @@
+"""What the logs of QNN, and of the programs that use it, mean."""
