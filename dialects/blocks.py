@@ -6,11 +6,13 @@ GGUF's own: for each row and block, the scale and then the codes.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import attrs
 import numpy as np
 
 from npuc.ir.arrays import Array
-from npuc.ir.weights import Weight
+from npuc.ir.weights import Weight, from_array
 
 BLOCK = 32
 # Rounding works on this many blocks at a time, which stay in the processor's cache.
@@ -47,6 +49,24 @@ def blocks_of(weight: Weight) -> tuple[Weight, str] | None:
         case Weight("from_blocks", (Weight() as packed, str(format), int())) if format in FORMATS:
             return packed, format
     return None
+
+
+def sliced(weight: Weight, axis: int, start: int, stop: int) -> Weight:
+    """A run of a matrix's rows or columns. Whole blocks stay as they are."""
+    if (held := blocks_of(weight)) is None or (axis and (start % BLOCK or stop % BLOCK)):
+        return weight.slice(axis, start, stop)
+    packed, format = held
+    if axis == 0:
+        return Weight(weight.function, (packed.slice(0, start, stop), *weight.arguments[1:]))
+    first, last = (at // BLOCK * FORMATS[format].block_bytes for at in (start, stop))
+    return as_blocks(packed.slice(1, first, last), format, stop - start)
+
+
+def taken_rows(weight: Weight, order: Sequence[int]) -> Weight:
+    """The rows in this order. Blocks stay as they are."""
+    held = blocks_of(weight)
+    taken = Weight("take", (held[0] if held else weight, 0, from_array(np.array(order, np.int32))))
+    return Weight(weight.function, (taken, *weight.arguments[1:])) if held else taken
 
 
 def split(matrix: Array) -> Array:

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from xdsl.dialects.builtin import i32
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import SSAValue
 
-from npuc.dialects import llm
+from npuc.dialects import blocks, llm
 from npuc.dialects.step.ops import RopeTableOp
+from npuc.ir.arrays import Array
 from npuc.ir.locations import module_location
 from npuc.ir.ops import TensorOp
 from npuc.ir.rewriting import Build
 from npuc.ir.tensors import OPEN, Shape, shape_of, tensor
-from npuc.ir.weights import Weight
+from npuc.ir.weights import Weight, from_array
 
 
 class Blocks:
@@ -72,9 +74,16 @@ class Blocks:
         parameters = self.parameters(path, outputs, shape_of(x)[-1], bias=bias)
         return self.op(path, llm.LinearOp, x, *parameters)
 
-    def rms_norm(self, path: str, x: SSAValue, epsilon: float) -> SSAValue:
-        weight = self.parameters(path, shape_of(x)[-1])
-        return self.op(path, llm.RmsNormOp, x, *weight, epsilon=float(epsilon))
+    def part(self, path: str, name: str, shape: Shape, axis: int, run: range) -> SSAValue:
+        """Some rows or columns of a matrix that the checkpoint holds joined with others."""
+        weight = blocks.sliced(self.weight(name, *shape), axis, run.start, run.stop)
+        return self.constant(path, weight, *shape[:axis], len(run), *shape[axis + 1 :])
+
+    def rms_norm(self, path: str, x: SSAValue, epsilon: float, offset: float = 0) -> SSAValue:
+        """It multiplies by `offset` plus its weight."""
+        weight = self.weight(f"{path}.weight", width := shape_of(x)[-1])
+        gain = self.constant(path, weight + float(offset) if offset else weight, width)
+        return self.op(path, llm.RmsNormOp, x, gain, epsilon=float(epsilon))
 
     def layer_norm(self, path: str, x: SSAValue, epsilon: float, bias: bool = True) -> SSAValue:
         affine = self.parameters(path, shape_of(x)[-1], bias=bias)
@@ -82,6 +91,38 @@ class Blocks:
 
     def add(self, path: str, left: SSAValue, right: SSAValue) -> SSAValue:
         return self.op(path, llm.AddOp, left, right)
+
+    def times(self, path: str, x: SSAValue, factor: float) -> SSAValue:
+        if factor == 1:
+            return x
+        constant = self.constant(path, from_array(np.array(factor, np.float32)))
+        return self.op(path, llm.MulOp, x, constant)
+
+    def scale_channels(self, x: SSAValue, factors: Array) -> None:
+        """Multiply the last axis of `x`, within the projection or the norm that made it."""
+        op = x.owner
+        if isinstance(op, llm.ReshapeOp):
+            self.scale_channels(op.input, np.resize(factors, shape_of(op.input)[-1]))
+            return
+        assert isinstance(op, llm.LinearOp | llm.RmsNormOp)
+        for constant in op.operands[1:]:
+            column = np.asarray(factors, np.float32).reshape(
+                -1, *[1] * (len(shape_of(constant)) - 1)
+            )
+            _set(constant, _weight(constant) * from_array(column))
+
+    def reorder_channels(self, x: SSAValue, order: Sequence[int]) -> None:
+        """Permute the last axis of `x`, within the projection and the norm that made it."""
+        op = x.owner
+        if isinstance(op, llm.ReshapeOp):
+            starts = range(0, shape_of(op.input)[-1], len(order))
+            self.reorder_channels(op.input, [start + at for start in starts for at in order])
+            return
+        assert isinstance(op, llm.LinearOp | llm.RmsNormOp)
+        for constant in op.operands[1:]:
+            _set(constant, blocks.taken_rows(_weight(constant), order))
+        if isinstance(op, llm.RmsNormOp):
+            self.reorder_channels(op.input, order)
 
     def rope_table(self, path: str, frequencies: Sequence[float]) -> Sequence[SSAValue]:
         """The cosines and the sines that `llm.rope` takes."""
@@ -98,3 +139,13 @@ class Blocks:
         mixed = self.op(path, llm.AttentionOp, *heads, layer=layer, **options)
         _, count, size = shape_of(mixed)
         return self.op(path, llm.ReshapeOp, mixed, shape=[OPEN, count * size])
+
+
+def _weight(constant: SSAValue) -> Weight:
+    assert isinstance(constant.owner, llm.WeightOp)
+    return constant.owner.weight
+
+
+def _set(constant: SSAValue, weight: Weight) -> None:
+    assert isinstance(constant.owner, llm.WeightOp)
+    constant.owner.value = llm.WeightAttr(weight)

@@ -11,6 +11,7 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from npuc.dialects import llm
 from npuc.importers.blocks import Blocks
 from npuc.ir.arrays import Array
 from npuc.ir.plugins import blaming
@@ -44,7 +45,8 @@ class ModelConfig(ABC):
     longest_context: int
     tied: bool
     sliding_window: int | None = None
-    """Some layer sees only this many tokens. Up to this context, that changes nothing."""
+    """Some layer sees only this many tokens. If no attention is built with a `window`, a longer
+    context is refused."""
 
     @abstractmethod
     def build(self, net: Blocks) -> SSAValue:
@@ -59,9 +61,18 @@ class ModelConfig(ABC):
         """The model as IR, on these weights or on placeholders."""
         return self._build_on(Blocks(weights))
 
+    def unbuilt_window(self, function: FuncOp) -> int | None:
+        """The sliding window, if the model's function has left it out."""
+        attentions = (op for op in function.body.ops if isinstance(op, llm.AttentionOp))
+        return None if any(op.window is not None for op in attentions) else self.sliding_window
+
     def tensor_shapes(self) -> dict[str, Shape]:
         """Each tensor's shape, by its Hugging Face name. A tied model has no LM head of its own."""
         return {k: v for k, v in self._shapes.items() if not (self.tied and k == LM_HEAD)}
+
+    def unused_tensors(self) -> set[str]:
+        """Those that a checkpoint may hold, and that transformers does not read either."""
+        return set()
 
     @property
     def parameters(self) -> int:

@@ -47,9 +47,10 @@ class Checkpoint:
     def to_module(self, source: str) -> ModuleOp:
         """The model as IR. No weight is read: the module only refers to them."""
         config = self.config
-        verify(module := ModuleOp([config.function(self.weights)]), is_input=True)
+        verify(module := ModuleOp([function := config.function(self.weights)]), is_input=True)
         tokenizer = self.tokenizer.to_blob() if self.tokenizer else None
-        ModelInfo(source, tokenizer, config.longest_context, config.sliding_window).attach(module)
+        window = config.unbuilt_window(function)
+        ModelInfo(source, tokenizer, config.longest_context, window).attach(module)
         return module
 
     def first_layers(self, count: int) -> "Checkpoint":

@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
 
 import attrs
+import numpy as np
 from xdsl.ir import SSAValue
 
 from npuc.dialects import llm
 from npuc.importers.blocks import Blocks
 from npuc.importers.config import ModelConfig
 from npuc.importers.contents import Checkpoint
+from npuc.importers.rope import LongRope, Rope
 from npuc.ir.diagnostics import InputError
 
 QKV = frozenset({"q_proj", "k_proj", "v_proj"})
 ATTENTION = QKV | {"o_proj"}
 MLP = frozenset({"gate_proj", "up_proj", "down_proj"})
+ROPE = "model.rotary_emb"
+
+_Config = TypeVar("_Config", bound="DecoderConfig")
 
 
 @attrs.frozen(kw_only=True)
 class DecoderConfig(ModelConfig):
     """A stack of pre-norm layers, each with rotary grouped-query attention and a SwiGLU MLP.
 
-    RoPE turns elements `i` and `i + head_size / 2` of a head by `position * rope_frequencies[i]`.
+    With n `rope_frequencies`, RoPE turns elements `i` and `i + n` of a head by the position times
+    frequency `i`, and leaves those from `2n` on.
     """
 
     mlp_width: int
@@ -31,9 +38,18 @@ class DecoderConfig(ModelConfig):
     head_size: int
     norm_epsilon: float
     rope_frequencies: tuple[float, ...] = attrs.field(repr=False)
+    rope_gain: float = 1.0
+    long_rope: LongRope | None = None
     biased: frozenset[str] = frozenset()
     """The projections that add a bias, by their last name: `q_proj`, `down_proj`, …"""
     qk_norm: bool = False
+    norm_offset: float = 0.0
+    """Added to every norm's weight."""
+    sliding_layers: frozenset[int] = frozenset()
+    """Those that see only the `sliding_window`."""
+    score_scale: float | None = None
+    """What multiplies attention's scores, if not 1/√head_size."""
+    embedding_scale: float = 1.0
 
     def __attrs_post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -44,19 +60,65 @@ class DecoderConfig(ModelConfig):
         if self.head_size % 2:
             raise InputError(f"RoPE needs an even head size, and the model's is {self.head_size}")
 
+    def extended(self, kind: type[_Config], **fields: Any) -> _Config:
+        """These settings and some more, as a family's own subclass."""
+        return kind(**attrs.asdict(self, recurse=False) | fields)
+
+    @property
+    def telling_layers(self) -> int:
+        kinds = [self.kind_of(number) for number in range(self.layers)]
+        return 1 + max(map(kinds.index, kinds))
+
+    def kind_of(self, layer: int) -> Hashable:
+        """Equal for layers that are built alike."""
+        return self.window_of(layer), self.rope_of(layer)
+
+    def window_of(self, layer: int) -> int | None:
+        return self.sliding_window if layer in self.sliding_layers else None
+
+    def rope_of(self, layer: int) -> Rope | None:
+        return Rope(self.head_size, self.rope_frequencies, self.rope_gain, self.long_rope)
+
     def build(self, net: Blocks) -> SSAValue:
-        rope = net.rope_table("model.rotary_emb", self.rope_frequencies)
-        x = net.embedding("model.embed_tokens", net.tokens, self.vocabulary, self.width)
-        for number in range(self.layers):
+        ropes, x = self.ropes(net), self.embedding(net)
+        for number, rope in enumerate(ropes):
             x = self.layer(net, number, x, rope)
+        return self.logits(net, x)
+
+    def ropes(self, net: Blocks) -> list[Sequence[SSAValue]]:
+        """The cosines and sines of each layer, or nothing for a layer without RoPE."""
+        each = [self.rope_of(number) for number in range(self.layers)]
+        tables = {rope: self.rope_tables(net, rope) for rope in dict.fromkeys(each) if rope}
+        return [tables[rope] if rope else () for rope in each]
+
+    def rope_tables(self, net: Blocks, rope: Rope) -> Sequence[SSAValue]:
+        still = (0.0,) * (rope.head_size // 2 - len(rope.frequencies))
+        tables = net.rope_table(ROPE, rope.frequencies + still)
+        if rope.long is None:
+            return tables
+        pairs = zip(tables, net.rope_table(ROPE, rope.long.frequencies + still), strict=True)
+        limit = rope.long.past
+        return [net.op(ROPE, llm.ByLengthOp, *pair, net.positions, limit=limit) for pair in pairs]
+
+    def embedding(self, net: Blocks) -> SSAValue:
+        x = net.embedding("model.embed_tokens", net.tokens, self.vocabulary, self.width)
+        return net.times("model.embed_tokens", x, self.embedding_scale)
+
+    def logits(self, net: Blocks, x: SSAValue) -> SSAValue:
         return net.linear("lm_head", self.norm(net, "model.norm", x), self.vocabulary)
 
     def layer(self, net: Blocks, number: int, x: SSAValue, rope: Sequence[SSAValue]) -> SSAValue:
         path = f"model.layers.{number}"
         normal = self.norm(net, f"{path}.input_layernorm", x)
-        x = net.add(path, x, self.attention(net, f"{path}.self_attn", number, normal, rope))
+        x = net.add(path, x, self.mixer(net, path, number, normal, rope))
         normal = self.norm(net, f"{path}.post_attention_layernorm", x)
         return net.add(path, x, self.mlp(net, f"{path}.mlp", normal))
+
+    def mixer(
+        self, net: Blocks, path: str, layer: int, x: SSAValue, rope: Sequence[SSAValue]
+    ) -> SSAValue:
+        """The block of the layer at `path` that looks at other tokens."""
+        return self.attention(net, f"{path}.self_attn", layer, x, rope)
 
     def attention(
         self, net: Blocks, path: str, layer: int, x: SSAValue, rope: Sequence[SSAValue]
@@ -64,12 +126,38 @@ class DecoderConfig(ModelConfig):
         def heads(letter: str, count: int) -> SSAValue:
             module = f"{path}.{letter}_proj"
             y = net.heads(module, self.linear(net, module, x, count * self.head_size), count)
-            if letter != "v" and self.qk_norm:
-                y = self.norm(net, f"{path}.{letter}_norm", y)
-            return y if letter == "v" else net.op(module, llm.RopeOp, y, *rope)
+            return y if letter == "v" else self.positioned(net, path, letter, layer, y, rope)
 
         operands = map(heads, "qkv", (self.heads, self.kv_heads, self.kv_heads))
-        return self.linear(net, f"{path}.o_proj", net.attention(path, layer, *operands), self.width)
+        mixed = self.attend(net, path, layer, *operands)
+        return self.linear(net, f"{path}.o_proj", mixed, self.width)
+
+    def positioned(
+        self, net: Blocks, path: str, letter: str, layer: int, x: SSAValue, rope: Sequence[SSAValue]
+    ) -> SSAValue:
+        """The heads of the queries ("q") or keys ("k") that a projection has just made, after their
+        norm and RoPE."""
+        if self.qk_norm:
+            x = self.norm(net, f"{path}.{letter}_norm", x)
+        if (turn := self.rope_of(layer)) is None:
+            return x
+        if turn.is_partial:
+            # Scores don't depend on the order of a head's elements. In this one, RoPE is the usual
+            # op on the whole head, with a frequency of zero for the pairs that stay.
+            pairs, size = len(turn.frequencies), turn.head_size
+            if letter == "q" and turn.gain != 1:
+                net.scale_channels(x, np.where(np.arange(size) < 2 * pairs, turn.gain**2, 1))
+            middle = size // 2 + pairs
+            runs = ((0, pairs), (2 * pairs, middle), (pairs, 2 * pairs), (middle, size))
+            net.reorder_channels(x, [at for run in runs for at in range(*run)])
+        return net.op(f"{path}.{letter}_proj", llm.RopeOp, x, *rope)
+
+    def attend(self, net: Blocks, path: str, layer: int, *heads: SSAValue) -> SSAValue:
+        """From the heads of queries, keys and values to `[rows, heads × size]`."""
+        scale, turn = self.score_scale, self.rope_of(layer)
+        if turn and turn.gain != 1 and not turn.is_partial:
+            scale = (scale or turn.head_size**-0.5) * turn.gain**2
+        return net.attention(path, layer, *heads, scale=scale, window=self.window_of(layer))
 
     def mlp(self, net: Blocks, path: str, x: SSAValue) -> SSAValue:
         gate = self.linear(net, f"{path}.gate_proj", x, self.mlp_width)
@@ -78,7 +166,7 @@ class DecoderConfig(ModelConfig):
         return self.linear(net, f"{path}.down_proj", gated, self.width)
 
     def norm(self, net: Blocks, path: str, x: SSAValue) -> SSAValue:
-        return net.rms_norm(path, x, self.norm_epsilon)
+        return net.rms_norm(path, x, self.norm_epsilon, self.norm_offset)
 
     def linear(self, net: Blocks, path: str, x: SSAValue, outputs: int) -> SSAValue:
         return net.linear(path, x, outputs, bias=path.rpartition(".")[2] in self.biased)

@@ -21,7 +21,8 @@ class InGguf:
     architecture: str
     read: Callable[[Contents], ModelConfig]
     modules: Mapping[str, str] = MODULES
-    """GGUF's name for each module. Those of a layer are given without the layer's own path."""
+    """GGUF's name for each module. Those of a layer are given without the layer's own path.
+    A layer's tensor that belongs to no module is given whole."""
     restore: Callable[[Any, str, Weight], Weight] = lambda config, name, weight: weight
     """Undoes what the converter did to a tensor. It may be rows of blocks, and not of numbers."""
 
@@ -45,6 +46,24 @@ class Family:
     @property
     def built_in_names(self) -> list[str]:
         return [*_built_in()]
+
+
+@attrs.frozen
+class Multimodal:
+    """The checkpoints whose `model_type` is `name`. Their `text_config` is a family's."""
+
+    plugin_kind: ClassVar[str] = "multimodal"
+
+    name: str
+    architecture: str
+    text_family: str
+    """The family, if `text_config` names none."""
+    tied: bool = True
+    """What transformers assumes for the outer `tie_word_embeddings`."""
+
+
+def multimodal_families() -> dict[str, Multimodal]:
+    return {each.name: each for each in registry.built_in("npuc.importers.families", Multimodal)}
 
 
 def families() -> dict[str, Family]:

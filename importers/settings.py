@@ -1,7 +1,7 @@
 """A checkpoint's settings, from JSON or a GGUF header, read with their types and limits checked."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,29 @@ class Settings:
         if not isinstance(value, str):
             raise self.wrong(key, "must be a string")
         return value
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        values = self._required(key, None)
+        are_positive = isinstance(values, list) and all(
+            type(value) in (int, float) and 0 < value < 1e30 for value in values
+        )
+        if not are_positive or len(values) != count:
+            raise self.wrong(key, f"must be a list of {count} positive numbers")
+        return [float(value) for value in values]
+
+    def each_layer(self, key: str, layers: int, allowed: Sequence[Any]) -> list[Any] | None:
+        """A list that has one of the `allowed` values for each layer, if it is given."""
+        if (values := self.get(key)) is None:
+            return None
+        if not isinstance(values, list) or any(value not in allowed for value in values):
+            known = " and ".join(map(json.dumps, allowed))
+            raise self.wrong(key, f"has a kind of layer other than {known}")
+        if len(values) < layers:
+            raise self.wrong(key, f"describes {len(values)} of the {layers} layers")
+        return values[:layers]
+
+    def changed(self, **values: Any) -> "Settings":
+        return Settings({**self.values, **values}, self.source)
 
     def section(self, key: str) -> "Settings":
         value = self.get(key, {})

@@ -37,21 +37,40 @@ class StoredFile:
 
 
 def read_stored(
-    path: Path | str, name: str, start: int | str = 0, stop: int | None = None
+    path: Path | str,
+    name: str,
+    start: int | str = 0,
+    stop: int | None = None,
+    *,
+    run: tuple[int, int, int] | None = None,
 ) -> Array:
     """The tensor `name` of a safetensors or GGUF file, or its rows `start` to `stop`, as float32.
 
     With "blocks" for `start`, it gives a quantized tensor's own bytes, a row for each of its rows.
+    `run` takes a slice of the whole: an axis, and where to start and stop along it.
     """
     path = Path(path)
     tensor = _find(path, name)
-    if isinstance(start, str):
-        if start != "blocks":
-            raise ValueError(f'expected a first row or "blocks", not "{start}"')
-        return _read_blocks(path, tensor, 0, None)
+    if isinstance(start, str) and start != "blocks":
+        raise ValueError(f'expected a first row or "blocks", not "{start}"')
+    read = functools.partial(_read_blocks if start == "blocks" else _read_floats, path, name)
+    if run is None:
+        return read(0, None) if isinstance(start, str) else read(start, stop)
+    axis, first, last = run
+    if axis == 0:
+        return read(first, last)
+    index, starts = (
+        (*[slice(None)] * axis, slice(first, last)),
+        range(0, tensor.shape[0], _ROWS_AT_ONCE),
+    )
+    return np.concatenate([read(row, row + _ROWS_AT_ONCE)[index].copy() for row in starts])
+
+
+def _read_floats(path: Path, name: str, start: int, stop: int | None) -> Array:
+    tensor = _find(path, name)
     if tensor.type not in FLOAT_TYPES:
         require_dequantizable(path, name)
-        return _dequantized(_read_blocks(path, tensor, start, stop), tensor.type)
+        return _dequantized(_read_blocks(path, name, start, stop), tensor.type)
     values = _read_rows(path, tensor, np.dtype(FLOAT_TYPES[tensor.type]), tensor.shape, start, stop)
     if tensor.type == "BF16":
         return np.asarray(np.left_shift(values, 16, dtype=np.uint32)).view(np.float32)
@@ -115,11 +134,12 @@ def _dequantized(blocks: Array, kind: str) -> Array:
     return values.reshape(*blocks.shape[:-1], -1)
 
 
-def _read_blocks(path: Path, tensor: StoredTensor, start: int, stop: int | None) -> Array:
+def _read_blocks(path: Path, name: str, start: int, stop: int | None) -> Array:
     from npuc.importers.gguf.header import row_bytes
 
     if open_stored(path).settings is None:
         raise ValueError("only a GGUF file holds blocks")
+    tensor = _find(path, name)
     shape = (*tensor.shape[:-1], row_bytes(tensor.type, tensor.shape[-1]))
     return _read_rows(path, tensor, np.dtype(np.uint8), shape, start, stop)
 

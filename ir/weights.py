@@ -36,8 +36,12 @@ class Weight:
 
     def read(self) -> Array:
         """The values. They may be a view of a file: copy before writing to them."""
-        values = [a.read() if isinstance(a, Weight) else a for a in self.arguments]
         try:
+            match self:
+                case Weight("slice", (Weight("stored", (_, _) | (_, _, "blocks") as place), *run)):
+                    # The tensor may be many times the size of memory that the run needs.
+                    return np.asarray(function_named("stored")(*place, run=tuple(run)))
+            values = [a.read() if isinstance(a, Weight) else a for a in self.arguments]
             return np.asarray(function_named(self.function)(*values))
         except (TypeError, ValueError, IndexError, OverflowError, MemoryError) as error:
             raise InputError(f"cannot compute the weight {self.function}(…): {error}") from None

@@ -22,7 +22,8 @@ def compile_pipeline(options: CompileOptions) -> str:
 
 def _float_rewrites(options: CompileOptions) -> list[str]:
     """Plugins' ops and spelled-out norms become the ops that later passes know."""
-    return ["expand-ops", "fuse-rmsnorm", "name-tensors"]
+    fit = pass_text("fit-context", context=options.context)
+    return [fit, "expand-ops", "fuse-rmsnorm", "name-tensors"]
 
 
 def _quantization(options: CompileOptions) -> list[str]:

@@ -82,6 +82,8 @@ def write_checkpoint(folder, family="llama", *, seed=0, dtype="float32", shards=
         name: _draw(random, name, shape).astype(element)
         for name, shape in sorted(config.tensor_shapes().items(), key=_drawing_order)
     }
+    for name in (name for name in tensors if "norm" in name):
+        tensors[name] -= getattr(config, "norm_offset", 0)
     _write_tensors(folder, tensors, shards)
     _write_tokenizer(folder, adds_start_token=family == "llama3")
     return folder
@@ -108,7 +110,9 @@ def _draw(random, name, shape):
     if name == "model.norm.weight":
         # With both signs, a tied head doesn't just repeat the last token.
         return np.sign(values) * (1.5 + 0.2 * np.abs(values))
-    if "norm" in name:
+    if name.endswith(("feedforward_layernorm.weight", "per_layer_input_norm.weight")):
+        return (0.25 if ".post_" in name else 1) * (1 + 0.2 * values)
+    if "norm" in name or name.endswith("layer_scalar"):
         return 1 + 0.2 * values
     if name.endswith("bias"):
         return 0.2 * values

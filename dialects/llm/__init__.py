@@ -2,8 +2,9 @@
 
 from xdsl.ir import Dialect
 
-from npuc.dialects.llm.activations import GeluOp, LayerNormOp, TanhOp
+from npuc.dialects.llm.activations import GeluOp, LayerNormOp, SoftCapOp, TanhOp
 from npuc.dialects.llm.attention import AttendingOp, AttentionOp, CachedAttentionOp
+from npuc.dialects.llm.context import ByLengthOp
 from npuc.dialects.llm.heads import ByHeadAttr, JoinHeadsOp, SplitHeadsOp, is_by_head
 from npuc.dialects.llm.layers import EmbeddingOp, LinearOp, RmsNormOp, RopeOp, SwiGluOp
 from npuc.dialects.llm.primitives import (
@@ -39,6 +40,7 @@ __all__ = [
     "AttendingOp",
     "AttentionOp",
     "BinaryOp",
+    "ByLengthOp",
     "CachedAttentionOp",
     "CastOp",
     "ConcatOp",
@@ -62,6 +64,7 @@ __all__ = [
     "RsqrtOp",
     "SigmoidOp",
     "SliceOp",
+    "SoftCapOp",
     "SoftmaxOp",
     "SplitHeadsOp",
     "SqrtOp",
@@ -112,6 +115,8 @@ DIALECT = Dialect(
         LayerNormOp,
         GeluOp,
         TanhOp,
+        SoftCapOp,
+        ByLengthOp,
         SplitHeadsOp,
         JoinHeadsOp,
     ],

@@ -124,3 +124,24 @@ class TanhOp(UnaryOp):
 
     def evaluate(self, *inputs: Array) -> Array:
         return np.asarray(np.tanh(inputs[0]))
+
+
+@irdl_op_definition
+class SoftCapOp(UnaryOp):
+    """limit × tanh(x / limit), element by element: nearly x near zero, and never past the limit.
+
+    ```mlir
+    %y = llm.soft_cap %x {limit = 30.0} : tensor<4x8xf32>
+    ```
+    """
+
+    name = "llm.soft_cap"
+    limit = attr_def(FloatAttr)
+
+    def result_shape(self) -> Shape:
+        require(self.option("limit") > 0, "the limit must be positive")
+        return shape_of(self.input)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        limit = self.option("limit")
+        return np.asarray(limit * np.tanh(inputs[0] / limit))

@@ -12,7 +12,7 @@ def _read(settings: Settings) -> DecoderConfig:
     return decoder_config(settings, biases(settings, attention_bias=ATTENTION, mlp_bias=MLP))
 
 
-def _with_halves_apart(config: DecoderConfig, name: str, weight: Weight) -> Weight:
+def with_halves_apart(config: DecoderConfig, name: str, weight: Weight) -> Weight:
     """llama.cpp puts the two elements that turn together side by side."""
     if ".q_proj." not in name and ".k_proj." not in name:
         return weight
@@ -27,5 +27,5 @@ LLAMA = Family(
     "LlamaForCausalLM",
     _read,
     defaults={"max_position_embeddings": 2048},
-    gguf=InGguf("llama", gguf.decoder_config, restore=_with_halves_apart),
+    gguf=InGguf("llama", gguf.decoder_config, restore=with_halves_apart),
 )

@@ -1,6 +1,8 @@
 """A GGUF file's header, and the usual decoder's settings and names in it."""
 
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
@@ -8,12 +10,12 @@ import numpy as np
 from npuc.importers import config
 from npuc.importers.decoder import DecoderConfig
 from npuc.importers.hf.hub import gguf_parts
+from npuc.importers.rope import Rope, read_rope
 from npuc.importers.settings import Settings
 from npuc.importers.stored import StoredTensor, open_stored, read_stored
-from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 
-ROPE_DIVISORS = "rope_freqs.weight"
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 MODULES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -35,16 +37,26 @@ _READ = {
     *("block_count", "context_length", "embedding_length", "feed_forward_length", "vocab_size"),
     *("attention.head_count", "attention.head_count_kv", "attention.sliding_window"),
     *("attention.key_length", "attention.value_length", "attention.layer_norm_rms_epsilon"),
-    *("rope.dimension_count", "rope.freq_base", "rope.scale_linear", "rope.scaling.type"),
-    *("rope.scaling.factor", "rope.scaling.original_context_length", "rope.scaling.finetuned"),
-    "tensor_data_layout",
+    *("rope.dimension_count", "rope.scaling.type", "rope.scaling.finetuned", "tensor_data_layout"),
+}
+# RoPE's settings, with the names that transformers has for them.
+_ROPE = {
+    "rope.freq_base": "rope_theta",
+    "rope.scale_linear": "factor",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.attn_factor": "attention_factor",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
 }
 _NEUTRAL = {
     "expert_count": 0,
     "expert_used_count": 0,
     "pooling_type": 0,
     "attention.causal": True,
-    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
 }
 
 
@@ -66,11 +78,18 @@ class Contents:
         tensors = {n: (file, t) for file in files for n, t in open_stored(file).tensors.items()}
         return Contents(settings, files, tensors)
 
+    def key(self, name: str) -> str:
+        """The whole name of one of the architecture's own settings."""
+        return f"{self.settings.text('general.architecture')}.{name}"
 
-def decoder_config(contents: Contents, qk_norm: bool = False) -> DecoderConfig:
+
+def decoder_config(
+    contents: Contents, qk_norm: bool = False, reads: Collection[str] = ()
+) -> DecoderConfig:
+    """`reads` names the settings that would be refused, but that the family implements."""
     settings, tensors = contents.settings, contents.tensors
     family = settings.text("general.architecture")
-    _refuse_unimplemented(settings, family)
+    _refuse_unimplemented(settings, family, reads)
 
     def count(name: str, limit: int, default: int | None = None) -> int:
         return settings.count(f"{family}.{name}", limit, default)
@@ -80,7 +99,7 @@ def decoder_config(contents: Contents, qk_norm: bool = False) -> DecoderConfig:
     heads = count("attention.head_count", config.MOST_HEADS)
     head_size = count("attention.key_length", config.WIDEST_HEAD, width // heads)
     for name in ("attention.value_length", "rope.dimension_count"):
-        if count(name, config.WIDEST_HEAD, head_size) != head_size:
+        if name not in reads and count(name, config.WIDEST_HEAD, head_size) != head_size:
             complaint = f"differs from the head size, {head_size}, which is not implemented"
             raise settings.wrong(f"{family}.{name}", complaint)
     if "token_embd.weight" not in tensors:
@@ -94,6 +113,8 @@ def decoder_config(contents: Contents, qk_norm: bool = False) -> DecoderConfig:
     epsilon = settings.positive(f"{family}.attention.layer_norm_rms_epsilon")
     projections = (name for name in MODULES if name.endswith("_proj"))
     biased = (name for name in projections if f"blk.0.{MODULES[name]}.bias" in tensors)
+    longest_context = count("context_length", config.LONGEST_CONTEXT)
+    rope = _rope(contents, head_size, longest_context)
     return DecoderConfig(
         family=family,
         layers=layers,
@@ -104,43 +125,56 @@ def decoder_config(contents: Contents, qk_norm: bool = False) -> DecoderConfig:
         head_size=head_size,
         vocabulary=rows,
         norm_epsilon=float(str(np.float32(epsilon))),
-        rope_frequencies=config.as_float32_tuple(_rope_frequencies(contents, family, head_size)),
-        longest_context=count("context_length", config.LONGEST_CONTEXT),
+        rope_frequencies=rope.frequencies,
+        rope_gain=rope.gain,
+        long_rope=rope.long,
+        longest_context=longest_context,
         tied="output.weight" not in tensors,
         biased=frozenset(name.partition(".")[2] for name in biased),
         qk_norm=qk_norm,
         sliding_window=window,
+        sliding_layers=frozenset(range(layers) if window else ()),
     )
 
 
-def _refuse_unimplemented(settings: Settings, family: str) -> None:
+def _refuse_unimplemented(settings: Settings, family: str, reads: Collection[str]) -> None:
     for key, value in settings.values.items():
         owner, _, name = key.partition(".")
-        if owner == family and name not in _READ and value != _NEUTRAL.get(name):
-            if name.startswith("rope.scaling."):
-                _scaling_factor(settings, family)
-            raise settings.wrong(key, "may change the model's mathematics, and is not implemented")
+        if owner == family and name not in {*_READ, *_ROPE, *reads} and value != _NEUTRAL.get(name):
+            is_experts = name.startswith("expert_")
+            what = "makes it a mixture of experts" if is_experts else "may change its mathematics"
+            raise settings.wrong(key, f"{what}, which is not implemented for this model")
 
 
-def _scaling_factor(settings: Settings, family: str) -> float:
-    key = f"{family}.rope.scaling.type"
-    kind = settings.text(key, "linear")
-    if kind not in ("none", "linear"):
-        raise settings.wrong(key, "is not implemented", "use a file made without this scaling")
-    names = (f"{family}.rope.scaling.factor", f"{family}.rope.scale_linear")
-    given = (settings.positive(name) for name in names if settings.get(name))
-    return 1.0 if kind == "none" else next(given, 1.0)
+def _rope(contents: Contents, head_size: int, longest_context: int) -> Rope:
+    settings, key = contents.settings, contents.key
+    given = (name for name in _ROPE if settings.get(key(name)))
+    found: dict[str, Any] = {_ROPE[name]: settings.positive(key(name)) for name in given}
+    turned = settings.count(key("rope.dimension_count"), head_size, head_size)
+    divisors, short, long = (_divisors(contents, name, turned // 2) for name in ROPE_TENSORS)
+    kind = "longrope" if short or long else settings.text(key("rope.scaling.type"), "linear")
+    if kind not in ("none", "linear", "yarn", "longrope"):
+        remedy = "use a file made without this scaling"
+        raise settings.wrong(key("rope.scaling.type"), "is not implemented", remedy)
+    if kind == "none" or (kind == "linear" and "factor" not in found):
+        kind = "default"
+    # A quarter more, so that the share's rounding cannot cost an element.
+    share = 1 if turned == head_size else (turned + 0.25) / head_size
+    found |= {"short_factor": short, "long_factor": long, "partial_rotary_factor": share}
+    parameters = Settings(found | {"rope_type": kind, "mscale": 1}, settings.source)
+    rope = read_rope(parameters, head_size, longest_context)
+    # Llama 3's scaling and Gemma 4's are stored ready made.
+    frequencies = config.as_float32_tuple(np.divide(rope.frequencies, divisors or 1))
+    return attrs.evolve(
+        rope, frequencies=frequencies, gain=found.get("attention_factor", rope.gain)
+    )
 
 
-def _rope_frequencies(contents: Contents, family: str, head_size: int) -> Array:
-    theta = contents.settings.positive(f"{family}.rope.freq_base", 10_000)
-    factor = _scaling_factor(contents.settings, family)
-    frequencies = config.plain_frequencies(theta, head_size) / factor
-    if ROPE_DIVISORS not in contents.tensors:
-        return frequencies
-    # Llama 3's scaling is stored ready made.
-    file, tensor = contents.tensors[ROPE_DIVISORS]
-    divisors = read_stored(file, ROPE_DIVISORS) if tensor.shape == frequencies.shape else None
+def _divisors(contents: Contents, name: str, count: int) -> list[float] | None:
+    if name not in contents.tensors:
+        return None
+    file, tensor = contents.tensors[name]
+    divisors = read_stored(file, name) if tensor.shape == (count,) else None
     if divisors is None or not (np.isfinite(divisors) & (divisors > 0)).all():
-        raise InputError(f"{ROPE_DIVISORS} in {file} must be {head_size // 2} positive numbers")
-    return np.asarray(frequencies / divisors)
+        raise InputError(f"{name} in {file} must be {count} positive numbers")
+    return [*map(float, divisors)]

@@ -6,7 +6,7 @@ from npuc.dialects import blocks
 from npuc.importers.config import LM_HEAD, ModelConfig
 from npuc.importers.contents import LAYER_NUMBER, Checkpoint, check_tensors
 from npuc.importers.family import InGguf, families
-from npuc.importers.gguf.config import ROPE_DIVISORS, Contents
+from npuc.importers.gguf.config import ROPE_TENSORS, Contents
 from npuc.importers.settings import Settings
 from npuc.importers.stored import require_dequantizable
 from npuc.importers.tokenizers import gguf as gguf_tokenizer
@@ -24,7 +24,8 @@ def open_file(path: Path) -> Checkpoint:
     model = family.read(contents)
     shapes = model.tensor_shapes()
     expected = {_gguf_name(name, family): shape for name, shape in shapes.items()}
-    found = {name: t.shape for name, (_, t) in contents.tensors.items() if name != ROPE_DIVISORS}
+    unused = {*ROPE_TENSORS, *(_gguf_name(name, family) for name in model.unused_tensors())}
+    found = {name: t.shape for name, (_, t) in contents.tensors.items() if name not in unused}
     check_tensors(expected, found, model.layers, path)
     weights = {name: _weight(contents, name, family, model) for name in shapes}
     weights.setdefault(LM_HEAD, weights[model.EMBEDDING])
@@ -36,17 +37,22 @@ def _family(settings: Settings) -> InGguf:
     known = {each.gguf.architecture: each.gguf for each in families().values() if each.gguf}
     if (name := settings.text("general.architecture")) not in known:
         remedy = f"npuc imports {', '.join(known)}; a plugin can add a family"
-        raise settings.wrong("general.architecture", "is an unknown architecture", remedy)
+        if name == "clip":
+            remedy = "name the text model's file: npuc takes neither images nor sound"
+            raise settings.wrong("general.architecture", "is a vision or audio tower", remedy)
+        has_experts = settings.get(f"{name}.expert_count")
+        complaint = "is a mixture of experts" if has_experts else "is an unknown architecture"
+        raise settings.wrong("general.architecture", complaint, remedy)
     if settings.text("general.type", "model") != "model":
         raise settings.wrong("general.type", "is not a whole model")
     return known[name]
 
 
 def _gguf_name(name: str, family: InGguf) -> str:
+    layer = LAYER_NUMBER.match(name)
+    prefix, name = (f"blk.{layer[1]}.", name[layer.end() :]) if layer else ("", name)
     module, _, role = name.rpartition(".")
-    if layer := LAYER_NUMBER.match(module):
-        return f"blk.{layer[1]}.{family.modules[module[layer.end() :]]}.{role}"
-    return f"{family.modules[module]}.{role}"
+    return prefix + (family.modules.get(name) or f"{family.modules[module]}.{role}")
 
 
 def _weight(contents: Contents, name: str, family: InGguf, model: ModelConfig) -> Weight:

@@ -1,15 +1,15 @@
 """The usual decoder's settings in a Hugging Face `config.json`, of transformers 4 or 5."""
 
-import math
+from collections.abc import Callable, Collection
 from typing import Any
-
-import numpy as np
 
 from npuc.importers import config
 from npuc.importers.decoder import DecoderConfig
+from npuc.importers.rope import read_rope
 from npuc.importers.settings import Settings
-from npuc.ir.arrays import Array
 
+FULL, SLIDING = "full_attention", "sliding_attention"
+EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "enable_moe_block")
 # Settings that change the mathematics, with the values at which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
@@ -30,15 +30,25 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "logits_scaling": (1,),
     "logit_scale": (1,),
     "no_rope_layers": (),
-    "num_local_experts": (0,),
-    "num_experts": (0,),
+    **dict.fromkeys(EXPERTS, (0,)),
 }
 
 
 def decoder_config(
-    settings: Settings, biased: frozenset[str] = frozenset(), qk_norm: bool = False
+    settings: Settings,
+    biased: frozenset[str] = frozenset(),
+    qk_norm: bool = False,
+    *,
+    reads: Collection[str] = (),
+    slides: Callable[[int], bool] | None = None,
 ) -> DecoderConfig:
-    _refuse_unimplemented(settings)
+    """`reads` names the settings that would be refused, but that the family implements.
+
+    `slides` says which layers have the sliding window, where `layer_types` does not.
+    """
+    parameters = rope_parameters(settings)
+    refuse_unimplemented(settings, reads)
+    refuse_unimplemented(parameters, reads)
     layers = settings.count("num_hidden_layers", config.MOST_LAYERS)
     width = settings.count("hidden_size", config.WIDEST_MODEL)
     heads = settings.count("num_attention_heads", config.MOST_HEADS)
@@ -46,6 +56,8 @@ def decoder_config(
         raise settings.wrong("num_attention_heads", f"doesn't divide hidden_size = {width}")
     head_size = settings.count("head_dim", config.WIDEST_HEAD, width // heads)
     longest_context = settings.count("max_position_embeddings", config.LONGEST_CONTEXT)
+    rope = read_rope(parameters, head_size, longest_context)
+    sliding = frozenset() if "layer_types" in reads else _sliding_layers(settings, layers, slides)
     return DecoderConfig(
         family=settings.text("model_type"),
         layers=layers,
@@ -56,14 +68,17 @@ def decoder_config(
         head_size=head_size,
         vocabulary=settings.count("vocab_size", config.LARGEST_VOCABULARY),
         norm_epsilon=settings.positive("rms_norm_eps", 1e-6),
-        rope_frequencies=config.as_float32_tuple(
-            _rope_frequencies(settings, head_size, longest_context)
-        ),
+        rope_frequencies=rope.frequencies,
+        rope_gain=rope.gain,
+        long_rope=rope.long,
         longest_context=longest_context,
         tied=settings.flag("tie_word_embeddings"),
         biased=biased,
         qk_norm=qk_norm,
-        sliding_window=_sliding_window(settings, layers),
+        sliding_window=settings.count("sliding_window", config.LONGEST_CONTEXT)
+        if sliding
+        else None,
+        sliding_layers=sliding,
     )
 
 
@@ -72,60 +87,39 @@ def biases(settings: Settings, **switches: frozenset[str]) -> frozenset[str]:
     return frozenset().union(*(names for key, names in switches.items() if settings.flag(key)))
 
 
-def _refuse_unimplemented(settings: Settings) -> None:
+def refuse_unimplemented(settings: Settings, reads: Collection[str] = ()) -> None:
     for key, neutral in _NEUTRAL.items():
-        if settings.get(key) not in (None, *neutral):
-            raise settings.wrong(key, "changes the model's mathematics, and is not implemented")
+        if key not in reads and settings.get(key) not in (None, *neutral):
+            what = "makes it a mixture of experts" if key in EXPERTS else "changes its mathematics"
+            raise settings.wrong(key, f"{what}, which is not implemented for this model")
 
 
-def _rope_frequencies(settings: Settings, head_size: int, longest_context: int) -> Array:
-    # transformers 5 keeps everything in rope_parameters; 4 has rope_scaling beside rope_theta.
+def rope_parameters(settings: Settings) -> Settings:
+    """transformers 5 keeps them together, and 4 has most of them beside `rope_scaling`."""
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     rope = settings.section(key)
-    _refuse_unimplemented(rope)
     if any(isinstance(value, dict) for value in rope.values.values()):
         raise settings.wrong(key, "differs by layer, which is not implemented")
-    theta = settings.section("rope_parameters").positive(
-        "rope_theta", settings.positive("rope_theta", 10_000)
+    theta = settings.section("rope_parameters").get("rope_theta", settings.get("rope_theta"))
+    share, trained = "partial_rotary_factor", "original_max_position_embeddings"
+    return rope.changed(
+        rope_theta=rope.get("rope_theta", theta),
+        partial_rotary_factor=rope.get(share, settings.get(share)),
+        original_max_position_embeddings=settings.get(trained, rope.get(trained)),
     )
-    frequencies = config.plain_frequencies(rope.positive("rope_theta", theta), head_size)
-    match rope.text("rope_type", rope.text("type", "default")):
-        case "default":
-            return frequencies
-        case "linear":
-            return frequencies / rope.positive("factor")
-        case "llama3":
-            return _llama3_scaled(frequencies, rope, longest_context)
-        case other:
-            raise settings.error(
-                f"{key} has the rope_type '{other}', which is not implemented",
-                "npuc implements default, linear and llama3. If this scaling was added to "
-                "stretch the context, remove it",
-            )
 
 
-def _llama3_scaled(frequencies: Array, rope: Settings, longest_context: int) -> Array:
-    """Slow rotations are slowed by `factor`, fast ones are kept, and those between are blended."""
-    low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
-    if high < low:
-        raise rope.wrong("high_freq_factor", f"is below low_freq_factor = {low}")
-    trained = rope.positive("original_max_position_embeddings", longest_context)
-    turns = trained * frequencies / (2 * math.pi)
-    kept = np.interp(turns, (low, high), (0, 1))
-    return np.asarray(frequencies * (kept + (1 - kept) / rope.positive("factor")))
-
-
-def _sliding_window(settings: Settings, layers: int) -> int | None:
-    kinds = settings.get("layer_types", [])
-    if not isinstance(kinds, list) or any(
-        kind not in ("full_attention", "sliding_attention") for kind in kinds
-    ):
-        raise settings.wrong("layer_types", "has a kind of layer that is not implemented")
+def _sliding_layers(
+    settings: Settings, layers: int, slides: Callable[[int], bool] | None
+) -> frozenset[int]:
+    kinds = settings.each_layer("layer_types", layers, (FULL, SLIDING))
     if settings.get("sliding_window") is None or not settings.flag("use_sliding_window", True):
-        return None
+        return frozenset()
     if kinds:
-        slides = "sliding_attention" in kinds
-    else:
-        full_layers = settings.get("max_window_layers", 0)
-        slides = not isinstance(full_layers, int) or full_layers < layers
-    return settings.count("sliding_window", config.LONGEST_CONTEXT) if slides else None
+        return frozenset(number for number, kind in enumerate(kinds) if kind == SLIDING)
+    if slides:
+        return frozenset(filter(slides, range(layers)))
+    key = "max_window_layers"
+    return frozenset(
+        range(settings.count(key, config.MOST_LAYERS) if settings.get(key) else 0, layers)
+    )

@@ -4,10 +4,13 @@ from pathlib import Path
 
 from npuc.importers.config import LM_HEAD, ModelConfig
 from npuc.importers.contents import Checkpoint, check_tensors
-from npuc.importers.family import Family, families
+from npuc.importers.family import Family, families, multimodal_families
+from npuc.importers.hf import multimodal
+from npuc.importers.hf.config import EXPERTS
 from npuc.importers.settings import Settings
 from npuc.importers.stored import open_stored, require_dequantizable
 from npuc.importers.tokenizers import hf as hf_tokenizer
+from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError, nearest
 from npuc.ir.plugins import blaming
 from npuc.ir.tensors import Shape
@@ -46,14 +49,19 @@ def has_weights(folder: Path) -> bool:
 
 
 def read_config(folder: Path) -> ModelConfig:
-    return _config(_read_settings(folder))
+    return _config(_text_settings(_read_settings(folder)))
 
 
 def open_folder(folder: Path) -> Checkpoint:
-    settings = _read_settings(folder)
-    config = _config(settings)
+    settings = _text_settings(saved := _read_settings(folder))
     weight_files = _weight_files(folder)
     weights, shapes = _read_headers(weight_files, _family(settings))
+    if settings is not saved and LM_HEAD in shapes:
+        # Multimodal checkpoints say in two places whether it is tied, and often wrongly.
+        settings = settings.changed(tie_word_embeddings=False)
+    config = _config(settings)
+    for name in config.unused_tensors():
+        shapes.pop(name, None)
     expected, embedding = config.tensor_shapes(), config.EMBEDDING
     # Of two tied tensors, a checkpoint may hold either or both.
     if config.tied and LM_HEAD in shapes:
@@ -75,6 +83,12 @@ def open_folder(folder: Path) -> Checkpoint:
     )
 
 
+def _text_settings(saved: Settings) -> Settings:
+    if (outer := multimodal_families().get(saved.text("model_type"))) is None:
+        return saved
+    return multimodal.text_settings(saved, outer)
+
+
 def _config(saved: Settings) -> ModelConfig:
     family = _family(saved)
     if saved.get("quantization_config"):
@@ -92,7 +106,7 @@ def _family(settings: Settings) -> Family:
         remedy = f"npuc imports {', '.join(known)}; a plugin can add a family"
         classes = f" ({architectures[0]})" if architectures and type(architectures) is list else ""
         raise settings.error(
-            f"unknown architecture: model_type '{name}'{classes}",
+            f"unknown architecture: model_type '{name}'{classes}{_what_it_is(settings)}",
             f"the nearest is '{match}'. {remedy}" if match else remedy,
         )
     family = known[name]
@@ -101,6 +115,14 @@ def _family(settings: Settings) -> Family:
         remedy = f"npuc imports {family.architecture}"
         raise settings.wrong("architectures", "is an unknown architecture", remedy)
     return family
+
+
+def _what_it_is(settings: Settings) -> str:
+    if any(
+        each.get(key) for each in (settings, settings.section("text_config")) for key in EXPERTS
+    ):
+        return ", which is a mixture of experts"
+    return ", which is a vision model" if settings.get("vision_config") else ""
 
 
 def _read_settings(folder: Path) -> Settings:
@@ -141,14 +163,23 @@ def _read_headers(files: list[Path], family: Family) -> tuple[dict[str, Weight],
     """Each tensor, and each tensor's shape, by the name that the model knows it by."""
     weights: dict[str, Weight] = {}
     shapes: dict[str, Shape] = {}
+    left_out: set[str] = set()
     for path in files:
         for own_name, tensor in open_stored(path).tensors.items():
+            if part := multimodal.other_part(own_name):
+                left_out.add(part)
+                continue
+            name = family.tensor_name(multimodal.text_name(own_name))
             # Old checkpoints store RoPE's frequencies, which follow from the configuration.
-            if (name := family.tensor_name(own_name)) is None or name.endswith("emb.inv_freq"):
+            if name is None or name.endswith("emb.inv_freq"):
                 continue
             if name in weights:
                 (other,) = weights[name].files()
                 raise InputError(f"the tensor {name} is in both {other} and {path}")
             require_dequantizable(path, own_name)
             weights[name], shapes[name] = stored(path, own_name), tensor.shape
+    if left_out:
+        remarks.warn(
+            f"only the text model is taken, which leaves out {', '.join(sorted(left_out))}"
+        )
     return weights, shapes

@@ -61,5 +61,7 @@ class QuantizeBlocksPass(ModulePass):
 
 def is_table(op: Operation, function: FuncOp) -> bool:
     """Whether the op is a model's embedding or its LM head."""
-    is_last = op.results[0] in returned(function).operands
+    ends = returned(function).operands
+    uncapped = (x.owner.input if isinstance(x.owner, llm.SoftCapOp) else x for x in ends)
+    is_last = op.results[0] in uncapped
     return isinstance(op, llm.EmbeddingOp) or (is_last and takes_tokens(function))

@@ -31,7 +31,7 @@ from npuc.passes.quant.ranges import Range, is_float
 from npuc.passes.quant.reference import keep_reference
 from npuc.passes.quant.samples import Sample, SamplingPass
 from npuc.passes.quant.scope import npu_functions
-from npuc.passes.quant.statistics import as_rows, some, typical_size
+from npuc.passes.quant.statistics import as_rows, typical_size
 from npuc.passes.quant.sweep import Sweep, is_only_returned
 
 _LEAST_HEADROOM, _MOST_HEADROOM = 1.35, 2.5
@@ -103,7 +103,8 @@ def measure(op: Operation, sweep: Sweep, clip_cost: float = _CLIP_COST) -> None:
     seen = {key: _Seen() for key in (ranges.FULL, *map(ranges.inner_key, inner_tensors(op)))}
     narrowed = [result for result in op.results if _may_be_narrowed(result)]
     if _makes_logits(op) and not narrowed:
-        seen[ranges.FULL].add(sweep.project(op, some(as_rows(sweep[op.input]), _ROWS_OF_LOGITS)))
+        sweep.project_some(op, _ROWS_OF_LOGITS)
+        seen[ranges.FULL].add(as_rows(sweep[op.result]))
     else:
         sweep.run(op, lambda _, tensor, values: seen[ranges.inner_key(tensor)].add(values))
         for array in (array for result in op.results for array in sweep[result]):

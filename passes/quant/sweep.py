@@ -16,11 +16,12 @@ from npuc.dialects import llm
 from npuc.dialects.interfaces.quantization import HasMatrix, Projection
 from npuc.ir import progress
 from npuc.ir.arrays import Array
+from npuc.ir.graphs import users
 from npuc.ir.interpreter import Context, run_op
 from npuc.ir.parallel import Threads
 from npuc.ir.tensors import from_real, shape_of, to_real
 from npuc.passes.quant.samples import Sample
-from npuc.passes.quant.statistics import as_rows
+from npuc.passes.quant.statistics import as_rows, some
 
 InnerObserver = Callable[[Operation, str, Array], None]
 
@@ -90,6 +91,11 @@ class Sweep:
         )
         self._values.update(zip(op.results, map(list, zip(*by_sample, strict=True)), strict=True))
 
+    def project_some(self, op: Projection, count: int) -> None:
+        """Run the op on about this many rows, which are then dealt among the samples."""
+        rows = self.project(op, some(as_rows(self[op.input]), count))
+        self[op.result] = [rows[at % len(rows) :: self._count] for at in range(self._count)]
+
     def project(self, op: Projection, rows: Array) -> Array:
         """The op's result for these rows, with a run of its outputs to each thread."""
         constants = [self[constant][0] for constant in op.operands[1:]]
@@ -123,5 +129,9 @@ def evaluate(op: Operation, inputs: Sample, on_inner: InnerObserver | None = Non
 
 
 def is_only_returned(op: Operation) -> bool:
-    """Whether no later op needs its results. Logits are too large to keep for every sample."""
-    return all(isinstance(use.operation, ReturnOp) for result in op.results for use in result.uses)
+    """Whether no later op but a cap needs its results. Logits are too large to keep for all."""
+    return all(
+        isinstance(user, ReturnOp) or (isinstance(user, llm.SoftCapOp) and is_only_returned(user))
+        for result in op.results
+        for user in users(result)
+    )

@@ -13,6 +13,7 @@ import numpy as np
 
 from tests.checkpoints import FAMILIES, write_checkpoint
 from tests.importers.cases import MODELS, RECORDED, ROWS, TEXTS, TOKENS
+from tests.importers.families import CASES, write_case
 from tests.importers.gguf_files import TOKENIZERS, write_gguf
 
 
@@ -50,6 +51,8 @@ def record_transformers(scratch):
     folders = {name: write_checkpoint(scratch / name, **case) for name, case in MODELS.items()}
     logits = {name: transformers_logits(folder)[ROWS] for name, folder in folders.items()}
     np.savez(RECORDED / "transformers.npz", **logits)
+    logits = {name: transformers_logits(write_case(scratch / name, name))[ROWS] for name in CASES}
+    np.savez(RECORDED / "transformers_families.npz", **logits)
 
 
 def record_llama_cpp(scratch):

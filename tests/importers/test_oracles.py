@@ -13,6 +13,7 @@ from npuc.importers.model import block_types, import_model
 from tests.checkpoints import write_checkpoint, write_json
 from tests.importers import record
 from tests.importers.cases import MODELS, TEXTS, TOKENS
+from tests.importers.families import CASES
 from tests.importers.gguf_files import TOKENIZERS, write_gguf
 
 pytestmark = pytest.mark.oracle
@@ -21,10 +22,13 @@ FRAGMENTS = sorted({text[at : at + size] for text in TEXTS for at in range(50) f
 MIXED_TEXT = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS | CASES)
 def test_checkpoints_as_transformers_saves_them(tmp_path, name):
     transformers = pytest.importorskip("transformers")
-    ours, theirs = write_checkpoint(tmp_path / "ours", **MODELS[name]), tmp_path / "theirs"
+    ours, theirs = (
+        write_checkpoint(tmp_path / "ours", **(MODELS | CASES)[name]),
+        tmp_path / "theirs",
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(ours)
     model.save_pretrained(theirs, max_shard_size="100KB")
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(ours)

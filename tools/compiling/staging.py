@@ -17,6 +17,7 @@ from npuc.ir.diagnostics import Diagnostic, NpucError
 from npuc.ir.pass_manager import Observer, run_pipeline
 from npuc.ir.pipeline import fingerprints
 from npuc.ir.text import blob_names, parse_module, print_module, weights_in
+from npuc.passes.model.fit_context import FitContextPass
 
 # Parsing takes about this long for each op, so a result is kept only if redoing it is slower.
 _PARSE_SECONDS_AN_OP = 4e-4
@@ -36,6 +37,10 @@ def content_key(module: ModuleOp) -> str:
 
 def run_cached(module: ModuleOp, passes: Sequence[ModulePass], key: str) -> ModuleOp:
     """The pipeline's result, from the latest cached stage on. `key` is the module's content key."""
+    if passes and isinstance(passes[0], FitContextPass):
+        # It seldom changes anything, and the contexts that it treats alike share the rest.
+        run_pipeline(module, passes[:1], verify_each=False)
+        passes, key = passes[1:], content_key(module)
     folder = cache.folder("stages")
     paths = [folder / f"{cache.key_of(key, each)}.json" for each in fingerprints(passes)[1:]]
     done, warnings = 0, list[Diagnostic]()

@@ -22,6 +22,13 @@ def lower_elementwise(to: CpuRewriter, op: TensorOp) -> SSAValue:
     return to.elementwise(op.name.partition(".")[2], shape_of(op.result), *op.operands)
 
 
+@lowering("cpu", llm.SoftCapOp)
+def lower_soft_cap(to: CpuRewriter, op: llm.SoftCapOp) -> SSAValue:
+    x, limit = to.as_rows(op.input), op.option("limit")
+    x = to.elementwise("mul", shape := shape_of(x), x, to.number(1 / limit))
+    return to.elementwise("mul", shape, to(cpu.ActivationOp, x, function="tanh"), to.number(limit))
+
+
 @lowering("cpu", llm.ReductionOp)
 def lower_reduction(to: CpuRewriter, op: llm.ReductionOp) -> SSAValue:
     return to.reduce(op.METHOD, op.input, op.along)

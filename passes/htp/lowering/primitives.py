@@ -51,6 +51,15 @@ def lower_unary(to: QnnRewriter, op: llm.UnaryOp) -> Tensor:
     return to.compute(_UNARY[type(op)], operands, to.name, result)
 
 
+@lowering("npu", llm.SoftCapOp)
+def lower_soft_cap(to: QnnRewriter, op: llm.SoftCapOp) -> Tensor:
+    """Both products only change a scale."""
+    result, (x,) = to.unified(element(op.result), to.rows(op.input))
+    name, limit = to.name, op.option("limit")
+    x = to.times(x, 1 / limit, f"{name}.divided")
+    return to.times(to.compute("Tanh", [x], f"{name}.tanh", result.scaled(1 / limit)), limit, name)
+
+
 @lowering("npu", *_REDUCTIONS)
 def lower_reduction(to: QnnRewriter, op: llm.ReductionOp) -> Tensor:
     result, (x,) = to.unified(element(op.result), to.shaped(op.input))
