@@ -102,7 +102,7 @@ def test_a_split_model_and_a_file_with_no_suffix_open(tmp_path, folder):
         ({"llama.feed_forward_length": 64}, "blk.0.ffn_gate.weight has the shape [128, 64]"),
         ({"llama.expert_count": 8}, "llama.expert_count = 8"),
         ({"llama.rope.dimension_count": 8}, "llama.rope.dimension_count = 8"),
-        ({"llama.rope.scaling.type": "yarn"}, '"yarn" is not implemented'),
+        ({"llama.rope.scaling.type": "dynamic"}, '"dynamic" is not implemented'),
         ({"llama.logit_scale": 0.5}, "llama.logit_scale"),
         ({"tokenizer.ggml.model": "bert"}, '"bert" is not implemented'),
         ({"tokenizer.ggml.pre": "viking"}, '"viking"'),
