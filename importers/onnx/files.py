@@ -156,6 +156,10 @@ def simplified(model: ModelProto, folder: Path, source: Path) -> ModelProto:
         # An op of another domain can defeat the converter. Little here minds an older opset.
         with suppress(RuntimeError, ValueError, version_converter.ConvertError):
             model = version_converter.convert_version(model, _OLDEST_OPSET)
+    # If it changes nothing, ONNX Runtime writes the shapes only of tensors that are listed.
+    listed = {value.name for value in (*model.graph.value_info, *model.graph.output)}
+    computed = (name for node in model.graph.node for name in node.output if name)
+    model.graph.value_info.extend(ValueInfoProto(name=n) for n in computed if n not in listed)
     given, folded = folder / "given.onnx", folder / "folded.onnx"
     write_model(model, given)
     try:

@@ -144,7 +144,8 @@ _REFUSALS = (
         "the HTP does not implement {op}",
         r"opvalidator not found|op validator \S+ failed 4005|could not find op package"
         r"|operators? of type `?(?P<type>\w+)`? are not supported by qnn ep"
-        r"|\[qnn partitioner op support\]: \S+ \| no node visitor",
+        r"|\[qnn partitioner op support\]: \S+ \| no node visitor"
+        r"|no translation registered for op type (?P<source_op>\w+)",
         "write it with other ops, or register its op package",
     ),
     _op(
@@ -179,7 +180,8 @@ _REFUSALS = (
         "H060",
         "Qualcomm's compiler refused {op}, and this log does not say why",
         r"failed to validate op |backendvalidateopconfig\(\) failed|failed to add node with err"
-        r"|validatenativeops .* failed|was inserted using the nhwc format",
+        r"|validatenativeops .* failed|was inserted using the nhwc format"
+        r"|qnn op validation failed|validating node \S+ failed",
         vague=True,
     ),
     _op(
@@ -226,10 +228,10 @@ FAILURES = (
     _cause(
         "H073",
         "the NPU has no room for the model",
-        r"failed to find available pd|failed to (map|allocate) (shared )?weights"
+        r"failed to find available pd\b|failed to (map|allocate) (shared )?weights"
         r"|failed to map buffer|fastrpc[ _](memory map|mmap).*failed|smmu.*(map|mmap).*fail",
         _SMALLER,
-        "close other apps that use the NPU",
+        "close other apps that use the NPU, which frees their memory a few seconds later",
     ),
     _cause(
         "H080",
@@ -301,6 +303,12 @@ FAILURES = (
         r"(?=.*(qnn|graph))|<E>.*(datasize|buffer size).*(mismatch|does ?n.?t match|less than)",
         "`npuc inspect BINARY` shows the types and shapes that the graph takes",
     ),
+    _cause(
+        "H088",
+        "the configuration does not suit this version of Genie: see its `{key}`",
+        r"(missing \w+ field|unknown \w+ config key): ?(?P<key>[\w-]+)",
+        "take the configuration and libGenie.so from one SDK release",
+    ),
     _symptom(
         "H080",
         "the stub, QNN's link to the NPU, did not load",
@@ -311,9 +319,16 @@ FAILURES = (
     _symptom(
         "H082",
         "the skel, the NPU's side of QNN, did not load",
-        r"(failed|unable) to load skel|qnn_open failed|0x80000406|open failed for \S*Skel\.so",
+        r"(failed|unable) to load skel|0x80000406|open failed for \S*Skel\.so",
         *_SKEL,
         "some firmware lets no unsigned code onto the NPU: `adb logcat -s adsprpc` says why",
+    ),
+    _symptom(
+        "H082",
+        "the NPU would not open a session: its skel did not load, or it has no room left",
+        r"qnn_open failed",
+        f"if a part of the model had loaded by then, it is room: {_SMALLER}",
+        *_SKEL,
     ),
     _symptom(
         "H074",

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from npuc.ir.diagnostics import Diagnostic
-from npuc.ir.sizes import size_text
 from npuc.targets.htp.logs.catalogue import (
     FAILURES,
     NAMED_NUMBERS,
@@ -27,8 +26,19 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # Healthy runs print these too.
 _HARMLESS = re.compile(
     r"GraphHtpSettings option|<[WIV]>|:WARNING:|expected magic number|advise OS on memory"
-    r"|No alternate configuration"
+    r"|No alternate configuration|ignoring error|online-prepare format"
+    r"|apps_std_|fopen failed|log_config|file_watcher|open thru HAL"  # FastRPC trying its paths
 )
+# A phone's log has every program's errors, some in words like QNN's.
+_LOGCAT = re.compile(
+    r"(\d{4}-)?\d\d-\d\d \d\d:\d\d:\d\d\.\d+ +(\d+[ -]|[VDIWEF]/)|[VDIWEF]/\S+ *\("
+)
+_OF_THE_NPU = re.compile(
+    r"qnn|htp|<E>|genie|dsp|fastrpc|onnxruntime|executorch|npuc", re.IGNORECASE
+)
+_OUR_OWN = re.compile(r"\berror\[(?P<code>H\d{3})\]: (?P<said>.*\S)")
+_OUR_PLACE = re.compile(r"\s*--> (?P<name>[^\s,]+)")
+_OUR_REMARKS = re.compile(r"\s*(= (note|help):|\|  |(warning|remark)\[H)")
 _ABOUT_QNN = re.compile(
     r"qnn|htp|<E>|genie|skel|fastrpc|\.cc:\d+:+ERROR|create (device|context)|from binary"
     r"|finalize graph|graph (finalize|exec)|^\W*(err(or)?|code|status)?\W*\w+\W*$",
@@ -49,6 +59,9 @@ _NAMING_AN_OP = tuple(
             r'"(?P<name>[^"]+)" generated:',
             r"failed for node `(?P<name>[^`]+)` of type `(?P<type>\w+)`",
             r"validateNativeOps (master op validator )?(?P<name>\S+):[\w.]+:(?P<type>\w+)",
+            r"QNN op validation failed: '(?P<name>[^']+)' \(type=(?P<type>\w+)",
+            r"validating node (?P<name>\S+) failed",
+            r"Node (?P<name>\S+): 'No translation registered",
             r"HTP Op '(?P<type>\w+)' in the node '(?P<name>[^']+)'",
             r"Node '(?P<name>[^']+?)(_token_\d+)?' OpType:(?P<type>\w+)",
             r"(?P<type>\w+) node `(?P<name>[^`]+)` (is not supported|will not be assigned)",
@@ -89,7 +102,7 @@ class Incident:
 
     def meaning(self, op: str) -> str:
         sizes = {
-            key: size_text(int(value, 0) * (1024 if key.endswith("_kb") else 1))
+            key: f"{int(value, 0) / 2**20:.3g} {'GiB' if key.endswith('_kb') else 'MB'}"
             for key, value in self.details.items()
             if key in ("needed", "available", "needed_kb", "limit_kb")
         }
@@ -111,7 +124,7 @@ def _anything() -> re.Pattern[str]:
     words = (
         r"err|fail|not|n.t|no |unable|unknown|unsupported|incorrect|invalid|mismatch|requires|wrong"
         r"|false|skipped|datatype|newer|null|none|non-|bad|large|crash|restart|ssr|32|hexagon|disabled"
-        r"|exceeds|greater|machine|untrusted|needed|scale|denied|incompatible|<E>"
+        r"|missing|exceeds|greater|machine|untrusted|needed|scale|denied|incompatible|<E>"
     )
     return re.compile(rf"{words}|^\W*\w+\W*$", re.IGNORECASE)
 
@@ -130,8 +143,26 @@ class _Reader:
         self.incidents: list[Incident] = []
         self._op: Incident | None = None
         self._wants_types = False
+        self._own: Incident | None = None
+
+    def _read_our_own(self, number: int, line: str) -> bool:
+        """npuc has said what it makes of the backend's lines, which it quotes in its notes."""
+        if found := _OUR_OWN.search(line):
+            failure = Failure(
+                found["code"], found["said"].replace("{", "{{").replace("}", "}}"), ""
+            )
+            self._own = Incident(failure, number, line.strip())
+            self.incidents.append(self._own)
+        elif self._own and (place := _OUR_PLACE.match(line)):
+            self._own.details.setdefault("name", place["name"])
+        elif not (self._own and _OUR_REMARKS.match(line)):
+            self._own = None
+        return self._own is not None
 
     def read(self, number: int, line: str) -> None:
+        is_a_strangers = _LOGCAT.match(line) and not _OF_THE_NPU.search(line)
+        if is_a_strangers or self._read_our_own(number, line):
+            return
         if self._op and self._wants_types and (types := _REQUESTED.findall(line)):
             self._op.types += types
             return
@@ -193,7 +224,8 @@ def incidents_in(lines: Iterable[str]) -> list[Incident]:
 def _diagnostic(alike: Sequence[Incident], source: str | None) -> Diagnostic:
     first = alike[0]
     names = list(dict.fromkeys(filter(None, (each.name for each in alike))))
-    notes = [f"the log says: {first.line[-_LONGEST_LINE:]}"] if source else []
+    is_quoted = source and not _OUR_OWN.search(first.line)
+    notes = [f"the log says: {first.line[-_LONGEST_LINE:]}"] if is_quoted else []
     if first.types:
         notes.append(f"its operands and results are {', '.join(first.types)}")
     if others := names[1:]:
@@ -214,6 +246,6 @@ def diagnostics_for(lines: Iterable[str], source: str | None = None) -> list[Dia
     by_cause: dict[object, list[Incident]] = {}
     for incident in incidents_in(lines):
         kind = incident.details.get("type") or incident.details.get("source_op")
-        key = incident.failure, kind
+        key = incident.failure, kind, incident.details.get("library")
         by_cause.setdefault(key, []).append(incident)
     return [_diagnostic(alike, source) for alike in by_cause.values()]
