@@ -1,9 +1,10 @@
-"""Whichever file of a bundle is damaged, the tokens are right or the error is clear."""
+"""Whichever file of a cache or a bundle is damaged, the tokens are right or the error is clear."""
 
 import random
 
 import pytest
 
+from npuc.tools.compiling import staging
 from tests.checkpoints import write_checkpoint
 from tests.commands import files_of, npuc, succeeds
 
@@ -54,3 +55,32 @@ def test_each_file_of_a_bundle(model, tmp_path, flags):
             assert path.name in result.err
             refused.append(path)
     assert len(refused) > 10
+
+
+def test_each_file_of_the_cache_as_a_compile_meets_it(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("NPUC_CACHE", str(cache := tmp_path / "cache"))
+    # The last stage alone is kept, so that it is the one that every compile resumes from.
+    monkeypatch.setattr(staging, "_PARSE_SECONDS_AN_OP", 0)
+    succeeds("compile", model, *ON_NPU, "-o", tmp_path / "bundle")
+    expected = npuc("run", tmp_path / "bundle", *PROMPT).json["tokens"]
+    stages = sorted((cache / "stages").glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
+    for path in stages[:-1]:
+        path.unlink()
+        path.with_suffix(".json.seal").unlink()
+    monkeypatch.setattr(staging, "_PARSE_SECONDS_AN_OP", 1e9)
+    warned = set()
+    for path in each_damaged(cache, seed=1):
+        said = succeeds("compile", model, *ON_NPU, "-o", tmp_path / "bundle").err
+        assert npuc("run", tmp_path / "bundle", *PROMPT).json["tokens"] == expected, path
+        if "is damaged, so it is made again" in said:
+            warned.add(path.parent.name)
+    assert warned >= {"blobs", "stages", "binaries"}
+
+
+def test_each_file_of_the_cache_as_a_run_meets_it(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("NPUC_CACHE", str(cache := tmp_path / "cache"))
+    expected = npuc("run", model, *ON_CPU, *PROMPT).json["tokens"]
+    for path in each_damaged(cache, seed=2):
+        result = npuc("run", model, *ON_CPU, *PROMPT)
+        assert result.json["tokens"] == expected, path
+        assert path.name != "model.so" or "model.so is damaged" in result.err
