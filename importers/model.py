@@ -10,10 +10,10 @@ from npuc.importers.checkpoint import Checkpoint, open_checkpoint
 from npuc.importers.stored import FLOAT_TYPES, open_stored
 from npuc.importers.tokenizers.hf import read_tokenizer
 from npuc.importers.tokenizers.tokenizer import Tokenizer
-from npuc.ir import registry
+from npuc.ir import blobs, cache, registry
 from npuc.ir.diagnostics import InputError
 from npuc.ir.plugins import Importer, blaming
-from npuc.ir.text import load_module, weights_in
+from npuc.ir.text import blob_names, load_module, weights_in
 from npuc.ir.verify import verify
 
 
@@ -29,6 +29,10 @@ def import_model(model: str | Path) -> ModuleOp:
     """The model as IR. A checkpoint's weights are read once, to refuse NaN and infinity."""
     opened = open_model(model)
     if isinstance(opened, ModuleOp):
+        # So that its text still means the same when it is printed and parsed again.
+        beside = blobs.folder_beside(Path(model).expanduser())
+        near = (name for name in blob_names(opened) if (beside / f"{name}.npy").is_file())
+        blobs.export(near, cache.folder("blobs"))
         return opened
     opened.check_values()
     is_local = Path(model).expanduser().exists()

@@ -21,7 +21,6 @@ ORIGIN = "qnn.origin"
 
 
 def import_qnn_json(path: Path) -> ModuleOp:
-    json_format.search_weights_near(path)
     document = json_format.read_document(path)
     return ModuleOp(
         [_function(json_format.from_document(document, path.stem, str(path)), document)]

@@ -1,14 +1,13 @@
 """Arrays stored as files that are named by their content.
 
-A name means the same array wherever it is found, so one search path serves the whole process:
-the cache, and the folders beside the IR files and bundles that were opened. A file is checked
-against its name before its first use, and again only if it has changed.
+A name means the same array wherever it is found: near the file that names it, or in the cache. A
+file is checked against its name before its first use, and again only if it has changed.
 """
 
 import hashlib
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,18 +18,35 @@ from npuc.ir.diagnostics import InputError
 from npuc.ir.files import cache_root, replacing
 
 _NAME = re.compile(r"[0-9a-f]{24}")
-_search_path: list[Path] = []
 _verdicts: dict[tuple[object, ...], bool] = {}
 
 
-def search_in(folder: Path) -> None:
-    """Look for blobs in `folder` before anywhere else."""
-    folder = folder.absolute()
-    _search_path[:] = [folder, *(other for other in _search_path if other != folder)]
+class Name(str):
+    """A blob's name that remembers the file it was read from, and is otherwise like any other."""
+
+    source: Path
+
+    def __str__(self) -> str:
+        return self
 
 
-def search_path() -> list[Path]:
-    return [*_search_path, cache_root() / "blobs"]
+def named_in(source: Path, name: str) -> Name:
+    found = Name(name)
+    found.source = source.absolute()
+    return found
+
+
+def folder_beside(path: Path) -> Path:
+    """Where the blobs of the IR or JSON file at `path` are kept."""
+    return path.parent / f"{path.stem}.weights"
+
+
+def _folders(name: str) -> Iterator[Path]:
+    if isinstance(name, Name):
+        yield from (folder_beside(name.source), name.source.parent)
+        if name.source.suffix == ".json":  # a bundle's graphs are a folder down
+            yield from name.source.parent.parent.glob("*.weights")
+    yield cache_root() / "blobs"
 
 
 def name_of(array: Array) -> str:
@@ -55,7 +71,7 @@ def find(name: str) -> Path:
     """A file that does hold this blob."""
     if not _NAME.fullmatch(name):
         raise InputError(f"'{name}' is not a blob's name: expected 24 hexadecimal digits")
-    places = [folder / f"{name}.npy" for folder in search_path()]
+    places = [folder / f"{name}.npy" for folder in _folders(name)]
     if path := next(filter(_is_sound, places), None):
         return path
     if path := next(filter(Path.is_file, places), None):

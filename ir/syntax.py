@@ -23,6 +23,7 @@ from xdsl.ir import Attribute
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
+from npuc.ir import blobs
 from npuc.ir.diagnostics import nearest
 from npuc.ir.weights import FUNCTIONS, Argument, Weight
 
@@ -170,4 +171,6 @@ def _parse_argument(parser: AttrParser) -> Argument:
     if function == "stored" and arguments and isinstance(arguments[0], str):
         # A relative path starts from the folder of the file that holds it.
         arguments[0] = Path(parser.lexer.input.name).absolute().parent / arguments[0]
+    if function == "blob" and arguments and isinstance(arguments[0], str):
+        arguments[0] = blobs.named_in(Path(parser.lexer.input.name), arguments[0])
     return Weight(function, tuple(arguments))

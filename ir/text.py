@@ -107,15 +107,8 @@ def print_module(module: Operation, generic: bool = False, locations: bool = Fal
     return f"{head.getvalue()}{body.getvalue()}\n"
 
 
-def weights_folder(path: Path) -> Path:
-    """Where the blobs of the IR file at `path` are kept."""
-    return path.parent / f"{path.stem}.weights"
-
-
 def load_module(path: Path, context: Context | None = None) -> ModuleOp:
-    text = read_text(path)
-    blobs.search_in(weights_folder(path))
-    return parse_module(text, context, str(path))
+    return parse_module(read_text(path), context, str(path))
 
 
 def save_module(module: ModuleOp, path: Path, generic: bool = False, header: str = "") -> None:
@@ -132,7 +125,7 @@ def save_text(text: str, blobs_named: Iterable[str], path: Path) -> None:
         raise InputError(f"cannot write {path}: it is a folder")
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
-        blobs.export(blobs_named, weights_folder(path))
+        blobs.export(blobs_named, blobs.folder_beside(path))
 
 
 def weights_in(root: Operation) -> set[Weight]:

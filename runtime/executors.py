@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from npuc.dialects.qnn.graph import Graph
 from npuc.dialects.qnn.json_format import read_graph
-from npuc.ir import blobs
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import unknown_name
 from npuc.targets.bundle.manifest import GRAPHS, WEIGHTS, Bundle
@@ -40,7 +39,6 @@ def open_executors(
 def graph_loader(bundle: Bundle) -> Callable[[str], Graph]:
     """Reads the bundle's NPU graphs by name."""
     bundle.check(bundle.files_under(GRAPHS, WEIGHTS))
-    blobs.search_in(bundle.path / WEIGHTS)
 
     def load(name: str) -> Graph:
         graph = read_graph(bundle.path / (file := str(bundle.manifest.graphs[name].file)))

@@ -59,12 +59,6 @@ def read_graph(path: Path) -> Graph:
     return from_document(read_document(path), path.stem, str(path))
 
 
-def search_weights_near(path: Path) -> None:
-    """Find a graph's blobs in its own `.weights` folder, or in that of the bundle that holds it."""
-    for folder in (*path.absolute().parent.parent.glob("*.weights"), path.with_suffix(".weights")):
-        blobs.search_in(folder)
-
-
 def write_graph(graph: Graph, path: Path, origin: Json | None = None) -> None:
     text = json.dumps(to_document(graph, origin), separators=(",", ":"))
     with replacing(path) as partial:
@@ -83,12 +77,18 @@ def save_graph(graph: Graph, path: Path, origin: Json | None = None) -> None:
         if isinstance(weight, Weight)
     )
     write_graph(graph, path, origin)
-    blobs.export({name for w in weights for name in w.blob_names()}, path.with_suffix(".weights"))
+    blobs.export({name for w in weights for name in w.blob_names()}, blobs.folder_beside(path))
 
 
 def read_document(path: Path) -> Json:
+    def located(found: Json) -> Json:
+        match found:
+            case {"blob": [str(name)]}:
+                return found | {"blob": [blobs.named_in(path, name)]}
+        return found
+
     try:
-        document: Json = json.loads(read_text(path))
+        document: Json = json.loads(read_text(path), object_hook=located)
     except json.JSONDecodeError as error:
         place = f"{path}:{error.lineno}:{error.colno}"
         raise InputError(Diagnostic(f"this is not valid JSON: {error.msg}", place=place)) from None

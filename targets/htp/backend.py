@@ -20,7 +20,7 @@ from typing import IO, Any, Self
 import attrs
 
 from npuc.dialects.qnn.graph import Graph, Node
-from npuc.ir import blobs, progress
+from npuc.ir import progress
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError, RefusalError, unknown_name
 from npuc.ir.files import replacing
@@ -261,7 +261,7 @@ class Backend:
         self._output.seek(0)
         self._output.truncate()
         try:
-            request = (self.soc, blobs.search_path(), self.cpu_seconds, method, arguments)
+            request = (self.soc, self.cpu_seconds, method, arguments)
             pickle.dump(request, worker.stdin, pickle.HIGHEST_PROTOCOL)
             worker.stdin.flush()
             while (reply := pickle.load(worker.stdout))[0] == "at":

@@ -11,7 +11,6 @@ import sys
 import threading
 from typing import Any
 
-from npuc.ir import blobs
 from npuc.ir.diagnostics import NpucError
 from npuc.targets.htp.library import CallError
 from npuc.targets.htp.session import Session
@@ -38,9 +37,7 @@ def main() -> None:
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     session = None
     while True:
-        soc, blob_folders, cpu_seconds, method, arguments = requests.get()
-        for folder in reversed(blob_folders):
-            blobs.search_in(folder)
+        soc, cpu_seconds, method, arguments = requests.get()
         try:
             session = session or Session(soc, lambda *position: reply("at", position))
             signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends the process

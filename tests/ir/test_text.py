@@ -126,5 +126,4 @@ def test_saved_ir_outlives_the_cache(tmp_path_factory, sample):
     save_module(module, folder / "module.mlir")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NPUC_CACHE", str(folder / "empty"))
-        patch.setattr("npuc.ir.blobs._search_path", [])
         assert Results.of(load_module(folder / "module.mlir")).change_from(expected)[0] == 0

@@ -19,7 +19,7 @@ from npuc.ir.files import cache_root, read_text
 from npuc.ir.pass_manager import Observer, Reproducing, run_pipeline
 from npuc.ir.pipeline import parse_pipeline, pipeline_text
 from npuc.ir.rewriting import functions
-from npuc.ir.text import blob_names, parse_module, print_module, save_text, weights_folder
+from npuc.ir.text import blob_names, parse_module, print_module, save_text
 from npuc.tools.cli.support.display import showing_progress
 from npuc.tools.cli.support.streams import read_input, use_utf8
 from npuc.tools.opt import expectations, reference
@@ -169,7 +169,6 @@ def _read(path: Path) -> tuple[str, str]:
     if path.suffix == ".json":
         return str(path), ""
     if path != _STANDARD_STREAM:
-        blobs.search_in(weights_folder(path))
         return str(path), read_text(path)
     if sys.stdin.isatty():
         print("npuc-opt: reading IR from the terminal; end it with Ctrl-D", file=sys.stderr)
@@ -269,7 +268,7 @@ def _write(modules: list[ModuleOp], args: argparse.Namespace) -> None:
         save_text(text, names, args.output)
         return
     # The next command in a pipe can't know the input's folder, but it does look in the cache.
-    beside = weights_folder(args.input)
+    beside = blobs.folder_beside(args.input)
     blobs.export([n for n in names if (beside / f"{n}.npy").is_file()], cache_root() / "blobs")
     sys.stdout.write(text)
     sys.stdout.flush()

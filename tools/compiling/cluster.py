@@ -70,7 +70,6 @@ def _build_from(job: BinaryJob, parcel: _Parcel, versions: str) -> tuple[Compile
         folder = Path(name)
         for file, contents in parcel.files.items():
             (folder / file).write_bytes(contents)
-        blobs.search_in(folder)
         here = attrs.evolve(job, graphs=tuple(folder / path.name for path in job.graphs))
         compiled = build_here(here, folder / "binary")
         return compiled, (folder / "binary").read_bytes()

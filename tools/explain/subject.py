@@ -39,7 +39,6 @@ def json_subject(paths: Sequence[Path]) -> Subject:
     documents = [json_format.read_document(path) for path in paths]
     graphs = []
     for path, document in zip(paths, documents, strict=True):
-        json_format.search_weights_near(path)
         graphs.append(json_format.from_document(document, path.stem, str(path)))
 
     def save(repaired: Sequence[Graph], output: Path) -> None:

@@ -71,7 +71,6 @@ def _learn(args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
             learner.evidence.add(sample)
     learner.revise(everything=True)
     for path in args.given:
-        json_format.search_weights_near(path)
         learner.take_as_given(json_format.read_graph(path))
     taken = [name for name, entry in table.entries.items() if entry.types]
     rounds: dict[str, Callable[[], object]] = {
