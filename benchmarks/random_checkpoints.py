@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import tempfile
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from npuc.importers.checkpoint import read_config
+from npuc.importers.checkpoint import ModelConfig, read_config
 
 
 def _shape(family: str, *sizes: int, **others: Any) -> dict[str, Any]:
@@ -22,12 +23,21 @@ SHAPES = {
     "qwen3-0.6b": _shape(
         "qwen3", 1024, 3072, 28, 16, 8, 151936, 40960, head_dim=128, tie_word_embeddings=True
     ),
+    "smollm2-135m": _shape("llama", 576, 1536, 30, 9, 3, 49152, 8192, tie_word_embeddings=True),
+    "smollm2-1.7b": _shape("llama", 2048, 8192, 24, 32, 32, 49152, 8192, tie_word_embeddings=True),
+    "llama-3.2-1b": _shape("llama", 2048, 8192, 16, 32, 8, 128256, 8192, tie_word_embeddings=True),
     "tinyllama-1.1b": _shape("llama", 2048, 5632, 22, 32, 4, 32000, 2048),
     "qwen1.5-1.8b": _shape("qwen2", 2048, 5504, 24, 16, 16, 151936, 32768),
     "llama-2-7b": _shape("llama", 4096, 11008, 32, 32, 32, 32000, 4096),
 }
 # Looking random bytes up among normal quantiles is much faster than drawing normals.
 _QUANTILES = np.array([NormalDist(0, 0.02).inv_cdf((n + 0.5) / 256) for n in range(256)], "f2")
+
+
+def config_of(shape: str) -> ModelConfig:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(SHAPES[shape]))
+        return read_config(Path(folder))
 
 
 def write_random_checkpoint(

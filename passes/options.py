@@ -15,6 +15,7 @@ from npuc.passes.stages.lowering import LoweringOptions, prefill_shapes
 from npuc.passes.stages.placement import PlacementOptions
 from npuc.passes.stages.quantization import QuantizationOptions
 from npuc.passes.steps.bind_kv_cache import LONGEST_CONTEXT
+from npuc.passes.steps.shard_sizes import USUAL_GIGABYTES
 from npuc.passes.steps.specialize import MOST_ROWS
 from npuc.targets.htp import limits
 from npuc.targets.htp.socs import Soc, find_soc
@@ -24,7 +25,9 @@ _DEFAULT_CHUNK = 128
 _DEFAULT_VERIFY_ROWS = 16
 _DEFAULT_UNIVERSAL_ROWS = 32
 # Each graph costs the vendor's compiler as much time and memory as the first.
-_TOO_LARGE_FOR_EXTRA_GRAPHS = 10**9
+_LARGE_MODEL = 10**9
+_TRIAL_CONTEXT = 512
+_MOST_RUNGS = 8
 
 
 @attrs.frozen(kw_only=True)
@@ -45,8 +48,14 @@ class CompileOptions:
     )
     extra_graphs: bool | None = flag(
         None,
-        "build the graphs that only make a phone faster: more prefill shapes, and a verify step "
-        "(default: for models under 1B parameters)",
+        "build the graphs that only make a phone faster: rungs, more prefill shapes, and a verify "
+        "step (default: those that pay for the model's size)",
+    )
+    rung: tuple[int, ...] = flag(
+        (),
+        "also build the steps for this shorter context, which a short text then runs faster on "
+        "(default: those that pay; give the context itself for none)",
+        metavar="N",
     )
     one_graph: bool | None = flag(
         None,
@@ -78,6 +87,10 @@ class CompileOptions:
         metavar="MB",
         least=1,
     )
+    is_large: bool = False
+    """It gets no extra prefill shapes, which gain it the least. `for_model` decides."""
+    shard_gigabytes: int = USUAL_GIGABYTES
+    """The host's memory that finalizing one shard may take."""
     quantization: QuantizationOptions = attrs.Factory(QuantizationOptions)
     placement: PlacementOptions = attrs.Factory(PlacementOptions)
     lowering: LoweringOptions = attrs.Factory(LoweringOptions)
@@ -110,6 +123,20 @@ class CompileOptions:
             raise InputError(
                 f"a step that checks {self.draft_rows} rows does not fit --context {self.context}"
             )
+        self._check_rungs()
+
+    def _check_rungs(self) -> None:
+        if self.rung and (self.mode == "cpu" or self.runtime == "genie"):
+            obstacle = "--mode cpu" if self.mode == "cpu" else "--runtime genie"
+            raise InputError(f"--rung has no use with {obstacle}")
+        if len(self.rung) > _MOST_RUNGS:
+            raise InputError(f"there can be at most {_MOST_RUNGS} rungs, not {len(self.rung)}")
+        for rung in self.rung:
+            if rung != self.context and not self.rows_at_every_rung < rung < self.context:
+                raise InputError(
+                    f"--rung {rung} must be more than a step's {self.rows_at_every_rung} rows, "
+                    f"and at most --context {self.context}"
+                )
 
     @staticmethod
     def from_flags(**flags: Any) -> CompileOptions:
@@ -146,10 +173,32 @@ class CompileOptions:
         return max(self.chunk or min(_DEFAULT_UNIVERSAL_ROWS, self.context), drafts)
 
     @property
+    def rows_at_every_rung(self) -> int:
+        return self.universal_rows if self.one_graph else max(self.chunk_rows, self.draft_rows)
+
+    @property
+    def wants_rungs(self) -> bool:
+        """Whether they are still to be chosen."""
+        is_tuned = self.lowering.lowering == "tuned"
+        return not self.rung and self.mode != "cpu" and self._has_extra_graphs and is_tuned
+
+    def on_every_rung(self, rows: int) -> tuple[str, ...]:
+        """The shapes of a step, as `specialize` takes them."""
+        return (str(rows), *(f"{rows}x{rung}" for rung in self._rungs))
+
+    @property
     def prefill_shapes(self) -> tuple[str, ...]:
-        if self.mode == "cpu" or not self._has_extra_graphs:
-            return (f"{self.chunk_rows}x{self.context}",)
-        return tuple(prefill_shapes(self.lowering, self.chunk_rows, self.context))
+        if self.mode == "cpu" or self.is_large or not self._has_extra_graphs:
+            return tuple(f"{self.chunk_rows}x{each}" for each in (self.context, *self._rungs))
+        return tuple(prefill_shapes(self.lowering, self.chunk_rows, self.context, self._rungs))
+
+    @property
+    def npu_shapes(self) -> tuple[str, ...]:
+        """Those of all the steps that have graphs in a binary."""
+        if self.one_graph:
+            return self.on_every_rung(self.universal_rows)
+        decoding = () if self.mode == "npu-prefill" else {1, max(1, self.draft_rows)}
+        return (*self.prefill_shapes, *(s for rows in decoding for s in self.on_every_rung(rows)))
 
     @property
     def has_head_graph(self) -> bool:
@@ -175,10 +224,7 @@ class CompileOptions:
 
     @property
     def graphs_in_a_binary(self) -> int:
-        if self.one_graph:
-            return 1
-        decoding = 0 if self.mode == "npu-prefill" else 1 + (self.draft_rows > 1)
-        return len(self.prefill_shapes) + decoding
+        return len(self.npu_shapes)
 
     def for_model(self, parameters: int) -> CompileOptions:
         """With the defaults that depend on the model's size."""
@@ -192,9 +238,12 @@ class CompileOptions:
         options = self
         if self.one_graph is None and is_copied and not self._obstacle_to_one_graph:
             options = attrs.evolve(options, one_graph=True)
-        if self.extra_graphs is None and (is_copied or parameters >= _TOO_LARGE_FOR_EXTRA_GRAPHS):
-            options = attrs.evolve(options, extra_graphs=False)
-        return options
+        if self.extra_graphs is not None or options.one_graph:
+            return options
+        is_large = parameters >= _LARGE_MODEL
+        if is_copied or (is_large and self.context <= _TRIAL_CONTEXT):
+            return attrs.evolve(options, extra_graphs=False)
+        return attrs.evolve(options, is_large=is_large)
 
     def _for_chip(self) -> CompileOptions:
         """`w4a16` names the usual 4 bits, which are in blocks only where a chip runs those."""
@@ -220,6 +269,10 @@ class CompileOptions:
             "--lowering baseline": self.lowering.lowering == "baseline",
         }
         return next((name for name, is_given in obstacles.items() if is_given), None)
+
+    @property
+    def _rungs(self) -> list[int]:
+        return sorted(set(self.rung) - {self.context})
 
     @property
     def _has_extra_graphs(self) -> bool:

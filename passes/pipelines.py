@@ -9,6 +9,7 @@ from npuc.ir.plugins import NamedPipeline
 from npuc.passes.options import CompileOptions
 from npuc.passes.stages import lowering, placement, quantization
 from npuc.passes.stages.quantization import FIRST_WITH_WIDE_CACHE
+from npuc.passes.steps.shard_sizes import USUAL_GIGABYTES
 
 
 def compile_pipeline(options: CompileOptions) -> str:
@@ -44,9 +45,11 @@ def _cache(options: CompileOptions) -> list[str]:
     """The cache takes the quantized types. Shards are cut once, for all the steps."""
     if options.mode == "cpu":
         return [pass_text("bind-kv-cache", context=options.context, float_type="f16")]
+    memory = None if options.shard_gigabytes == USUAL_GIGABYTES else options.shard_gigabytes
+    graphs = options.graphs_in_a_binary
     return [
         pass_text("bind-kv-cache", context=options.context),
-        pass_text("shard", max_size=options.max_shard_size, graphs=options.graphs_in_a_binary),
+        pass_text("shard", max_size=options.max_shard_size, graphs=graphs, gigabytes=memory),
     ]
 
 
@@ -55,13 +58,19 @@ def _steps(options: CompileOptions) -> list[str]:
         "prefill": options.prefill_shapes,
         "head_rows": 1 if options.has_head_graph else None,
     }
-    verify = (str(options.draft_rows),) if options.draft_rows > 1 else None
+    verify = options.on_every_rung(options.draft_rows) if options.draft_rows > 1 else None
     one_layout = bool(verify) and options.runtime != "genie"
-    decode = {"decode": ("1",), "verify": verify, "one_layout": one_layout or None}
+    decode = {
+        "decode": options.on_every_rung(1),
+        "verify": verify,
+        "one_layout": one_layout or None,
+    }
     clones: list[dict[str, Any]]
     if options.one_graph:
-        clones = [{"universal": (str(options.universal_rows),)}]
+        clones = [{"universal": options.on_every_rung(options.universal_rows)}]
     elif options.mode == "npu-prefill":
+        # The CPU reads only the entries that are there, so it needs no rungs.
+        decode |= {"decode": ("1",), "verify": verify and verify[:1]}
         clones = [{"function": placement.CPU_FUNCTION, **decode}, prefill]
     else:
         clones = [{**prefill, **decode}]

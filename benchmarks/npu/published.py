@@ -11,18 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import attrs
-
-from benchmarks.random_checkpoints import SHAPES, write_random_checkpoint
-from npuc.dialects.qnn.convert import graph_of
-from npuc.dialects.step.program import CacheBuffer, Program
-from npuc.dialects.step.variants import caches, graphs
-from npuc.importers.model import import_model
-from npuc.ir import remarks
-from npuc.passes.options import CompileOptions
-from npuc.targets.bundle.programs import step_programs
-from npuc.targets.bundle.step_costs import host_microseconds, sampling_microseconds
-from npuc.tools.explain.sketch import sketch
+from benchmarks.npu.scaled import Scaled
 from npuc.tools.speed.estimate import Estimator
 
 # Tokens a second under GenieX 0.11 with QAIRT 2.50, prefill and decode, by context. They are from
@@ -32,48 +21,15 @@ PUBLISHED = {
     "SM8850": {512: (7386, 88.8), 1024: (6241, 87.8)},
 }
 THEIR_RECIPE = 'base = "w4a16-pc"\n[modules]\nlm_head = "w8a16"\n'
-SHAPE, FEW_TOKENS, MORE_TOKENS = "qwen3-0.6b", 1024, 17408
 
 
-@attrs.frozen
-class Sample:
-    """Microseconds on the NPU by step, without its logits and with them."""
-
-    steps: tuple[Program, ...]
-    caches: list[CacheBuffer]
-    times: list[tuple[float, float]]
-
-
-def sample(folder: Path, layers: int, vocabulary: int, flags: dict[str, Any]) -> Sample:
-    if not (model := folder / f"{layers}-{vocabulary}").exists():
-        write_random_checkpoint(model, SHAPE, layers, vocab_size=vocabulary)
-    module, options = import_model(model), CompileOptions.from_flags(extra_graphs=False, **flags)
-    with remarks.receiving(lambda _: None), Estimator(options.chip) as estimator:
-        sketch(module, options, legalize=True)
-        time = {f.sym_name.data: estimator.whole(graph_of(f)).microseconds for f in graphs(module)}
-    steps = step_programs(module)
-    times = [
-        (sum(time[name] for name in step.graphs(False)), sum(time[name] for name in step.graphs()))
-        for step in steps
-    ]
-    return Sample(steps, [cache.describe() for cache in caches(module)], times)
-
-
-def speeds(folder: Path, **flags: Any) -> str:
+def speeds(folder: Path, soc: str, **flags: Any) -> str:
     """Tokens a second, for prefill at full context and for decode, with the host's time."""
-    layers, vocabulary = SHAPES[SHAPE]["num_hidden_layers"], SHAPES[SHAPE]["vocab_size"]
-    sizes = (1, FEW_TOKENS), (3, FEW_TOKENS), (1, MORE_TOKENS)
-    least, deeper, wider = (sample(folder, *size, flags) for size in sizes)
-
-    def scaled(step: int, with_logits: bool, kept: int) -> float:
-        base, deep, wide = (each.times[step][with_logits] for each in (least, deeper, wider))
-        head = (wide - base) * (vocabulary - FEW_TOKENS) / (MORE_TOKENS - FEW_TOKENS)
-        host = host_microseconds(least.steps[step], least.caches * layers, kept, drafts=False)
-        logits = head + sampling_microseconds(vocabulary) if with_logits else 0
-        return base + (deep - base) * (layers - 1) / 2 + logits + host
-
-    rows = least.steps[0].rows
-    return f"{1e6 * rows / scaled(0, False, rows):,.0f} / {1e6 / scaled(-1, True, 1):.1f}"
+    with Estimator(soc) as estimator:
+        model = Scaled("qwen3-0.6b", folder, estimator, extra_graphs=False, **flags)
+        chunk, decode = model.steps[0], model.steps[-1]
+        prefill = chunk.rows / model.microseconds(chunk, chunk.rows, False)
+        return f"{1e6 * prefill:,.0f} / {1e6 / model.microseconds(decode, 1, True):.1f}"
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from npuc.ir.ops import TensorOp
 
 
 class RowWise(TensorOp):
-    """Each row of the result needs only that row of the first operand, and constants.
+    """Each row of the result needs only that row of the first operand or of what made it.
 
     `specialize` can then compute the op for the wanted rows alone.
     """

@@ -32,6 +32,7 @@ from npuc.dialects.llm.primitives import (
     TransposeOp,
     UnaryOp,
 )
+from npuc.dialects.llm.rescoring import RescoreOp
 from npuc.dialects.llm.weight import WeightAttr, WeightOp, constant, weight_of
 
 __all__ = [
@@ -58,6 +59,7 @@ __all__ = [
     "NegOp",
     "PowOp",
     "ReductionOp",
+    "RescoreOp",
     "ReshapeOp",
     "RmsNormOp",
     "RopeOp",
@@ -116,6 +118,7 @@ DIALECT = Dialect(
         GeluOp,
         TanhOp,
         SoftCapOp,
+        RescoreOp,
         ByLengthOp,
         SplitHeadsOp,
         JoinHeadsOp,

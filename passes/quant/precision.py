@@ -13,6 +13,7 @@ from npuc.ir.syntax import to_python
 from npuc.ir.tensors import Shape
 
 _ATTRIBUTE = "precision"
+_TIME_OF_BLOCKS = 0.85
 
 
 @attrs.frozen
@@ -34,6 +35,10 @@ class Precision:
         count = math.prod(shape)
         multipliers = count // self.block if self.block else 0
         return count * self.weight_bits // 8 + multipliers + 4 * shape[0]
+
+    def streamed_bytes(self, shape: Shape) -> int:
+        """The 8-bit weights that the NPU reads in as long. Widening blocks takes it time."""
+        return int(math.prod(shape) * (_TIME_OF_BLOCKS if self.block else self.weight_bits / 8))
 
     def fitting(self, inputs: int) -> Precision:
         """This, or the next finer precision whose blocks divide `inputs`."""

@@ -39,6 +39,7 @@ from npuc.passes.quant.grids import npu_grid, table_grid
 from npuc.passes.quant.precision import forget_precision, precision_of
 from npuc.passes.quant.ranges import Range, is_float
 from npuc.passes.quant.repairs import WIDEN, Repair
+from npuc.passes.quant.rescore_head import add_rescoring, is_rescored
 from npuc.passes.quant.rounding import round_to_nearest
 from npuc.passes.quant.scope import is_on_cpu, npu_functions
 from npuc.targets.target import npu
@@ -142,6 +143,8 @@ class _Quantizer:
             element = QuantizedType.of("s32", PerAxis(0, from_array(_units_of_sums(op))))
             set_constant(op, 2, from_array(element.from_real(finite_values(bias))), element)
         forget_precision(op)
+        if is_rescored(op):
+            add_rescoring(op, precision.weight_bits)
 
     def _convert_inside(self, op: Operation) -> None:
         for name in inner_tensors(op):

@@ -11,10 +11,12 @@ import attrs
 
 from npuc.ir.diagnostics import InputError, NpucError, unknown_name
 from npuc.ir.files import read_text
-from npuc.passes.quant.precision import PRECISIONS, Precision, precision_named
+from npuc.passes.quant.precision import DEFAULT, PRECISIONS, Precision, precision_named
 
-AUTO = "auto"
-NAMES = (*PRECISIONS, AUTO)
+AUTO, FAST = "auto", "fast"
+_BUDGETED = {AUTO: "w4a16", FAST: "w4a16-pc"}
+"""The recipes that choose each precision themselves, and what they start from."""
+NAMES = (*PRECISIONS, *_BUDGETED)
 _KEYS = ("base", "kv_bits", "modules")
 _LARGEST_FILE = 1 << 20
 
@@ -28,17 +30,23 @@ class Recipe:
     kv_bits: int | None = None
 
     @property
+    def start(self) -> str:
+        """The base's precision, before any budget is spent."""
+        return _BUDGETED.get(self.base, self.base)
+
+    @property
     def has_4_bit_weights(self) -> bool:
-        names = (self.base, *(name for _, name in self.overrides))
-        return any(name == AUTO or precision_named(name).weight_bits == 4 for name in names)
+        names = (self.start, *(name for _, name in self.overrides))
+        return any(precision_named(name).weight_bits == 4 for name in names)
 
     def precision_at(self, path: str) -> Precision:
-        """For `auto`, where no override decides, it is the narrowest that might be chosen."""
+        """Where a budget decides and no override does, it is the one before any is spent."""
         names = [name for pattern, name in self.overrides if matches(path, pattern)]
-        return precision_named(names[-1] if names else self.base.replace(AUTO, "w4a16"))
+        return precision_named(names[-1] if names else self.start)
 
     def embedding_bytes(self, shape: tuple[int, int]) -> int:
-        return self.precision_at("model.embed_tokens").for_table(shape[1]).size_in_bytes(shape)
+        precision = DEFAULT if self.base == FAST else self.precision_at("model.embed_tokens")
+        return precision.for_table(shape[1]).size_in_bytes(shape)
 
 
 def matches(path: str, pattern: str) -> bool:

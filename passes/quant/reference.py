@@ -14,7 +14,7 @@ from npuc.ir.syntax import to_attribute
 from npuc.ir.tensors import is_quantized
 from npuc.ir.text import blob_names, parse_module, print_module
 from npuc.ir.weights import Weight
-from npuc.targets.bundle.manifest import WEIGHTS, Bundle
+from npuc.targets.bundle.manifest import IR_FILE, Bundle
 from npuc.targets.bundle.settings import REPORT
 
 _BLOBS = "float.reference"
@@ -38,6 +38,6 @@ def keep_reference(module: ModuleOp) -> None:
 def reference_of(bundle: Bundle) -> ModuleOp | None:
     if (name := bundle.manifest.reports.get(_REPORT)) is None:
         return None
-    blobs.search_in(bundle.path / WEIGHTS)
-    text = blobs.load(str(name)).tobytes().decode(errors="replace")
-    return parse_module(text, name=str(blobs.find(name)))
+    name = blobs.named_in(bundle.path / IR_FILE, str(name))
+    text = blobs.load(name).tobytes().decode(errors="replace")
+    return parse_module(text, name=str(bundle.path / IR_FILE))

@@ -19,17 +19,20 @@ from npuc.ir.tensors import shape_of
 from npuc.passes.quant.gradients import backward
 from npuc.passes.quant.grids import Grid, npu_grid, table_grid
 from npuc.passes.quant.precision import (
+    DEFAULT,
     Precision,
     precision_named,
     precision_of,
 )
 from npuc.passes.quant.recipes import matches
+from npuc.passes.quant.rescore_head import is_rescored
 from npuc.passes.quant.rounding import round_to_nearest
 from npuc.passes.quant.samples import Sample, SamplingPass
 from npuc.passes.quant.scope import npu_functions
 from npuc.passes.quant.statistics import as_rows, typical_rows
 
 _DEFAULT_BITS = 5.25
+_LEFT_BY_RESCORING = 0.2
 _ROWS_JUDGED = 128
 _DIRECTIONS_COMPENSATED = 32
 
@@ -37,7 +40,7 @@ _DIRECTIONS_COMPENSATED = 32
 @attrs.frozen
 class _Choice:
     precision: Precision
-    size: int
+    cost: int
     kl: float = 0.0
 
 
@@ -48,6 +51,9 @@ class SpendBudget(SamplingPass):
     It back-propagates through the model to estimate the KL that rounding each weight to each of
     `precisions` would cause, then buys the upgrades that save the most KL for each byte. `size` is
     by default 5.25 bits a weight. Modules that match a pattern in `keep` stay as they are.
+
+    With `time`, it spends cycles instead: a token waits for the weights that share of the time that
+    it would at 8 bits. An embedding then costs nothing, since a token reads only its own row.
 
     ```mlir
     %y = llm.linear %x, %w : tensor<?x8xf32>
@@ -61,6 +67,7 @@ class SpendBudget(SamplingPass):
     size: str | None = None
     precisions: tuple[str, ...] = ("w4a16-pc", "w4a16-b64", "w4a16-b32", "w4a16-b16", "w8a16")
     keep: tuple[str, ...] = ()
+    time: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,6 +75,8 @@ class SpendBudget(SamplingPass):
             raise ValueError("it needs at least one precision")
         if self.size is not None:
             parse_size(self.size, "the size budget")
+        if self.time is not None and (self.size or not 0 < self.time <= 1):
+            raise ValueError("time must be above 0 and at most 1, and cannot go with size")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in npu_functions(op):
@@ -96,10 +105,18 @@ class SpendBudget(SamplingPass):
         if isinstance(op, Lookup):
             offered = [each.for_table(shape[1]) for each in offered]
         fitting = dict.fromkeys(each.fitting(shape[1]) for each in offered)
-        return [_Choice(each, each.size_in_bytes(shape)) for each in fitting]
+        return [_Choice(each, self._cost(op, each)) for each in fitting]
+
+    def _cost(self, op: HasMatrix, precision: Precision) -> int:
+        shape = shape_of(op.matrix)
+        if self.time is None:
+            return precision.size_in_bytes(shape)
+        return 0 if isinstance(op, Lookup) else precision.streamed_bytes(shape)
 
     def _budget(self, menus: dict[HasMatrix, list[_Choice]]) -> int:
-        least = sum(min(choice.size for choice in menu) for menu in menus.values())
+        least = sum(min(choice.cost for choice in menu) for menu in menus.values())
+        if self.time is not None:
+            return max(least, int(self.time * sum(self._cost(op, DEFAULT) for op in menus)))
         if self.size is None:
             count = sum(int(np.prod(shape_of(op.matrix))) for op in menus)
             return max(least, int(count * _DEFAULT_BITS / 8))
@@ -125,6 +142,7 @@ def _estimator(
     else:
         weight, x = inputs[0][1], np.square(_uncompensated(as_rows([each[0] for each in inputs])))
         harm, energy = x.sum(axis=1) @ squares, squares.sum(axis=1) @ x
+        harm *= _LEFT_BY_RESCORING if is_rescored(op) else 1
     energy = energy / max(energy.sum(), 1e-30)
     judged = weight[:: max(1, len(weight) // _ROWS_JUDGED)]
     total = harm @ np.einsum("ij,ij->i", weight, weight) / 2
@@ -147,16 +165,18 @@ def _uncompensated(x: Array) -> Array:
 
 
 def _buy(menus: dict[HasMatrix, list[_Choice]], budget: int) -> dict[HasMatrix, _Choice]:
-    chosen = {op: min(menu, key=lambda choice: choice.size) for op, menu in menus.items()}
-    left = budget - sum(choice.size for choice in chosen.values())
+    chosen = {
+        op: min(menu, key=lambda choice: (choice.cost, choice.kl)) for op, menu in menus.items()
+    }
+    left = budget - sum(choice.cost for choice in chosen.values())
     while True:
         upgrades = [
-            ((chosen[op].kl - choice.kl) / (choice.size - chosen[op].size), op, choice)
+            ((chosen[op].kl - choice.kl) / (choice.cost - chosen[op].cost), op, choice)
             for op, menu in menus.items()
             for choice in menu
-            if 0 < choice.size - chosen[op].size <= left and choice.kl < chosen[op].kl
+            if 0 < choice.cost - chosen[op].cost <= left and choice.kl < chosen[op].kl
         ]
         if not upgrades:
             return chosen
         _, op, choice = max(upgrades, key=lambda upgrade: upgrade[0])
-        left, chosen[op] = left - choice.size + chosen[op].size, choice
+        left, chosen[op] = left - choice.cost + chosen[op].cost, choice

@@ -1,5 +1,6 @@
 """The lowering stage: which graphs to build, and how to write each for the NPU."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 import attrs
@@ -77,18 +78,22 @@ def lowering_passes(options: LoweringOptions, soc: Soc | None = None) -> list[st
     return ["split-heads", *(pipeline_text([each]) for each in lowerings)]
 
 
-def prefill_shapes(options: LoweringOptions, chunk: int, context: int) -> list[str]:
+def prefill_shapes(
+    options: LoweringOptions, chunk: int, context: int, rungs: Sequence[int] = ()
+) -> list[str]:
     """The prefill steps to build, as `specialize` takes them.
 
     Beside the chunk at full context: one for a prompt's start, which reads no cache, and one of
-    twice the rows, which reads the weights half as often. A long context gets that at a quarter of
-    its length too.
+    twice the rows, which reads the weights half as often. Each rung gets the widest that suits it.
+    Prompts gain more from rungs than decode does, so a long context always has one for them.
     """
+
+    def widest(length: int) -> tuple[int, int]:
+        return 2 * chunk if 4 * chunk <= length and 2 * chunk <= _WIDEST_CHUNK else chunk, length
+
     shapes = [(chunk, context)]
     if options.lowering == "tuned":
-        shapes.append((chunk, chunk))
-        wide = 2 * chunk if 4 * chunk <= context and 2 * chunk <= _WIDEST_CHUNK else chunk
-        shapes.append((wide, context))
-        if context >= 2048 and context >= 8 * wide:
-            shapes.append((wide, context // 4))
-    return [f"{rows}x{length}" for rows, length in dict.fromkeys(shapes)]
+        shapes += [(chunk, chunk), widest(context)]
+        if not rungs and context >= max(2048, 8 * widest(context)[0]):
+            rungs = [context // 4]
+    return [f"{rows}x{length}" for rows, length in dict.fromkeys([*shapes, *map(widest, rungs)])]

@@ -9,11 +9,12 @@ from npuc.ir.diagnostics import InputError
 from npuc.ir.pipeline import pass_text
 from npuc.passes.flags import flag
 from npuc.passes.quant.precision import DEFAULT
-from npuc.passes.quant.recipes import AUTO, NAMES, Recipe, find_recipe
+from npuc.passes.quant.recipes import AUTO, FAST, NAMES, Recipe, find_recipe
 from npuc.passes.quant.samples import USUAL_CONTEXT
 
 FIRST_WITH_WIDE_CACHE = 73
 """The first HTP version that can multiply two 16-bit tensors."""
+USUAL_SHARE = 0.55
 _LEAST_RATIO = 30.0
 
 
@@ -41,6 +42,12 @@ class QuantizationOptions:
         "for --quant auto, the weights' size, such as 110MB (default 5.25 bits each)",
         metavar="SIZE",
     )
+    speed_budget: float | None = flag(
+        None,
+        "for --quant fast, the time that a token waits for the weights, as a share of w8a16's, "
+        f"from 0.5 to 1 (default {USUAL_SHARE})",
+        metavar="SHARE",
+    )
     rounding: str | None = flag(
         None,
         "how weights are rounded (default: all compensated if any has 4 bits, else a few)",
@@ -66,18 +73,9 @@ def rewrites(options: QuantizationOptions, context: int = 0, blocks: bool = True
     recipe = options.recipe
     if options.size_budget and recipe.base != AUTO:
         raise InputError("--size-budget has no use without --quant auto")
-    base = "w4a16" if recipe.base == AUTO else recipe.base
-    choices = [*([] if base == DEFAULT.name else [(None, base)]), *recipe.overrides]
-    kept = tuple(pattern for pattern, _ in recipe.overrides) or None
-    spend = _sampling(
-        "spend-budget",
-        options,
-        context,
-        at_most=2048,
-        size=options.size_budget,
-        keep=kept,
-        precisions=None if blocks else ("w4a16-pc", DEFAULT.name),
-    )
+    if options.speed_budget is not None and recipe.base != FAST:
+        raise InputError("--speed-budget has no use without --quant fast")
+    choices = [*([] if recipe.start == DEFAULT.name else [(None, recipe.start)]), *recipe.overrides]
     smoothing: dict[str, Any] = {
         "at_most": 4096,
         "usually": _usual_tokens(options),
@@ -94,8 +92,30 @@ def rewrites(options: QuantizationOptions, context: int = 0, blocks: bool = True
         "rotate-values",
         # After the rotations, which the ops that it adds would stop.
         *(["repair-outliers"] if options.repair else []),
-        *([spend] if recipe.base == AUTO else []),
+        *_spending(options, context, blocks),
     ]
+
+
+def _spending(options: QuantizationOptions, context: int, blocks: bool) -> list[str]:
+    recipe = options.recipe
+    if recipe.base not in (AUTO, FAST):
+        return []
+    is_fast = recipe.base == FAST
+    share = USUAL_SHARE if options.speed_budget is None else options.speed_budget
+    if not 0.5 <= share <= 1:
+        raise InputError(f"--speed-budget must be from 0.5 to 1, not {share}")
+    spend = _sampling(
+        "spend-budget",
+        options,
+        context,
+        at_most=2048,
+        size=options.size_budget,
+        time=float(share) if is_fast else None,
+        keep=tuple(pattern for pattern, _ in recipe.overrides) or None,
+        # LPBQ is nearly as slow as 8 bits.
+        precisions=None if blocks and not is_fast else ("w4a16-pc", DEFAULT.name),
+    )
+    return ["rescore-head", spend] if is_fast else [spend]
 
 
 def _usual_tokens(options: QuantizationOptions) -> int:

@@ -14,7 +14,8 @@ from npuc.targets.bundle.memory import most_weights
 
 GRAPH_LIMIT = 2 << 30
 """Qualcomm's compiler is reported to fail on a graph with more constants than this."""
-_HOST_BUDGET = 6 * 10**9
+USUAL_GIGABYTES = 6
+"""The memory that an ordinary laptop can give that compiler."""
 
 
 @attrs.frozen
@@ -31,10 +32,10 @@ class Size:
         return max(self.packed / limit.packed, self.handed / limit.handed)
 
 
-def shard_limit(max_size: str | None, graphs: int) -> Size:
-    """The user's limit, up to the NPU's own, or else what an ordinary laptop can compile."""
+def shard_limit(max_size: str | None, graphs: int, gigabytes: int = USUAL_GIGABYTES) -> Size:
+    """The user's limit, up to the NPU's own, or else what can be compiled in so much memory."""
     if max_size is None:
-        most = min(most_weights(_HOST_BUDGET, max(1, graphs)), GRAPH_LIMIT)
+        most = min(most_weights(gigabytes * 10**9, max(1, graphs)), GRAPH_LIMIT)
         return Size(most, most)
     return Size(min(parse_size(max_size, "the shard size"), GRAPH_LIMIT), GRAPH_LIMIT)
 

@@ -7,6 +7,7 @@ from npuc.dialects.step.program import CacheBuffer, Program
 
 # Fitted to the vendor's estimates, and to timings of the CPU's kernels. Bytes a microsecond.
 _WEIGHT_STREAM = {"npu": 45_000, "cpu": 20_000}
+_NPU_CACHE_STREAM = 33_000
 _LEAST_PASS = 1000
 # Fitted to benchmarks/host_time.py, on one x86 core.
 _A_STEP = 10
@@ -20,6 +21,8 @@ _A_TOKEN_DRAFTED_FROM = 3e-3
 def step_costs(step: Program, caches: Iterable[CacheBuffer], weight_bytes: int) -> tuple[int, ...]:
     """The step's time with 1, 2, ... rows in use, the host's share included."""
     one_pass, caches = max(weight_bytes / _WEIGHT_STREAM[step.target], _LEAST_PASS), [*caches]
+    entries = sum(min(step.past, cache.entries) * cache.bytes_a_token for cache in caches)
+    reading = entries / _NPU_CACHE_STREAM if step.target == "npu" else 0
 
     def cost(rows: int) -> int:
         # The NPU computes every row of its graph, and the CPU only those in use.
@@ -27,7 +30,7 @@ def step_costs(step: Program, caches: Iterable[CacheBuffer], weight_bytes: int) 
             passes = max(1 + 0.06 * (rows - 1), 0.75 + rows / 8)
         else:
             passes = 1 + step.rows * (0.0055 + 4e-6 * step.context)
-        return round(one_pass * passes + host_microseconds(step, caches, rows))
+        return round(one_pass * passes + reading + host_microseconds(step, caches, rows))
 
     return tuple(map(cost, range(1, step.rows + 1)))
 

@@ -32,6 +32,7 @@ from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.targets.bundle.settings import TARGET, Target, read_setting
 from npuc.targets.htp.socs import find_soc
 from npuc.targets.htp.versions import check_compiler
+from npuc.tools.compiling.fitting import fitted
 from npuc.tools.compiling.jobs import JobOptions, run_jobs
 from npuc.tools.compiling.plan import Plan, check_plan, make_plan
 from npuc.tools.compiling.staging import content_key, run_cached
@@ -75,7 +76,7 @@ class Request:
 
     def for_model(self, config: ModelConfig | None) -> Request:
         """With the defaults that depend on the model's size."""
-        options = self.options.for_model(config.parameters) if config else self.options
+        options = fitted(config, self.options, self.host) if config else self.options
         return attrs.evolve(self, options=options)
 
     def check_fit(self, config: ModelConfig | None, output: Path) -> None:

@@ -25,12 +25,12 @@ _MEMORY_BESIDE = 2 * 10**9
 
 @attrs.frozen
 class JobOptions:
-    """How to use the host. Nothing here changes a bundle."""
+    """How to use the host. Only its memory changes a bundle, by allowing larger shards."""
 
     jobs: int = flag(1, "compile this many shards or SoCs side by side", metavar="N", least=1)
     max_memory: str | None = flag(
         None,
-        "start no job that would take the host past this, such as 8GB (default: 3/4 of its memory)",
+        "the host's memory to use, such as 8GB; more can give fewer shards (default: at most 3/4)",
         metavar="SIZE",
     )
     cluster: str | None = flag(None, "run the jobs on this Dask scheduler", metavar="ADDRESS")

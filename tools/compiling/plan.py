@@ -21,10 +21,12 @@ from npuc.ir.diagnostics import Diagnostic, RefusalError
 from npuc.ir.files import cache_root
 from npuc.ir.graphs import users
 from npuc.ir.locations import module_path
+from npuc.ir.rewriting import returned
 from npuc.ir.sizes import size_text
 from npuc.ir.tensors import shape_of
 from npuc.passes.htp.set_target import shares_weights
 from npuc.passes.options import CompileOptions
+from npuc.passes.quant.recipes import FAST
 from npuc.passes.stages.quantization import cpu_compensation
 from npuc.passes.steps.bind_kv_cache import check_context
 from npuc.passes.steps.shard_cuts import Run, cut
@@ -87,14 +89,14 @@ def make_plan(config: ModelConfig, options: CompileOptions) -> Plan:
     function = config.function()
     with remarks.receiving(lambda _: None):
         check_context(options.context, ModelInfo(sliding_window=config.sliding_window))
-        runs = [] if options.mode == "cpu" else _cut(function, options)
+        runs = [] if options.mode == "cpu" else cut_of(function, options)
     graphs = options.graphs_in_a_binary
     shards = tuple(_shard(run, config, options) for run in runs)
     handed = sum(run.size.handed for run in runs)
     nodes = graphs * sum(_nodes(run) for run in runs)
     binaries, on_cpu = sum(shard.binary for shard in shards), _cpu_weights(config, options)
     bundle = binaries + handed + on_cpu + nodes * _BUNDLE_BYTES_A_NODE
-    kv_cache = _cache_of(function.body.ops, options)
+    kv_cache = cache_of(function.body.ops, options)
     largest = 4 * max(map(math.prod, config.tensor_shapes().values()))
     pass_memory = _OWN_MEMORY + _OWN_COPIES_OF_A_TENSOR * largest
     seconds = (
@@ -140,21 +142,25 @@ def _ways_to_shrink(plan: Plan, options: CompileOptions) -> Iterator[str]:
     yield "use a smaller --context, or a smaller model"
 
 
-def _cut(function: FuncOp, options: CompileOptions) -> list[Run]:
+def cut_of(function: FuncOp, options: CompileOptions) -> list[Run]:
     recipe = options.quantization.recipe
+    vocabulary = shape_of(returned(function).operands[0])[-1]
 
     def size_of(weight: llm.WeightOp) -> Size:
         shape, user = shape_of(weight.result), next(users(weight.result))
         if isinstance(user, llm.LinearOp) and len(shape) == 2:
             precision = recipe.precision_at(module_path(user) or "").fitting(shape[1])
-            return Size(precision.size_in_bytes(shape), math.prod(shape))
+            has_errors = recipe.base == FAST and shape[0] == vocabulary
+            errors = math.prod(shape) * has_errors
+            return Size(precision.size_in_bytes(shape) + errors, math.prod(shape) + errors)
         if isinstance(user, llm.EmbeddingOp):
             size = recipe.embedding_bytes((shape[0], shape[1]))
         else:
             size = math.prod(shape) * (4 if isinstance(user, llm.LinearOp) else 2)
         return Size(size, size)
 
-    return cut(function, shard_limit(options.max_shard_size, options.graphs_in_a_binary), size_of)
+    limit = shard_limit(options.max_shard_size, options.graphs_in_a_binary, options.shard_gigabytes)
+    return cut(function, limit, size_of)
 
 
 def _nodes(run: Run) -> int:
@@ -170,8 +176,8 @@ def _nodes(run: Run) -> int:
 def _shard(run: Run, config: ModelConfig, options: CompileOptions) -> Shard:
     graphs, nodes = options.graphs_in_a_binary, _nodes(run)
     copies = 1 if shares_weights(options.share_weights, run.size.handed, options.chip) else graphs
-    cache, states = _cache_of(run.ops, options), _cache_of(run.ops, options, tokens=0)
-    a_row = _cache_of(run.ops, options, tokens=1) - states + 4 * config.width
+    cache, states = cache_of(run.ops, options), cache_of(run.ops, options, tokens=0)
+    a_row = cache_of(run.ops, options, tokens=1) - states + 4 * config.width
     return Shard(
         first=module_path(run.ops[0]) or "",
         last=module_path(run.ops[-1]) or "",
@@ -185,17 +191,14 @@ def _shard(run: Run, config: ModelConfig, options: CompileOptions) -> Shard:
 
 def _rows_in_all(options: CompileOptions) -> int:
     """Over a binary's graphs. Each row has new cache entries, and a 16-bit input and output."""
-    if options.one_graph:
-        return options.universal_rows
-    prefill = sum(int(shape.partition("x")[0]) for shape in options.prefill_shapes)
-    return prefill + 1 + options.draft_rows
+    return sum(int(shape.partition("x")[0]) for shape in options.npu_shapes)
 
 
 def _kv_bits(options: CompileOptions) -> int:
     return 16 if options.mode == "cpu" else options.quantization.cache_bits
 
 
-def _cache_of(ops: Iterable[Operation], options: CompileOptions, tokens: int | None = None) -> int:
+def cache_of(ops: Iterable[Operation], options: CompileOptions, tokens: int | None = None) -> int:
     """The bytes that so many tokens leave, by default a whole context's."""
     tokens = options.context if tokens is None else tokens
     entries, states = {}, 0

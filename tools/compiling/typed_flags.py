@@ -13,6 +13,7 @@ class CompileFlags(TypedDict, total=False):
     context: int
     chunk: int | None
     extra_graphs: bool | None
+    rung: Sequence[int]
     one_graph: bool | None
     verify_rows: int | None
     ngram: int | None
@@ -29,6 +30,7 @@ class CompileFlags(TypedDict, total=False):
     probe_token: Sequence[int]
     repair: bool
     size_budget: str | None
+    speed_budget: float | None
     rounding: Literal["nearest", "compensated"] | None
     cpu_quant: Literal["q8_0", "q4_0", "f32"] | None
     attention_on: Literal["npu", "cpu"]

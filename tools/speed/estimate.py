@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import attrs
 
-from npuc.dialects.qnn.graph import Graph, Tensor
+from npuc.dialects.qnn.graph import Graph, Role, Tensor
 from npuc.dialects.qnn.json_format import read_graph, to_document
 from npuc.dialects.qnn.subgraphs import without_weights
 from npuc.dialects.step.program import Program
@@ -34,6 +34,7 @@ from npuc.tools.speed.layers import last_layers, layers_of
 REPORT = "estimates"
 """The manifest's report that holds each graph's estimate, where compiling gave them."""
 _SAMPLED_LAYERS = 4
+_LARGE_LAYER = 40 * 10**6  # its weights then hide how it overlaps with the next
 
 
 @attrs.frozen
@@ -98,10 +99,12 @@ class Estimator:
     def extrapolated(self, graph: Graph, options: GraphOptions | None = None) -> Cost:
         """From the last layer and the last few, which takes a tenth as long for a whole model."""
         count = len(layers_of(graph))
-        if count <= _SAMPLED_LAYERS + 1:
+        weights = sum(t.size for t in graph.tensors().values() if t.role is Role.CONSTANT)
+        sampled = 2 if weights > count * _LARGE_LAYER else _SAMPLED_LAYERS
+        if count <= sampled + 1:
             return self.whole(graph, options)
-        one, few = (self.whole(last_layers(graph, n), options) for n in (1, _SAMPLED_LAYERS))
-        return one + (few + one * -1) * ((count - 1) / (_SAMPLED_LAYERS - 1))
+        one, few = (self.whole(last_layers(graph, n), options) for n in (1, sampled))
+        return one + (few + one * -1) * ((count - 1) / (sampled - 1))
 
 
 class BundleCosts:
@@ -174,7 +177,9 @@ def speed_report(bundle: Bundle) -> dict[str, Any] | None:
         return None
     prefill = [step for step in manifest.steps if step.kind == "prefill"] or manifest.steps
     chunk = min(step.rows for step in prefill)
-    decode = cheapest(manifest.steps, manifest.context - 1, 1)
+    decoding = {"decode": cheapest(manifest.steps, manifest.context - 1, 1)}
+    if (lowest := cheapest(manifest.steps, 1, 1)) and lowest.context < manifest.context:
+        decoding["decode_on_lowest_rung"] = lowest
 
     def is_on_npu(names: list[str]) -> bool:
         return bool(names) and all(manifest.graphs[name].target == "npu" for name in names)
@@ -194,15 +199,16 @@ def speed_report(bundle: Bundle) -> dict[str, Any] | None:
                 for tokens, names in prompts.items()
                 if is_on_npu(names)
             ]
-            if decode and is_on_npu(decode.graphs()):
-                cost = total(decode.graphs(), costs)
-                host = round(step_host_time(manifest, decode, 1))
-                rate = round(1e6 / (cost.microseconds + host), 1)
-                report["decode"] = {
-                    "tokens_per_s": rate,
-                    **cost.to_json(),
-                    "host_microseconds": host,
-                }
+            for key, step in decoding.items():
+                if step and is_on_npu(step.graphs()):
+                    cost = total(step.graphs(), costs)
+                    host = round(step_host_time(manifest, step, 1))
+                    report[key] = {
+                        "tokens_per_s": round(1e6 / (cost.microseconds + host), 1),
+                        **cost.to_json(),
+                        "host_microseconds": host,
+                        "context": step.context,
+                    }
         except RefusalError as error:
             reason = error.diagnostics[0].message
             remarks.warn(f"there is no estimate of the bundle's speed: {reason}")
@@ -226,6 +232,8 @@ def speed_lines(report: dict[str, Any]) -> list[str]:
         f"{prompt['prompt_tokens']} tokens of prompt"
         for prompt in report["first_token"]
     ]
+    if short := report.get("decode_on_lowest_rung"):
+        lines.append(f"{short['tokens_per_s']:,.0f} tokens/s up to {short['context']:,} tokens")
     if decode := report.get("decode"):
         lines.append(f"{decode['tokens_per_s']:,.0f} tokens/s at full context")
     whose = f"Qualcomm's estimate for {report['soc']}"

@@ -13,6 +13,7 @@ SMALL = {"context": 64, "chunk": 16}
 ON_NPU = SMALL | {"soc": SOC, "extra_graphs": False, "calibration_tokens": 512, "gate": False}
 KINDS = {
     "hybrid": ON_NPU | {"verify_rows": 8},
+    "ladder": ON_NPU | {"verify_rows": 8, "rung": (24, 40)},
     "sharded": ON_NPU | {"max_shard_size": "60kB", "verify_rows": 0},
     "lookahead": ON_NPU | {"mode": "lookahead", "soc": "SM8650"},
     "npu-prefill": ON_NPU | {"mode": "npu-prefill", "soc": "SM8650"},

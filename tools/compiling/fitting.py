@@ -1,0 +1,51 @@
+"""The defaults that depend on the model and on the host: rungs, and the size of shards."""
+
+import bisect
+
+import attrs
+
+from npuc.importers.config import ModelConfig
+from npuc.ir import remarks
+from npuc.passes.options import CompileOptions
+from npuc.passes.stages.ladder import ladders
+from npuc.passes.steps.shard_sizes import USUAL_GIGABYTES
+from npuc.tools.compiling.jobs import JobOptions
+from npuc.tools.compiling.plan import cache_of, cut_of
+
+_FEW_SHARDS = 4
+"""Unasked, a compile takes more than the usual memory only to come down to this many."""
+_OWN_GIGABYTES = 2
+
+
+def fitted(config: ModelConfig, options: CompileOptions, host: JobOptions) -> CompileOptions:
+    options = options.for_model(config.parameters)
+    if options.mode == "cpu":
+        return options
+    most = host.memory_limit // 10**9 - _OWN_GIGABYTES
+    most = max(most if host.max_memory or not host.cluster else 0, USUAL_GIGABYTES)
+
+    def shards(options: CompileOptions, gigabytes: int = most) -> int:
+        with remarks.receiving(lambda _: None):
+            return len(cut_of(config.function(), attrs.evolve(options, shard_gigabytes=gigabytes)))
+
+    # Each graph in a binary takes the host's memory, so rungs can cost shards, and so calls.
+    ladders_of = (attrs.evolve(options, rung=rungs) for rungs in _ladders(config, options))
+    allowed = max(_FEW_SHARDS, shards(options))
+    options = next((each for each in ladders_of if shards(each) <= allowed), options)
+    wanted = max(shards(options), 1 if host.max_memory else _FEW_SHARDS)
+    sizes = range(USUAL_GIGABYTES, most + 1)
+    enough = bisect.bisect_left(sizes, True, key=lambda size: shards(options, size) <= wanted)
+    return attrs.evolve(options, shard_gigabytes=sizes[enough])
+
+
+def _ladders(config: ModelConfig, options: CompileOptions) -> list[tuple[int, ...]]:
+    if not options.wants_rungs:
+        return []
+    ops = list(config.function().body.ops)
+    weights = config.parameters // (2 if options.quantization.recipe.has_4_bit_weights else 1)
+    found = ladders(options.context, weights, lambda tokens: cache_of(ops, options, tokens))
+    found = [rungs for rungs in found if rungs[0] > options.rows_at_every_rung]
+    if not options.one_graph:
+        return found
+    # Here each rung is one more copy of the weights. Together they may be as large as the cache.
+    return [rungs for rungs in found if len(rungs) * weights <= cache_of(ops, options)]
