@@ -29,11 +29,9 @@ UNSEEN = "A compiler turns a model into something that a phone can run."
 
 def feeds(text: str) -> dict[str, np.ndarray]:
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.enable_padding(length=TOKENS)
-    encoded = tokenizer.encode(text)
-    rows = encoded.ids, encoded.attention_mask, encoded.type_ids
-    names = "input_ids", "attention_mask", "token_type_ids"
-    return {name: np.array([row], np.int64) for name, row in zip(names, rows, strict=True)}
+    ids, tokens = np.zeros((1, TOKENS), np.int64), tokenizer.encode(text).ids
+    ids[0, : len(tokens)] = tokens
+    return {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": 0 * ids}
 
 
 class Sentences(quantization.CalibrationDataReader):

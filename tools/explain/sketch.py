@@ -1,7 +1,7 @@
 """Lowering a model without its data, to see what the NPU will be asked before that takes minutes.
 
 Ranges and rounded weights are placeholders of the right kinds. Every op, type and shape is the one
-that a compile would give.
+that a compile would give, but for the few ops that it adds where calibration finds outliers.
 """
 
 from __future__ import annotations
@@ -42,7 +42,14 @@ from npuc.passes.quant.scope import npu_functions
 _ASSUMED_RANGE = Range(-7.0, 9.0)
 _ASSUMED_SCALE = 1e-3
 _AFTER_LOWERING = ("legalize", "set-target")
-_READ_WEIGHTS = ("quantize-blocks", "lower-to-cpu", "skip-spare-rows", "plan-buffers")
+_READ_WEIGHTS = (
+    "choose-probes",
+    "balance-cache",
+    "quantize-blocks",
+    "lower-to-cpu",
+    "skip-spare-rows",
+    "plan-buffers",
+)
 
 
 def _filled(dtype: str, value: float, shape: Sequence[int]) -> Weight:

@@ -13,10 +13,11 @@ from npuc.dialects.qnn.graph import Node, Tensor
 from npuc.dialects.qnn.op_table import REDUCTIONS
 from npuc.dialects.qnn.shapes import Dims, is_elementwise
 from npuc.targets.htp.repair.revision import Revision, Rewrite, need
-from npuc.targets.htp.rules.facts import NORMS
+from npuc.targets.htp.rules.facts import FIRST_BY_DEFAULT, NORMS
 
 NATIVE_RANK = 4
 _SOFTMAXES = ("Softmax", "LogSoftmax")
+ARG_EXTREMES = ("Argmax", "Argmin")
 _PER_AXIS = {
     "StridedSlice": ("ranges", 3),
     "Tile": ("multiples", 1),
@@ -73,7 +74,7 @@ def _broadcasting(revision: Revision, fixed: int) -> None:
 
 def axes_of(node: Node) -> list[int]:
     rank = len(node.inputs[0].dims)
-    given = node.param("axes", node.param("axis", -1))
+    given = node.param("axes", node.param("axis", 0 if node.type in FIRST_BY_DEFAULT else -1))
     return sorted({axis % rank for axis in np.ravel(given).tolist()})
 
 
@@ -86,12 +87,12 @@ def _along_axes(revision: Revision) -> None:
         *(revision.reshape(t, _fold(t.dims, groups)) for t in data),
         *node.inputs[len(data) :],
     ]
-    if node.type in REDUCTIONS:
-        kept = [1 if place in moved else size for place, size in enumerate(inputs[0].dims)]
-        return revision.keep_reshaped(inputs, [kept], axes=moved, keep_dims=True)
     params: dict[str, Any] = {}
     if node.type not in ("TopK", "HadamardTransform"):
-        params = {"axes": moved} if node.type in NORMS else {"axis": moved[0]}
+        params = {"axes": moved} if "axes" in node.params else {"axis": moved[0]}
+    if node.type in (*REDUCTIONS, *ARG_EXTREMES):
+        kept = [1 if place in moved else size for place, size in enumerate(inputs[0].dims)]
+        return revision.keep_reshaped(inputs, [kept], **params, keep_dims=True)
     return revision.keep_reshaped(inputs, [_fold(t.dims, groups) for t in node.outputs], **params)
 
 
@@ -176,10 +177,37 @@ def _transpose(revision: Revision) -> None:
     return None
 
 
+def _as_reshape(revision: Revision) -> None:
+    revision.add("Reshape", revision.node.inputs, revision.result)
+
+
+def _pack(revision: Revision) -> None:
+    """A Concat of rows, each all that a part has from the new axis on."""
+    parts, result = revision.node.inputs, revision.result
+    rows = math.prod(result.dims[: revision.node.param("axis") % len(result.dims)])
+    flat = [revision.reshape(part, (rows, part.size // rows)) for part in parts]
+    joined = revision.inner(result, "joined", dims=(rows, result.size // rows))
+    revision.add("Reshape", [revision.add("Concat", flat, joined, axis=1)], result)
+
+
+def _unpack(revision: Revision) -> None:
+    node, x = revision.node, revision.node.inputs[0]
+    rows = math.prod(x.dims[: axes_of(node)[0]])
+    flat, width = revision.reshape(x, (rows, x.size // rows)), revision.result.size // rows
+    for place, result in enumerate(node.outputs):
+        part = revision.inner(result, "part", dims=(rows, width))
+        ranges = [[0, rows, 1], [place * width, (place + 1) * width, 1]]
+        revision.add("Reshape", [revision.add("StridedSlice", [flat], part, ranges=ranges)], result)
+
+
 _FOLDS: dict[str, Callable[[Revision], None]] = {
     **dict.fromkeys((*_SOFTMAXES, *NORMS, *REDUCTIONS), _along_axes),
     **dict.fromkeys(("Concat", "Split", "TopK", "HadamardTransform"), _along_axes),
+    **dict.fromkeys((*ARG_EXTREMES, "CumulativeSum", "L2Norm", "ChannelShuffle"), _along_axes),
     **dict.fromkeys(_PER_AXIS, _per_axis),
+    **dict.fromkeys(("Squeeze", "ExpandDims"), _as_reshape),
+    "Pack": _pack,
+    "UnPack": _unpack,
     "MatMul": lambda revision: _broadcasting(revision, 2),
     "FullyConnected": _fully_connected,
     "Gather": _gather,

@@ -287,7 +287,7 @@ def _signature_rewrite(node: Node, signature: tuple[str, ...], per_channel: bool
                 f"the {role}'s range is taken from the op's other tensors, and it clips beyond it"
             )
         elif isinstance(tensor.encoding, PerAxis | Blockwise) and not is_weight:
-            loss = 0.5 if dtype.is_float else 4.0
+            loss = 0.5 if dtype.is_float else loss + 4.0
             cost = f"the {role} is rounded to half precision, and takes twice the memory or more"
             cost = cost if dtype.is_float else f"the {role}'s smaller channels lose precision"
         elif loss:

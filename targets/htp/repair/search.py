@@ -9,7 +9,7 @@ import attrs
 from npuc.dialects.qnn.builder import Names
 from npuc.dialects.qnn.graph import Node, Role
 from npuc.dialects.qnn.op_table import spec_of
-from npuc.targets.htp.repair import decomposing, folding, retyping, splitting
+from npuc.targets.htp.repair import decomposing, folding, images, retyping, splitting
 from npuc.targets.htp.repair.revision import NotApplicableError, Revision, Rewrite, has_values
 from npuc.targets.htp.rules.facts import Neighbours, has_bad_scale
 from npuc.targets.htp.rules.judge import Judge, Objection, likeness
@@ -60,7 +60,8 @@ class Planner:
             return []
         found = list(decomposing.rewrites(node))
         if spec_of(node):
-            found += [*folding.rewrites(node), *retyping.rewrites(node, self.judge)]
+            found += [*folding.rewrites(node), *images.rewrites(node)]
+            found += retyping.rewrites(node, self.judge)
         if any(finding.rule and finding.rule.is_about_vtcm for finding in findings):
             found = [*splitting.rewrites(node), *folding.rewrites(node)]
         return sorted(found, key=lambda rewrite: rewrite.loss)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from npuc.dialects.qnn.elements import Element
 from npuc.dialects.qnn.graph import Node, Tensor
 from npuc.dialects.qnn.op_table import REDUCTIONS, operation_of
 from npuc.dialects.qnn.shapes import is_elementwise
-from npuc.targets.htp.repair.folding import axes_of, padded
+from npuc.targets.htp.repair.folding import ARG_EXTREMES, axes_of, padded
 from npuc.targets.htp.repair.revision import Revision, Rewrite, need, span_of
 from npuc.targets.htp.rules.facts import NORMS
 
@@ -90,6 +91,52 @@ def _slice(revision: Revision) -> None:
     )
 
 
+def _across_rows(revision: Revision) -> None:
+    """An op along other axes than the last, which treats each piece of a row as it does the row."""
+    node, (x, *others) = revision.node, revision.node.inputs
+    params: dict[str, Any] = {}
+    if node.type == "ScatterNd":
+        need(others[0].dims[-1] < len(x.dims))
+    else:
+        axes = axes_of(node)
+        need(len(x.dims) - 1 not in axes)
+        params = {"axes": axes} if "axes" in node.params else {"axis": axes[0]}
+    piece = _piece(x.dims[-1])
+    others[1:] = [revision.reshape(updates, _cut(updates, piece)) for updates in others[1:]]
+    inputs = [revision.reshape(x, _cut(x, piece)), *others]
+    revision.keep_reshaped(inputs, [_cut(revision.result, piece)], **params)
+
+
+def _tile(revision: Revision) -> None:
+    x, multiples = revision.node.inputs[0], [*revision.node.param("multiples"), 1]
+    piece = _piece(x.dims[-1])
+    rows = revision.reshape(x, _cut(x, piece))
+    revision.keep_reshaped([rows], [_cut(revision.result, piece)], multiples=multiples)
+
+
+def _pad(revision: Revision) -> None:
+    """Along the last axis, only with a constant, and by whole pieces."""
+    node, x = revision.node, revision.node.inputs[0]
+    *outer, last = np.reshape(node.param("pad_amount"), (-1, 2)).tolist()
+    need(not (any(last) and node.param("scheme")))
+    piece = _piece(x.dims[-1], *last)
+    pads = [*outer, [amount // piece for amount in last], [0, 0]]
+    rows = revision.reshape(x, _cut(x, piece))
+    revision.keep_reshaped([rows], [_cut(revision.result, piece)], pad_amount=pads)
+
+
+def _transpose(revision: Revision) -> None:
+    """The longest axis becomes two, which travel together."""
+    x, order = revision.node.inputs[0], revision.node.param("perm")
+    cut = x.dims.index(max(x.dims))
+    piece = _piece(x.dims[cut])
+    dims = (*x.dims[:cut], x.dims[cut] // piece, piece, *x.dims[cut + 1 :])
+    order = [
+        new for old in order for new in ([old, old + 1] if old == cut else [old + (old > cut)])
+    ]
+    revision.keep_reshaped([revision.reshape(x, dims)], [[dims[a] for a in order]], perm=order)
+
+
 def _in_pieces(revision: Revision) -> Tensor:
     """The operand as [rows, pieces, piece], for an op along its last axis."""
     x = revision.node.inputs[0]
@@ -137,6 +184,24 @@ def _softmax(revision: Revision) -> None:
     )
 
 
+def _log_softmax(revision: Revision) -> None:
+    """As Softmax, with a sum of logarithms in place of the product."""
+    need(revision.node.param("beta", 1) == 1)
+    x, logarithms, sums = _in_pieces(revision), Element.of(revision.result), None
+    if isinstance(x.encoding, PerTensor):
+        low, high = span_of(x)
+        sums = Element.of(x).spanning(low, high + math.log(x.dims[2]))
+    within = revision.compute("LogSoftmax", [x], element=logarithms, axis=2)
+    largest, likeliest = (
+        revision.compute("ReduceMax", [each], axes=[2], keep_dims=False) for each in (x, within)
+    )
+    totals = revision.compute("ElementWiseSubtract", [largest, likeliest], element=sums)
+    shares = revision.compute("LogSoftmax", [totals], element=logarithms, axis=1)
+    parts = [within, revision.reshape(shares, (*x.dims[:2], 1))]
+    made = revision.inner(revision.result, "pieces", dims=x.dims)
+    revision.add("Reshape", [revision.add("ElementWiseAdd", parts, made)], revision.result)
+
+
 def _row_by_row(revision: Revision) -> None:
     """Rows go to an outer axis, along which the HTP takes one at a time."""
     node = revision.node
@@ -151,24 +216,35 @@ def _row_by_row(revision: Revision) -> None:
     revision.keep_reshaped([lone, *others], [(rows, *dims) for dims in results], **params)
 
 
+_EXACT_CUTS = {
+    "Concat": _joined,
+    "Split": _joined,
+    "StridedSlice": _slice,
+    "Reshape": _copy,
+    "Relu": _relu,
+    "Tile": _tile,
+    "Pad": _pad,
+    "Transpose": _transpose,
+}
+_ACROSS_ROWS = (*REDUCTIONS, *ARG_EXTREMES, "Gather", "ScatterNd", "CumulativeSum", "L2Norm")
+
+
 def rewrites(node: Node) -> Iterator[Rewrite]:
     action = "cut its rows into pieces that fit"
     if node.type in ("Softmax", "LogSoftmax", "TopK", *NORMS, *REDUCTIONS):
         yield Rewrite("rows", "take its rows one at a time", _row_by_row, 0.003)
-    if node.type == "Softmax":
+    if node.type in _ACROSS_ROWS:
+        yield Rewrite("across", action, _across_rows)
+    if node.type == "LogSoftmax":
+        yield Rewrite("split", action, _log_softmax, 2, "the result is rounded three times")
+    elif node.type == "Softmax":
         cost = "probabilities are rounded twice, and a flat piece's share is off by up to 2%"
         yield Rewrite("split", action, _softmax, 2, cost)
     elif node.type in REDUCTIONS:
         is_exact = node.type in ("ReduceMax", "ReduceMin")
         cost = "exact" if is_exact else "each piece's result is rounded"
         yield Rewrite("split", action, _reduce, 0.004 if is_exact else 1, cost)
-    elif node.type in ("Concat", "Split"):
-        yield Rewrite("split", action, _joined)
-    elif node.type == "StridedSlice":
-        yield Rewrite("split", action, _slice)
-    elif node.type == "Reshape":
-        yield Rewrite("split", action, _copy)
-    elif operation_of(node) == "Relu":
-        yield Rewrite("split", action, _relu)
+    elif operation_of(node) in _EXACT_CUTS:
+        yield Rewrite("split", action, _EXACT_CUTS[operation_of(node)])
     elif is_elementwise(node):
         yield Rewrite("split", action, _elementwise)

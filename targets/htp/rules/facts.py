@@ -46,7 +46,7 @@ _SWITCHES = {
     **dict.fromkeys(("largest", "normalize_variance", "time_major", "onesided"), True),
     **dict.fromkeys(("centered", "normalized", "share_location", "output_background"), True),
 }
-_FIRST_BY_DEFAULT = ("Gather", "Split", "GatherElements", "ScatterElements", "L2Norm")
+FIRST_BY_DEFAULT = ("Gather", "Split", "GatherElements", "ScatterElements", "L2Norm")
 _SPANS = {1.0: "1", 2.0: "2"}
 ALL_FIT = 1 << 20
 
@@ -216,7 +216,7 @@ def _slot_facts(
 
 def _axes_facts(node: Node) -> Facts:
     rank = len(node.inputs[0].dims)
-    given = node.param("axes", node.param("axis", 0 if node.type in _FIRST_BY_DEFAULT else -1))
+    given = node.param("axes", node.param("axis", 0 if node.type in FIRST_BY_DEFAULT else -1))
     axes = sorted(axis % max(1, rank) for axis in np.ravel(given).tolist())
     facts = _position_facts(axes, rank)
     if node.type in NORMS and len(node.inputs) > 1:
@@ -351,7 +351,7 @@ def _transpose_facts(node: Node) -> Facts:
 _OP_FACTS: dict[str, Callable[[Node], Facts]] = {
     **dict.fromkeys(PRODUCTS, _product_facts),
     **dict.fromkeys((*NORMS, *REDUCTIONS, "Softmax", "LogSoftmax"), _axes_facts),
-    **dict.fromkeys((*_FIRST_BY_DEFAULT, *JOINS, "UnPack", "Argmax", "Argmin"), _axes_facts),
+    **dict.fromkeys((*FIRST_BY_DEFAULT, *JOINS, "UnPack", "Argmax", "Argmin"), _axes_facts),
     **dict.fromkeys(("CumulativeSum", "ChannelShuffle", "OneHot", "ReduceSumSquare"), _axes_facts),
     **dict.fromkeys(POOLS, lambda node: _window_facts(node, spatial(node, "filter_size"))),
     **dict.fromkeys(RESIZES, _resize_facts),
