@@ -9,19 +9,22 @@ CPU's 8-bit model, planned with the NPU's costs, since the twin would take an ho
 import argparse
 import functools
 import tempfile
+import time
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import attrs
 
 import npuc
 from npuc.dialects.qnn.convert import graph_of
+from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.dialects.step.program import CacheBuffer, Program
 from npuc.dialects.step.variants import caches, graphs
 from npuc.importers.model import import_model
 from npuc.passes.options import CompileOptions
 from npuc.runtime.decoding import Record
+from npuc.runtime.drafters.lookahead import Lookahead
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.bundle.programs import step_programs
 from npuc.targets.bundle.step_costs import host_microseconds, sampling_microseconds
@@ -83,11 +86,28 @@ def planned_as_npu(bundle: Bundle, verify: Price, decode: Price) -> Bundle:
     return attrs.evolve(bundle, manifest=attrs.evolve(bundle.manifest, steps=steps))
 
 
-def drafted(model: npuc.Model, drafter: str, prompt: str, expected: list[int]) -> Record:
-    record = model.generate(prompt, speculate=drafter, max_tokens=len(expected)).record
+def checked(record: Record, prompt: str, expected: list[int]) -> Record:
     if record.tokens != expected:
-        raise SystemExit(f"{drafter} changed the reply to: {prompt}")
+        raise SystemExit(f"drafts changed the reply to: {prompt}")
     return record
+
+
+def race(
+    models: Mapping[str, npuc.Model], prompt: str, expected: list[int]
+) -> dict[str, tuple[Record, float]]:
+    """Each drafter's record and CPU seconds. They take turns, so other work slows them alike."""
+    replies = {
+        drafter: model.stream(prompt, speculate=drafter, max_tokens=len(expected))
+        for drafter, model in models.items()
+    }
+    streams = {drafter: reply.stream_tokens() for drafter, reply in replies.items()}
+    seconds = dict.fromkeys(models, 0.0)
+    for place in range(len(expected)):
+        for drafter, stream in streams.items():
+            started = time.process_time()
+            next(stream)
+            seconds[drafter] += time.process_time() - started if place else 0
+    return {d: (checked(replies[d].record, prompt, expected), seconds[d]) for d in models}
 
 
 def report(title: str, compare: Callable[[str], tuple[Record, float, float]]) -> None:
@@ -132,22 +152,29 @@ def main() -> None:
         def estimated(
             model: npuc.Model, drafter: str, rows: int, prompt: str
         ) -> tuple[Record, float, float]:
-            record = drafted(model, drafter, prompt, replies[prompt])
+            chosen = Lookahead(LookaheadShape()) if drafter == "lookahead" else drafter
+            reply = model.generate(prompt, speculate=chosen, max_tokens=len(replies[prompt]))
+            record = checked(reply.record, prompt, replies[prompt])
             tokens, used = len(record.tokens) - 1, record.step_rows
             ours = sum(prices[1 if n == 1 else rows].with_host(n, tokens / len(used)) for n in used)
             return record, tokens * prices[1].with_host(1, 1), ours
 
-        def measured(drafter: str, prompt: str) -> tuple[Record, float, float]:
-            plain, record = (drafted(cpu, d, prompt, replies[prompt]) for d in ("none", drafter))
-            return record, plain.decode_s, record.decode_s
-
         settings = [("lookahead", min(args.rows)), *(("retrieval", rows) for rows in args.rows)]
         for drafter, rows in settings if prices else ():
             planned = planned_as_npu(bundle, prices[rows], prices[1])
-            with npuc.Model(planned, threads=args.threads) as model:
+            with npuc.Model(planned, threads=args.threads, native=False) as model:
                 title = f"NPU estimate, {drafter}, {rows} rows"
                 report(title, functools.partial(estimated, model, drafter, rows))
-        for drafter in () if args.only == "npu" else ("lookahead", "retrieval"):
+        if args.only == "npu":
+            return
+        models = {d: npuc.Model(bundle, threads=args.threads) for d in ("lookahead", "retrieval")}
+        races = {p: race({"none": cpu, **models}, p, tokens) for p, tokens in replies.items()}
+
+        def measured(drafter: str, prompt: str) -> tuple[Record, float, float]:
+            record, seconds = races[prompt][drafter]
+            return record, races[prompt]["none"][1], seconds
+
+        for drafter in models:
             report(f"CPU measured, {drafter}", functools.partial(measured, drafter))
 
 

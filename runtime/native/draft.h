@@ -32,6 +32,7 @@ typedef struct Drafter {
     bool gives_chances; /* if not, its drafts are checked whole */
 } Drafter;
 
+/* A `window` of 0 leaves only the guesses, with their chances. */
 Drafter *lookahead_create(int ngram, int window, int gcap);
 Drafter *retrieval_create(void);
 

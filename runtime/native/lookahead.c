@@ -6,6 +6,9 @@
 #include "draft.h"
 #include "report.h"
 
+/* How often the latest guess starts right, goes on right, and an older one does as well as that. */
+static const double FIRST_CHANCE = 0.3, NEXT_CHANCE = 0.6, OLDER_CHANCE = 0.3;
+
 typedef struct {
     Drafter drafter;
     int ngram, window, gcap;
@@ -23,7 +26,7 @@ static void remember(Lookahead *self, const int32_t *first, int stride) {
 }
 
 /* Adds the `gcap` most recent distinct continuations of the draft's first token. */
-static void add_guesses(Lookahead *self, Draft *draft) {
+static void add_guesses(Lookahead *self, Draft *draft, int rows) {
     int found = 0;
     for (size_t end = self->pool_tokens; end > 0 && found < self->gcap; end -= self->ngram) {
         const int32_t *guess = self->pool + end - self->ngram;
@@ -32,9 +35,11 @@ static void add_guesses(Lookahead *self, Draft *draft) {
             is_new = memcmp(guess, self->guesses[other], self->ngram * sizeof *guess) != 0;
         if (is_new) self->guesses[found++] = guess;
     }
-    while (found-- > 0)
-        for (int at = 1, row = 0; at < self->ngram; at++)
-            row = draft_add(draft, self->guesses[found][at], row, 0);
+    double first = FIRST_CHANCE;
+    for (int each = 0; each < found; each++, first *= OLDER_CHANCE)
+        for (int at = 1, row = 0; at < self->ngram && draft->count < rows; at++)
+            row = draft_add(draft, self->guesses[each][at], row,
+                            row ? draft->chances[row] * NEXT_CHANCE : first);
 }
 
 static void propose(Drafter *drafter, Text text, int rows, Draft *draft) {
@@ -42,7 +47,8 @@ static void propose(Drafter *drafter, Text text, int rows, Draft *draft) {
     int window = self->window, cells = (self->ngram - 1) * window;
     while (self->pooled + self->ngram <= text.count)
         remember(self, text.tokens + self->pooled++, 1);
-    self->window_is_drafted = rows >= (window + self->gcap) * (self->ngram - 1);
+    if (!window) add_guesses(self, draft, rows);
+    self->window_is_drafted = window && rows >= (window + self->gcap) * (self->ngram - 1);
     if (!self->window_is_drafted) return;
     for (int cell = 0; cell < cells && !self->has_levels; cell++) {
         int place = (cell / window + cell % window - window) % text.count;
@@ -53,7 +59,7 @@ static void propose(Drafter *drafter, Text text, int rows, Draft *draft) {
     /* The oldest level is a chain, and each later level's token follows the one above it. */
     for (int cell = 1; cell < cells; cell++)
         draft_add(draft, self->levels[cell], cell < window ? cell - 1 : cell - window, 0);
-    add_guesses(self, draft);
+    add_guesses(self, draft, rows);
 }
 
 static void observe(Drafter *drafter, Text text, const Draft *checked, Logits *logits) {
@@ -72,7 +78,7 @@ static void observe(Drafter *drafter, Text text, const Draft *checked, Logits *l
 Drafter *lookahead_create(int ngram, int window, int gcap) {
     Lookahead *self = NEW(Lookahead, 1);
     *self = (Lookahead){
-        .drafter = {propose, observe, .gives_chances = false},
+        .drafter = {propose, observe, .gives_chances = !window},
         .ngram = ngram, .window = window, .gcap = gcap,
         .levels = NEW(int32_t, (size_t)ngram * window),
         .guesses = NEW(const int32_t *, gcap),

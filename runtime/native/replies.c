@@ -42,16 +42,19 @@ static Drafter *make_drafter(const Bundle *bundle, const npuc_settings *settings
     const Json *compiled = json_find(&bundle->manifest, "lookahead");
     npuc_drafter choice = settings->drafter;
     if (choice == NPUC_DRAFTER_NONE || (choice == NPUC_DRAFTER_DEFAULT && !compiled)) return NULL;
-    bool can_verify = false;
-    for EACH_PROGRAM(program, bundle) can_verify |= program->kind == VERIFY;
-    require(can_verify, "request",
+    const Program *verifier = NULL;
+    for EACH_PROGRAM(program, bundle)
+        if (program->kind == VERIFY) verifier = program;
+    require(verifier, "request",
             "the bundle has no step that checks drafts: compile it with --verify-rows 16");
     if (choice == NPUC_DRAFTER_RETRIEVAL) return retrieval_create();
     require(!bundle->has_state, "request",
             "lookahead checks a tree of guesses, and recurrent state can follow only one "
             "line: use retrieval");
+    /* The CPU pays for each row, and the window's rows cost more there than they win. */
+    int window = lookahead_size(compiled, "window", settings->window, 1, 2);
     return lookahead_create(lookahead_size(compiled, "ngram", settings->ngram, 2, 3),
-                            lookahead_size(compiled, "window", settings->window, 1, 2),
+                            verifier->on_npu ? window : 0,
                             lookahead_size(compiled, "gcap", settings->gcap, 1, 2));
 }
 

@@ -1,6 +1,7 @@
 """Put a bundle on a phone with all that it needs, and check that it loads or run a prompt."""
 
 import argparse
+import shlex
 import shutil
 from pathlib import Path
 from typing import Any
@@ -41,11 +42,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="only build the runner: with the NDK, or for --on npu with the compiler in CC",
     )
+    instead("--app", type=Path, metavar="OUT", help="only write a CMake and Android project there")
+    parser.add_argument(
+        "--ids-only", action="store_true", help="with --app: leave out the tokenizer and template"
+    )
     add_reply_arguments(parser, "run it on this prompt")
     add_format(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.app:
+        return _write_app(args)
+    if args.ids_only:
+        raise InputError("--ids-only needs --app")
     bundle = Bundle.open(choose_bundle(args.bundle.expanduser(), args.on, args.serial))
     if args.dry_run or args.script:
         steps = _scripted_run(bundle, args)
@@ -66,6 +75,27 @@ def run(args: argparse.Namespace) -> int:
         settings = settings_of(args)
         with Model(bundle, args.on, args.threads, args.serial, native=True) as model:
             respond(model, args, settings)
+    return 0
+
+
+def _write_app(args: argparse.Namespace) -> int:
+    from npuc.tools.device.app import runtime_version, write_app
+
+    if args.prompt is not None or args.system is not None or settings_of(args) != {"raw": False}:
+        raise InputError(
+            "--app runs nothing, so it takes no prompt or settings", help="the app gives its own"
+        )
+    bundles = write_app(args.bundle.expanduser(), output := args.app.expanduser(), args.ids_only)
+    socs = [str(bundle.manifest.soc) for bundle in bundles if bundle.manifest.binaries]
+    version = runtime_version(bundles)
+    folder, build = (shlex.quote(str(path)) for path in (output, output / "build"))
+    lines = [
+        f"wrote {output}, "
+        + (f"for {', '.join(socs)} and QNN {version}" if socs else "for any CPU"),
+        f"  cmake -S {folder} -B {build} && cmake --build {build}",
+        f"  {shlex.join([str(output / 'build/npuc-chat'), str(output / 'bundle')])}",
+    ]
+    _say(args, {"path": str(output), "socs": socs, "qnn_runtime": version}, "\n".join(lines))
     return 0
 
 

@@ -205,8 +205,8 @@ def choose_drafter(bundle: Bundle, settings: Settings) -> Drafter | None:
         raise InputError(f"--{next(iter(given_shape))} needs --speculate lookahead")
     if choice == "none":
         return None
-    rows = max((step.rows for step in manifest.steps if step.kind == "verify"), default=0)
-    if not rows:
+    verifiers = [step for step in manifest.steps if step.kind == "verify"]
+    if not (rows := max((step.rows for step in verifiers), default=0)):
         raise InputError(
             f"the bundle {bundle.path} has no step that checks drafts",
             help="compile it with --verify-rows 16, or run it with --speculate none",
@@ -218,7 +218,7 @@ def choose_drafter(bundle: Bundle, settings: Settings) -> Drafter | None:
                 f"lookahead needs {shape} rows, but the bundle's verify step has {rows}",
                 help=f"lower them, or compile with --verify-rows {shape.graph_rows}",
             )
-        return Lookahead(shape)
+        return Lookahead(shape, has_window=verifiers[-1].target != "cpu")
     if isinstance(choice, Drafter):
         return choice
     return Retrieval() if choice == "retrieval" else _plugin_drafter(choice)

@@ -1,0 +1,52 @@
+# Builds libnpuc, and the npuc-chat example. An app adds this folder, and links to the target `npuc`.
+cmake_minimum_required(VERSION 3.18)
+project(npuc LANGUAGES C)
+
+if(NOT CMAKE_C_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "libnpuc needs GCC or Clang")
+endif()
+option(NPUC_JNI "Build the JNI layer, which Android's Kotlin class calls" ${ANDROID})
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+# The kernels are far too slow unoptimized, even for a debug build. Contraction would round
+# differently on each instruction set, and on Arm, GCC's early scheduler spills registers.
+add_compile_options(-O2 -fno-math-errno -ffp-contract=off $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
+if(ANDROID)
+  # Phones may have 16 KB pages, which NDKs before r28 must be told.
+  add_link_options(-Wl,-z,max-page-size=16384)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.c src/text/*.c cpu/kernels/*.c)
+add_library(npuc SHARED ${sources})
+target_include_directories(npuc PUBLIC include)
+target_compile_definitions(npuc PRIVATE NPUC_BUILD_SHARED)
+if(NOT WIN32)
+  find_package(Threads REQUIRED)
+  target_link_libraries(npuc PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
+endif()
+
+# Each bundle's CPU code, under the names that src/cpu.c describes. It is only a list of calls.
+file(GLOB models CONFIGURE_DEPENDS cpu/model_*.c)
+foreach(model IN LISTS models)
+  string(REGEX REPLACE ".*model_([0-9]+)\\.c$" "\\1" sum "${model}")
+  target_sources(npuc PRIVATE "${model}")
+  set_source_files_properties("${model}" PROPERTIES COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS
+    "npuc_functions=npuc_functions_${sum};npuc_weight_bytes=npuc_weight_bytes_${sum}")
+  string(APPEND linked "MODEL(${sum})")
+  set_source_files_properties(src/cpu.c PROPERTIES
+    COMPILE_DEFINITIONS "NPUC_MODELS=${linked}" INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/cpu")
+endforeach()
+
+add_executable(npuc-chat chat.c)
+target_link_libraries(npuc-chat PRIVATE npuc)
+
+if(NPUC_JNI)
+  add_library(npuc-jni SHARED android/src/main/cpp/jni.c)
+  target_link_libraries(npuc-jni PRIVATE npuc $<$<BOOL:${ANDROID}>:log>)
+  if(NOT ANDROID)
+    find_path(JNI_INCLUDE jni.h HINTS "$ENV{JAVA_HOME}/include" REQUIRED)
+    string(TOLOWER "${CMAKE_SYSTEM_NAME}" system)
+    target_include_directories(npuc-jni PRIVATE "${JNI_INCLUDE}" "${JNI_INCLUDE}/${system}")
+  endif()
+endif()

@@ -1,0 +1,2 @@
+# The JNI layer finds these by name.
+-keep class npuc.runtime.Native { native <methods>; }

@@ -1,0 +1,146 @@
+/* npuc.h for Native.kt. Text crosses as UTF-8 bytes, since JNI's own strings spell emoji otherwise.
+ * A call's texts come in one array, each followed by a NUL, with an array of where each starts. */
+#define _GNU_SOURCE
+#include <jni.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "npuc.h"
+
+#ifdef __ANDROID__
+#include <android/log.h>
+
+static void log_line(void *user, const char *line) {
+    if (strstr(line, "warning ") == line || strstr(line, "fact ") == line)
+        __android_log_write(*line == 'w' ? ANDROID_LOG_WARN : ANDROID_LOG_INFO, "npuc", line);
+}
+#else
+#define log_line NULL
+#endif
+
+#define NATIVE(type, name, ...) \
+    JNIEXPORT type JNICALL Java_npuc_runtime_Native_##name(JNIEnv *env, jclass owner, ##__VA_ARGS__)
+#define MODEL ((npuc_model *)(intptr_t)handle)
+
+/* Native.kt has these in the same order. */
+enum { CHAT, COMPLETE, CONTINUE, PREPARE };
+enum { MAX_TOKENS, TOP_K, TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, HAS_SEED,
+       STOP_COUNT, DROP_TURNS, DRAFTER, NUMBERS };
+
+/* A copy of an array's items, or NULL. */
+#define COPY(Kind, type, array) ({                                       \
+    jsize count = (*env)->GetArrayLength(env, array);                    \
+    type *items = calloc(count + 1, sizeof(type));                       \
+    if (items) (*env)->Get##Kind##ArrayRegion(env, array, 0, count, items); \
+    items; })
+
+static jbyteArray to_java(JNIEnv *env, const char *bytes, size_t length) {
+    jbyteArray array = (*env)->NewByteArray(env, length);
+    if (array) (*env)->SetByteArrayRegion(env, array, 0, length, (const jbyte *)bytes);
+    return array;
+}
+
+static const char *text_or_null(const jbyte *texts, const jint *starts, int index) {
+    return texts[starts[index]] ? (const char *)texts + starts[index] : NULL;
+}
+
+NATIVE(jbyteArray, error) { return to_java(env, npuc_error(), strlen(npuc_error())); }
+
+/* The texts are the folder, the SoC, the receipts' folder and the NPU's search path. */
+NATIVE(jint, open, jbyteArray packed, jintArray places, jint threads, jboolean emulate,
+       jlongArray opened) {
+    jbyte *texts = COPY(Byte, jbyte, packed);
+    jint *starts = COPY(Int, jint, places), result = NPUC_ERROR_MEMORY;
+    if (texts && starts) {
+        npuc_options options = npuc_default_options();
+        options.threads = threads;
+        options.soc = text_or_null(texts, starts, 1);
+        options.receipts = text_or_null(texts, starts, 2);
+        options.emulated_soc = emulate ? NPUC_EMULATE_OWN_SOC : 0;
+        options.log = log_line;
+        const char *search_path = text_or_null(texts, starts, 3);
+        if (search_path) setenv("ADSP_LIBRARY_PATH", search_path, 1);
+        npuc_model *model;
+        result = npuc_open(text_or_null(texts, starts, 0), &options, &model);
+        (*env)->SetLongArrayRegion(env, opened, 0, 2,
+                                   (jlong[]){(intptr_t)model, npuc_context_size(model)});
+    }
+    free(texts), free(starts);
+    return result;
+}
+
+NATIVE(void, close, jlong handle) { npuc_close(MODEL); }
+
+NATIVE(void, cancel, jlong handle) { npuc_cancel(MODEL); }
+
+static npuc_settings settings_of(const jdouble *numbers, jlong seed) {
+    npuc_settings settings = npuc_default_settings();
+    settings.max_tokens = numbers[MAX_TOKENS];
+    settings.top_k = numbers[TOP_K];
+    settings.temperature = numbers[TEMPERATURE];
+    settings.top_p = numbers[TOP_P];
+    settings.min_p = numbers[MIN_P];
+    settings.repetition_penalty = numbers[REPETITION];
+    settings.presence_penalty = numbers[PRESENCE];
+    settings.frequency_penalty = numbers[FREQUENCY];
+    settings.has_seed = numbers[HAS_SEED];
+    settings.seed = seed;
+    settings.stop_count = numbers[STOP_COUNT];
+    settings.drop_turns = numbers[DROP_TURNS];
+    settings.drafter = numbers[DRAFTER];
+    return settings;
+}
+
+/* The texts are the template's variables, the stop strings, and then each message's role and
+ * content, or the one text to complete. */
+NATIVE(jint, start, jlong handle, jint kind, jbyteArray packed, jintArray places, jintArray ids,
+       jdoubleArray given, jlong seed) {
+    jdouble numbers[NUMBERS];
+    (*env)->GetDoubleArrayRegion(env, given, 0, NUMBERS, numbers);
+    npuc_settings settings = settings_of(numbers, seed);
+    int text_count = (*env)->GetArrayLength(env, places) - 1, first = 1 + settings.stop_count;
+    int message_count = (text_count - first) / 2;
+    jbyte *texts = COPY(Byte, jbyte, packed);
+    jint *starts = COPY(Int, jint, places), *tokens = COPY(Int, jint, ids),
+         result = NPUC_ERROR_MEMORY;
+    const char **each = calloc(text_count, sizeof *each);
+    npuc_message *messages = calloc(message_count + 1, sizeof *messages);
+    if (texts && starts && tokens && each && messages) {
+        for (int at = 0; at < text_count; at++) each[at] = (const char *)texts + starts[at];
+        for (int at = 0, role = first; at < message_count; at++, role += 2)
+            messages[at] =
+                (npuc_message){each[role], each[role + 1], starts[role + 2] - starts[role + 1] - 1};
+        settings.template_variables = each[0];
+        settings.stop = each + 1;
+        if (kind == CONTINUE)
+            result = npuc_continue(MODEL, tokens, (*env)->GetArrayLength(env, ids), &settings);
+        else if (kind == COMPLETE)
+            result =
+                npuc_complete(MODEL, each[first], starts[first + 1] - starts[first] - 1, &settings);
+        else
+            result = (kind == CHAT ? npuc_chat : npuc_prepare)(MODEL, messages, message_count,
+                                                               &settings);
+    }
+    free(texts), free(starts), free(tokens), free(each), free(messages);
+    return result;
+}
+
+/* Returns the piece's text, and fills `facts` as `Native.next` says. */
+NATIVE(jbyteArray, next, jlong handle, jintArray facts) {
+    npuc_piece piece = {.text = ""};
+    npuc_result result = npuc_next(MODEL, &piece);
+    npuc_counts counts = npuc_count(MODEL);
+    (*env)->SetIntArrayRegion(env, facts, 0, 6,
+                              (jint[]){result, piece.token, piece.ending, counts.prompt_tokens,
+                                       counts.reused_tokens, counts.dropped_messages});
+    return to_java(env, piece.text, piece.length);
+}
+
+NATIVE(jint, transfer, jlong handle, jbyteArray file, jboolean saves) {
+    jbyte *path = COPY(Byte, jbyte, file);
+    jint result =
+        path ? (saves ? npuc_save : npuc_restore)(MODEL, (char *)path) : NPUC_ERROR_MEMORY;
+    free(path);
+    return result;
+}

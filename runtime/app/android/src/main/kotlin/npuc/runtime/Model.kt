@@ -1,0 +1,143 @@
+package npuc.runtime
+
+import java.io.File
+import kotlinx.coroutines.CancellationException
+import kotlinx.coroutines.Dispatchers
+import kotlinx.coroutines.NonCancellable
+import kotlinx.coroutines.async
+import kotlinx.coroutines.coroutineScope
+import kotlinx.coroutines.flow.Flow
+import kotlinx.coroutines.flow.flow
+import kotlinx.coroutines.withContext
+
+/**
+ * A bundle that npuc compiled, with one KV cache. Any thread may use it, and none is blocked but by
+ * [close].
+ *
+ * A reply is a cold flow: collecting it starts it, and cancelling the collector stops it after the
+ * step that is running. Starting another ends it with [Ending.CANCELLED].
+ */
+class Model private constructor(private var handle: Long, val contextSize: Int) : AutoCloseable {
+    // `calls` is held through each native call. A cancel must get past it, but not past a close.
+    private val calls = Any()
+    private val lifetime = Any()
+    @Volatile private var current: Any? = null
+
+    /** What the chat shares with the last one is not read again. */
+    fun chat(messages: List<Message>, settings: Settings = Settings()): Flow<Piece> =
+        reply(Native.CHAT, textsOf(messages), settings)
+
+    /** Continues the text as it is, with no chat template. */
+    fun complete(text: String, settings: Settings = Settings()): Flow<Piece> =
+        reply(Native.COMPLETE, listOf(text), settings)
+
+    fun complete(tokens: IntArray, settings: Settings = Settings()): Flow<Piece> =
+        reply(Native.CONTINUE, emptyList(), settings, tokens.copyOf())
+
+    /** Reads the messages that a chat will begin with, such as a long system prompt. */
+    suspend fun prepare(messages: List<Message>, settings: Settings = Settings()) {
+        val turn = Any()
+        call(turn) { start(turn, Native.PREPARE, textsOf(messages), settings, IntArray(0)) }
+    }
+
+    /** Writes the cache to a file, whole or not at all. */
+    suspend fun save(file: File) = call(Any()) {
+        Native.check(Native.transfer(handle, file.path.encodeToByteArray(), true))
+    }
+
+    /** A file from another bundle is refused, with [NpucException.Kind.STATE]. */
+    suspend fun restore(file: File) = call(Any()) {
+        Native.check(Native.transfer(handle, file.path.encodeToByteArray(), false))
+        current = null
+    }
+
+    /** Ends the reply under way, whose last piece then has [Ending.CANCELLED]. */
+    fun cancel() = synchronized(lifetime) { Native.cancel(handle) }
+
+    /** Waits for the step that is running. */
+    override fun close() {
+        cancel()
+        synchronized(calls) {
+            Native.close(synchronized(lifetime) { handle.also { handle = 0 } })
+            current = null
+        }
+    }
+
+    private fun textsOf(messages: List<Message>) = messages.flatMap { listOf(it.role, it.content) }
+
+    private fun start(turn: Any, kind: Int, prompt: List<String>, settings: Settings, tokens: IntArray) {
+        check(handle != 0L) { "the model is closed" }
+        val (texts, starts) = Native.pack(listOf(Native.jsonOf(settings.templateVariables)) + settings.stop + prompt)
+        current = turn
+        Native.check(Native.start(handle, kind, texts, starts, tokens, Native.numbersOf(settings), settings.seed ?: 0))
+    }
+
+    private fun next(turn: Any): Piece {
+        if (current !== turn) return Piece(null, "", Ending.CANCELLED, Counts(0, 0, 0))
+        val facts = IntArray(6)
+        val text = Native.next(handle, facts).decodeToString()
+        val (result, token, ending) = facts
+        if (result != 0 || ending != 0) current = null
+        Native.check(result)
+        val counts = Counts(facts[3], facts[4], facts[5])
+        return Piece(token.takeIf { it >= 0 }, text, Ending.entries.getOrNull(ending - 1), counts)
+    }
+
+    private fun reply(kind: Int, prompt: List<String>, settings: Settings, tokens: IntArray = IntArray(0)) = flow {
+        val turn = Any()
+        try {
+            call(turn) { start(turn, kind, prompt, settings, tokens) }
+            do {
+                val piece = call(turn) { next(turn) }
+                emit(piece)
+            } while (piece.ending == null)
+        } finally {
+            // A reply that is left open would keep the NPU at its highest clocks.
+            if (current === turn) withContext(NonCancellable) {
+                call(turn) { if (current === turn) { cancel(); runCatching { next(turn) } } }
+            }
+        }
+    }
+
+    private suspend fun <T> call(turn: Any, block: () -> T): T = coroutineScope {
+        val work = async(Dispatchers.IO) { synchronized(calls, block) }
+        try {
+            work.await()
+        } catch (stopped: CancellationException) {
+            if (current === turn) cancel()
+            throw stopped
+        }
+    }
+
+    companion object {
+        private const val SYSTEM_SKELS = "/vendor/dsp/cdsp;/vendor/lib/rfsa/adsp;/system/lib/rfsa/adsp;/dsp"
+
+        /**
+         * Opens the `bundle` folder that `npuc deploy --app` wrote. Of several bundles, it takes the
+         * one for this phone's NPU, or for [soc].
+         *
+         * @param libraries where Qualcomm's libraries are: `applicationInfo.nativeLibraryDir`
+         * @param receipts a writable folder such as `cacheDir`, so that large files are checked once
+         * @param emulate runs NPU graphs on Qualcomm's emulator, on an x86 desktop
+         */
+        suspend fun open(
+            folder: File,
+            libraries: File? = null,
+            receipts: File? = null,
+            threads: Int = 0,
+            soc: String? = null,
+            emulate: Boolean = false,
+        ): Model {
+            val searchPath = libraries?.let { "${it.path};$SYSTEM_SKELS" }
+            val (texts, starts) = Native.pack(listOf(folder.path, soc, receipts?.path, searchPath).map { it ?: "" })
+            val opened = LongArray(2)
+            try {
+                withContext(Dispatchers.IO) { Native.check(Native.open(texts, starts, threads, emulate, opened)) }
+            } catch (stopped: CancellationException) {
+                Native.close(opened[0])
+                throw stopped
+            }
+            return Model(opened[0], opened[1].toInt())
+        }
+    }
+}

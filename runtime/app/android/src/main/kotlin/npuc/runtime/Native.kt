@@ -1,0 +1,58 @@
+package npuc.runtime
+
+/** What jni.c has. Those that return an `Int` return an `npuc_result`. */
+internal object Native {
+    const val CHAT = 0
+    const val COMPLETE = 1
+    const val CONTINUE = 2
+    const val PREPARE = 3
+
+    init {
+        System.loadLibrary("npuc-jni")
+    }
+
+    /** Fills `opened` with the handle and the context's size. */
+    @JvmStatic external fun open(
+        texts: ByteArray, starts: IntArray, threads: Int, emulate: Boolean, opened: LongArray,
+    ): Int
+
+    @JvmStatic external fun start(
+        handle: Long, kind: Int, texts: ByteArray, starts: IntArray, tokens: IntArray,
+        numbers: DoubleArray, seed: Long,
+    ): Int
+
+    /** Fills `facts` with the result, the token, the ending, and the three counts of [Counts]. */
+    @JvmStatic external fun next(handle: Long, facts: IntArray): ByteArray
+    @JvmStatic external fun transfer(handle: Long, path: ByteArray, saves: Boolean): Int
+    @JvmStatic external fun cancel(handle: Long)
+    @JvmStatic external fun close(handle: Long)
+    @JvmStatic external fun error(): ByteArray
+
+    /** Must run on the thread that made the call. */
+    fun check(result: Int) {
+        if (result != 0) throw NpucException(NpucException.Kind.entries[result - 1], error().decodeToString())
+    }
+
+    /** The texts' bytes, each followed by a NUL; and where each starts, and the last ends. */
+    fun pack(texts: List<String>): Pair<ByteArray, IntArray> {
+        val bytes = java.io.ByteArrayOutputStream()
+        val ends = texts.map { bytes.write(it.encodeToByteArray() + 0); bytes.size() }
+        return bytes.toByteArray() to intArrayOf(0) + ends
+    }
+
+    fun numbersOf(settings: Settings): DoubleArray = with(settings) {
+        listOf<Number>(
+            maxTokens, topK, temperature, topP, minP, repetitionPenalty, presencePenalty,
+            frequencyPenalty, if (seed != null) 1 else 0, stop.size, if (dropTurns) 1 else 0,
+            drafter.ordinal,
+        ).map { it.toDouble() }.toDoubleArray()
+    }
+
+    fun jsonOf(value: Any?): String = when (value) {
+        null, is Boolean, is Number -> value.toString()
+        is String -> value.map { "\\u" + it.code.toString(16).padStart(4, '0') }.joinToString("", "\"", "\"")
+        is Iterable<*> -> value.joinToString(",", "[", "]") { jsonOf(it) }
+        is Map<*, *> -> value.entries.joinToString(",", "{", "}") { "${jsonOf("${it.key}")}:${jsonOf(it.value)}" }
+        else -> throw IllegalArgumentException("a template variable cannot be a ${value::class}")
+    }
+}

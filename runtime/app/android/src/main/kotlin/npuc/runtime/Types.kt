@@ -1,0 +1,49 @@
+package npuc.runtime
+
+/** Its content is always text, even where it spells one of the model's control tokens. */
+data class Message(val role: String, val content: String) {
+    companion object {
+        fun system(content: String) = Message("system", content)
+        fun user(content: String) = Message("user", content)
+        fun assistant(content: String) = Message("assistant", content)
+    }
+}
+
+enum class Drafter { DEFAULT, NONE, LOOKAHEAD, RETRIEVAL }
+
+/** These mean what `npuc run`'s flags do, and have its defaults. */
+data class Settings(
+    val maxTokens: Int = 256,
+    val temperature: Double = 0.0,
+    val topK: Int = 0,
+    val topP: Double = 1.0,
+    val minP: Double = 0.0,
+    val repetitionPenalty: Double = 1.0,
+    val presencePenalty: Double = 0.0,
+    val frequencyPenalty: Double = 0.0,
+    val seed: Long? = null,
+    val stop: List<String> = emptyList(),
+    /** As in `mapOf("enable_thinking" to false)`. */
+    val templateVariables: Map<String, Any?> = emptyMap(),
+    /** If the context is nearly full, leave out the oldest turns. See [Counts.droppedMessages]. */
+    val dropTurns: Boolean = false,
+    val drafter: Drafter = Drafter.DEFAULT,
+)
+
+enum class Ending { STOP_TOKEN, STOP_STRING, MAX_TOKENS, CONTEXT_FULL, CANCELLED }
+
+data class Counts(
+    val promptTokens: Int,
+    /** Those of the prompt that the cache held. */
+    val reusedTokens: Int,
+    /** From the first after the system's. Remove them from your list, to keep the next turn quick. */
+    val droppedMessages: Int,
+)
+
+/** A token, and the whole characters that it completes. The last piece has an [ending]. */
+data class Piece(val token: Int?, val text: String, val ending: Ending?, val counts: Counts)
+
+/** The model can still be used after one. npuc.h describes each kind. */
+class NpucException(val kind: Kind, message: String) : Exception(message) {
+    enum class Kind { REQUEST, CONTEXT, DAMAGED, VERSION, CHIP, LIBRARY, QNN, MEMORY, LOGITS, STATE }
+}

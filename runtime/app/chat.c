@@ -1,0 +1,207 @@
+/* npuc-chat: a turn for each line of standard input, and the replies on standard output. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "npuc.h"
+
+static const char USAGE[] =
+    "usage: npuc-chat BUNDLE [--system TEXT] [--cache FILE] [--drop-turns] [--max-tokens N]\n"
+    "  [--temperature T] [--top-k K] [--top-p P] [--min-p P] [--seed N] [--stop TEXT]...\n"
+    "  [--repetition-penalty X] [--presence-penalty X] [--frequency-penalty X]\n"
+    "  [--template-vars JSON] [--speculate none|lookahead|retrieval] [--threads N] [--soc NAME]";
+
+typedef struct {
+    char *bytes;
+    size_t length;
+} Text;
+
+static npuc_options options;
+static npuc_settings settings;
+static const char *bundle, *system_text, *cache, **stops;
+static FILE *replies;
+static npuc_model *model;
+static npuc_message *messages;
+static int message_count;
+static Text text; /* the line or the reply in hand */
+
+static void drop_messages(int first, int count) {
+    for (int at = first; at < first + count; at++) free((void *)messages[at].content);
+    message_count -= count;
+    if (count)
+        memmove(messages + first, messages + first + count,
+                (message_count - first) * sizeof *messages);
+}
+
+static void finish(int status) {
+    drop_messages(0, message_count);
+    free(messages);
+    free(text.bytes);
+    free(stops);
+    npuc_close(model);
+    exit(status);
+}
+
+static void require(bool holds, const char *message, const char *more) {
+    if (holds) return;
+    fprintf(stderr, "error: %s%s\n", message, more);
+    finish(2);
+}
+
+static void check(npuc_result result) {
+    require(!result, npuc_error(), result == NPUC_ERROR_CONTEXT ? "; try --drop-turns" : "");
+}
+
+static void *resized(void *memory, size_t size) {
+    require((memory = realloc(memory, size)), "out of memory", "");
+    return memory;
+}
+
+static void append(const char *bytes, size_t length) {
+    text.bytes = resized(text.bytes, text.length + length + 1);
+    memcpy(text.bytes + text.length, bytes, length);
+    text.bytes[text.length += length] = '\0';
+}
+
+static void add_message(const char *role) {
+    append("", 0);
+    messages = resized(messages, (message_count + 1) * sizeof *messages);
+    messages[message_count++] = (npuc_message){role, text.bytes, text.length};
+    text = (Text){0};
+}
+
+/* The length of the white space character that the bytes begin with, or 0. */
+static size_t space_at(const char *bytes) {
+    static const char *const WIDE[] = {"\xC2\x85",     "\xC2\xA0",     "\xE1\x9A\x80",
+                                       "\xE2\x80\xA8", "\xE2\x80\xA9", "\xE2\x80\xAF",
+                                       "\xE2\x81\x9F", "\xE3\x80\x80"};
+    for (size_t at = 0; at < sizeof WIDE / sizeof *WIDE; at++)
+        if (strncmp(bytes, WIDE[at], strlen(WIDE[at])) == 0) return strlen(WIDE[at]);
+    if (strncmp(bytes, "\xE2\x80", 2) == 0 && (bytes[2] & 0xF0) == 0x80 && (bytes[2] & 15) <= 10)
+        return 3;
+    return *bytes && strchr(" \t\v\f\x1C\x1D\x1E\x1F", *bytes);
+}
+
+/* Without a byte order mark, or the white space around it. False at the end of the input. */
+static bool read_line(void) {
+    int character;
+    text.length = 0;
+    append("", 0);
+    while ((character = getchar()) != EOF && character != '\n' && character != '\r') {
+        require(character, "standard input is not UTF-8 text: it holds NUL bytes, as UTF-16 does",
+                "");
+        append(&(char){character}, 1);
+    }
+    size_t start = strncmp(text.bytes, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0, end, space;
+    while ((space = space_at(text.bytes + start))) start += space;
+    for (size_t at = end = start; at < text.length; at += space ? space : 1)
+        if (!(space = space_at(text.bytes + at))) end = at + 1;
+    memmove(text.bytes, text.bytes + start, text.length = end - start);
+    text.bytes[text.length] = '\0';
+    return character != EOF || text.length;
+}
+
+static void take_turn(void) {
+    add_message("user");
+    check(npuc_chat(model, messages, message_count, &settings));
+    drop_messages(system_text != NULL, npuc_count(model).dropped_messages);
+    npuc_piece piece;
+    do {
+        check(npuc_next(model, &piece));
+        fwrite(piece.text, 1, piece.length, replies);
+        fflush(replies);
+        append(piece.text, piece.length);
+    } while (!piece.ending);
+    fputc('\n', replies);
+    fflush(replies);
+    add_message("assistant");
+    if (piece.ending != NPUC_CONTEXT_FULL) return;
+    const char *cut = "the context is full, so that reply was cut short";
+    require(settings.drop_turns, cut, "; try --drop-turns");
+    fprintf(stderr, "warning: %s\n", cut);
+}
+
+/* With --cache, the system prompt is read once, and not at every start. */
+static void read_system_prompt(void) {
+    append(system_text, strlen(system_text));
+    add_message("system");
+    if (!cache) return;
+    FILE *saved = fopen(cache, "rb");
+    if (saved) fclose(saved), check(npuc_restore(model, cache));
+    check(npuc_prepare(model, messages, 1, &settings));
+    npuc_counts counts = npuc_count(model);
+    if (counts.reused_tokens + 1 < counts.prompt_tokens) check(npuc_save(model, cache));
+}
+
+static double number(const char *flag, const char *word) {
+    char *end;
+    double value = strtod(word, &end);
+    require(*word && !*end, flag, " needs a number");
+    return value;
+}
+
+static uint64_t whole(const char *flag, const char *word, uint64_t most) {
+    require(*word && !word[strspn(word, "0123456789")], flag, " needs a whole number, 0 or more");
+    errno = 0;
+    uint64_t value = strtoull(word, NULL, 10);
+    require(!errno && value <= most, flag, " is too large");
+    return value;
+}
+
+static void read_flag(const char *flag, const char *word) {
+#define IS(name) (strcmp(flag, name) == 0)
+    if (IS("--system")) system_text = word;
+    else if (IS("--cache")) cache = word;
+    else if (IS("--soc")) options.soc = word;
+    else if (IS("--threads")) options.threads = whole(flag, word, INT32_MAX);
+    else if (IS("--max-tokens")) settings.max_tokens = whole(flag, word, INT32_MAX);
+    else if (IS("--top-k")) settings.top_k = whole(flag, word, INT32_MAX);
+    else if (IS("--seed")) settings.has_seed = true, settings.seed = whole(flag, word, UINT64_MAX);
+    else if (IS("--temperature")) settings.temperature = number(flag, word);
+    else if (IS("--top-p")) settings.top_p = number(flag, word);
+    else if (IS("--min-p")) settings.min_p = number(flag, word);
+    else if (IS("--repetition-penalty")) settings.repetition_penalty = number(flag, word);
+    else if (IS("--presence-penalty")) settings.presence_penalty = number(flag, word);
+    else if (IS("--frequency-penalty")) settings.frequency_penalty = number(flag, word);
+    else if (IS("--stop")) stops[settings.stop_count++] = word;
+    else if (IS("--template-vars")) settings.template_variables = word;
+    else if (!IS("--speculate")) require(false, "unknown flag ", flag);
+    else if (strcmp(word, "none") == 0) settings.drafter = NPUC_DRAFTER_NONE;
+    else if (strcmp(word, "lookahead") == 0) settings.drafter = NPUC_DRAFTER_LOOKAHEAD;
+    else if (strcmp(word, "retrieval") == 0) settings.drafter = NPUC_DRAFTER_RETRIEVAL;
+    else require(false, "unknown drafter ", word);
+}
+
+int main(int count, char **words) {
+    options = npuc_default_options();
+    settings = npuc_default_settings();
+    settings.stop = stops = resized(NULL, count * sizeof *stops);
+#ifdef __x86_64__
+    options.emulated_soc = NPUC_EMULATE_OWN_SOC; /* no NPU has such a host */
+#endif
+    for (int at = 1; at < count; at++) {
+        const char *word = words[at];
+        if (strcmp(word, "--help") == 0) puts(USAGE), finish(0);
+        require(*word == '-' || !bundle, "unexpected argument ", word);
+        if (*word != '-') bundle = word;
+        else if (strcmp(word, "--drop-turns") == 0) settings.drop_turns = true;
+        else
+            require(++at < count, word, " is unknown, or lacks its value"),
+                read_flag(word, words[at]);
+    }
+    require(bundle, "no bundle is named\n", USAGE);
+    require(system_text || !cache, "--cache keeps the system prompt, so it needs --system", "");
+
+    /* Qualcomm's libraries print on standard output, which is kept for the replies. */
+    replies = fdopen(dup(STDOUT_FILENO), "w");
+    require(replies && dup2(STDERR_FILENO, STDOUT_FILENO) >= 0, "standard output is closed", "");
+    check(npuc_open(bundle, &options, &model));
+    if (system_text) read_system_prompt();
+    for (int opening = message_count; read_line();) {
+        if (strcmp(text.bytes, "/clear") == 0) drop_messages(opening, message_count - opening);
+        else if (text.length) take_turn();
+    }
+    finish(0);
+}

@@ -1,0 +1,166 @@
+"""`npuc deploy --app`, and what it writes: the library, npuc-chat and the Kotlin class."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import npuc
+from npuc.runtime.device.build import SOURCES, _link, build_program
+from npuc.targets.cpu.build import Compiler
+from npuc.targets.htp.library import find_libraries
+from npuc.tools.device.app import PROJECT
+from tests.assistants import write_assistant
+from tests.commands import files_of, refusal, succeeds
+from tests.commands import npuc as command
+from tests.runtime.device.stand_ins import SOC
+
+HERE = Path(__file__).parent
+SANITIZED = Compiler(("cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"))
+TURNS = "\ufeffHello\r\n\n  Où? 😀 <|end|>\xa0\n/clear\n" + "Tell me more\n" * 9
+
+
+def run(*words, stdin="", status=0):
+    done = subprocess.run(
+        [*map(str, words)],
+        input=stdin.encode(),
+        capture_output=True,
+        env=os.environ | {"LD_LIBRARY_PATH": str(find_libraries())},
+    )
+    assert done.returncode == status, (done.stdout + done.stderr).decode(errors="replace")
+    return (done.stderr if status else done.stdout).decode()
+
+
+def written(source, folder, *flags):
+    succeeds("deploy", source, "--app", folder, *flags)
+    return folder
+
+
+def chat_program(bundle, compiler=None):
+    return build_program(bundle, compiler or Compiler.of_host(), PROJECT / "chat.c", "npuc-chat")
+
+
+@pytest.fixture(scope="module")
+def model(assistant):
+    with npuc.load(assistant, threads=1) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="module")
+def app(assistant, tmp_path_factory):
+    return written(assistant, tmp_path_factory.mktemp("app") / "my app")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--system", "Be brief.", "--repetition-penalty", "1.3", "--stop", "e"),
+        ("--temperature", "0.8", "--seed", "7", "--min-p", "0.1", "--speculate", "retrieval"),
+    ],
+)
+def test_npuc_chat_gives_the_replies_of_run(app, model, flags):
+    flags += ("--max-tokens", "40", "--drop-turns", "--threads", "1")
+    expected = command("run", model.bundle.path, *flags, stdin=TURNS[1:]).out
+    assert len(expected) > 11
+    assert run(chat_program(model.bundle), app / "bundle", *flags, stdin=TURNS) == expected
+
+
+def test_the_bundle_has_only_what_a_device_needs(app):
+    assert {*files_of(app / "bundle")} == {"manifest.json", "cpu/weights.pack", "text.tables"}
+    assert "qnn-runtime" not in (app / "android/build.gradle.kts").read_text()
+
+
+def test_writing_again_keeps_what_the_user_added_or_changed(assistant, tmp_path):
+    (written(assistant, tmp_path) / "mine.c").write_text("mine")
+    assert (written(assistant, tmp_path) / "mine.c").read_text() == "mine"
+    (tmp_path / "chat.c").write_text("changed")
+    before = files_of(tmp_path)
+    assert "chat.c is not as npuc wrote it" in refusal("deploy", assistant, "--app", tmp_path)
+    assert files_of(tmp_path) == before
+    assert "would mix" in refusal("deploy", assistant, "--app", assistant / "app")
+    assert "is not a folder" in refusal("deploy", assistant, "--app", tmp_path / "mine.c")
+    assert "Not a directory" in refusal("deploy", assistant, "--app", tmp_path / "mine.c/app")
+
+
+def test_what_the_library_cannot_do_is_named_and_ids_still_work(tmp_path, app, model):
+    source = write_assistant(tmp_path / "model", "{{ messages[0].content | wordwrap }}")
+    bundle = npuc.compile(source, tmp_path / "b", mode="cpu", context=512, chunk=16, gate=False)
+    assert "the filter 'wordwrap'" in refusal("deploy", bundle.path, "--app", tmp_path / "app")
+    assert not (tmp_path / "app").exists()
+    folder, program = written(bundle.path, tmp_path / "app", "--ids-only"), chat_program(bundle)
+    assert "takes only token ids" in run(program, folder / "bundle", stdin="Hi", status=2)
+
+    keeping = ("--system", "Be brief.", "--cache", tmp_path / "cache")
+    run(chat_program(model.bundle), app / "bundle", *keeping)
+    assert "from another bundle" in run(program, folder / "bundle", *keeping, status=2)
+
+
+def test_of_several_bundles_it_opens_the_chips_own(bundles, tmp_path):
+    for kind in ("lookahead", "hybrid"):
+        shutil.copytree(bundles(kind).path, tmp_path / "all" / bundles(kind).manifest.soc)
+    facts = succeeds("deploy", tmp_path / "all", "--app", tmp_path / "app", "--format", "json").json
+    assert sorted(facts["socs"]) == [SOC, "SM8650"]
+    assert bundles("hybrid").manifest.sdk.lstrip("v").startswith(facts["qnn_runtime"])
+    gradle = (tmp_path / "app/android/build.gradle.kts").read_text()
+    assert f'"com.qualcomm.qti:qnn-runtime:{facts["qnn_runtime"]}"' in gradle
+
+    opener = build_program(None, Compiler.of_host(), HERE / "opener.c", "opener")
+    # The other bundle is never looked at.
+    shutil.rmtree(tmp_path / "app/bundle/SM8650")
+    assert run(opener, tmp_path / "app/bundle").splitlines()[-1] == "64"
+    written(bundles("lookahead").path, tmp_path / "other")
+    assert "has bundles for SM8650, and this NPU is HTP v68" in run(
+        opener, tmp_path / "other/bundle", status=2
+    )
+    flags = ("--max-tokens", "3")
+    with npuc.Model(bundles("lookahead"), "emulator") as emulated:
+        expected = emulated.generate("Hi", max_tokens=3).text
+    assert run(chat_program(None), tmp_path / "other/bundle", *flags, stdin="Hi") == f"{expected}\n"
+
+
+@pytest.mark.extended
+def test_the_whole_header_is_clean_under_the_sanitizers(app, model, tmp_path):
+    flags = ["-I", SOURCES, "-Wl,--wrap=calloc,--wrap=realloc"]
+    program = _link(model.bundle, SANITIZED, "checks", [HERE / "library_checks.c"], flags)
+    chat = [
+        {"role": "system", "content": "You answer in few words, and never in verse."},
+        {"role": "user", "content": "Où? 😀"},
+    ]
+    tokens = run(program, app / "bundle", tmp_path).split()
+    assert [*map(int, tokens)] == model.generate(chat, max_tokens=12).tokens
+    flags = ("--system", "Hm.", "--cache", tmp_path / "cache", "--drop-turns", "--threads", "2")
+    assert run(chat_program(model.bundle, SANITIZED), app / "bundle", *flags, stdin=TURNS)
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(
+    not (shutil.which("kotlinc") and shutil.which("cmake") and os.environ.get("JAVA_HOME")),
+    reason="needs kotlinc, cmake and JAVA_HOME",
+)
+def test_kotlin_streams_cancels_and_restores(app, model, bundles, tmp_path):
+    run("cmake", "-S", app, "-B", build := tmp_path / "build", "-DNPUC_JNI=ON")
+    run("cmake", "--build", build)
+    flags = ("--max-tokens", "5", "--threads", "1")
+    expected = succeeds("run", model.bundle.path, "--prompt", "Hi", *flags).out
+    assert run(build / "npuc-chat", app / "bundle", *flags, stdin="Hi") == expected
+
+    home = Path(shutil.which("kotlinc")).resolve().parents[1]
+    jars = [home / f"lib/{name}.jar" for name in ("kotlinx-coroutines-core-jvm", "kotlin-stdlib")]
+    path = os.pathsep.join(map(str, [*jars, classes := tmp_path / "classes"]))
+    quick = "-XX:TieredStopAtLevel=1"
+    sources = (app / "android/src/main/kotlin", HERE / "ModelChecks.kt")
+    run("kotlinc", f"-J{quick}", "-cp", jars[0], "-d", classes, *sources)
+    java = (Path(os.environ["JAVA_HOME"], "bin/java"), quick, "-Xcheck:jni", "-cp", path)
+    checks = (*java, f"-Djava.library.path={build}", "ModelChecksKt")
+
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Où? 😀"}]
+    settings = {"max_tokens": 8, "temperature": 0.7, "seed": 3, "repetition_penalty": 1.2}
+    on_cpu = run(*checks, app / "bundle", tmp_path / "cpu.cache")
+    assert json.loads(on_cpu) == model.generate(chat, **settings).tokens
+    npu = written(bundles("hybrid").path, tmp_path / "npu") / "bundle"
+    on_npu = run(*checks, npu, tmp_path / "npu.cache", tmp_path / "cpu.cache")
+    with npuc.Model(bundles("hybrid"), "emulator") as emulated:
+        assert json.loads(on_npu.splitlines()[-1]) == emulated.generate(chat, **settings).tokens
