@@ -13,6 +13,8 @@ LARGEST_FILE = 256 << 20
 FEWEST_TOKENS = 32
 _LONGEST_SEQUENCE = 512
 _SHORTEST_SEQUENCE = 192
+# Some chat templates write the date, and a compile must give the same bundle on any day.
+_DATE = "2025-06-15"
 # More than any tokenizer needs, so that only the part of a large file that is used is tokenized.
 _CHARACTERS_PER_TOKEN = 12
 
@@ -87,7 +89,7 @@ def _render(chats: list[list[str]], tokenizer: Tokenizer) -> list[str]:
     ]
     if tokenizer.chat_template is None:
         return ["\n".join(f"{m['role'].title()}: {m['content']}" for m in c) for c in messages]
-    return tokenizer.render_chats(messages, reply=False)
+    return tokenizer.render_chats(messages, reply=False, date=_DATE)
 
 
 def _limited(sequences: Iterable[list[int]], tokens: int) -> Iterator[list[int]]:

@@ -14,9 +14,12 @@ from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import progress, remarks
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError, nearest
+from npuc.ir.syntax import to_attribute
 from npuc.ir.verify import verify
 from npuc.ir.weights import Weight
 
+ADAPTERS = "lora"
+"""The name of the manifest's report that lists them."""
 _MOST_LISTED = 5
 _VALUES_AT_ONCE = 1 << 22
 LAYER_NUMBER = re.compile(r"(?:[a-z_]+\.){1,3}(\d{1,9})\.")
@@ -35,6 +38,8 @@ class Checkpoint:
     path: Path
     stored_tied_head: Weight | None = None
     """A tied model's own copy of its LM head, if it has one. It must equal the embedding."""
+    adapters: tuple[Path, ...] = ()
+    """The LoRA folders that were named beside the model, and are merged into its weights."""
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -51,6 +56,8 @@ class Checkpoint:
         tokenizer = self.tokenizer.to_blob() if self.tokenizer else None
         window = config.unbuilt_window(function)
         ModelInfo(source, tokenizer, config.longest_context, window).attach(module)
+        if self.adapters:
+            module.attributes[f"report.{ADAPTERS}"] = to_attribute([*map(str, self.adapters)])
         return module
 
     def first_layers(self, count: int) -> "Checkpoint":

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError, nearest
+from npuc.ir.weights import Weight, stored
 
 _ROWS_AT_ONCE = 1024
 _LFS_POINTER = b"version https://git-lfs"
@@ -36,6 +37,29 @@ class StoredFile:
     """A GGUF file's metadata. Safetensors have none."""
 
 
+@attrs.frozen
+class Place:
+    """A tensor of some file."""
+
+    file: Path
+    name: str
+    type: str
+    shape: tuple[int, ...]
+
+    @property
+    def floats(self) -> Weight:
+        require_dequantizable(self.file, self.name)
+        return stored(self.file, self.name)
+
+    @property
+    def codes(self) -> Weight:
+        return Weight("stored", (self.file, self.name, "codes"))
+
+
+def places_in(path: Path) -> list[Place]:
+    return [Place(path, name, t.type, t.shape) for name, t in open_stored(path).tensors.items()]
+
+
 def read_stored(
     path: Path | str,
     name: str,
@@ -47,12 +71,15 @@ def read_stored(
     """The tensor `name` of a safetensors or GGUF file, or its rows `start` to `stop`, as float32.
 
     With "blocks" for `start`, it gives a quantized tensor's own bytes, a row for each of its rows.
+    With "codes", it gives a tensor of integers or of 8-bit floats in that type.
     `run` takes a slice of the whole: an axis, and where to start and stop along it.
     """
     path = Path(path)
     tensor = _find(path, name)
+    if start == "codes":
+        return _read_codes(path, tensor)
     if isinstance(start, str) and start != "blocks":
-        raise ValueError(f'expected a first row or "blocks", not "{start}"')
+        raise ValueError(f'expected a first row, "blocks" or "codes", not "{start}"')
     read = functools.partial(_read_blocks if start == "blocks" else _read_floats, path, name)
     if run is None:
         return read(0, None) if isinstance(start, str) else read(start, stop)
@@ -64,6 +91,19 @@ def read_stored(
         range(0, tensor.shape[0], _ROWS_AT_ONCE),
     )
     return np.concatenate([read(row, row + _ROWS_AT_ONCE)[index].copy() for row in starts])
+
+
+def _read_codes(path: Path, tensor: StoredTensor) -> Array:
+    import ml_dtypes
+
+    types = {"I8": "i1", "I32": "<i4", "I64": "<i8"}
+    types |= {
+        "F8_E4M3": ml_dtypes.float8_e4m3fn.__name__,
+        "F8_E5M2": ml_dtypes.float8_e5m2.__name__,
+    }
+    if tensor.type not in types:
+        raise ValueError(f"{path} holds {tensor.type} where codes of {', '.join(types)} belong")
+    return _read_rows(path, tensor, np.dtype(types[tensor.type]), tensor.shape, 0, None)
 
 
 def _read_floats(path: Path, name: str, start: int, stop: int | None) -> Array:

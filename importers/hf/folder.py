@@ -2,24 +2,31 @@
 
 from pathlib import Path
 
+import attrs
+
 from npuc.importers.config import LM_HEAD, ModelConfig
 from npuc.importers.contents import Checkpoint, check_tensors
 from npuc.importers.family import Family, families, multimodal_families
-from npuc.importers.hf import multimodal
+from npuc.importers.hf import multimodal, quantized
 from npuc.importers.hf.config import EXPERTS
 from npuc.importers.settings import Settings
-from npuc.importers.stored import open_stored, require_dequantizable
+from npuc.importers.stored import Place, places_in
 from npuc.importers.tokenizers import hf as hf_tokenizer
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError, nearest
 from npuc.ir.plugins import blaming
-from npuc.ir.tensors import Shape
-from npuc.ir.weights import Weight, stored
 
 CONFIG = "config.json"
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-ALL_FILES = (CONFIG, "model*.safetensors", _INDEX, *hf_tokenizer.FILES)
+ALL_FILES = (
+    CONFIG,
+    "model*.safetensors",
+    "gptq_model*.safetensors",
+    _INDEX,
+    *quantized.SETTINGS_FILES,
+    *hf_tokenizer.FILES,
+)
 
 
 def folder_of(path: Path) -> Path:
@@ -55,19 +62,28 @@ def read_config(folder: Path) -> ModelConfig:
 def open_folder(folder: Path) -> Checkpoint:
     settings = _text_settings(saved := _read_settings(folder))
     weight_files = _weight_files(folder)
-    weights, shapes = _read_headers(weight_files, _family(settings))
-    if settings is not saved and LM_HEAD in shapes:
+    places = _read_headers(weight_files, _family(settings))
+    has_head = any(name.startswith("lm_head.") for name in places)
+    if settings is not saved and has_head:
         # Multimodal checkpoints say in two places whether it is tied, and often wrongly.
         settings = settings.changed(tie_word_embeddings=False)
     config = _config(settings)
-    for name in config.unused_tensors():
-        shapes.pop(name, None)
+    unused = {name.rpartition(".")[0] for name in config.unused_tensors()}
+    places = {name: p for name, p in places.items() if name.rpartition(".")[0] not in unused}
     expected, embedding = config.tensor_shapes(), config.EMBEDDING
     # Of two tied tensors, a checkpoint may hold either or both.
-    if config.tied and LM_HEAD in shapes:
-        expected[LM_HEAD] = expected[embedding] if embedding in shapes else expected.pop(embedding)
-    check_tensors(expected, shapes, config.layers, folder)
-    weights = {name: weights[name] for name in expected}
+    if config.tied and has_head:
+        has_both = any(name.startswith(embedding) for name in places)
+        expected[LM_HEAD] = expected[embedding] if has_both else expected.pop(embedding)
+    scheme = quantized.quantization_of(settings)
+    decoded = quantized.take_quantized(places, expected, scheme) if scheme else {}
+    shapes = {name: place.shape for name, place in places.items()}
+    check_tensors(
+        expected, shapes | {name: expected[name] for name in decoded}, config.layers, folder
+    )
+    weights = {name: decoded.get(name) or places[name].floats for name in expected}
+    if config.tied and LM_HEAD in decoded and embedding in weights:  # it was rounded on its own
+        config = attrs.evolve(config, tied=False)
     stored_tied_head = None
     if config.tied:
         stored_tied_head = weights.get(LM_HEAD) if embedding in weights else None
@@ -91,9 +107,7 @@ def _text_settings(saved: Settings) -> Settings:
 
 def _config(saved: Settings) -> ModelConfig:
     family = _family(saved)
-    if saved.get("quantization_config"):
-        remedy = "start from the unquantized checkpoint or a GGUF file: npuc quantizes it"
-        raise saved.wrong("quantization_config", "is not implemented", remedy)
+    quantized.quantization_of(saved)
     with blaming(f"the family '{family.name}' cannot read {saved.source}"):
         return family.read(Settings({**family.defaults, **saved.values}, saved.source))
 
@@ -130,7 +144,7 @@ def _read_settings(folder: Path) -> Settings:
         return Settings.read(folder / CONFIG)
     remedy = "name the folder that save_pretrained wrote"
     if (folder / "adapter_config.json").exists():
-        remedy = "this is an adapter: merge it into its base model first"
+        remedy = "this is an adapter, whose adapter_model.safetensors is missing"
     elif inner := next(folder.glob("*.gguf"), None):
         remedy = f"name a GGUF file itself, such as {inner}"
     elif inner := next(folder.glob(f"*/{CONFIG}"), None):
@@ -147,6 +161,8 @@ def _weight_files(folder: Path) -> list[Path]:
             if Path(name := homes.text(tensor)).name != name or "\0" in name:
                 raise homes.wrong(tensor, "must name a file in the checkpoint's own folder")
         return [folder / name for name in sorted(set(homes.values.values()))]
+    if by_autogptq := list(folder.glob("gptq_model*.safetensors")):
+        return by_autogptq[:1]
     if next(folder.glob("model-*.safetensors"), None):
         raise InputError(f"{folder} has shards, but not their index, {_INDEX}")
     if pickled := next(
@@ -159,27 +175,22 @@ def _weight_files(folder: Path) -> list[Path]:
     raise InputError(f"{folder} has no weights: neither {_SINGLE} nor {_INDEX}")
 
 
-def _read_headers(files: list[Path], family: Family) -> tuple[dict[str, Weight], dict[str, Shape]]:
-    """Each tensor, and each tensor's shape, by the name that the model knows it by."""
-    weights: dict[str, Weight] = {}
-    shapes: dict[str, Shape] = {}
+def _read_headers(files: list[Path], family: Family) -> dict[str, Place]:
+    """Each tensor, by the name that the model knows it by."""
+    places: dict[str, Place] = {}
     left_out: set[str] = set()
-    for path in files:
-        for own_name, tensor in open_stored(path).tensors.items():
-            if part := multimodal.other_part(own_name):
-                left_out.add(part)
-                continue
-            name = family.tensor_name(multimodal.text_name(own_name))
-            # Old checkpoints store RoPE's frequencies, which follow from the configuration.
-            if name is None or name.endswith("emb.inv_freq"):
-                continue
-            if name in weights:
-                (other,) = weights[name].files()
-                raise InputError(f"the tensor {name} is in both {other} and {path}")
-            require_dequantizable(path, own_name)
-            weights[name], shapes[name] = stored(path, own_name), tensor.shape
+    for place in (place for file in files for place in places_in(file)):
+        if part := multimodal.other_part(place.name):
+            left_out.add(part)
+            continue
+        name = family.tensor_name(multimodal.text_name(place.name))
+        # Old checkpoints store RoPE's frequencies, which follow from the configuration.
+        if name is None or name.endswith("emb.inv_freq"):
+            continue
+        if name in places:
+            raise InputError(f"the tensor {name} is in both {places[name].file} and {place.file}")
+        places[name] = place
     if left_out:
-        remarks.warn(
-            f"only the text model is taken, which leaves out {', '.join(sorted(left_out))}"
-        )
-    return weights, shapes
+        parts = ", ".join(sorted(left_out))
+        remarks.warn(f"only the text model is taken, which leaves out {parts}")
+    return places

@@ -73,9 +73,17 @@ def _sandbox_of(process_id: int) -> _Sandbox:
     return sandbox
 
 
-def render_template(template: str, each: Sequence[Mapping[str, Any]]) -> list[str]:
-    """A text for each set of variables."""
-    request = {"template": template, "each": each, "cpu_seconds": _CPU_SECONDS, "memory": _MEMORY}
+def render_template(
+    template: str, each: Sequence[Mapping[str, Any]], date: str | None = None
+) -> list[str]:
+    """A text for each set of variables. The template takes today to be `date`, if one is given."""
+    request = {
+        "template": template,
+        "each": each,
+        "date": date,
+        "cpu_seconds": _CPU_SECONDS,
+        "memory": _MEMORY,
+    }
     try:
         line = json.dumps(request, default=dict).encode()
     except (TypeError, ValueError, RecursionError) as error:

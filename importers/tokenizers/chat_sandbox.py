@@ -61,7 +61,8 @@ def _compiled(template: str) -> Template:
 
 
 def _render(request: dict[str, Any]) -> list[str]:
-    usual = {"tools": None, "documents": None, "strftime_now": datetime.now().strftime}
+    now = datetime.fromisoformat(request["date"]) if request["date"] else datetime.now()
+    usual = {"tools": None, "documents": None, "strftime_now": now.strftime}
     texts = []
     for variables in request["each"]:
         text = _compiled(request["template"]).render(usual | variables)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import attrs
+
 from npuc.importers.settings import Settings
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.importers.tokenizers.vocabulary import SPLITTINGS, Kind, Vocabulary
@@ -11,14 +13,15 @@ _PREFIX = "tokenizer.ggml"
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file has room for one end token, so llama.cpp also stops at these wherever it finds them.
 _ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>")
+_ENDINGS_OF_GEMMA = ("<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>")
 
 
 def read_tokenizer(settings: Settings) -> Tokenizer | None:
     model = settings.text(f"{_PREFIX}.model", "none")
     if model in ("none", "no_vocab"):
         return None
-    if model not in ("gpt2", "llama"):
-        remedy = 'npuc implements "gpt2" (byte-level BPE) and "llama" (SentencePiece)'
+    if model not in ("gpt2", "llama", "gemma4"):
+        remedy = 'npuc implements "gpt2" (byte-level BPE), "llama" (SentencePiece) and "gemma4"'
         raise settings.wrong(f"{_PREFIX}.model", "is not implemented", remedy)
     tokens = _list(settings, "tokens", str)
     kinds = _list(settings, "token_type", int, [Kind.NORMAL] * len(tokens))
@@ -39,11 +42,17 @@ def read_tokenizer(settings: Settings) -> Tokenizer | None:
         scores = _list(settings, "scores", float, [0.0] * len(tokens))
         prefixed = settings.flag(f"{_PREFIX}.add_space_prefix", True)
         definition = vocabulary(True).sentencepiece(scores, "always" if prefixed else "never")
+    elif model == "gemma4":
+        # Its first files said not to add a start token, which llama.cpp overrules too.
+        start = attrs.evolve(vocabulary(True), start=ids.get("bos"))
+        definition = start.by_character(_list(settings, "merges", str), "never")
     else:
         splitting = SPLITTINGS[_splitting_name(settings)]
         merges = _list(settings, "merges", str)
         definition = vocabulary(splitting.usually_starts).byte_level(merges, splitting)
-    endings = {number for number, token in enumerate(tokens) if token in _ENDINGS}
+    endings = {
+        number for number, token in enumerate(tokens) if token in _ENDINGS + _ENDINGS_OF_GEMMA
+    }
     endings |= {ids[role] for role in ("eos", "eot", "eom") if role in ids}
     return Tokenizer(
         definition,

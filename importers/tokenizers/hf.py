@@ -1,10 +1,13 @@
 """The tokenizer of a Hugging Face checkpoint, as transformers 4 or 5 saves it."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
 from npuc.importers.settings import Settings, read_limited_text
 from npuc.importers.tokenizers.tokenizer import LARGEST_DEFINITION, Tokenizer
+from npuc.importers.tokenizers.vocabulary import surrounding
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "merges.txt")
 FILES = (
@@ -17,6 +20,7 @@ FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+_ADDS_A_START = re.compile(r'"single"\s*:\s*\[\s*\{\s*"SpecialToken"')
 
 
 def read_tokenizer(folder: Path, model: Settings | None = None) -> Tokenizer | None:
@@ -39,10 +43,35 @@ def read_tokenizer(folder: Path, model: Settings | None = None) -> Tokenizer | N
 
 def _definition(source: Path, settings: Settings, special_tokens: dict[str, str]) -> str:
     if source.name == "tokenizer.json":
-        return read_limited_text(source, LARGEST_DEFINITION)
+        definition = read_limited_text(source, LARGEST_DEFINITION)
+        starts = bool(_ADDS_A_START.search(definition))
+        if settings.flag("add_bos_token", starts) == starts or "bos_token" not in special_tokens:
+            return definition
+        return _with_start_as_set(definition, settings, special_tokens)
     from npuc.importers.tokenizers import hf_slow  # seldom needed
 
     return hf_slow.definition(source, settings, special_tokens)
+
+
+def _with_start_as_set(definition: str, settings: Settings, special_tokens: dict[str, str]) -> str:
+    """DeepSeek's distills keep Qwen's tokenizer.json, and ask for a start token only in settings."""
+    try:
+        document = json.loads(definition)
+        ids = dict(document["model"]["vocab"])
+        ids |= {token["content"]: token["id"] for token in document.get("added_tokens", ())}
+        tokens = dict(zip(ids.values(), ids, strict=True))
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return definition  # the tokenizer's own parser will say what is wrong
+
+    def wanted(role: str) -> int | None:
+        if not settings.flag(key := f"add_{role}"):
+            return None
+        if type(number := ids.get(special_tokens.get(role))) is not int:
+            raise settings.wrong(key, f"asks for a {role} that tokenizer.json does not have")
+        return number
+
+    document["post_processor"] = surrounding(tokens, wanted("bos_token"), wanted("eos_token"))
+    return json.dumps(document, ensure_ascii=False)
 
 
 def _special_tokens(settings: Settings) -> dict[str, str]:

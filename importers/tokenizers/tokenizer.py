@@ -45,9 +45,11 @@ class Tokenizer:
             raise InputError(f"cannot tokenize the text: {error}") from None
         return encoding.ids
 
-    def render_chats(self, chats: Sequence[Sequence[Message]], *, reply: bool = True) -> list[str]:
+    def render_chats(
+        self, chats: Sequence[Sequence[Message]], *, reply: bool = True, date: str | None = None
+    ) -> list[str]:
         """Each chat as the model expects it. With `reply`, it ends where the assistant begins."""
-        return self._render([{"messages": chat} for chat in chats], reply)
+        return self._render([{"messages": chat} for chat in chats], reply, date)
 
     def encode_chat(
         self,
@@ -70,13 +72,15 @@ class Tokenizer:
         render = functools.partial(self._render, reply=reply)
         return render_pieces(render, messages, variables or {}, self.control_tokens)
 
-    def _render(self, each: Sequence[Mapping[str, Any]], reply: bool) -> list[str]:
+    def _render(
+        self, each: Sequence[Mapping[str, Any]], reply: bool, date: str | None = None
+    ) -> list[str]:
         if self.chat_template is None:
             raise InputError(
                 "the model has no chat template", help="give it plain text instead, with --raw"
             )
         usual = {**self.special_tokens, "add_generation_prompt": reply}
-        return render_template(self.chat_template, [usual | dict(own) for own in each])
+        return render_template(self.chat_template, [usual | dict(own) for own in each], date)
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[int]:
         # The template writes the start token itself.

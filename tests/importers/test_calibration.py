@@ -64,3 +64,10 @@ def test_an_unusable_file_is_refused(tokenizer, tmp_path, contents, cause):
     (tmp_path / "text").write_bytes(contents)
     with pytest.raises(InputError, match=cause):
         calibration_sequences(tokenizer, 600, tmp_path / "text")
+
+
+def test_a_template_that_writes_the_date_gets_the_same_one_every_day(tokenizer):
+    dated = attrs.evolve(tokenizer, chat_template="[{{ strftime_now('%d %b %Y %H:%M') }}]")
+    for sequences in (calibration_sequences, held_out_sequences):
+        assert "[15 Jun 2025 00:00]" in text_of(dated, sequences(dated, 10**6))
+    assert "15 Jun 2025" not in dated.render_chats([[]])[0]

@@ -120,3 +120,13 @@ def test_a_template_cannot_leave_its_sandbox(tokenizers, monkeypatch, template, 
     monkeypatch.setattr(chat, "_CPU_SECONDS", 1)
     with pytest.raises(InputError, match=named):
         attrs.evolve(tokenizers["bytes"], chat_template=template).encode_chat(HELLO)
+
+
+@pytest.mark.parametrize("family", ["llama", "llama3"], ids=["adding none", "adding one"])
+@pytest.mark.parametrize("starts", [True, False])
+def test_add_bos_token_overrules_the_tokenizers_own_file(tmp_path, family, starts):
+    path = write_checkpoint(tmp_path, family) / "tokenizer_config.json"
+    write_json(path, json.loads(path.read_text()) | {"add_bos_token": starts})
+    tokenizer = open_checkpoint(tmp_path).tokenizer
+    assert tokenizer.encode("hi") == [*[256] * starts, *b"hi"]
+    assert 256 not in tokenizer.encode_chat(HELLO)

@@ -13,13 +13,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a checkpoint or a GGUF file")
     parser.add_argument("-o", "--output", metavar="FILE.mlir", help="by default, standard output")
     parser.add_argument(
+        "--lora", action="append", default=[], metavar="DIR", help="merge this PEFT adapter"
+    )
+    parser.add_argument(
         "--load", type=Path, action="append", default=[], metavar="FILE", help="a plugin's file"
     )
 
 
 def run(args: argparse.Namespace) -> int:
     with registry.loaded(args.load):
-        module = import_model(args.model)
+        module = import_model(args.model, args.lora)
     if args.output in (None, "-"):
         sys.stdout.write(print_module(module))
     else:

@@ -12,6 +12,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from npuc.dialects.step.simulate import logits_of
+from npuc.importers.contents import ADAPTERS
 from npuc.importers.model import import_model
 from npuc.ir import progress, remarks
 from npuc.ir.diagnostics import InputError
@@ -104,7 +105,7 @@ def _reference(bundle: Bundle, reference: str | Path | None) -> ModuleOp:
     if (model := reference or bundle.manifest.model) is None:
         raise InputError("the bundle does not say which model it came from", help=remedy)
     try:
-        return import_model(model)
+        return import_model(model, () if reference else bundle.manifest.reports.get(ADAPTERS, ()))
     except InputError as error:
         if reference:
             raise
