@@ -30,7 +30,10 @@ class KernelOp(PlainOp):
 
 
 class RowOp(KernelOp):
-    """A kernel whose rows are independent: row i of each result needs row i of some operands."""
+    """A kernel whose rows are independent: row i of each result needs row i of some operands.
+
+    One that carries state needs the earlier rows too, and its second result has no rows.
+    """
 
     BY_ROW: ClassVar[tuple[int, ...]] = (0,)
     """Those operands."""

@@ -23,6 +23,7 @@ from npuc.dialects.cpu.base import RowOp, expect_floats, expect_one_encoding
 from npuc.dialects.llm.activations import gelu, gelu_tanh, layer_norm
 from npuc.dialects.llm.layers import expect_axes, expect_shape
 from npuc.dialects.llm.primitives import sigmoid
+from npuc.dialects.llm.weight import weight_of
 from npuc.ir.arrays import Array
 from npuc.ir.interpreter import Context, Runnable
 from npuc.ir.ops import TensorOp, require
@@ -32,6 +33,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": gelu,
     "gelu_tanh": gelu_tanh,
     "tanh": np.tanh,
+    "sigmoid": sigmoid,
 }
 
 
@@ -105,7 +107,7 @@ class LayerNormOp(RowOp, TensorOp):
 
 @irdl_op_definition
 class ActivationOp(RowOp, TensorOp):
-    """A `function` of each element: gelu, gelu_tanh or tanh.
+    """A `function` of each element: gelu, gelu_tanh, tanh or sigmoid.
 
     ```mlir
     %y = cpu.activation %x {function = "gelu"} : tensor<4x8xf32>
@@ -145,6 +147,32 @@ class AddOp(RowOp, TensorOp):
 
     def evaluate(self, *inputs: Array) -> Array:
         return np.asarray(inputs[0] + inputs[1])
+
+
+@irdl_op_definition
+class MulOp(RowOp, TensorOp):
+    """The product of two tensors of one shape, or of each row and one row without that axis.
+
+    ```mlir
+    %z = cpu.mul %x, %y : tensor<4x8xf32>
+    ```
+    """
+
+    name = "cpu.mul"
+    STRIDED: ClassVar = (0, 1)
+    BY_ROW: ClassVar = (0, 1)
+    left = operand_def()
+    right = operand_def()
+
+    def result_shape(self) -> Shape:
+        if shape_of(self.right) != shape_of(self.left)[1:]:
+            return _pair_shape(self.left, self.right, self.result)
+        expect_floats(*self.operands, self.result)
+        require(weight_of(self.right), "a single row must be a constant")
+        return _rows_shape(self.left)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return np.asarray(inputs[0] * inputs[1])
 
 
 @irdl_op_definition

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Self
 
 import attrs
+from xdsl.dialects.builtin import i32
 from xdsl.ir import Attribute, SSAValue
 
-from npuc.ir.ops import PlainOp
+from npuc.ir.arrays import Array
+from npuc.ir.ops import PlainOp, TensorOp, require
 from npuc.ir.rewriting import Build
-from npuc.ir.tensors import Shape
+from npuc.ir.tensors import Shape, describe, shape_of, tensor
 
 
 @attrs.frozen
@@ -76,3 +79,39 @@ class Recurrent(Stateful, ABC):
     def kept_counts(self) -> int:
         """How long a list `bound` wants of `step.kept`."""
         return 1
+
+
+class Carrying(TensorOp, ABC):
+    """A recurrent op once it is bound.
+
+    Its last two operands are the state and a `step.kept`, and its second result is the next state.
+    """
+
+    @classmethod
+    def in_place_of(cls, op: PlainOp, past: SSAValue, kept: SSAValue) -> Self:
+        types = [*op.result_types, past.type]
+        operands = [*op.operands, past, kept]
+        return cls.create(operands=operands, result_types=types, attributes=dict(op.attributes))
+
+    @abstractmethod
+    def state_shape(self) -> Shape:
+        """The shape that its other operands imply."""
+
+    def kept_counts(self) -> int:
+        return 1
+
+    def verify_(self) -> None:
+        super().verify_()
+        (*_, past, kept), shape = self.operands, self.state_shape()
+        for state in (past, self.results[1]):
+            require(shape_of(state) == shape, f"its state must have shape {describe(shape)}")
+        counts = tensor([self.kept_counts()], i32)
+        require(kept.type == counts, f"its last operand must be {counts}")
+
+
+class Levelled(PlainOp, ABC):
+    """It can hold each head's state in a unit of its own, so that one scale suits them all."""
+
+    @abstractmethod
+    def level(self, peaks: dict[str, Array]) -> None:
+        """Choose the units, given how large each of its inner tensors gets in each head."""

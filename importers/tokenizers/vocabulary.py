@@ -11,11 +11,11 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _LONGEST_PIECE = 256
 
 
-def _words(digits: str) -> str:
+def _words(digits: str, letters: str = r"\p{L}") -> str:
     contractions = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
     return (
-        rf"{contractions}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        rf"{contractions}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
 
 
@@ -47,9 +47,10 @@ SPLITTINGS = {
     "deepseek-coder": Splitting(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
     ),
-    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "falcon3"), _LLAMA3),
+    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "falcon3", "lfm2"), _LLAMA3),
     **dict.fromkeys(("dbrx", "smaug-bpe"), Splitting(_LLAMA3.patterns)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting((_words(r"\p{N}"),))),
+    "qwen35": Splitting((_words(r"\p{N}", letters=r"\p{L}\p{M}"),)),
     **dict.fromkeys(("smollm", "starcoder", "refact"), Splitting((r"\p{N}", _GPT2))),
 }
 

@@ -27,7 +27,7 @@ from npuc.passes.cpu.lowering.rewriter import why_not_on_cpu
 from npuc.passes.steps.marks import marks_of
 
 # Ops whose row i needs only row i of their operands that aren't constant.
-_ROW_BY_ROW = (RowWise, llm.SwiGluOp, llm.AddOp, llm.ReshapeOp)
+_ROW_BY_ROW = (RowWise, llm.SwiGluOp, llm.AddOp, llm.MulOp, llm.ReshapeOp)
 
 
 @dataclass(frozen=True)

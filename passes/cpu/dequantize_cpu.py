@@ -81,7 +81,8 @@ class _Converter:
             op.operands = [self._as(*pair, op) for pair in zip(op.operands, elements, strict=True)]
             if op in changing:
                 op.attributes.pop("scores", None)
-                retype(op.results[0], tensor(shape_of(op.results[0])))
+                for result in op.results:
+                    retype(result, tensor(shape_of(result)))
         erase_unused(function)
 
     def _as(self, value: SSAValue, element: Attribute, user: Operation) -> SSAValue:

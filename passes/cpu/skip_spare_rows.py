@@ -12,6 +12,7 @@ from xdsl.passes import ModulePass
 from npuc.dialects import cpu, llm
 from npuc.dialects.cpu.base import storage_of
 from npuc.dialects.cpu.checks import extent_of
+from npuc.dialects.interfaces.state import Carrying
 from npuc.dialects.step.variants import graphs
 from npuc.ir.remarks import remark
 
@@ -61,7 +62,8 @@ def _mark(function: FuncOp) -> None:
             same_rows.add_edges_from([("rows", op.input), ("wanted", op.result)])
         elif isinstance(op, cpu.RowOp):
             operands = [op.operands[index] for index in op.BY_ROW]
-            nx.add_star(same_rows, [*op.results, *(x for x in operands if not llm.weight_of(x))])
+            results = op.results[:1] if isinstance(op, Carrying) else op.results
+            nx.add_star(same_rows, [*results, *(x for x in operands if not llm.weight_of(x))])
         elif isinstance(op, cpu.ViewOp) and op.keeps_rows:
             same_rows.add_edge(op.input, op.result)
     for live in ("wanted", "rows"):

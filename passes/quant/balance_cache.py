@@ -46,7 +46,7 @@ class BalanceCache(ModulePass):
                 _scale(key, -bits)
                 _scale(query, bits)
                 Repair("balance").record(attention, f"keys scaled by 2^{-bits}")
-            readers = channels.readers_of_heads(attention.result)
+            readers = channels.readers_of_heads(attention.result, past_gate=True)
             if value and readers and (bits := _gap(value.first_constant, readers[0].weight)):
                 _scale(value, -bits)
                 for reader in readers:

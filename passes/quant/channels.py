@@ -45,12 +45,19 @@ def sole_writer(value: SSAValue) -> Projection | None:
     return op if is_adjustable(op) else None
 
 
-def readers_of_heads(heads: SSAValue) -> list[Projection]:
-    """The adjustable projections that read `[rows, heads, size]` joined, if nothing else does."""
+def readers_of_heads(heads: SSAValue, past_gate: bool = False) -> list[Projection]:
+    """The adjustable projections that read `[rows, heads, size]` joined, if nothing else does.
+
+    With `past_gate`, an op may come between that passes a scale on, though not a rotation.
+    """
     join = heads.get_user_of_unique_use()
-    if isinstance(join, llm.ReshapeOp) and _joins_heads(heads, join.result):
-        return readers_of(join.result)
-    return []
+    if not (isinstance(join, llm.ReshapeOp) and _joins_heads(heads, join.result)):
+        return []
+    use = join.result.get_unique_use()
+    gate = use.operation if past_gate and use else None
+    if use and isinstance(gate, llm.MulOp) and (use.index,) in gate.scale_routes():
+        return readers_of(gate.result)
+    return readers_of(join.result)
 
 
 def _joins_heads(split: SSAValue, joined: SSAValue) -> bool:

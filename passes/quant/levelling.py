@@ -145,7 +145,8 @@ def _rounded(x: Array, factors: Array, bits: int, peak: float = 0) -> Array:
 def _level_values(op: Attends, sweep: Sweep) -> tuple[Array, list[_Edit]]:
     """The values' divisors, and the edits that apply them."""
     values = np.concatenate(sweep[op.operands[2]])
-    route, readers = ScaleRoute.to_private(op.operands[2]), channels.readers_of_heads(op.result)
+    route = ScaleRoute.to_private(op.operands[2])
+    readers = channels.readers_of_heads(op.result, past_gate=True)
     if route is None or not readers:
         remark(op, "values not smoothed: they do not lie between two projections")
         return np.ones_like(values[0]), []

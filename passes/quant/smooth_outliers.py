@@ -12,6 +12,7 @@ from xdsl.ir import SSAValue
 from npuc.dialects.interfaces.quantization import Attends, Lookup
 from npuc.passes.quant import centre_table, shrink_rows
 from npuc.passes.quant.balancing import Spread, balance
+from npuc.passes.quant.level_state import run_and_level
 from npuc.passes.quant.levelling import Positions, level
 from npuc.passes.quant.samples import SamplingPass
 from npuc.passes.quant.scope import cache_is_fixed, rewritable_functions
@@ -26,8 +27,9 @@ class SmoothOutliers(SamplingPass):
     """Divides an activation's large channels, and multiplies what reads them. Exact in float.
 
     Keys are levelled against the queries and values against the output projection, so that one
-    scale suits a whole cache. A projection's input is scaled against its weight by whichever
-    factors promise the least rounding noise at its `precision`.
+    scale suits a whole cache. So are the heads and channels of recurrent state. A projection's
+    input is scaled against its weight by whichever factors promise the least rounding noise at its
+    `precision`.
 
     With `prescribe`, it also estimates the noise that is left in each op. One that is too noisy is
     marked with the cheapest repair that mends it, for `repair-outliers` to make.
@@ -71,7 +73,8 @@ class SmoothOutliers(SamplingPass):
                 edits += centre_table.prescribe(op, sweep[op.table][0])
             if is_only_returned(op):
                 continue
-            sweep.run(op)
+            levelling = run_and_level(op, sweep)
+            edits += [] if keeps_cache else levelling
             for result in op.results:
                 if result in in_branches:
                     spreads[result] = Spread.of(sweep[result])

@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 from npuc.dialects import cpu, qdq
 from npuc.dialects.cpu.base import expect_floats, row_stride, row_width
 from npuc.dialects.encodings import PerTensor
+from npuc.dialects.llm.delta_rule import levels_of
 from npuc.ir.tensors import element_of, shape_of
 from npuc.targets.cpu.c_text import call, number
 
@@ -90,6 +91,14 @@ def _row_call(op: cpu.RowOp, scope: Scope) -> tuple[object, ...]:
             return op.function.data, at(x), row_stride(x), rows, width
         case cpu.AddOp():
             return "add", at(x), at(op.right), rows, width
+        case cpu.MulOp(right=other):
+            stride = row_stride(other) if shape_of(other) == shape else 0
+            return "mul", at(x), row_stride(x), at(other), stride, rows, width
+        case cpu.ConvOp():
+            state = (at(op.past), f"*{at(op.kept)}")
+            return "conv", at(x), row_stride(x), at(op.taps), *state, rows, *op.state_shape()[1:]
+        case cpu.DeltaRuleOp():
+            return "delta_rule", _delta_rule(op, scope), at(op.past), f"*{at(op.kept)}", rows
         case cpu.AddRmsNormOp():
             norm = (at(op.weight), number(op.option("epsilon")))
             return "add_rms_norm", at(x), at(op.right), *norm, rows, width
@@ -108,6 +117,17 @@ def _row_call(op: cpu.RowOp, scope: Scope) -> tuple[object, ...]:
             cache = (shape[0], _encoding(op.result), str(op.holds.data == "key").lower())
             return "cache_entries", *cache, at(x), row_stride(x), rows, *shape[1:]
     raise AssertionError(f"{op.name} has no kernel")
+
+
+def _delta_rule(op: cpu.DeltaRuleOp, scope: Scope) -> str:
+    fields = [
+        *(f"{{{scope.pointer(x)}, {row_stride(x)}}}" for x in op.operands[:5]),
+        *map(scope.pointer, (op.log_rates, op.gain)),
+        f"(const float[]){{{', '.join(map(number, levels_of(op)))}}}",
+        number(op.option("epsilon")),
+        *map(str, (shape_of(op.key)[1], *op.state_shape())),
+    ]
+    return f"&(npuc_delta){{{', '.join(fields)}}}"
 
 
 def _attention_arguments(op: cpu.AttentionOp, scope: Scope) -> list[object]:

@@ -23,16 +23,17 @@ from npuc.runtime.executors import open_executors
 from npuc.runtime.stepper import Stepper
 from npuc.tools.running.model import Model
 from tests.checkpoints import write_checkpoint
+from tests.importers.families import write_case
 
 WINDOW = 11
-SMALL = {"context": 64, "chunk": 16, "verify_rows": 8}
+SMALL = {"context": 64, "chunk": 24, "verify_rows": 4}
 ON_NPU = SMALL | {"soc": "SM8650", "extra_graphs": False, "calibration_tokens": 512}
 MODES = {
     "cpu": SMALL | {"mode": "cpu", "quant": "f32"},
     "hybrid": ON_NPU | {"emulator_check": "none", "max_shard_size": "100kB"},
     "npu-prefill": ON_NPU | {"emulator_check": "none", "mode": "npu-prefill"},
 }
-KINDS = ["windows"]
+KINDS = ["windows", "lfm2", "qwen3_5"]
 TOKENS = np.random.RandomState(0).randint(256, size=60).tolist()
 
 
@@ -70,7 +71,8 @@ def write_windowed(folder):
 def bundles(tmp_path_factory, private_cache):
     @functools.cache
     def model(kind):
-        return write_windowed(tmp_path_factory.mktemp(kind))
+        folder = tmp_path_factory.mktemp(kind)
+        return write_windowed(folder) if kind == "windows" else write_case(folder, kind)
 
     @functools.cache
     def of(kind, mode):
@@ -145,7 +147,7 @@ def test_a_prompt_that_goes_on_or_changes_its_end_is_not_read_again(on_cpu):
         prompt = TOKENS[::-1][:50]
         reply = model.generate(prompt, max_tokens=4, speculate="none").tokens
         assert model.generate([*prompt, *reply, 5], max_tokens=1).record.prefilled == 2
-        assert model.generate([*prompt[:45], 5], max_tokens=1).record.prefilled <= 2 * 16
+        assert model.generate([*prompt[:45], 5], max_tokens=1).record.prefilled <= 24
 
 
 def test_a_saved_cache_goes_on_as_the_model_that_saved_it(on_cpu, tmp_path):

@@ -16,6 +16,7 @@ from xdsl.passes import ModulePass
 
 from npuc.dialects import llm
 from npuc.dialects.encodings import Blockwise, Encoding, PerAxis
+from npuc.dialects.interfaces.quantization import inner_tensors
 from npuc.dialects.qdq import QuantizedType
 from npuc.dialects.qnn.convert import is_lowered
 from npuc.dialects.step import ops as step
@@ -73,8 +74,9 @@ def _assume_calibrated(function: FuncOp) -> None:
             continue
         if ranges.FULL not in op.attributes:
             _ASSUMED_RANGE.record(op, ranges.FULL)
-        if isinstance(op, llm.AttentionOp) and op.scores is None:
-            _ASSUMED_RANGE.record(op, ranges.SCORES)
+        for name in inner_tensors(op):
+            if name not in op.attributes:
+                _ASSUMED_RANGE.record(op, ranges.inner_key(name))
         if isinstance(op, llm.LinearOp | llm.EmbeddingOp):
             matrix = op.weight if isinstance(op, llm.LinearOp) else op.table
             if is_float(matrix) and llm.weight_of(matrix):

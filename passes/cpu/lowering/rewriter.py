@@ -13,6 +13,7 @@ from npuc.dialects import cpu, llm
 from npuc.dialects.cpu.base import has_one_encoding
 from npuc.dialects.cpu.products import format_of
 from npuc.dialects.cpu.strided import MOST_AXES
+from npuc.dialects.interfaces.state import Carrying
 from npuc.ir.ops import TensorOp
 from npuc.ir.rewriting import Build, replace
 from npuc.ir.tensors import Shape, element_of, is_integer, shape_of
@@ -30,6 +31,8 @@ def why_not_on_cpu(op: Operation) -> str | None:
     values = (
         [op.table, op.result] if isinstance(op, llm.EmbeddingOp) else [*op.operands, *op.results]
     )
+    if isinstance(op, Carrying):
+        values.remove(op.operands[-1])
     if any(map(is_integer, values)):
         return "the CPU has no kernels for integers that are not quantized"
     if stranger := next((v for v in values if not (has_one_encoding(v) or llm.weight_of(v))), None):
@@ -47,7 +50,8 @@ class CpuRewriter(TargetRewriter):
         self.build, self._marks = Build.before(op), marks_of(op)
 
     def replace_with(self, op: Operation, result: SSAValue) -> None:
-        replace(op, self.view(result, shape_of(op.results[0])))
+        """A lowering has itself given away the uses of any further results."""
+        replace(op, self.view(result, shape_of(op.results[0])), *op.results[1:])
         self.has_done_action = True
 
     def __call__(self, kind: type[TensorOp], *operands: SSAValue, **options: Any) -> SSAValue:

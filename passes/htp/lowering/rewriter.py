@@ -93,7 +93,7 @@ class QnnRewriter(Nodes, TargetRewriter):
         return self.tensors[op.results[0]]
 
     def replace_with(self, op: Operation, result: Tensor) -> None:
-        (value,) = op.results
+        value = op.results[0]
         if not isinstance(result, Tensor) or result.size != math.prod(self.shape(value)):
             given = describe(result.dims) if isinstance(result, Tensor) else type(result).__name__
             raise CannotLowerError(f"its lowering gave {given} for {describe(self.shape(value))}")

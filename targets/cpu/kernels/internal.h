@@ -82,10 +82,25 @@ typedef struct {
 } attention_job;
 
 typedef struct {
+    float *y, *next;
+    const float *x, *taps, *past;
+    int stride, kept, rows, history, width, task_channels;
+} conv_job;
+
+typedef struct {
+    float *y, *next;
+    const float *past;
+    const npuc_delta *rule;
+    int kept, rows;
+    float *scratch;
+    size_t scratch_floats; /* for each thread */
+} delta_job;
+
+typedef struct {
     const char *name;
-    npuc_task *matmul_panel, *attend, *merge_row;
+    npuc_task *matmul_panel, *attend, *merge_row, *convolve, *follow_head;
     row_kernel *quantize_rows, *rms_norm, *rope, *swiglu, *encode, *decode;
-    row_kernel *layer_norm, *gelu, *gelu_tanh, *tanh;
+    row_kernel *layer_norm, *gelu, *gelu_tanh, *tanh, *sigmoid, *mul;
 } npuc_variant;
 
 extern const npuc_variant npuc_portable, npuc_avx2, npuc_avx512_vnni, npuc_neon_dot, npuc_neon_i8mm;

@@ -135,6 +135,13 @@ NPUC_API void npuc_tanh(npuc_context *context, float *y, const float *x, int str
 NPUC_API void npuc_add(npuc_context *context, float *sum, const float *a, const float *b, int rows,
                        int width);
 
+NPUC_API void npuc_sigmoid(npuc_context *context, float *y, const float *x, int stride, int rows,
+                           int width);
+
+/* With a `b_stride` of 0, one row of b serves for all. */
+NPUC_API void npuc_mul(npuc_context *context, float *y, const float *a, int a_stride,
+                       const float *b, int b_stride, int rows, int width);
+
 /* sum = a + b, and y = rms_norm(sum). */
 NPUC_API void npuc_add_rms_norm(npuc_context *context, float *sum, float *y, const float *a,
                                 const float *b, const float *gamma, float epsilon, int rows,
@@ -180,6 +187,31 @@ NPUC_API void npuc_cache_entries(npuc_context *context, void *entries, int capac
 NPUC_API void npuc_attention(npuc_context *context, float *y, const float *queries, int stride,
                              npuc_entries cache, npuc_entries fresh, const int32_t *parents,
                              npuc_heads heads, int rows, int past);
+
+/* ---- State ----
+ * Each computes y for all its rows, and writes to `next` the state after the first `kept`. */
+
+/* y[row] is the sum over taps[history + 1, width], on the rows of past[history, width] and then x. */
+NPUC_API void npuc_conv(npuc_context *context, float *y, float *next, const float *x, int stride,
+                        const float *taps, const float *past, int kept, int rows, int history,
+                        int width);
+
+typedef struct {
+    const float *first;
+    int stride;
+} npuc_rows;
+
+/* The operands of `llm.delta_rule`, which docs/reference/ops.md defines. */
+typedef struct {
+    npuc_rows query, key, value, strength, pace;
+    const float *log_rates, *gain, *levels;
+    float epsilon;
+    int key_heads, heads, key_size, size;
+} npuc_delta;
+
+/* y[rows, heads, size], from the state past[heads, key_size, size]. */
+NPUC_API void npuc_delta_rule(npuc_context *context, float *y, float *next, const npuc_delta *rule,
+                              const float *past, int kept, int rows);
 
 /* ---- Anything else ----
  * Plain loops on one thread, for the rare op that the NPU refuses. POW, EXP and SIGMOID use the C

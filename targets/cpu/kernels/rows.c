@@ -75,6 +75,19 @@ void npuc_tanh(npuc_context *context, float *y, const float *x, int stride, int 
              (row_job){.y = y, .x = x, .stride = stride, .width = width});
 }
 
+void npuc_sigmoid(npuc_context *context, float *y, const float *x, int stride, int rows,
+                  int width) {
+    run_rows(context, context->variant->sigmoid, rows,
+             (row_job){.y = y, .x = x, .stride = stride, .width = width});
+}
+
+void npuc_mul(npuc_context *context, float *y, const float *a, int a_stride, const float *b,
+              int b_stride, int rows, int width) {
+    run_rows(context, context->variant->mul, rows,
+             (row_job){.y = y, .x = a, .stride = a_stride, .other = b, .other_stride = b_stride,
+                       .width = width});
+}
+
 void npuc_add(npuc_context *context, float *sum, const float *a, const float *b, int rows,
               int width) {
     run_rows(context, context->variant->rms_norm, rows,

@@ -71,18 +71,23 @@ INLINE vec vec_swiglu(vec gate, vec up) {
 #include "vector_rows.inc"
 #include "vector_matmul.inc"
 #include "vector_attention.inc"
+#include "vector_recurrence.inc"
 
 const npuc_variant VARIANT = {
     .name = VARIANT_NAME,
     .matmul_panel = matmul_panel,
     .attend = attend,
     .merge_row = merge_row,
+    .convolve = convolve,
+    .follow_head = follow_head,
     .quantize_rows = quantize_rows,
     .rms_norm = rms_norm_rows,
     .layer_norm = layer_norm_rows,
     .gelu = gelu_rows,
     .gelu_tanh = gelu_tanh_rows,
     .tanh = tanh_rows,
+    .sigmoid = sigmoid_rows,
+    .mul = mul_rows,
     .rope = rope_rows,
     .swiglu = swiglu_rows,
     .encode = encode_rows,

@@ -100,6 +100,19 @@ INLINE vec vec_tanh(vec x) {
 ACTIVATION_ROWS(gelu)
 ACTIVATION_ROWS(gelu_tanh)
 ACTIVATION_ROWS(tanh)
+ACTIVATION_ROWS(sigmoid)
+
+static void mul_rows(const row_job *job, int first, int end) {
+    for (size_t row = first; row < (size_t)end; row++) {
+        const float *a = (const float *)job->x + row * job->stride;
+        const float *b = job->other + row * job->other_stride;
+        float *y = (float *)job->y + row * job->width;
+        for (int at = 0, left = job->width; left > 0; at += LANES, left -= LANES) {
+            vec product = vec_mul(vec_load_some(a + at, left), vec_load_some(b + at, left));
+            vec_store_some(y + at, product, left);
+        }
+    }
+}
 
 static void rope_rows(const row_job *job, int first, int end) {
     int half = job->width / 2;

@@ -1,0 +1,158 @@
+"""LFM2 and 2.5, in which most layers have a gated short convolution in place of attention."""
+
+from collections.abc import Hashable, Sequence
+
+import attrs
+from xdsl.ir import SSAValue
+
+from npuc.dialects import llm
+from npuc.importers import config
+from npuc.importers.blocks import Blocks
+from npuc.importers.decoder import DecoderConfig
+from npuc.importers.family import Family, InGguf, Multimodal
+from npuc.importers.gguf import config as gguf
+from npuc.importers.hf.config import FULL, decoder_config
+from npuc.importers.settings import Settings
+
+# The usual decoder's modules, as this family calls them.
+_NAMES = {
+    "model.norm": "model.embedding_norm",
+    "input_layernorm": "operator_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_norm": "self_attn.q_layernorm",
+    "self_attn.k_norm": "self_attn.k_layernorm",
+    "self_attn.o_proj": "self_attn.out_proj",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.up_proj": "feed_forward.w3",
+    "mlp.down_proj": "feed_forward.w2",
+}
+_GGUF_MODULES = {_NAMES.get(name, name): own for name, own in gguf.MODULES.items()} | {
+    "model.embedding_norm": "token_embd_norm",
+    **{f"conv.{name}": f"shortconv.{name}" for name in ("in_proj", "conv", "out_proj")},
+}
+
+
+def _own(path: str) -> str:
+    usual = next((name for name in _NAMES if path.endswith(name)), None)
+    return path.removesuffix(usual) + _NAMES[usual] if usual else path
+
+
+@attrs.frozen(kw_only=True)
+class Lfm2Config(DecoderConfig):
+    attending: frozenset[int]
+    """The layers that have attention."""
+    taps_shape: tuple[int, ...]
+    """As it is stored. Its last axis counts the taps."""
+    conv_bias: bool = False
+
+    def kind_of(self, layer: int) -> Hashable:
+        return layer in self.attending
+
+    def mixer(
+        self, net: Blocks, path: str, layer: int, x: SSAValue, rope: Sequence[SSAValue]
+    ) -> SSAValue:
+        if layer in self.attending:
+            return super().mixer(net, path, layer, x, rope)
+        path, width = f"{path}.conv", self.width
+        entry, leave, signal = (
+            self._third(net, f"{path}.in_proj", name, index * width, x)
+            for index, name in enumerate("BCx")
+        )
+        taps = net.weight(f"{path}.conv.weight", *self.taps_shape)
+        y = net.convolved(f"{path}.conv", layer, net.op(path, llm.MulOp, entry, signal), taps, self.taps_shape[-1])
+        if self.conv_bias:
+            bias = net.constant(f"{path}.conv", net.weight(f"{path}.conv.bias", width), width)
+            y = net.add(f"{path}.conv", y, bias)
+        gated = net.op(path, llm.MulOp, leave, y)
+        return net.linear(f"{path}.out_proj", gated, width, self.conv_bias)
+
+    def _third(self, net: Blocks, joined: str, name: str, start: int, x: SSAValue) -> SSAValue:
+        path, rows = f"{joined}.{name}", range(start, start + self.width)
+        shapes = {"weight": (3 * self.width, self.width), "bias": (3 * self.width,)}
+        roles = shapes if self.conv_bias else ["weight"]
+        parts = [net.part(path, f"{joined}.{role}", shapes[role], 0, rows) for role in roles]
+        return net.op(path, llm.LinearOp, x, *parts)
+
+    def mlp(self, net: Blocks, path: str, x: SSAValue) -> SSAValue:
+        gate, up = (self.linear(net, f"{path}.{n}_proj", x, self.mlp_width) for n in ("gate", "up"))
+        gated = net.op(path.removesuffix("mlp") + "feed_forward", llm.SwiGluOp, gate, up)
+        return self.linear(net, f"{path}.down_proj", gated, self.width)
+
+    def norm(self, net: Blocks, path: str, x: SSAValue) -> SSAValue:
+        return super().norm(net, _own(path), x)
+
+    def linear(self, net: Blocks, path: str, x: SSAValue, outputs: int) -> SSAValue:
+        return super().linear(net, _own(path), x, outputs)
+
+
+def _mlp_width(settings: Settings) -> int:
+    key = "block_ff_dim" if settings.get("block_ff_dim") else "intermediate_size"
+    width = settings.count(key, config.WIDEST_MLP)
+    if not settings.flag("block_auto_adjust_ff_dim"):
+        return width
+    width = 2 * width // 3
+    if settings.get("block_ffn_dim_multiplier") is None:
+        return width
+    unit = settings.count("block_multiple_of", config.WIDEST_MLP)
+    return -(-int(settings.positive("block_ffn_dim_multiplier") * width) // unit) * unit
+
+
+def _attending(settings: Settings, layers: int) -> frozenset[int]:
+    if kinds := settings.each_layer("layer_types", layers, (FULL, "conv")):
+        return frozenset(number for number, kind in enumerate(kinds) if kind == FULL)
+    listed = settings.get("full_attn_idxs", [*range(layers)])
+    if not isinstance(listed, list) or any(type(number) is not int for number in listed):
+        raise settings.wrong("full_attn_idxs", "must be a list of layers' numbers")
+    return frozenset(listed)
+
+
+def _read(settings: Settings) -> Lfm2Config:
+    usual_names = settings.changed(
+        intermediate_size=_mlp_width(settings),
+        rms_norm_eps=settings.positive("norm_eps"),
+        tie_word_embeddings=settings.flag("tie_embedding", settings.flag("tie_word_embeddings")),
+    )
+    usual = decoder_config(usual_names, qk_norm=True, reads=["layer_types"])
+    return usual.extended(
+        Lfm2Config,
+        attending=_attending(settings, usual.layers),
+        taps_shape=(usual.width, 1, config.taps(settings, "conv_L_cache")),
+        conv_bias=settings.flag("conv_bias"),
+    )
+
+
+def _read_gguf(contents: gguf.Contents) -> Lfm2Config:
+    """A layer with a convolution has no key-value heads."""
+    settings, key = contents.settings, contents.key("attention.head_count_kv")
+    layers = settings.count(contents.key("block_count"), config.MOST_LAYERS)
+    counts = settings.get(key) if isinstance(settings.get(key), list) else [settings.get(key)] * layers
+    if len(counts) != layers or len(distinct := {*filter(None, counts)}) > 1:
+        raise settings.wrong(key, "must be 0 or one other number, for each layer")
+    alike = attrs.evolve(contents, settings=settings.changed(**{key: next(iter(distinct), None)}))
+    usual = gguf.decoder_config(alike, qk_norm=True, reads=["shortconv.l_cache"])
+    return usual.extended(
+        Lfm2Config,
+        attending=frozenset(number for number, count in enumerate(counts) if count),
+        taps_shape=(usual.width, config.taps(settings, contents.key("shortconv.l_cache"))),
+    )
+
+
+LFM2 = Family(
+    "lfm2",
+    "Lfm2ForCausalLM",
+    _read,
+    defaults={
+        "block_auto_adjust_ff_dim": True,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_multiple_of": 256,
+        "conv_L_cache": 3,
+        "intermediate_size": 12288,
+        "max_position_embeddings": 128_000,
+        "norm_eps": 1e-5,
+        "num_key_value_heads": 8,
+        "rope_theta": 1_000_000,
+        "tie_word_embeddings": True,
+    },
+    gguf=InGguf("lfm2", _read_gguf, _GGUF_MODULES),
+)
+LFM2_VL = Multimodal("lfm2_vl", "Lfm2VlForConditionalGeneration", "lfm2")
