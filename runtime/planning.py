@@ -14,7 +14,7 @@ def cheapest(programs: Sequence[Program], cached: int, rows: int) -> Program | N
     """The step for `rows` tokens of generation, on the target that decodes."""
     targets = {program.target for program in programs if program.kind != "prefill"}
     fitting = (p for p in programs if p.fits(cached, rows) and (not targets or p.target in targets))
-    return min(fitting, key=lambda program: (program.cost(rows), program.rows), default=None)
+    return min(fitting, key=lambda step: (step.cost(rows), step.rows, step.context), default=None)
 
 
 def plan_prefill(programs: Sequence[Program], cached: int, count: int) -> list[tuple[Program, int]]:

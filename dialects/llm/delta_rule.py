@@ -106,7 +106,7 @@ class Rule:
         """The result, and the memory after `kept` rows. Each tensor shown has heads second."""
         recalls, writes, reads = (np.empty_like(self.value) for _ in range(3))
         carried, peaks = past, np.zeros_like(self.strength)
-        for row, (recalls[row], writes[row], memory) in enumerate(self.steps(past)):  # noqa: B007
+        for row, (recalls[row], writes[row], memory) in enumerate(self.steps(past)):
             reads[row] = (self.query[row, :, None] @ memory)[:, 0]
             carried = memory if row < kept else carried
             if show:

@@ -59,7 +59,9 @@ class Lfm2Config(DecoderConfig):
             for index, name in enumerate("BCx")
         )
         taps = net.weight(f"{path}.conv.weight", *self.taps_shape)
-        y = net.convolved(f"{path}.conv", layer, net.op(path, llm.MulOp, entry, signal), taps, self.taps_shape[-1])
+        y = net.convolved(
+            f"{path}.conv", layer, net.op(path, llm.MulOp, entry, signal), taps, self.taps_shape[-1]
+        )
         if self.conv_bias:
             bias = net.constant(f"{path}.conv", net.weight(f"{path}.conv.bias", width), width)
             y = net.add(f"{path}.conv", y, bias)
@@ -125,7 +127,9 @@ def _read_gguf(contents: gguf.Contents) -> Lfm2Config:
     """A layer with a convolution has no key-value heads."""
     settings, key = contents.settings, contents.key("attention.head_count_kv")
     layers = settings.count(contents.key("block_count"), config.MOST_LAYERS)
-    counts = settings.get(key) if isinstance(settings.get(key), list) else [settings.get(key)] * layers
+    counts = (
+        settings.get(key) if isinstance(settings.get(key), list) else [settings.get(key)] * layers
+    )
     if len(counts) != layers or len(distinct := {*filter(None, counts)}) > 1:
         raise settings.wrong(key, "must be 0 or one other number, for each layer")
     alike = attrs.evolve(contents, settings=settings.changed(**{key: next(iter(distinct), None)}))

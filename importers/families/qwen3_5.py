@@ -94,7 +94,9 @@ class Qwen35Config(DecoderConfig):
         gated = net.op(path, llm.MulOp, mixed, net.op(path, llm.SigmoidOp, gate))
         return self.linear(net, f"{path}.o_proj", gated, self.width)
 
-    def _half_of_queries(self, net: Blocks, path: str, name: str, half: int, x: SSAValue) -> SSAValue:
+    def _half_of_queries(
+        self, net: Blocks, path: str, name: str, half: int, x: SSAValue
+    ) -> SSAValue:
         """`q_proj` makes each head's query, and then that head's gate."""
         size, outputs = self.head_size, self.heads * self.head_size
         rows = [row for row in range(2 * outputs) if row // size % 2 == half]
@@ -121,7 +123,9 @@ class Qwen35Config(DecoderConfig):
             weight = net.part(module, f"{joined}.weight", shape, 0, range(start, stop))
             y, taps = net.op(module, llm.LinearOp, x, weight), all_taps.slice(0, start, stop)
             y = net.convolved(conv, layer, y, taps, delta.taps_shape[-1], f"conv_{letter}")
-            return net.heads(conv, net.op(conv, llm.MulOp, y, net.op(conv, llm.SigmoidOp, y)), count)
+            return net.heads(
+                conv, net.op(conv, llm.MulOp, y, net.op(conv, llm.SigmoidOp, y)), count
+            )
 
         def vector(name: str, size: int) -> SSAValue:
             return net.constant(f"{path}.{name}", net.weight(f"{path}.{name}", size), size)

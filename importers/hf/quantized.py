@@ -97,8 +97,8 @@ def quantization_of(saved: Settings) -> Settings | None:
         complaint = f"in quantization_config is not one of {', '.join(_METHODS)}"
         raise settings.wrong("quant_method", complaint, _REMEDY)
     allowed = {
-        "gptq": {key: ("gptq", "gptq_v2") for key in ("checkpoint_format", "format")},
-        "awq": {key: ("gemm",) for key in ("version", "format")}
+        "gptq": dict.fromkeys(("checkpoint_format", "format"), ("gptq", "gptq_v2")),
+        "awq": dict.fromkeys(("version", "format"), ("gemm",))
         | {"bits": ("4",), "w_bit": ("4",)},
         "compressed-tensors": {"format": (*_COMPRESSED, "mixed-precision", "dense")},
     }

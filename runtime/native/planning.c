@@ -23,6 +23,10 @@ static bool is_on_target(const Bundle *bundle, const Program *program, bool for_
     return !is_elsewhere;
 }
 
+static bool is_smaller(const Program *one, const Program *other) {
+    return one->rows == other->rows ? one->context < other->context : one->rows < other->rows;
+}
+
 const Program *cheapest(const Bundle *bundle, int cached, int rows) {
     const Program *best = NULL;
     double least = INFINITY;
@@ -31,7 +35,7 @@ const Program *cheapest(const Bundle *bundle, int cached, int rows) {
             !is_on_target(bundle, program, false))
             continue;
         double cost = program_cost(program, rows);
-        if (!best || cost < least || (cost == least && program->rows < best->rows))
+        if (!best || cost < least || (cost == least && is_smaller(program, best)))
             best = program, least = cost;
     }
     return best;

@@ -32,7 +32,9 @@ def lower_convolution(to: QnnRewriter, op: llm.ConvolvingOp) -> Tensor:
     if height > 1:
         # Each line of the image begins with the end of the line above it.
         ends = to.slice(x, 2, width - history, width, f"{name}.ends")
-        past = to.concat([past, to.slice(ends, 1, 0, height - 1, f"{name}.above")], 1, f"{name}.past")
+        past = to.concat(
+            [past, to.slice(ends, 1, 0, height - 1, f"{name}.above")], 1, f"{name}.past"
+        )
     operands = [to.concat([past, x], 2, f"{name}.text"), _filter(to, to.shaped(op.taps), x.dtype)]
     y = to.tensor(name, x.dims, result)
     return to.add("DepthWiseConv2d", operands, y, stride=[1, 1], pad_amount=[[0, 0], [0, 0]])

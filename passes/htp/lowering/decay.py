@@ -65,7 +65,10 @@ class Decay:
     def retention(self, to: QnnRewriter, name: str) -> Tensor:
         """exp of it, which has the fine part's precision wherever much is retained."""
         dtype = self.coarse.dtype
-        one, wide = to.array("one", np.ones(1), Element(dtype).spanning(0, 1)), Element.of(self.coarse)
+        one, wide = (
+            to.array("one", np.ones(1), Element(dtype).spanning(0, 1)),
+            Element.of(self.coarse),
+        )
         rest = to.binary("Add", self.coarse, one, f"{name}.rest", wide)
         if not dtype.is_quantized:
             return retained(to, self.coarse, name)
@@ -83,7 +86,9 @@ def _log_softplus(to: QnnRewriter, x: Tensor, logs: Element, name: str) -> Tenso
     shift = to.number("shift", -_SHIFT, x.dtype)
     shifted = to.binary("Add", below, shift, f"{name}.shifted", spanning(_LEAST_LOG, 0))
     bend = to.compute("Sigmoid", [shifted], f"{name}.sigmoid", Element(x.dtype).probabilities())
-    lower = to.binary("Subtract", below, to.times(bend, _BEND, f"{name}.bend"), f"{name}.lower", logs)
+    lower = to.binary(
+        "Subtract", below, to.times(bend, _BEND, f"{name}.bend"), f"{name}.lower", logs
+    )
     both = to.binary("Add", upper, lower, f"{name}.both", logs)
     at_zero = to.number("at_zero", -math.log(math.log(2)), x.dtype)
     return to.binary("Add", both, at_zero, f"{name}.log", logs)

@@ -46,7 +46,9 @@ class _Rule:
         dtype = working_type(*(element(x).dtype for x in (*op.operands[:5], op.result)))
         self.dtype = DataType.QU16 if dtype.is_quantized else dtype
         # Lengths and products of unit vectors, with a little room for their rounding.
-        self.unit = Element(self.dtype, PerTensor(1 / 32000, -32768) if dtype.is_quantized else None)
+        self.unit = Element(
+            self.dtype, PerTensor(1 / 32000, -32768) if dtype.is_quantized else None
+        )
         self.values, self.writes, self.reads = map(self._inner, ("values", "writes", "reads"))
         self.query, self.key = self._unit_vectors(op.query), self._unit_vectors(op.key)
         value = self._by_head(op.value)
@@ -63,7 +65,9 @@ class _Rule:
         if not self.dtype.is_quantized:
             return Element(self.dtype)
         if name not in self.op.attributes:
-            raise CannotLowerError(f"it is quantized, but has no type for its {name}", "run `quantize`")
+            raise CannotLowerError(
+                f"it is quantized, but has no type for its {name}", "run `quantize`"
+            )
         return Element(DataType.QU16, getattr(self.op, name).encoding).symmetric()
 
     def _past(self) -> Tensor:
@@ -85,7 +89,9 @@ class _Rule:
         x = to.stored_as(to.reshape(to.whole(value), (*to.image(rows), count * size)), self.dtype)
         if rows == 1 and count == self.heads:
             return to.reshape(x, self._dims(1, size))
-        heads = [to.piece(x, 3, at * count // self.heads, count, f"{name}.h") for at in range(self.heads)]
+        heads = [
+            to.piece(x, 3, at * count // self.heads, count, f"{name}.h") for at in range(self.heads)
+        ]
         return to.reshape(to.concat(heads, 0, f"{name}.batch"), self._dims(rows, size))
 
     def _by_token(self, value: SSAValue) -> Tensor:
@@ -103,12 +109,16 @@ class _Rule:
     def _times(self, left: Tensor, right: Tensor, label: str, result: Element) -> Tensor:
         return self.to.binary("Multiply", left, right, f"{self.name}.{label}", result)
 
-    def _product(self, left: Tensor, right: Tensor, label: str, result: Element, **flips: bool) -> Tensor:
+    def _product(
+        self, left: Tensor, right: Tensor, label: str, result: Element, **flips: bool
+    ) -> Tensor:
         return self.to.compute("MatMul", [left, right], f"{self.name}.{label}", result, **flips)
 
     def _select(self, where: Tensor, chosen: Tensor, other: Tensor, label: str) -> Tensor:
         operands = [where, chosen, other]
-        return self.to.compute("ElementWiseSelect", operands, f"{self.name}.{label}", Element.of(chosen))
+        return self.to.compute(
+            "ElementWiseSelect", operands, f"{self.name}.{label}", Element.of(chosen)
+        )
 
     def _zero(self, like: Tensor) -> Tensor:
         return self.to.array("zero", np.zeros(1), Element.of(like))
@@ -134,7 +144,17 @@ class _Rule:
         probes = [self._rows(x, rows) for x in (self.key, self.query)]
         if not _MM and len(rows) == 1:
             columns = [to.reshape(x, self._dims(self.key_size, 1)) for x in probes]
-            return [to.compute("ReduceSum", [self._times(memory, x, "terms", Element.of(memory))], name, self.reads, axes=[2], keep_dims=True) for x in columns]
+            return [
+                to.compute(
+                    "ReduceSum",
+                    [self._times(memory, x, "terms", Element.of(memory))],
+                    name,
+                    self.reads,
+                    axes=[2],
+                    keep_dims=True,
+                )
+                for x in columns
+            ]
         both = self._product(to.concat(probes, 2, f"{name}.probes"), memory, "recalled", self.reads)
         return [to.piece(both, 2, at, 2, f"{name}.p{at}") for at in (0, 1)]
 
@@ -200,7 +220,13 @@ class _Rule:
         so_far = retained(to, self._sums(decay, causal.T, "so_far"), f"{name}.retention")
         retention = self._column(so_far, range(count))
         # Decay from row j to row i is summed anew for each pair: a difference would lose its bits.
-        ones = to.array("causal", np.broadcast_to(causal, self._dims(count, count)) if os.environ.get("X_FULL") else causal[None, None], Element(self.dtype).spanning(0, 1))
+        ones = to.array(
+            "causal",
+            np.broadcast_to(causal, self._dims(count, count))
+            if os.environ.get("X_FULL")
+            else causal[None, None],
+            Element(self.dtype).spanning(0, 1),
+        )
         seen = self._times(ones, to.reshape(decay, self._dims(1, count)), "seen", Element.of(decay))
         between = retained(to, self._sums(seen, np.tri(count, k=-1), "spans"), f"{name}.between")
 
@@ -208,7 +234,9 @@ class _Rule:
         probes = to.concat([key, query], 2, f"{name}.recalled.probes")
         likeness = self._product(probes, key, "likeness", self.unit, transpose_in1=True)
         overlap, attention = (
-            self._times(to.piece(likeness, 2, at, 2, f"{name}.likeness.p{at}"), between, label, self.unit)
+            self._times(
+                to.piece(likeness, 2, at, 2, f"{name}.likeness.p{at}"), between, label, self.unit
+            )
             for at, label in enumerate(("overlap", "attention"))
         )
         attention = self._times(attention, ones, "causal", self.unit)
@@ -239,14 +267,18 @@ class _Rule:
             inverse = self._select(is_new, joined, inverse, "inverse")
         return inverse
 
-    def _after(self, memory: Tensor, rows: range, written: Tensor, is_kept: Tensor | None = None) -> Tensor:
+    def _after(
+        self, memory: Tensor, rows: range, written: Tensor, is_kept: Tensor | None = None
+    ) -> Tensor:
         """The memory once it has taken in these rows, or those of them that are kept."""
         to, name, count = self.to, self.name, len(rows)
 
         def only_kept(x: Tensor) -> Tensor:
             return self._select(is_kept, x, self._zero(x), "kept") if is_kept else x
 
-        decay = self.decay.each(lambda x: only_kept(to.slice(x, 3, rows.start, rows.stop, f"{name}.decays")))
+        decay = self.decay.each(
+            lambda x: only_kept(to.slice(x, 3, rows.start, rows.stop, f"{name}.decays"))
+        )
         whole = decay.each(lambda x: self._sums(x, np.ones((count, 1)), "whole_decay"))
         retention = self._column(whole.retention(to, f"{name}.whole_retention"), range(1))
         later = self._sums(decay.coarse, np.tri(count, k=-1), "later")
@@ -261,10 +293,22 @@ class _Rule:
         if (gain := to.whole(op.gain)).data is None:
             raise CannotLowerError("its gain is not a constant")
         width = self.size + TILE_DEPTH
-        floors = math.sqrt(op.option("epsilon") * self.key_size * self.size / TILE_DEPTH) / levels_of(op)
-        padding = np.broadcast_to(floors.reshape(self._dims(1, 1)), self._dims(self.rows, TILE_DEPTH))
-        stored = self.reads.covering(self.reads.spanning(0, floors.max())).symmetric() if floors.max() > self.reads.range[1] else self.reads
-        x = to.concat([to.cast(reads, stored), to.array(f"{name}.floors", padding, stored)], 3, f"{name}.floored")
+        floors = math.sqrt(
+            op.option("epsilon") * self.key_size * self.size / TILE_DEPTH
+        ) / levels_of(op)
+        padding = np.broadcast_to(
+            floors.reshape(self._dims(1, 1)), self._dims(self.rows, TILE_DEPTH)
+        )
+        stored = (
+            self.reads.covering(self.reads.spanning(0, floors.max())).symmetric()
+            if floors.max() > self.reads.range[1]
+            else self.reads
+        )
+        x = to.concat(
+            [to.cast(reads, stored), to.array(f"{name}.floors", padding, stored)],
+            3,
+            f"{name}.floored",
+        )
         gains = np.pad(real_values(gain), (0, TILE_DEPTH)) * math.sqrt(self.size / width)
         gamma = to.array(f"{gain.name}.padded", gains, stored.spanning(gains.min(), gains.max()))
         result, epsilon = element(op.result).stored_as(self.dtype), float(floors.min()) ** 2 * 1e-4
@@ -273,4 +317,6 @@ class _Rule:
         if self.rows == 1:
             return y
         y = to.reshape(y, (self.heads, *to.image(self.rows)[1:], self.size))
-        return to.concat([to.piece(y, 0, at, self.heads, f"{name}.h{at}") for at in range(self.heads)], 3, name)
+        return to.concat(
+            [to.piece(y, 0, at, self.heads, f"{name}.h{at}") for at in range(self.heads)], 3, name
+        )
