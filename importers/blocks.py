@@ -140,6 +140,14 @@ class Blocks:
         _, count, size = shape_of(mixed)
         return self.op(path, llm.ReshapeOp, mixed, shape=[OPEN, count * size])
 
+    def convolved(
+        self, path: str, x: SSAValue, taps: Weight, count: int, **options: Any
+    ) -> SSAValue:
+        """Each channel over its last `count` rows. The options are `llm.causal_conv`'s."""
+        shape = shape_of(x)[-1], count
+        constant = self.constant(path, taps.reshape(shape), *shape)
+        return self.op(path, llm.CausalConvOp, x, constant, **options)
+
 
 def _weight(constant: SSAValue) -> Weight:
     assert isinstance(constant.owner, llm.WeightOp)

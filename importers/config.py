@@ -13,6 +13,7 @@ from xdsl.ir import SSAValue
 
 from npuc.dialects import llm
 from npuc.importers.blocks import Blocks
+from npuc.importers.settings import Settings
 from npuc.ir.arrays import Array
 from npuc.ir.plugins import blaming
 from npuc.ir.tensors import Shape
@@ -22,6 +23,7 @@ from npuc.ir.weights import Weight
 MOST_LAYERS = 1024
 MOST_HEADS = 1024
 WIDEST_HEAD = 1024
+MOST_TAPS = 16
 WIDEST_MODEL = 65_536
 WIDEST_MLP = 262_144
 LARGEST_VOCABULARY = 2_097_152
@@ -86,6 +88,13 @@ class ModelConfig(ABC):
     def _build_on(self, net: Blocks) -> FuncOp:
         with blaming(f"the family '{self.family}' cannot build the model"):
             return net.returning(self.build(net))
+
+
+def taps(settings: Settings, key: str) -> int:
+    """The length of a short convolution."""
+    if (count := settings.count(key, MOST_TAPS)) < 2:
+        raise settings.wrong(key, "must be at least 2")
+    return count
 
 
 def plain_frequencies(theta: float, head_size: int) -> Array:

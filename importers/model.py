@@ -1,12 +1,13 @@
 """Importing whatever a user names: a checkpoint, a GGUF file, IR, or a plugin's own format."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
 from xdsl.dialects.builtin import ModuleOp
 
 from npuc.dialects.llm.model import ModelInfo
-from npuc.importers.checkpoint import Checkpoint, open_checkpoint
+from npuc.importers.checkpoint import Checkpoint, open_checkpoint, with_adapters
 from npuc.importers.stored import FLOAT_TYPES, open_stored
 from npuc.importers.tokenizers.hf import read_tokenizer
 from npuc.importers.tokenizers.tokenizer import Tokenizer
@@ -17,17 +18,26 @@ from npuc.ir.text import blob_names, load_module, weights_in
 from npuc.ir.verify import verify
 
 
-def open_model(model: str | Path) -> Checkpoint | ModuleOp:
-    """The model as its importer gives it. Plugins' importers are asked first."""
+def open_model(model: str | Path, lora: Sequence[str | Path] = ()) -> Checkpoint | ModuleOp:
+    """The model as its importer gives it, with these adapters. Plugins are asked first."""
     path = Path(model).expanduser()
     if path.exists() and (importer := registry.current().importer_for(path)):
-        return _load_with(importer, path.absolute())
-    return load_module(path) if path.suffix == ".mlir" else open_checkpoint(model)
+        opened = _load_with(importer, path.absolute())
+    else:
+        opened = load_module(path) if path.suffix == ".mlir" else open_checkpoint(model)
+    if isinstance(opened, Checkpoint):
+        return with_adapters(opened, lora)
+    if lora:
+        raise InputError(
+            f"--lora needs a checkpoint, and {model} gives IR",
+            help="give --lora to the `npuc import` that writes the IR",
+        )
+    return opened
 
 
-def import_model(model: str | Path) -> ModuleOp:
+def import_model(model: str | Path, lora: Sequence[str | Path] = ()) -> ModuleOp:
     """The model as IR. A checkpoint's weights are read once, to refuse NaN and infinity."""
-    opened = open_model(model)
+    opened = open_model(model, lora)
     if isinstance(opened, ModuleOp):
         # So that its text still means the same when it is printed and parsed again.
         beside = blobs.folder_beside(Path(model).expanduser())
@@ -40,9 +50,11 @@ def import_model(model: str | Path) -> ModuleOp:
 
 
 def block_types(module: ModuleOp) -> list[str]:
-    """The quantized GGUF types, such as Q4_K, that the module's weights are read from."""
-    leaves = (part for weight in weights_in(module) for part in weight.walk())
-    places = {leaf.arguments[:2] for leaf in leaves if leaf.function == "stored"}
+    """The quantized types, such as Q4_K or 4-bit AWQ, that the module's weights are read from."""
+    parts = [part for weight in weights_in(module) for part in weight.walk()]
+    if named := {str(part.arguments[0]) for part in parts if part.function == "from_codes"}:
+        return sorted(named)
+    places = {part.arguments[:2] for part in parts if part.function == "stored"}
     tensors = (open_stored(Path(str(file))).tensors.get(str(name)) for file, name in places)
     return sorted({tensor.type for tensor in tensors if tensor} - FLOAT_TYPES.keys())
 

@@ -41,6 +41,7 @@ def from_codes(
         raise ValueError(f"its {format} groups must give a group for each of its columns")
 
     def spread(values: Array) -> Array:
-        return np.broadcast_to(np.asarray(values, np.float32), scales.shape)[rows][:, columns]
+        whole = np.broadcast_to(np.asarray(values, np.float32), scales.shape)
+        return np.asarray(whole[rows][:, columns])
 
     return np.ascontiguousarray((codes.astype(np.float32) - spread(zeros)) * spread(scales))

@@ -144,6 +144,7 @@ FUNCTIONS: dict[str, Callable[..., Any] | str] = {
     "rotate": "npuc.dialects.hadamard:rotate",
     "unpack": "npuc.ir.codes:unpack",
     "from_codes": "npuc.ir.codes:from_codes",
+    "log": np.log,
     "unit_rows": lambda matrix: matrix / np.linalg.norm(matrix, axis=1, keepdims=True),
     "blob": blobs.load,
     "values": lambda dtype, values: np.array(values, dtype),

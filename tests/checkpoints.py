@@ -5,6 +5,7 @@ The tokenizer has one token for each byte (its id is the byte), and then `SPECIA
 
 import json
 import math
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -82,7 +83,7 @@ def write_checkpoint(folder, family="llama", *, seed=0, dtype="float32", shards=
         name: _draw(random, name, shape).astype(element)
         for name, shape in sorted(config.tensor_shapes().items(), key=_drawing_order)
     }
-    for name in (name for name in tensors if "norm" in name):
+    for name in (name for name in tensors if "norm" in name and "linear_attn" not in name):
         tensors[name] -= getattr(config, "norm_offset", 0)
     _write_tensors(folder, tensors, shards)
     _write_tokenizer(folder, adds_start_token=family == "llama3")
@@ -107,18 +108,21 @@ def _draw(random, name, shape):
         # Rows past the bytes are short, so that greedy decoding neither stops nor leaves the text.
         values[256:] *= 0.2
         return values * 1.6 / np.sqrt(shape[1])
-    if name == "model.norm.weight":
+    if name in ("model.norm.weight", "model.embedding_norm.weight"):
         # With both signs, a tied head doesn't just repeat the last token.
         return np.sign(values) * (1.5 + 0.2 * np.abs(values))
     if name.endswith(("feedforward_layernorm.weight", "per_layer_input_norm.weight")):
         return (0.25 if ".post_" in name else 1) * (1 + 0.2 * values)
     if "norm" in name or name.endswith("layer_scalar"):
         return 1 + 0.2 * values
+    if name.endswith("A_log"):
+        # From heads that forget within a token to heads that remember for thousands.
+        return np.linspace(1.5, -7, len(values))
     if name.endswith("bias"):
         return 0.2 * values
     # The residual stream stays small enough for the latest token to matter in it.
-    gain = 0.25 if "o_proj" in name or "down_proj" in name else 1.0
-    return values * gain / np.sqrt(shape[1])
+    gain = 0.25 if re.search(r"o_proj|down_proj|out_proj|\.w2\.", name) else 1.0
+    return values * gain / np.sqrt(shape[-1])
 
 
 def _write_tensors(folder, tensors, shards):

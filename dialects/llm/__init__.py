@@ -5,6 +5,8 @@ from xdsl.ir import Dialect
 from npuc.dialects.llm.activations import GeluOp, LayerNormOp, SoftCapOp, TanhOp
 from npuc.dialects.llm.attention import AttendingOp, AttentionOp, CachedAttentionOp
 from npuc.dialects.llm.context import ByLengthOp
+from npuc.dialects.llm.convolution import CarriedConvOp, CausalConvOp, ConvolvingOp
+from npuc.dialects.llm.delta_rule import CarriedDeltaRuleOp, DeltaOp, DeltaRuleOp
 from npuc.dialects.llm.heads import ByHeadAttr, JoinHeadsOp, SplitHeadsOp, is_by_head
 from npuc.dialects.llm.layers import EmbeddingOp, LinearOp, RmsNormOp, RopeOp, SwiGluOp
 from npuc.dialects.llm.primitives import (
@@ -43,8 +45,14 @@ __all__ = [
     "BinaryOp",
     "ByLengthOp",
     "CachedAttentionOp",
+    "CarriedConvOp",
+    "CarriedDeltaRuleOp",
     "CastOp",
+    "CausalConvOp",
     "ConcatOp",
+    "ConvolvingOp",
+    "DeltaOp",
+    "DeltaRuleOp",
     "DivOp",
     "EmbeddingOp",
     "ExpOp",
@@ -94,6 +102,10 @@ DIALECT = Dialect(
         SwiGluOp,
         AttentionOp,
         CachedAttentionOp,
+        CausalConvOp,
+        CarriedConvOp,
+        DeltaRuleOp,
+        CarriedDeltaRuleOp,
         AddOp,
         SubOp,
         MulOp,

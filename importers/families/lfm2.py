@@ -59,9 +59,8 @@ class Lfm2Config(DecoderConfig):
             for index, name in enumerate("BCx")
         )
         taps = net.weight(f"{path}.conv.weight", *self.taps_shape)
-        y = net.convolved(
-            f"{path}.conv", layer, net.op(path, llm.MulOp, entry, signal), taps, self.taps_shape[-1]
-        )
+        let_in = net.op(path, llm.MulOp, entry, signal)
+        y = net.convolved(f"{path}.conv", let_in, taps, self.taps_shape[-1], layer=layer)
         if self.conv_bias:
             bias = net.constant(f"{path}.conv", net.weight(f"{path}.conv.bias", width), width)
             y = net.add(f"{path}.conv", y, bias)

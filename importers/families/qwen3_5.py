@@ -122,7 +122,9 @@ class Qwen35Config(DecoderConfig):
             module, shape = f"{joined}.{letter}", (ends[-1], self.width)
             weight = net.part(module, f"{joined}.weight", shape, 0, range(start, stop))
             y, taps = net.op(module, llm.LinearOp, x, weight), all_taps.slice(0, start, stop)
-            y = net.convolved(conv, layer, y, taps, delta.taps_shape[-1], f"conv_{letter}")
+            y = net.convolved(
+                conv, y, taps, delta.taps_shape[-1], layer=layer, holds=f"conv_{letter}"
+            )
             return net.heads(
                 conv, net.op(conv, llm.MulOp, y, net.op(conv, llm.SigmoidOp, y)), count
             )
@@ -193,7 +195,7 @@ def _read_gguf(contents: gguf.Contents) -> Qwen35Config:
 
 
 def _restore(model: Qwen35Config, name: str, weight: Weight) -> Weight:
-    """llama.cpp stores −exp(A_log), and has the first value head of each key head, then the second."""
+    """llama.cpp stores −exp(A_log), and each key head's first value head before any second."""
     delta, (_, _, inner) = model.delta, name.partition(".linear_attn.")
     group, keys, values = delta.heads // delta.key_heads, sum(delta.widths[:2]), delta.widths[2]
     module = inner.partition(".")[0]

@@ -16,6 +16,7 @@ from npuc.importers.hf import multimodal
 from npuc.importers.settings import Settings
 from npuc.importers.stored import Place, places_in
 from npuc.importers.tokenizers import hf as hf_tokenizer
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
 from npuc.ir.tensors import Shape
@@ -83,7 +84,7 @@ def merged(base: Checkpoint, folder: Path) -> Checkpoint:
     )
 
 
-def _tokenizer(base: Checkpoint, folder: Path) -> hf_tokenizer.Tokenizer | None:
+def _tokenizer(base: Checkpoint, folder: Path) -> Tokenizer | None:
     """Training often adds tokens or a chat template, and then saves the tokenizer too."""
     if (own := hf_tokenizer.read_tokenizer(folder)) is None or base.tokenizer is None:
         return own or base.tokenizer
@@ -109,7 +110,8 @@ def _read_modules(folder: Path, base: Checkpoint) -> dict[str, dict[str, Place]]
     """The adapter's tensors, by the module's name in the base and then by their role."""
     if not (folder / TENSORS).exists() and (folder / "adapter_model.bin").exists():
         raise InputError(
-            f"{folder} has no {TENSORS}, and npuc won't open adapter_model.bin: a pickle can run code",
+            f"{folder} has no {TENSORS}, and npuc won't open adapter_model.bin: "
+            "a pickle can run code",
             help="load the adapter in PEFT and call save_pretrained, to get safetensors",
         )
     family, left_out = families().get(base.config.family), set[str]()

@@ -71,7 +71,7 @@ class _Module:
         return Weight("unpack", (place.codes, bits, axis, shape[axis], plus))
 
     def block(self, scales: Place, counts: Shape, stated: list[int]) -> tuple[int, ...]:
-        """The rows and columns that share a scale. A stated size matters if the last run is short."""
+        """The rows and columns that share a scale. A stated size tells of a short last run."""
         block = []
         for size, count in zip(self.shape, counts, strict=True):
             fitting = (n for n in (*stated, size // max(count, 1) or 1) if -(-size // n) == count)
@@ -96,10 +96,9 @@ def quantization_of(saved: Settings) -> Settings | None:
     if (method := settings.get("quant_method")) not in list(_METHODS):
         complaint = f"in quantization_config is not one of {', '.join(_METHODS)}"
         raise settings.wrong("quant_method", complaint, _REMEDY)
-    allowed = {
+    allowed: dict[str, Mapping[str, tuple[str, ...]]] = {
         "gptq": dict.fromkeys(("checkpoint_format", "format"), ("gptq", "gptq_v2")),
-        "awq": dict.fromkeys(("version", "format"), ("gemm",))
-        | {"bits": ("4",), "w_bit": ("4",)},
+        "awq": dict.fromkeys(("version", "format"), ("gemm",)) | {"bits": ("4",), "w_bit": ("4",)},
         "compressed-tensors": {"format": (*_COMPRESSED, "mixed-precision", "dense")},
     }
     for key, values in allowed.get(method, {}).items():
@@ -165,8 +164,8 @@ def _gptq(module: _Module) -> Weight | None:
     is_first = "gptq_v2" not in (settings.get("checkpoint_format"), settings.get("format"))
     codes = module.unpacked("qweight", (inputs, outputs), 0, bits).transpose()
     zeros = module.unpacked("qzeros", (groups, outputs), 1, bits, int(is_first)).transpose()
-    arguments = codes, zeros, scales, block, *module.groups("g_idx")
-    return Weight("from_codes", (f"{bits}-bit GPTQ", *arguments))
+    order = module.groups("g_idx")
+    return Weight("from_codes", (f"{bits}-bit GPTQ", codes, zeros, scales, block, *order))
 
 
 def _awq(module: _Module) -> Weight | None:

@@ -54,7 +54,7 @@ def _definition(source: Path, settings: Settings, special_tokens: dict[str, str]
 
 
 def _with_start_as_set(definition: str, settings: Settings, special_tokens: dict[str, str]) -> str:
-    """DeepSeek's distills keep Qwen's tokenizer.json, and ask for a start token only in settings."""
+    """DeepSeek's distills keep Qwen's tokenizer.json, and ask for a start only in settings."""
     try:
         document = json.loads(definition)
         ids = dict(document["model"]["vocab"])

@@ -2,13 +2,15 @@
 
 import enum
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _LONGEST_PIECE = 256
+SpacePrefix = Literal["always", "first", "never"]
+"""Which of the stretches between special tokens gain a space."""
 
 
 def _words(digits: str, letters: str = r"\p{L}") -> str:
@@ -90,10 +92,13 @@ class Vocabulary:
             decoder=as_bytes,
         )
 
-    def sentencepiece(
-        self, scores: Sequence[float], space_prefix: Literal["always", "first", "never"]
+    def sentencepiece(self, scores: Sequence[float], space_prefix: SpacePrefix) -> str:
+        return self.by_character(self._merges_by_score(scores), space_prefix)
+
+    def by_character(
+        self, merges: Sequence[str | tuple[str, str]], space_prefix: SpacePrefix
     ) -> str:
-        """`space_prefix` says which of the stretches between special tokens gain a space."""
+        """BPE as SentencePiece does it: over characters, with a mark for each space."""
         marks = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
         if space_prefix == "always":
             marks.insert(0, {"type": "Prepend", "prepend": _SPACE})
@@ -107,7 +112,7 @@ class Vocabulary:
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         pairs = zip(self.tokens, self.kinds, strict=True)
         model = {
-            "merges": self._merges_by_score(scores),
+            "merges": merges,
             "unk_token": next((token for token, kind in pairs if kind == Kind.UNKNOWN), None),
             "fuse_unk": True,
             "byte_fallback": Kind.BYTE in self.kinds,
@@ -146,23 +151,26 @@ class Vocabulary:
             "version": "1.0",
             "added_tokens": added,
             **steps,
-            "post_processor": self._surrounding(),
+            "post_processor": surrounding(self.tokens, self.start, self.end),
             "model": {"type": "BPE", "vocab": ids, **model},
         }
         return json.dumps(definition, ensure_ascii=False)
 
-    def _surrounding(self) -> dict[str, Any] | None:
-        around = {self.tokens[n]: n for n in (self.start, self.end) if n is not None}
 
-        def piece(number: int | None) -> list[dict[str, Any]]:
-            named = [] if number is None else [self.tokens[number]]
-            return [{"SpecialToken": {"id": token, "type_id": 0}} for token in named]
+def surrounding(
+    tokens: Sequence[str] | Mapping[int, str], start: int | None, end: int | None
+) -> dict[str, Any] | None:
+    """The post-processor that puts these ids around every text."""
+    around = {tokens[n]: n for n in (start, end) if n is not None}
 
-        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-        template = {
-            "type": "TemplateProcessing",
-            "single": [*piece(self.start), first, *piece(self.end)],
-            "pair": [*piece(self.start), first, second, *piece(self.end)],
-            "special_tokens": {t: {"id": t, "ids": [n], "tokens": [t]} for t, n in around.items()},
-        }
-        return template if around else None
+    def piece(number: int | None) -> list[dict[str, Any]]:
+        return [] if number is None else [{"SpecialToken": {"id": tokens[number], "type_id": 0}}]
+
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    template = {
+        "type": "TemplateProcessing",
+        "single": [*piece(start), first, *piece(end)],
+        "pair": [*piece(start), first, second, *piece(end)],
+        "special_tokens": {t: {"id": t, "ids": [n], "tokens": [t]} for t, n in around.items()},
+    }
+    return template if around else None

@@ -68,11 +68,38 @@ _MINISTRAL3 = _family(
     | {"rope_theta": 700.0, "original_max_position_embeddings": 24, "llama_4_scaling_beta": 0.4}
     | {"mscale": 1.0, "mscale_all_dim": 0.6, "beta_fast": 2.0, "beta_slow": 0.25},
 )
+_LFM2 = _family(
+    "lfm2",
+    "Lfm2ForCausalLM",
+    num_hidden_layers=3,
+    layer_types=["conv", FULL, "conv"],
+    conv_L_cache=4,
+    norm_eps=1e-4,
+    intermediate_size=150,
+    block_multiple_of=32,
+    block_ffn_dim_multiplier=1.2,
+)
+_QWEN3_5 = _family(
+    "qwen3_5_text",
+    "Qwen3_5ForCausalLM",
+    num_hidden_layers=3,
+    layer_types=["linear_attention", FULL, "linear_attention"],
+    head_dim=32,
+    linear_conv_kernel_dim=3,
+    linear_key_head_dim=16,
+    linear_value_head_dim=32,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    rope_parameters={"rope_type": "default", "rope_theta": 5000.0, "partial_rotary_factor": 0.5}
+    | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
+)
 # One of each family, which the tests also compile.
 TYPICAL = {
     "gemma3": _GEMMA3,
     "gemma4": _GEMMA4,
     "phi3": _PHI3,
+    "lfm2": _LFM2,
+    "qwen3_5": _QWEN3_5,
     "ministral3": _MINISTRAL3,
     "mistral-window": _family("mistral", "MistralForCausalLM", sliding_window=12),
     "smollm3": _family("smollm3", "SmolLM3ForCausalLM", num_hidden_layers=4),
@@ -94,6 +121,12 @@ CASES = TYPICAL | {
     "gemma4-keys-as-values": _GEMMA4
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 0}
     | {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"},
+    "lfm2-biased": _LFM2
+    | {"conv_bias": True, "block_auto_adjust_ff_dim": False, "tie_word_embeddings": False}
+    | {"layer_types": None, "full_attn_idxs": [0], "conv_L_cache": 2},
+    "qwen3_5-biased": _QWEN3_5
+    | {"attention_bias": True, "linear_num_key_heads": 4, "tie_word_embeddings": True}
+    | {"layer_types": None, "full_attention_interval": 3},
     "phi3-short-text": _PHI3 | {"original_max_position_embeddings": 80},
     "phi3-whole-heads": _PHI3
     | {"partial_rotary_factor": 1.0, "rope_scaling": _longrope(8, attention_factor=1.3)}

@@ -73,7 +73,7 @@ def test_transformers_5_keys_give_the_same_config(tmp_path, family):
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
         (
             {"num_hidden_layers": 10**9},

@@ -54,7 +54,14 @@ class PipelineOptions:
     after: tuple[str, ...] = flag((), "add passes after a named one", metavar="PASS=PIPELINE")
 
 
-ALL_OPTIONS = (*OPTION_CLASSES, PipelineOptions, GateOptions, JobOptions)
+@attrs.frozen
+class SourceOptions:
+    """Changes to the model as it is imported."""
+
+    lora: tuple[Path, ...] = flag((), "merge this PEFT adapter into the model", metavar="DIR")
+
+
+ALL_OPTIONS = (SourceOptions, *OPTION_CLASSES, PipelineOptions, GateOptions, JobOptions)
 
 
 @attrs.frozen
@@ -65,14 +72,15 @@ class Request:
     edits: PipelineOptions
     gate: GateOptions
     host: JobOptions
+    source: SourceOptions = SourceOptions()
 
     @staticmethod
     def from_flags(**flags: Any) -> Request:
         def take(kind: type) -> Any:
             return kind(**{name: flags.pop(name) for name in flags_of(kind) if name in flags})
 
-        edits, gate, host = take(PipelineOptions), take(GateOptions), take(JobOptions)
-        return Request(CompileOptions.from_flags(**flags), edits, gate, host)
+        others = [*map(take, (PipelineOptions, GateOptions, JobOptions, SourceOptions))]
+        return Request(CompileOptions.from_flags(**flags), *others)
 
     def for_model(self, config: ModelConfig | None) -> Request:
         """With the defaults that depend on the model's size."""
@@ -111,9 +119,9 @@ class _Source:
     key: str
 
     @staticmethod
-    def open(model: str | Path) -> _Source:
+    def open(model: str | Path, options: SourceOptions) -> _Source:
         with progress.stage("import"):
-            opened = open_model(model)
+            opened = open_model(model, options.lora)
             if isinstance(opened, ModuleOp):
                 return _Source(opened, None, content_key(opened))
             name = opened.path if Path(model).expanduser().exists() else model
@@ -168,7 +176,7 @@ def compile_all(model: str | Path, requests: dict[Path, Request]) -> list[Bundle
         for output, request in requests.items():
             check_destination(output)
             request.check_fit(config, output)
-        return _build(_Source.open(model), requests)
+        return _build(_Source.open(model, first.source), requests)
 
 
 def compile_cached(model: str | Path, request: Request) -> Bundle:
@@ -177,7 +185,7 @@ def compile_cached(model: str | Path, request: Request) -> Bundle:
     with registry.loaded(request.edits.load), eviction.leasing():
         request.passes()
         request = request.for_model(config := config_of(model))
-        passes, source = request.passes(), _Source.open(model)
+        passes, source = request.passes(), _Source.open(model, request.source)
         on_npu = any(each.name == "set-target" for each in passes)
         key = cache.key_of(
             source.key, fingerprint(passes), request.gate, sdk_digest() if on_npu else ""

@@ -13,7 +13,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
 from npuc.dialects import llm
-from npuc.dialects.interfaces.state import Appending, Recurrent
+from npuc.dialects.interfaces.state import Appended, Appending, Recurrent
 from npuc.dialects.llm.model import ModelInfo
 from npuc.importers.config import ModelConfig
 from npuc.ir import remarks
@@ -201,7 +201,8 @@ def _kv_bits(options: CompileOptions) -> int:
 def cache_of(ops: Iterable[Operation], options: CompileOptions, tokens: int | None = None) -> int:
     """The bytes that so many tokens leave, by default a whole context's."""
     tokens = options.context if tokens is None else tokens
-    entries, states = {}, 0
+    entries: dict[Appended, int] = {}
+    states = 0
     for op in ops:
         if isinstance(op, Appending):
             entries |= dict.fromkeys(op.state(), min(tokens, op.option("window", tokens)))

@@ -37,6 +37,7 @@ class CompileFlags(TypedDict, total=False):
     pin: Sequence[str]
     strict: bool
     lowering: Literal["tuned", "baseline"]
+    lora: Sequence[str | Path]
     pipeline: str | None
     load: Sequence[str | Path]
     add_pass: Sequence[str]

@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from npuc.dialects import blocks
 from npuc.dialects.step.simulate import logits_of
 from npuc.importers.calibration import held_out_sequences
 from npuc.importers.model import block_types
@@ -139,7 +140,11 @@ def _hold_to_limit(
     return figures(scores.whole) | {
         "max_kl": limit,
         "text": "held-out" if load_tokenizer(bundle) else "random",
-        "requantized_from": block_types(reference) if bundle.manifest.binaries else [],
+        "requantized_from": [
+            kind
+            for kind in block_types(reference)
+            if bundle.manifest.binaries or kind.lower() not in blocks.FORMATS
+        ],
         "steps": {name: figures(score) for name, score in scores.by_step.items()},
     }
 

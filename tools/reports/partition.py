@@ -73,7 +73,7 @@ def partition_of(model: str | Path, **flags: object) -> list[StepPartition]:
     request = Request.from_flags(**flags)
     with registry.loaded(request.edits.load):
         if not is_bundle(path := Path(model).expanduser()):
-            return describe_steps(_outlined(import_model(model), request))
+            return describe_steps(_outlined(import_model(model, request.source.lora), request))
         if flags.keys() - {"load"}:
             raise InputError(
                 f"{model} is already compiled, so it takes no options of compiling",
