@@ -29,6 +29,7 @@ from tests.targets.htp.graphs import (
 UNIT = PerTensor(2**-16, 0)
 POINTWISE = {"stride": [1, 1], "pad_amount": [[0, 0], [0, 0]]}
 X = tensor("x", "u16", (8, 64))
+IMAGE = tensor("x", "u8", (1, 6, 6, 8))
 LONG = 1 << 21
 
 
@@ -187,6 +188,48 @@ CASES = {
         0,
     ),
     "Hadamard": ("SM8650", hadamard_then_product(), "matrix of ±1", 1e-3),
+    "long rows of Tile": (
+        "SM7325",
+        one("Tile", [tensor("x", "u16", (1, LONG))], output("u16", (2, LONG)), multiples=[2, 1]),
+        "pieces",
+        0,
+    ),
+    "nearest rounding": (
+        "SM8450",
+        one(
+            "Resize",
+            [IMAGE],
+            output("u8", (1, 9, 15, 8)),
+            transformation_mode=0,
+            interpolation_mode=0,
+            nearest_mode=3,
+        ),
+        "Gather",
+        0,
+    ),
+    "wide depthwise weights": (
+        "SM8450",
+        one(
+            "DepthWiseConv2d",
+            [tensor("x", "u16", IMAGE.dims), constant("w", "u16", (3, 3, 1, 8))],
+            output("u16", (1, 4, 4, 8), peak=64),
+            **POINTWISE,
+        ),
+        "8",
+        0.02,
+    ),
+    "Argmax of five axes": (
+        "SM8650",
+        one(
+            "Argmax",
+            [tensor("x", "u8", (2, 3, 2, 4, 8))],
+            output("i32", (2, 3, 1, 4, 8)),
+            axis=2,
+            keep_dims=True,
+        ),
+        "fold",
+        0,
+    ),
     "long rows": (
         "SM7325",
         one("Relu", [tensor("x", "u16", (1, LONG))], output("u16", (1, LONG))),

@@ -3,11 +3,15 @@ import shutil
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from npuc.dialects.qnn import json_format
 from npuc.dialects.qnn.builder import make_node as node
 from npuc.targets.htp.backend import Backend
-from npuc.targets.htp.socs import SURVEYED
+from npuc.targets.htp.socs import SOCS, SURVEYED
+from npuc.targets.htp.survey.agreement import random_graphs
+from npuc.tools.explain.explaining import explain
 from tests.checkpoints import PlainModel, write_checkpoint
 from tests.commands import SMALL, npuc, refusal, succeeds
 from tests.targets.htp.graphs import graph, inner, output, tensor
@@ -64,6 +68,23 @@ def test_nothing_is_written_while_an_error_remains(tmp_path):
     flags = ("--soc", "SM8635", "--offline", "--fix", "-o", tmp_path / "fixed.json")
     assert "was not written" in refusal("explain", path, *flags, status=1)
     assert not (tmp_path / "fixed.json").exists()
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 10**6), st.sampled_from(SOCS))
+def test_any_graph_on_any_soc_gets_an_answer(tmp_path_factory, seed, soc):
+    path, fixed = (tmp_path_factory.getbasetemp() / f"{name}.json" for name in ("any", "fixed"))
+    json_format.save_graph(next(random_graphs(None, seed, "any")), path)
+    before, after = (explain(path, soc, offline=True, fix=fix) for fix in (None, fixed))
+    assert (before.ok is False) == any(each.severity == "error" for each in before.diagnostics)
+    assert after.ok is False or explain(fixed, soc, offline=True).ok is not False
+
+
+def test_a_log_is_read_as_it_was_saved(tmp_path):
+    lines = b"\xef\xbb\xbfcaf\xe9\r\n<E> Request feature vtcm size with value 8388608 unsupported\r\n"
+    (tmp_path / "run.log").write_bytes(lines)
+    assert [each["code"] for each in answer(tmp_path / "run.log")["diagnostics"]] == ["H071"]
+    assert "H071" in npuc("doctor", "--log", tmp_path / "run.log").out
 
 
 def test_the_table_of_socs(wide_keys):
