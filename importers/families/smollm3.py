@@ -1,5 +1,7 @@
 """SmolLM3: Llama, but every few layers one has no RoPE."""
 
+from collections.abc import Sequence
+
 import attrs
 
 from npuc.importers.config import MOST_LAYERS
@@ -26,11 +28,15 @@ def _every(interval: int, layers: int) -> frozenset[int]:
     return frozenset(range(interval - 1, layers, interval))
 
 
+def _lacking(has_rope: Sequence[object]) -> frozenset[int]:
+    return frozenset(number for number, has in enumerate(has_rope) if not has)
+
+
 def _read(settings: Settings) -> SmolLM3Config:
     layers = settings.count("num_hidden_layers", MOST_LAYERS)
     # Despite its name, it has a 1 for each layer that has RoPE.
     if has_rope := settings.each_layer("no_rope_layers", layers, (0, 1)):
-        without = frozenset(number for number in range(layers) if not has_rope[number])
+        without = _lacking(has_rope)
     else:
         interval = settings.count("no_rope_layer_interval", MOST_LAYERS, _USUAL_INTERVAL)
         without = _every(interval, layers)
@@ -40,9 +46,11 @@ def _read(settings: Settings) -> SmolLM3Config:
 
 
 def _read_gguf(contents: gguf.Contents) -> SmolLM3Config:
-    """The file doesn't say which layers, and llama.cpp assumes the published model's."""
-    usual = gguf.decoder_config(contents)
-    return usual.extended(SmolLM3Config, without_rope=_every(_USUAL_INTERVAL, usual.layers))
+    """Older files don't say which layers, and llama.cpp then assumes the published model's."""
+    usual = gguf.decoder_config(contents, reads=[key := "attention.rope_pattern"])
+    has_rope = contents.settings.each_layer(contents.key(key), usual.layers, (False, True))
+    without = _lacking(has_rope) if has_rope else _every(_USUAL_INTERVAL, usual.layers)
+    return usual.extended(SmolLM3Config, without_rope=without)
 
 
 SMOLLM3 = Family(

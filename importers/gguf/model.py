@@ -7,6 +7,7 @@ from npuc.importers.config import LM_HEAD, ModelConfig
 from npuc.importers.contents import LAYER_NUMBER, Checkpoint, check_tensors
 from npuc.importers.family import InGguf, families
 from npuc.importers.gguf.config import ROPE_TENSORS, Contents
+from npuc.importers.gguf.joined import Parts, joined_parts
 from npuc.importers.settings import Settings
 from npuc.importers.stored import require_dequantizable
 from npuc.importers.tokenizers import gguf as gguf_tokenizer
@@ -26,8 +27,12 @@ def open_file(path: Path) -> Checkpoint:
     expected = {_gguf_name(name, family): shape for name, shape in shapes.items()}
     unused = {*ROPE_TENSORS, *(_gguf_name(name, family) for name in model.unused_tensors())}
     found = {name: t.shape for name, (_, t) in contents.tensors.items() if name not in unused}
+    parts = joined_parts(found, expected)
+    for name, (whole, _) in parts.items():
+        found.pop(whole, None)
+        found[name] = expected[name]
     check_tensors(expected, found, model.layers, path)
-    weights = {name: _weight(contents, name, family, model) for name in shapes}
+    weights = {name: _weight(contents, name, family, model, parts) for name in shapes}
     weights.setdefault(LM_HEAD, weights[model.EMBEDDING])
     tokenizer = gguf_tokenizer.read_tokenizer(contents.settings)
     return Checkpoint(model, weights, tokenizer, tuple(contents.files), path)
@@ -55,13 +60,16 @@ def _gguf_name(name: str, family: InGguf) -> str:
     return prefix + (family.modules.get(name) or f"{family.modules[module]}.{role}")
 
 
-def _weight(contents: Contents, name: str, family: InGguf, model: ModelConfig) -> Weight:
+def _weight(
+    contents: Contents, name: str, family: InGguf, model: ModelConfig, parts: Parts
+) -> Weight:
     """Q8_0 and Q4_0 matrices stay in their blocks, which the CPU target then takes as they are."""
-    own_name = _gguf_name(name, family)
+    own_name, rows = parts.get(own_name := _gguf_name(name, family), (own_name, None))
     file, tensor = contents.tensors[own_name]
     require_dequantizable(file, own_name)
     block_format = tensor.type.lower()
     in_blocks = block_format in blocks.FORMATS and len(tensor.shape) == 2
     weight = Weight("stored", (file, own_name, "blocks")) if in_blocks else stored(file, own_name)
+    weight = weight.slice(0, rows.start, rows.stop) if rows else weight
     weight = family.restore(model, name, weight)
     return blocks.as_blocks(weight, block_format, tensor.shape[1]) if in_blocks else weight

@@ -37,13 +37,7 @@ def write_gguf(path, folder, kind="F32", tokenizer="bytes", settings=None, edit=
     most = -(-len(tensors) // parts) if parts > 1 else 0
     writer = gguf.GGUFWriter(path, config.family, split_max_tensors=most)
     header = _shape_settings(config) | tokenizer_settings(tokenizer, config.vocabulary)
-    for key, value in (header | (settings or {})).items():
-        if value is not None:
-            is_count = type(value) is int
-            value_type = (
-                gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
-            )
-            writer.add_key_value(key, value, value_type)
+    add_settings(writer, header | (settings or {}))
     for name, (data, stored_as) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[stored_as])
     writer.write_header_to_file()
@@ -51,6 +45,14 @@ def write_gguf(path, folder, kind="F32", tokenizer="bytes", settings=None, edit=
     writer.write_tensors_to_file()
     writer.close()
     return path if parts == 1 else path.with_name(f"{path.stem}-00001-of-{parts:05}.gguf")
+
+
+def add_settings(writer, settings):
+    kinds = gguf.GGUFValueType
+    for key, value in settings.items():
+        if value is not None:
+            kind = kinds.UINT32 if type(value) is int else kinds.get_type(value)
+            writer.add_key_value(key, value, kind)
 
 
 def _theta(config):

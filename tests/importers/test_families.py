@@ -1,6 +1,7 @@
 """Gemma, Phi and the other families beside transformers, alone and in multimodal checkpoints."""
 
 import json
+import zipfile
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from npuc.importers.model import import_model
 from npuc.ir.diagnostics import InputError
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.text import print_module
+from tests.importers import converted
 from tests.importers.cases import ROWS, TOKENS, recorded_logits
 from tests.importers.families import CASES, FULL, SLIDING, TYPICAL, wrap, write_case
 from tests.importers.test_checkpoint import JSON_VALUES, edit_config, edit_tensors, refusal
@@ -26,6 +28,14 @@ def assert_matches(module, name):
 @pytest.mark.parametrize("name", CASES)
 def test_logits_match_transformers(tmp_path, name):
     assert_matches(import_model(write_case(tmp_path, name)), name)
+
+
+@pytest.mark.parametrize("name", converted.CHANGES)
+def test_what_llama_cpp_converted_is_the_same_model(tmp_path, name):
+    with zipfile.ZipFile(converted.ARCHIVE) as archive:
+        models = archive.extract(f"{name}.gguf", tmp_path), converted.write_narrow(tmp_path, name)
+    got, expected = (logits_of(import_model(each), TOKENS) for each in models)
+    np.testing.assert_allclose(got, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["phi3", "phi3-short-text", "ministral3"])
@@ -42,6 +52,7 @@ def test_a_context_settles_what_depends_on_length(tmp_path, name):
         ("gemma3", ("gemma3", "Gemma3ForConditionalGeneration"), "language_model.model."),
         ("gemma4", ("gemma4", "Gemma4ForConditionalGeneration"), "model.language_model."),
         ("ministral3", ("mistral3", "Mistral3ForConditionalGeneration"), "language_model.model."),
+        ("qwen3_5", ("qwen3_5", "Qwen3_5ForConditionalGeneration"), "model.language_model."),
         ("gemma3-capped", ("gemma3", "Gemma3ForConditionalGeneration"), "language_model.model."),
     ],
 )

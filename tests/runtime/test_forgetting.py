@@ -29,7 +29,7 @@ WINDOW = 11
 SMALL = {"context": 64, "chunk": 24, "verify_rows": 4}
 ON_NPU = SMALL | {"soc": "SM8650", "extra_graphs": False, "calibration_tokens": 512}
 MODES = {
-    "cpu": SMALL | {"mode": "cpu", "quant": "f32"},
+    "cpu": SMALL | {"mode": "cpu", "quant": "f32", "verify_rows": 8},
     "hybrid": ON_NPU | {"emulator_check": "none", "max_shard_size": "100kB"},
     "npu-prefill": ON_NPU | {"emulator_check": "none", "mode": "npu-prefill"},
 }

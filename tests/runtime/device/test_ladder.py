@@ -15,7 +15,7 @@ PROMPT = list(b"a rose is a")
 
 def test_each_token_takes_the_lowest_rung_that_holds_it(bundles):
     steps = bundles("ladder").manifest.steps
-    for rows in (1, 4):
+    for rows in (1, 8):
         contexts = [cheapest(steps, cached, rows).context for cached in range(65 - rows)]
         assert contexts == [24] * (25 - rows) + [40] * 16 + [64] * 24
 

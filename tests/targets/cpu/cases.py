@@ -23,7 +23,7 @@ ATTENTIONS = {
     "attention_f32": (2, 1, 80, "f32", 140),
 }
 RINGS = {"ring_f16": (4, 2, 16, "f16", 150), "ring_u8": (2, 1, 8, U8, 9)}
-ATTENTION_ROWS = 70
+ATTENTION_ROWS, RECURRENT_ROWS = 70, 7
 
 
 def t(*shape, element="f32"):
@@ -200,6 +200,29 @@ def attentions():
         )
 
 
+def recurrences():
+    rows = RECURRENT_ROWS
+    for taps, channels in ((2, 5), (4, 37)):
+        x, past = t(rows, channels), t(1, taps - 1, channels)
+        yield (
+            f"func.func @carrying_conv_{taps}(%x: {x}, %taps: {t(taps, channels)}, %past: {past}, "
+            f"%kept: {t(taps - 1, element='i32')}) -> ({x}, {past}) {{\n"
+            f"  %y, %next = cpu.conv %x, %taps, %past, %kept : {x}, {past}\n"
+            f"  func.return %y, %next : {x}, {past}\n}}\n"
+        )
+    for key_heads, key_size, heads, size in ((1, 3, 1, 5), (2, 19, 4, 35)):
+        key, value, each = t(rows, key_heads, key_size), t(rows, heads, size), t(rows, heads)
+        past = t(heads, key_size, size)
+        yield (
+            f"func.func @carrying_delta_{heads}(%q: {key}, %k: {key}, %v: {value}, %b: {each}, "
+            f"%a: {each}, %rates: {t(heads)}, %gain: {t(size)}, %past: {past}, "
+            f"%kept: {t(1, element='i32')}) -> ({value}, {past}) {{\n"
+            "  %y, %next = cpu.delta_rule %q, %k, %v, %b, %a, %rates, %gain, %past, %kept "
+            f"{{epsilon = 1.0e-06}} : {value}, {past}\n"
+            f"  func.return %y, %next : {value}, {past}\n}}\n"
+        )
+
+
 TEXT = "".join(
     [
         *(text for format in ("q8_0", "q4_0", "f32") for text in products(format)),
@@ -207,6 +230,7 @@ TEXT = "".join(
         *by_row(),
         *primitives(),
         *attentions(),
+        *recurrences(),
     ]
 )
 
@@ -231,6 +255,10 @@ def calls():
     random, found = np.random.default_rng(0), []
     for each in functions(parse_module(TEXT)):
         name, inputs = each.sym_name.data, random_inputs(each, random)
+        if name.startswith("carrying"):
+            counts = np.arange(len(inputs[-1]), dtype=np.int32)
+            found += [(name, [*inputs[:-1], kept + counts]) for kept in (1, 4, RECURRENT_ROWS)]
+            continue
         if name not in ATTENTIONS | RINGS:
             found.append((name, inputs))
             continue

@@ -81,7 +81,9 @@ def test_any_graph_on_any_soc_gets_an_answer(tmp_path_factory, seed, soc):
 
 
 def test_a_log_is_read_as_it_was_saved(tmp_path):
-    lines = b"\xef\xbb\xbfcaf\xe9\r\n<E> Request feature vtcm size with value 8388608 unsupported\r\n"
+    lines = (
+        b"\xef\xbb\xbfcaf\xe9\r\n<E> Request feature vtcm size with value 8388608 unsupported\r\n"
+    )
     (tmp_path / "run.log").write_bytes(lines)
     assert [each["code"] for each in answer(tmp_path / "run.log")["diagnostics"]] == ["H071"]
     assert "H071" in npuc("doctor", "--log", tmp_path / "run.log").out
