@@ -19,16 +19,24 @@ def _shape(family: str, *sizes: int, **others: Any) -> dict[str, Any]:
     return {"model_type": family, **dict(zip(keys.split(), sizes, strict=True)), **others}
 
 
+_TIED = {"tie_word_embeddings": True}
 SHAPES = {
-    "qwen3-0.6b": _shape(
-        "qwen3", 1024, 3072, 28, 16, 8, 151936, 40960, head_dim=128, tie_word_embeddings=True
-    ),
-    "smollm2-135m": _shape("llama", 576, 1536, 30, 9, 3, 49152, 8192, tie_word_embeddings=True),
-    "smollm2-1.7b": _shape("llama", 2048, 8192, 24, 32, 32, 49152, 8192, tie_word_embeddings=True),
-    "llama-3.2-1b": _shape("llama", 2048, 8192, 16, 32, 8, 128256, 8192, tie_word_embeddings=True),
+    "qwen3-0.6b": _shape("qwen3", 1024, 3072, 28, 16, 8, 151936, 40960, head_dim=128, **_TIED),
+    "smollm2-135m": _shape("llama", 576, 1536, 30, 9, 3, 49152, 8192, **_TIED),
+    "smollm2-1.7b": _shape("llama", 2048, 8192, 24, 32, 32, 49152, 8192, **_TIED),
+    "llama-3.2-1b": _shape("llama", 2048, 8192, 16, 32, 8, 128256, 8192, **_TIED),
     "tinyllama-1.1b": _shape("llama", 2048, 5632, 22, 32, 4, 32000, 2048),
     "qwen1.5-1.8b": _shape("qwen2", 2048, 5504, 24, 16, 16, 151936, 32768),
     "llama-2-7b": _shape("llama", 4096, 11008, 32, 32, 32, 32000, 4096),
+    "gemma3-1b": _shape(
+        "gemma3_text", 1152, 6912, 26, 4, 1, 262144, 32768, sliding_window=512, **_TIED
+    ),
+    "qwen3.5-0.8b": _shape(
+        "qwen3_5_text", 1024, 3584, 24, 8, 2, 248320, 262144, linear_num_value_heads=16, **_TIED
+    ),
+    "lfm2-350m": _shape(
+        "lfm2", 1024, 6656, 16, 16, 8, 65536, 128000, full_attn_idxs=[2, 5, 8, 10, 12, 14], **_TIED
+    ),
 }
 # Looking random bytes up among normal quantiles is much faster than drawing normals.
 _QUANTILES = np.array([NormalDist(0, 0.02).inv_cdf((n + 0.5) / 256) for n in range(256)], "f2")

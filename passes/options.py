@@ -64,7 +64,7 @@ class CompileOptions:
     )
     verify_rows: int | None = flag(
         None,
-        "rows in the step that checks drafts; 0 for none (default 16)",
+        "rows in the step that checks drafts; 0 for none (default 16, or 4 with a large state)",
         metavar="N",
         least=0,
         most=MOST_ROWS,

@@ -28,6 +28,8 @@ from npuc.ir.tensors import OPEN, Shape, from_real, shape_of
 
 UNIT_EPSILON = 1e-6
 """Added to the square of a query's or a key's length, before it is divided by that length."""
+MOST_ROWS_IN_TURN = 16
+"""Up to this many rows, a step must round each as a step of one row would, for drafts' sake."""
 _VALUES_OVER_MEMORY = 4.0
 
 

@@ -1,4 +1,4 @@
-"""The defaults that depend on the model and on the host: rungs, and the size of shards."""
+"""The defaults that depend on the model and on the host: drafts, rungs and shards."""
 
 import bisect
 
@@ -15,12 +15,15 @@ from npuc.tools.compiling.plan import cache_of, cut_of
 _FEW_SHARDS = 4
 """Unasked, a compile takes more than the usual memory only to come down to this many."""
 _OWN_GIGABYTES = 2
+_FEW_DRAFT_ROWS = 4
 
 
 def fitted(config: ModelConfig, options: CompileOptions, host: JobOptions) -> CompileOptions:
     options = options.for_model(config.parameters)
     if options.mode == "cpu":
         return options
+    if options.verify_rows is None and _drafts_are_dear(config, options):
+        options = attrs.evolve(options, verify_rows=_FEW_DRAFT_ROWS)
     most = host.memory_limit // 10**9 - _OWN_GIGABYTES
     most = max(most if host.max_memory or not host.cluster else 0, USUAL_GIGABYTES)
 
@@ -36,6 +39,13 @@ def fitted(config: ModelConfig, options: CompileOptions, host: JobOptions) -> Co
     sizes = range(USUAL_GIGABYTES, most + 1)
     enough = bisect.bisect_left(sizes, True, key=lambda size: shards(options, size) <= wanted)
     return attrs.evolve(options, shard_gigabytes=sizes[enough])
+
+
+def _drafts_are_dear(config: ModelConfig, options: CompileOptions) -> bool:
+    """Each row of a verify step rewrites all the recurrent state, which may dwarf the rest."""
+    if options.mode != "hybrid" or options.one_graph or options.draft_rows <= _FEW_DRAFT_ROWS:
+        return False
+    return 200 * cache_of(config.function().body.ops, options, tokens=0) > config.parameters
 
 
 def _ladders(config: ModelConfig, options: CompileOptions) -> list[tuple[int, ...]]:

@@ -13,7 +13,7 @@ import attrs
 
 from npuc.dialects.qnn.graph import Graph, Role, Tensor
 from npuc.dialects.qnn.json_format import read_graph, to_document
-from npuc.dialects.qnn.subgraphs import without_weights
+from npuc.dialects.qnn.subgraphs import subgraph, without_weights
 from npuc.dialects.step.program import Program
 from npuc.ir import cache, progress, remarks
 from npuc.ir.diagnostics import RefusalError
@@ -29,7 +29,7 @@ from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import find_libraries
 from npuc.targets.htp.records import Estimate, GraphOptions
 from npuc.targets.htp.socs import SOCS, Soc, find_soc
-from npuc.tools.speed.layers import last_layers, layers_of
+from npuc.tools.speed.layers import alike_layers, last_layers, layer_of, layers_of
 
 REPORT = "estimates"
 """The manifest's report that holds each graph's estimate, where compiling gave them."""
@@ -97,12 +97,17 @@ class Estimator:
         return cost
 
     def extrapolated(self, graph: Graph, options: GraphOptions | None = None) -> Cost:
-        """From the last layer and the last few, which takes a tenth as long for a whole model."""
+        """From the last layer and the last few, or one of each kind, in a tenth of the time."""
         count = len(layers_of(graph))
         weights = sum(t.size for t in graph.tensors().values() if t.role is Role.CONSTANT)
         sampled = 2 if weights > count * _LARGE_LAYER else _SAMPLED_LAYERS
         if count <= sampled + 1:
             return self.whole(graph, options)
+        # The first layer stands alone wherever it also reads what later ones share.
+        if sum(len(group) > 1 for group in (groups := alike_layers(graph))) > 1:
+            each = (self.whole(subgraph(graph, g[-1]), options) * len(g) for g in groups)
+            others = [node for node in graph.nodes if layer_of(node) is None]
+            return sum(each, self.whole(subgraph(graph, others), options) if others else Cost())
         one, few = (self.whole(last_layers(graph, n), options) for n in (1, sampled))
         return one + (few + one * -1) * ((count - 1) / (sampled - 1))
 

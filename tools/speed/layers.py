@@ -1,8 +1,9 @@
 """The layers of a QNN graph, a few of which are quicker to estimate than the whole."""
 
 import re
+from collections import defaultdict
 
-from npuc.dialects.qnn.graph import Graph, Node
+from npuc.dialects.qnn.graph import Graph, Node, Role
 from npuc.dialects.qnn.subgraphs import subgraph
 
 LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
@@ -16,6 +17,17 @@ def layer_of(node: Node) -> int | None:
 
 def layers_of(graph: Graph) -> list[int]:
     return sorted({layer for layer in map(layer_of, graph.nodes) if layer is not None})
+
+
+def alike_layers(graph: Graph) -> list[list[list[Node]]]:
+    """Each layer's nodes, grouped by the shapes of the caches and other inputs that they read."""
+    layers, groups = defaultdict[int | None, list[Node]](list), defaultdict(list)
+    for node in graph.nodes:
+        layers[layer_of(node)].append(node)
+    for layer in layers_of(graph):
+        read = (tensor for node in layers[layer] for tensor in node.inputs)
+        groups[frozenset(t.dims for t in read if t.role is Role.INPUT)].append(layers[layer])
+    return list(groups.values())
 
 
 def last_layers(graph: Graph, count: int) -> Graph:

@@ -1,19 +1,18 @@
 """The delta rule: a row at a time for a few rows, and as matrix products for a chunk of them.
 
-Every tensor has the heads as its batch. docs/reference/state.md derives the chunked form.
+Every tensor has the heads as its height. docs/reference/state.md derives the chunked form.
 """
 
 from __future__ import annotations
 
 import math
-import os
 
 import numpy as np
 from xdsl.ir import SSAValue
 
 from npuc.dialects import llm
 from npuc.dialects.encodings import PerTensor
-from npuc.dialects.llm.delta_rule import UNIT_EPSILON, levels_of
+from npuc.dialects.llm.delta_rule import MOST_ROWS_IN_TURN, UNIT_EPSILON, levels_of
 from npuc.dialects.qnn.elements import BOOLEAN, CannotLowerError, Element, working_type
 from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.dialects.qnn.nodes import real_values
@@ -21,10 +20,7 @@ from npuc.passes.htp.lowering.decay import Decay, retained
 from npuc.passes.htp.lowering.rewriter import TILE_DEPTH, QnnRewriter, element, name_of
 from npuc.targets.lowering import lowering
 
-MOST_ROWS_IN_TURN = int(os.environ.get("X_TURN", 16))
-_BLOCK = int(os.environ.get("X_BLOCK", 64))
-_TALL = int(os.environ.get("X_TALL", 0))
-_MM = int(os.environ.get("X_MM", 1))
+_BLOCK = 64  # by the estimator, 32 and 128 are both slower
 # Rounded to its own scale, a memory that fades by under half a code would never fade at all.
 _FADED_SCALE = 1.146
 
@@ -78,7 +74,7 @@ class _Rule:
         return past if past.dtype == self.dtype else to.cast(past, self._inner("memory"))
 
     def _dims(self, *matrix: int) -> tuple[int, ...]:
-        return (1, self.heads, *matrix) if _TALL else (self.heads, 1, *matrix)
+        return (1, self.heads, *matrix)
 
     def _constant(self, label: str, by_head: np.ndarray) -> Tensor:
         stored = Element(self.dtype).spanning(0, float(by_head.max()))
@@ -142,19 +138,6 @@ class _Rule:
         """What these rows' keys find in the memory, and what their queries do."""
         to, name = self.to, f"{self.name}.recalled"
         probes = [self._rows(x, rows) for x in (self.key, self.query)]
-        if not _MM and len(rows) == 1:
-            columns = [to.reshape(x, self._dims(self.key_size, 1)) for x in probes]
-            return [
-                to.compute(
-                    "ReduceSum",
-                    [self._times(memory, x, "terms", Element.of(memory))],
-                    name,
-                    self.reads,
-                    axes=[2],
-                    keep_dims=True,
-                )
-                for x in columns
-            ]
         both = self._product(to.concat(probes, 2, f"{name}.probes"), memory, "recalled", self.reads)
         return [to.piece(both, 2, at, 2, f"{name}.p{at}") for at in (0, 1)]
 
@@ -220,13 +203,7 @@ class _Rule:
         so_far = retained(to, self._sums(decay, causal.T, "so_far"), f"{name}.retention")
         retention = self._column(so_far, range(count))
         # Decay from row j to row i is summed anew for each pair: a difference would lose its bits.
-        ones = to.array(
-            "causal",
-            np.broadcast_to(causal, self._dims(count, count))
-            if os.environ.get("X_FULL")
-            else causal[None, None],
-            Element(self.dtype).spanning(0, 1),
-        )
+        ones = to.array("causal", causal[None, None], Element(self.dtype).spanning(0, 1))
         seen = self._times(ones, to.reshape(decay, self._dims(1, count)), "seen", Element.of(decay))
         between = retained(to, self._sums(seen, np.tri(count, k=-1), "spans"), f"{name}.between")
 
