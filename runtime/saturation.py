@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from npuc.dialects.qnn import semantics
-from npuc.dialects.qnn.graph import DataType, Node, Tensor
+from npuc.dialects.qnn.graph import CLAMP, DataType, Node, Tensor
 from npuc.dialects.qnn.semantics.kernels import code_range, per_tensor
 from npuc.ir.arrays import Array
 
@@ -21,7 +21,7 @@ def clipped_values(node: Node, inputs: Sequence[Array], outputs: Sequence[Array]
     """How many of the node's true results lie more than a code beyond its range."""
     result, codes = node.outputs[0], outputs[0]
     encoding = per_tensor(result)
-    if encoding is None or node.type in _BOUNDED or _keeps_codes(node):
+    if encoding is None or node.type in _BOUNDED or _keeps_codes(node) or CLAMP in result.name:
         return 0
     lowest, highest = code_range(result.dtype)
     # A sum with a mask, which is never positive, is meant to hit the bottom.

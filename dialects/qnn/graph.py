@@ -14,6 +14,8 @@ from npuc.dialects.encodings import Encoding
 from npuc.ir.weights import Weight
 
 STOCK_PACKAGE = "qti.aisw"
+CLAMP = ".clamp"
+"""In the name of a tensor whose codes are meant to saturate."""
 
 
 class DataType(enum.IntEnum):

@@ -47,7 +47,8 @@ class Range:
         return npu().activation_type(self.low, self.high, bits, centred)
 
     def record(self, op: Operation, key: str) -> None:
-        op.attributes[key] = to_attribute([float(f"{end:.6g}") for end in (self.low, self.high)])
+        ends = (self.low + 0.0, self.high + 0.0)  # a zero's sign would depend on the CPU
+        op.attributes[key] = to_attribute([float(f"{end:.6g}") for end in ends])
 
     @staticmethod
     def taken_from(op: Operation, key: str) -> Range | None:

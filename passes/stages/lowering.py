@@ -68,9 +68,10 @@ _TUNED = Tuning(
 
 
 def default_tuning(options: LoweringOptions, soc: Soc | None = None) -> Tuning:
-    if options.lowering == "baseline":
-        return BASELINE
-    return _TUNED_BEFORE_V73 if soc and soc.arch < 73 else _TUNED
+    if soc is None or soc.arch >= 73:
+        return BASELINE if options.lowering == "baseline" else _TUNED
+    tuning = BASELINE if options.lowering == "baseline" else _TUNED_BEFORE_V73
+    return Tuning(*(replace(each, wide_products=False) for each in attrs.astuple(tuning)))
 
 
 def lowering_passes(options: LoweringOptions, soc: Soc | None = None) -> list[str]:

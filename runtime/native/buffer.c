@@ -1,6 +1,7 @@
 #include "buffer.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "report.h"
 

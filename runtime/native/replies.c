@@ -45,8 +45,10 @@ static Drafter *make_drafter(const Bundle *bundle, const npuc_settings *settings
     const Program *verifier = NULL;
     for EACH_PROGRAM(program, bundle)
         if (program->kind == VERIFY) verifier = program;
-    require(verifier, "request",
-            "the bundle has no step that checks drafts: compile it with --verify-rows 16");
+    if (!verifier) {
+        report("warning nothing is drafted: compile the bundle with --verify-rows 16");
+        return NULL;
+    }
     if (choice == NPUC_DRAFTER_RETRIEVAL) return retrieval_create();
     require(!bundle->has_state, "request",
             "lookahead checks a tree of guesses, and recurrent state can follow only one "

@@ -34,7 +34,7 @@ MODES = {
     "npu-prefill": ON_NPU | {"emulator_check": "none", "mode": "npu-prefill"},
 }
 KINDS = ["windows", "lfm2", "qwen3_5"]
-TOKENS = np.random.RandomState(0).randint(256, size=60).tolist()
+TOKENS = np.random.RandomState(0).choice([*b"abcdefghijklmnopqrstuvwxyz ,."], 60).tolist()
 
 
 @attrs.frozen(kw_only=True)

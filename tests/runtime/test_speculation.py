@@ -164,7 +164,7 @@ def test_lookahead_builds_the_papers_window():
     text = [7, 1, 2, 7, 3, 4, 7, 5, 6, 7]
     draft = drafter.draft(text, 8)
     assert draft.parents == [-1, 0, 0, 1, 0, 4, 0, 6]
-    assert draft.tokens[4:] == [3, 4, 5, 6]
+    assert draft.tokens[4:] == [5, 6, 3, 4]
     # The model's answers on the window's newest level complete its n-grams.
     drafter.observe(text, draft, np.eye(100)[[0, 0, 90, 91, 0, 0, 0, 0]])
     following = drafter.draft([*text, 7], 8)

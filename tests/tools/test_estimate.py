@@ -111,7 +111,7 @@ def test_one_shard_answers_for_those_of_its_shape(tmp_path, monkeypatch):
     names = [name for name in sharded.manifest.graphs if name.startswith("token")]
     with Estimator("SM8650") as estimator:
         asked, ask = [], estimator.extrapolated
-        monkeypatch.setattr(estimator, "extrapolated", lambda g: asked.append(g) or ask(g))
+        monkeypatch.setattr(estimator, "extrapolated", lambda g, _: asked.append(g) or ask(g))
         costs = BundleCosts(sharded, estimator)
         shared = [costs(name).cycles for name in names]
         assert len(asked) < len(names)

@@ -95,5 +95,4 @@ def test_a_quantized_state_does_not_drift_over_4096_tokens(tmp_path, chunk):
     early, late = Score(), Score()
     early.add(logits[256:768], exact[256:768], tokens[256:768])
     late.add(logits[-512:], exact[-512:], tokens[-512:])
-    print(early.kl, late.kl)
     assert late.kl < min(1.5 * early.kl, 0.005)

@@ -43,7 +43,7 @@ def test_a_7b_model_is_sharded_evenly_without_being_told(dry_run):
     )
     sizes = [shard["weights"] for shard in plan["shards"]]
     assert 3.5e9 < sum(sizes) < 4e9
-    assert max(sizes) < 1.6 * min(sizes) < 2**31
+    assert max(sizes) < 1.15 * sum(sizes) / len(sizes) < 2**31
     assert plan["host_memory"] < 0.75 * dry_run.room.total
 
 
@@ -57,8 +57,8 @@ def test_more_memory_gives_fewer_shards(dry_run):
 def test_a_large_model_gets_rungs_and_a_verify_step_unless_each_is_a_copy(dry_run, tmp_path):
     dry_run(hidden_size=2048, intermediate_size=8192, num_hidden_layers=24)
     words = ("compile", tmp_path, "--context", 4096, "--print-pipeline", "--soc")
-    steps = "prefill=128x4096,128x1024 decode=1,1x1024 verify=16,16x1024"
-    assert steps in npuc(*words, "SM8650").out.replace('"', "")
+    steps = "prefill=[128x4096 128x1024] decode=[1 1x1024] verify=[16 16x1024]"
+    assert steps in npuc(*words, "SM8650", "--max-memory", "18GB").out
     assert "universal=32}" in npuc(*words, "SM8450").out.replace('"', "")
 
 

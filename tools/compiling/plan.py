@@ -88,7 +88,7 @@ class Plan:
 def make_plan(config: ModelConfig, options: CompileOptions) -> Plan:
     function = config.function()
     with remarks.receiving(lambda _: None):
-        check_context(options.context, ModelInfo(sliding_window=config.sliding_window))
+        check_context(options.context, ModelInfo(sliding_window=config.unbuilt_window(function)))
         runs = [] if options.mode == "cpu" else cut_of(function, options)
     graphs = options.graphs_in_a_binary
     shards = tuple(_shard(run, config, options) for run in runs)
@@ -267,7 +267,10 @@ def _too_much_memory(plan: Plan, options: CompileOptions, host: JobOptions) -> I
         )
         if (fitting := 0.8 * share * worst.weights) > 1e6:
             remedies.append(f"cut smaller shards: --max-shard-size {_megabytes(fitting)}")
-        if graphs > 2:
+        # With fewer graphs, shards that nothing holds back would only grow.
+        is_held = len(plan.shards) == 1 or options.max_shard_size
+        weights = most_weights(worst.host_memory, graphs, 0)
+        if graphs > 2 and is_held and _OWN_MEMORY + finalize_memory(weights, 2, 0) <= limit:
             remedies.append("build fewer graphs: --no-extra-graphs")
     if host.max_memory:
         remedies.append(f"allow it: --max-memory {_megabytes(plan.host_memory + 1e6)}")

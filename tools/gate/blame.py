@@ -34,8 +34,11 @@ class Trial:
 def failure(
     bundle: Bundle, by_step: Mapping[str, Score], trials: Sequence[Trial], limit: float
 ) -> Diagnostic:
-    """The first step to fail is blamed, since the later ones read what it cached."""
-    step, score = next((name, each) for name, each in by_step.items() if not each.kl <= limit)
+    """The first step to go wrong is blamed, since the later ones read what it cached."""
+    failing = {name: each.kl for name, each in by_step.items() if not each.kl <= limit}
+    turns = ((trial.visit.program.name, trial.kl) for trial in trials)
+    step = next(name for name, kl in turns if name in failing and not kl < failing[name] / 2)
+    score = by_step[step]
     mine = [trial for trial in trials if trial.visit.program.name == step]
     worst = mine[int(np.argmax([trial.kl * trial.visit.count for trial in mine]))]
     last = max(at for at, visit in enumerate(worst.visits) if visit.program.name == step)

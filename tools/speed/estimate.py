@@ -104,7 +104,8 @@ class Estimator:
         if count <= sampled + 1:
             return self.whole(graph, options)
         # The first layer stands alone wherever it also reads what later ones share.
-        if sum(len(group) > 1 for group in (groups := alike_layers(graph))) > 1:
+        groups = alike_layers(graph)
+        if sum(len(group) > 1 for group in groups) > 1:
             each = (self.whole(subgraph(graph, g[-1]), options) * len(g) for g in groups)
             others = [node for node in graph.nodes if layer_of(node) is None]
             return sum(each, self.whole(subgraph(graph, others), options) if others else Cost())

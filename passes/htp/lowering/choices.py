@@ -37,5 +37,7 @@ class Choices:
     16, or 8 where every projection has 1,024 inputs or more."""
     order: Literal["stage", "head"] = "stage"
     """Add all of a layer's queries before its scores, or each just before it is used."""
+    wide_products: bool = True
+    """Multiply 16-bit recurrent state whole, as HTP v73 can, or else a byte at a time."""
     schedule: int | None = None
     """One of the backend's own alternative schedulers, which Qualcomm calls P points."""

@@ -14,7 +14,7 @@ import attrs
 import numpy as np
 
 from npuc.dialects.qnn.elements import Element
-from npuc.dialects.qnn.graph import Tensor
+from npuc.dialects.qnn.graph import CLAMP, Tensor
 from npuc.passes.htp.lowering.rewriter import QnnRewriter
 
 TOTAL = 13.0
@@ -29,7 +29,7 @@ _BEND, _SHIFT = 1.3727, 1.0099
 def clamped(to: QnnRewriter, x: Tensor, low: float, high: float, name: str) -> Tensor:
     """Codes saturate, so a conversion does it."""
     if x.dtype.is_quantized:
-        return to.cast(x, Element(x.dtype).spanning(low, high), name)
+        return to.cast(x, Element(x.dtype).spanning(low, high), name + CLAMP)
     x = to.binary("Maximum", x, to.number("low", low, x.dtype), f"{name}.floor", Element.of(x))
     return to.binary("Minimum", x, to.number("high", high, x.dtype), name, Element.of(x))
 
@@ -65,13 +65,10 @@ class Decay:
     def retention(self, to: QnnRewriter, name: str) -> Tensor:
         """exp of it, which has the fine part's precision wherever much is retained."""
         dtype = self.coarse.dtype
-        one, wide = (
-            to.array("one", np.ones(1), Element(dtype).spanning(0, 1)),
-            Element.of(self.coarse),
-        )
-        rest = to.binary("Add", self.coarse, one, f"{name}.rest", wide)
         if not dtype.is_quantized:
             return retained(to, self.coarse, name)
+        one = to.array("one", np.ones(1), Element(dtype).spanning(0, 1))
+        rest = to.binary("Add", self.coarse, one, f"{name}.rest{CLAMP}", Element.of(self.coarse))
         parts = [retained(to, x, f"{x.name}.retained") for x in (self.fine, rest)]
         return to.binary("Multiply", parts[0], parts[1], name, Element.of(one))
 
@@ -84,7 +81,7 @@ def _log_softplus(to: QnnRewriter, x: Tensor, logs: Element, name: str) -> Tenso
     upper = to.compute("ElementWiseLog", [soft], f"{name}.upper", spanning(-1, 5))
     below = clamped(to, x, 2 * _LEAST_LOG, 0, f"{name}.below")
     shift = to.number("shift", -_SHIFT, x.dtype)
-    shifted = to.binary("Add", below, shift, f"{name}.shifted", spanning(_LEAST_LOG, 0))
+    shifted = to.binary("Add", below, shift, f"{name}.shifted{CLAMP}", spanning(_LEAST_LOG, 0))
     bend = to.compute("Sigmoid", [shifted], f"{name}.sigmoid", Element(x.dtype).probabilities())
     lower = to.binary(
         "Subtract", below, to.times(bend, _BEND, f"{name}.bend"), f"{name}.lower", logs

@@ -14,8 +14,9 @@ from npuc.dialects import llm
 from npuc.dialects.encodings import PerTensor
 from npuc.dialects.llm.delta_rule import MOST_ROWS_IN_TURN, UNIT_EPSILON, levels_of
 from npuc.dialects.qnn.elements import BOOLEAN, CannotLowerError, Element, working_type
-from npuc.dialects.qnn.graph import DataType, Tensor
+from npuc.dialects.qnn.graph import CLAMP, DataType, Tensor
 from npuc.dialects.qnn.nodes import real_values
+from npuc.dialects.qnn.semantics.rounding import coarse_gain
 from npuc.passes.htp.lowering.decay import Decay, retained
 from npuc.passes.htp.lowering.rewriter import TILE_DEPTH, QnnRewriter, element, name_of
 from npuc.targets.lowering import lowering
@@ -108,7 +109,23 @@ class _Rule:
     def _product(
         self, left: Tensor, right: Tensor, label: str, result: Element, **flips: bool
     ) -> Tensor:
-        return self.to.compute("MatMul", [left, right], f"{self.name}.{label}", result, **flips)
+        to, name = self.to, f"{self.name}.{label}"
+        if to.choices.wide_products or right.dtype != DataType.QU16:
+            return to.compute("MatMul", [left, right], name, result, **flips)
+        whole = Element.of(right)
+        high = to.cast(right, whole.stored_as(DataType.QU8), f"{name}.high")
+        step = Element.of(high).affine.scale
+        rounded = to.cast(high, Element.of(high).stored_as(DataType.QU16))
+        rest = to.binary("Subtract", right, rounded, f"{name}.rest", whole.spanning(-step, step))
+
+        def part(byte: Tensor) -> Tensor:
+            # These chips also keep few bits of a gain, and its rounding would shift the result.
+            gain = math.prod(Element.of(x).affine.scale for x in (left, byte)) / result.affine.scale
+            exact = result.scaled(gain / float(coarse_gain(np.array(gain))))
+            return to.compute("MatMul", [left, byte], f"{name}.part", exact, **flips)
+
+        parts = part(high), part(to.stored_as(rest, DataType.QU8))
+        return to.binary("Add", parts[0], parts[1], name, result)
 
     def _select(self, where: Tensor, chosen: Tensor, other: Tensor, label: str) -> Tensor:
         operands = [where, chosen, other]
@@ -193,7 +210,7 @@ class _Rule:
         """Column j of the result adds up the elements of x's last axis that `terms[:, j]` picks."""
         stored = Element(DataType.QS8, PerTensor(1 / 64)) if x.encoding else Element.of(x)
         weight = self.to.array("terms", terms[None, None].astype(np.float32), stored)
-        return self.to.convolve([x, weight], f"{self.name}.{label}", Element.of(x))
+        return self.to.convolve([x, weight], f"{self.name}.{label}{CLAMP}", Element.of(x))
 
     def _block(self, memory: Tensor, rows: range) -> tuple[Tensor, Tensor]:
         """What each of these rows writes, and what it reads."""

@@ -28,14 +28,18 @@ def lower_rescore(to: QnnRewriter, op: llm.RescoreOp) -> Tensor:
     chosen = indices("Add", indices("Multiply", places, [lanes], "first"), range(lanes), "tokens")
     # Looked up as a taller image, the backend would first copy the whole table.
     lookup = [to.whole(op.table), to.reshape(chosen, (1, 1, rows * lanes))]
-    found = to.reshape(
-        to.compute("Gather", lookup, f"{name}.rows", axis=0), (1, rows, lanes, width)
-    )
-    x = to.stored_as(to.reshape(to.whole(op.input), (1, rows, 1, width)), result.dtype)
+    found = to.compute("Gather", lookup, f"{name}.rows", axis=0)
+    x = to.stored_as(to.reshape(to.whole(op.input), (1, 1, rows, width)), result.dtype)
     reach = max(map(abs, result.range)) / 2
-    change = to.compute(
-        "MatMul", [x, found], f"{name}.change", result.spanning(-reach, reach), transpose_in1=True
+    # Each row meets every row's tokens: on v69, a batch of one-row products is miscompiled.
+    every = to.compute(
+        "MatMul", [x, found], f"{name}.changes", result.spanning(-reach, reach), transpose_in1=True
     )
+    if rows > 1:
+        own = to.array(f"{name}.own", np.arange(rows) * (rows + 1), _INDICES)
+        by_pair = to.reshape(every, (rows * rows, lanes))
+        every = to.compute("Gather", [by_pair, own], f"{name}.change", axis=0)
+    change = to.reshape(every, best.dims)
     exact = to.binary("Add", best, change, f"{name}.exact", result)
     flat = indices("Add", chosen, np.arange(rows).reshape(1, rows, 1, 1) * tokens, "flat")
     operands = [

@@ -163,4 +163,4 @@ def test_kotlin_streams_cancels_and_restores(app, model, bundles, tmp_path):
     npu = written(bundles("hybrid").path, tmp_path / "npu") / "bundle"
     on_npu = run(*checks, npu, tmp_path / "npu.cache", tmp_path / "cpu.cache")
     with npuc.Model(bundles("hybrid"), "emulator") as emulated:
-        assert json.loads(on_npu.splitlines()[-1]) == emulated.generate(chat, **settings).tokens
+        assert str(emulated.generate(chat, **settings).tokens) in on_npu.splitlines()

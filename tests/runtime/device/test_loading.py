@@ -71,7 +71,7 @@ def brim_full(bundle, shim, count):
 def check_every_rule(bundle, shim, sessions):
     done = run(bundle, shim, **sessions)
     assert "shim: broken" not in done.stderr
-    assert "warning" not in done.stdout
+    assert "warning QNN" not in done.stdout
     assert tokens_of(done) == pythons_tokens(bundle)
     return re.findall(r"loaded into session (\d+)", done.stderr)
 

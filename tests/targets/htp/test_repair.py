@@ -268,6 +268,18 @@ CASES = {
 }
 
 
+def meant(before, inputs):
+    """The twin has no Resize. This one rounds up, from half-pixel coordinates."""
+    if before.nodes[0].type != "Resize":
+        return run_graph(before, inputs)
+    (image,), (result,) = inputs.values(), before.outputs
+    for axis in (1, 2):
+        old, new = image.shape[axis], result.dims[axis]
+        places = np.ceil((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
+        image = image.take(places.astype(int), axis)
+    return {result.name: image}
+
+
 def repaired(before, soc):
     return repair(before, Planner(judge_for(find_soc(soc))))
 
@@ -281,7 +293,7 @@ def test_a_repair_keeps_the_results(name):
     assert any(words in each.action for each in after.repairs.values()), after.repairs
     assert (after.graph.inputs, after.graph.outputs) == (before.inputs, before.outputs)
     inputs = inputs_for(before)
-    error = relative_error(before, run_graph(before, inputs), run_graph(after.graph, inputs))
+    error = relative_error(before, meant(before, inputs), run_graph(after.graph, inputs))
     assert error <= tolerance
     if error > 2e-3:
         assert any(each.cost != "exact" for each in after.repairs.values())

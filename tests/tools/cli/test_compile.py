@@ -15,7 +15,8 @@ STOP_AT = """
 import os, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
 from npuc.tools.cli.support import display
-from npuc.tools.compiling import staging
+from npuc.tools.compiling import jobs, staging
+jobs.cores = lambda: 1  # beside the gate, a small binary may be done before its stages are shown
 staging._PARSE_SECONDS_AN_OP = 0
 started = display._Display.started
 def watch(self, title):
@@ -166,7 +167,7 @@ def test_a_file_added_to_a_bundle_is_never_lost(small_model, small_bundle, tmp_p
     ("flags", "message"),
     [
         ((), "add, say, --soc SM8650"),
-        (("--soc", "SM8560"), "did you mean 'SM8"),
+        (("--soc", "SN8650"), "did you mean 'SM8650"),
         (("--soc", "SM8650", "--contxt", "5"), "did you mean '--context'?"),
         (("--soc", "SM8650", "--mode", "hybird"), "did you mean 'hybrid'?"),
         (("--soc", "SM8650", "--chunk", "0"), "--chunk must be at least 1"),

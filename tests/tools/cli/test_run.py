@@ -57,7 +57,7 @@ def test_a_model_is_compiled_once(small_model):
 
 
 def test_every_length_of_prompt_gives_the_float_models_logits(small_model, small_bundle):
-    tokens = np.random.RandomState(0).randint(256, size=64).tolist()
+    tokens = list(b"Random bytes would clip keys, whose range is that of real text...")[:64]
     expected = PlainModel(small_model).logits(tokens)
     with npuc.load(small_bundle) as model:
         stepper = model._decoder.stepper
@@ -153,7 +153,7 @@ def replacing(old, new):
         ("manifest.json", lambda path: path.unlink(), "twin", "it has no manifest.json"),
         ("manifest.json", halve, "twin", "manifest.json is malformed"),
         ("manifest.json", replacing('version": 1', 'version": 3'), "twin", "format version 3"),
-        ("manifest.json", replacing('"steps"', '"stairs"'), "twin", "steps"),
+        ("manifest.json", replacing('"steps"', '"stairs"'), "twin", "its checksum"),
         ("manifest.json", replacing('"cache": "key.0"', '"cache": "x"'), "twin", "lacks 'x'"),
         ("manifest.json", replacing('["model.bin"]', '["../x.bin"]'), "twin", "outside the bundle"),
         ("manifest.json", replacing('"shape": [16]', '"shape": [3]'), "twin", "damaged"),
