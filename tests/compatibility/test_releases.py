@@ -95,6 +95,7 @@ def test_ir_opens_whole(release, stage):
     assert before - contents(printed_by(opt.main)(path)) == Counter()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("stage", extended_but(STAGES, "lowered"))
 def test_ir_goes_on_to_a_bundle(release, stage, tmp_path):
     source, lowered = release.folder / "ir" / f"{stage}.mlir", tmp_path / "lowered.mlir"

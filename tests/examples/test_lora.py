@@ -53,7 +53,7 @@ def test_as_a_loaded_file(tmp_path):
     check_merging(tmp_path, lambda *words: succeeds(*words).out, "--load", EXAMPLE / "npuc_lora.py")
 
 
-@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_installed_in_a_clean_environment(tmp_path):
     variables = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
 

@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 PROGRAMS = {"npuc": "npuc.tools.cli.main", "npuc-opt": "npuc.tools.cli.opt", "pytest": "pytest"}
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("tutorial", "op", "count"),
     [

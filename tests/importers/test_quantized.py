@@ -170,6 +170,7 @@ def test_a_bad_tensor_is_refused(tmp_path, edit, named):
     assert named in refusal(tmp_path)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("flags", [SMALL, ("--mode", "cpu", "--context", "64")], ids=["npu", "cpu"])
 def test_the_gate_says_what_requantizing_cost(tmp_path, flags):
     write_quantized(tmp_path / "model", "awq")

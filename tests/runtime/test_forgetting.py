@@ -91,6 +91,7 @@ def error_of(logits, exact):
     return np.sqrt(np.mean((logits - exact) ** 2)) / exact.std()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("mode", "most"), [("cpu", 1e-3), ("hybrid", 0.06), ("npu-prefill", 0.06)])
 def test_steps_of_any_length_give_the_whole_texts_logits(bundles, kind, mode, most):
@@ -162,6 +163,7 @@ def test_a_saved_cache_goes_on_as_the_model_that_saved_it(on_cpu, tmp_path):
         assert got.record.prefilled < 30
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_native_runner_gives_the_emulators_tokens(bundles, kind):
     prompt = list(b"a rose is a rose is a")

@@ -70,6 +70,7 @@ def generate(model, prompt, drafter=None, stop_tokens=(), max_tokens=CONTEXT, **
     return record
 
 
+@pytest.mark.extended
 @settings(max_examples=12)
 @given(
     prompt=st.lists(st.integers(0, 255), min_size=1, max_size=CONTEXT - 20),
@@ -129,6 +130,7 @@ def test_sampling_keeps_the_models_distribution(bundles, small_model):
     assert chi_squared < 24.3  # 7 degrees of freedom, p = 0.001
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("mode", ["hybrid", "cpu"])
 def test_a_context_of_4096_works_to_its_end(tmp_path, mode):
     shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -191,6 +193,7 @@ def test_settings_that_the_graph_cannot_hold_are_refused_with_the_numbers(bundle
     )
 
 
+@pytest.mark.extended
 def test_lookahead_mode_rounds_its_rows_up_and_is_the_default(small_model, tmp_path):
     flags = ("--soc", "SM8650", "--context", "64", "--chunk", "16", "--no-extra-graphs")
     shape = ("--mode", "lookahead", "--ngram", "3", "--window", "3", "--gcap", "2")

@@ -38,6 +38,7 @@ def test_any_frequencies_survive(theta, divisors):
     np.testing.assert_allclose(got, frequencies, rtol=4e-7)
 
 
+@pytest.mark.extended
 def test_what_genie_cannot_run_is_refused_and_nothing_is_written(small_model, tmp_path):
     words = (*SMALL, "--runtime=genie", "--calibration-tokens=256", "-o", tmp_path / "bundle")
     pipeline = succeeds("compile", *words, "--print-pipeline").out.strip()

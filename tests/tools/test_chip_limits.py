@@ -53,6 +53,7 @@ def test_shards_are_added_up_against_a_session(shape, name, soc, warning):
     assert warning in done.err if warning else not done.err
 
 
+@pytest.mark.extended
 def test_a_chip_that_cannot_share_weights_holds_them_once(shape):
     def copies(*flags):
         words = ("compile", shape("qwen3-0.6b"), "--dry-run", "--format=json", *flags)
@@ -69,6 +70,7 @@ def one(small_model, tmp_path_factory):
     return npuc.compile(small_model, tmp_path_factory.mktemp("one") / "b", one_graph=True, **ON_V69)
 
 
+@pytest.mark.extended
 def test_one_graph_gives_the_usual_tokens_up_to_the_contexts_end(one, small_model, tmp_path):
     usual = npuc.compile(small_model, tmp_path / "usual", extra_graphs=False, **ON_V69)
     (step,) = one.manifest.steps

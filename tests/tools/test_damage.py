@@ -57,6 +57,7 @@ def test_each_file_of_a_bundle(model, tmp_path, flags):
     assert len(refused) > 10
 
 
+@pytest.mark.exhaustive
 def test_each_file_of_the_cache_as_a_compile_meets_it(model, tmp_path, monkeypatch):
     monkeypatch.setenv("NPUC_CACHE", str(cache := tmp_path / "cache"))
     # The last stage alone is kept, so that it is the one that every compile resumes from.
@@ -77,6 +78,7 @@ def test_each_file_of_the_cache_as_a_compile_meets_it(model, tmp_path, monkeypat
     assert warned >= {"blobs", "stages", "binaries"}
 
 
+@pytest.mark.extended
 def test_each_file_of_the_cache_as_a_run_meets_it(model, tmp_path, monkeypatch):
     monkeypatch.setenv("NPUC_CACHE", str(cache := tmp_path / "cache"))
     expected = npuc("run", model, *ON_CPU, *PROMPT).json["tokens"]

@@ -45,6 +45,7 @@ def test_a_soc_borrows_the_nearest_estimator(soc, lender):
     assert estimating_soc(find_soc(soc)).name == lender
 
 
+@pytest.mark.extended
 def test_a_few_layers_predict_the_backends_estimate_for_all(costs):
     graph = costs.graph(DECODE)
     assert layers_of(last_layers(graph, 3)) == [5, 6, 7]
@@ -104,6 +105,7 @@ def test_a_bundles_breakdown_has_every_graph(bundle):
     assert all(f"{name}: " in text for name in bundle.manifest.graphs)
 
 
+@pytest.mark.extended
 def test_one_shard_answers_for_those_of_its_shape(tmp_path, monkeypatch):
     model = write_checkpoint(tmp_path / "model", num_hidden_layers=7)
     options = {"context": 64, "chunk": 8, "extra_graphs": False, "max_shard_size": "60kB"}

@@ -43,6 +43,7 @@ def test_every_mode_passes_the_gate_and_the_emulator_agrees(tmp_path, name):
     assert (logits.max(axis=1) - logits[range(len(reply)), reply]).max() < 0.1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["gemma3", "gemma4", "phi3", "lfm2", "qwen3_5"])
 @pytest.mark.parametrize("soc", ["SM8450", "SM8850"])
 def test_no_op_leaves_the_npu_of_an_older_or_a_newer_chip(tmp_path, name, soc):

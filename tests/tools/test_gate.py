@@ -74,6 +74,7 @@ def follow_the_help(*words):
     return remedy, succeeds(*words, *shlex.split(remedy), "--format", "json").json
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("plant", "flags", "expected"),
     [
@@ -150,6 +151,7 @@ def test_a_build_that_differs_from_the_twin_is_refused(small_model, tmp_path, mo
     assert not (tmp_path / "bundle").exists()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("fault", "culprit"), PLANTED.items())
 def test_the_gate_stops_a_fault_and_diff_traces_it(small_model, tmp_path, fault, culprit):
     output = tmp_path / "bundle"

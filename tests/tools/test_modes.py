@@ -110,6 +110,7 @@ def test_npu_prefill_decodes_on_the_cpu_from_the_npus_cache(checkpoint, tmp_path
     assert error_of(np.concatenate(logits), model) < 0.05
 
 
+@pytest.mark.extended
 def test_a_gguf_files_blocks_reach_the_cpu_unchanged_in_both_modes(checkpoint, tmp_path):
     write_gguf(model := tmp_path / "model.gguf", checkpoint("llama"), "Q4_0")
     whole = npuc.compile(model, tmp_path / "cpu", mode="cpu", **SMALL)
@@ -167,6 +168,7 @@ def test_the_report_of_a_model_that_is_not_compiled(checkpoint):
     assert "llm.linear at model.layers.0.mlp.up_proj: the mode keeps products on the NPU" in report
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "pin", [("embedding=cpu", "lm_head=cpu"), ("layers.1.mlp=cpu", "attention=cpu")]
 )

@@ -81,6 +81,7 @@ def test_a_compile_is_refused_before_it_looks_for_weights(dry_run, tmp_path):
     assert "which has 1.0 GB free" in message
 
 
+@pytest.mark.extended
 def test_the_plan_has_the_shards_that_are_then_made(tmp_path):
     model = write_checkpoint(tmp_path / "model", "qwen2", num_hidden_layers=3)
     words = ("compile", model, *SMALL, "--max-shard-size", "70kB", "--format", "json")

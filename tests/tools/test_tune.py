@@ -25,6 +25,7 @@ def tuned(capsys, model, *flags):
     return json.loads(printed.out), printed.err
 
 
+@pytest.mark.extended
 def test_it_beats_the_baseline_and_compile_takes_its_pipeline(model, capsys, tmp_path, monkeypatch):
     flags = ["--soc", "SM8450", "--lowering", "baseline", "--vary", "mask", "--context", "1024"]
     result, warnings = tuned(capsys, model, *flags, "-o", str(tmp_path / "pipeline.txt"))
@@ -43,6 +44,7 @@ def test_it_beats_the_baseline_and_compile_takes_its_pipeline(model, capsys, tmp
     assert "ElementWiseSelect" in {node["type"] for node in graph["nodes"].values()}
 
 
+@pytest.mark.extended
 def test_a_faster_choice_that_costs_accuracy_is_rejected(model, capsys):
     def centred(*flags):
         result, _ = tuned(capsys, model, "--soc", "SA8255", "--vary", "norm", *flags)

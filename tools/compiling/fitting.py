@@ -27,9 +27,14 @@ def fitted(config: ModelConfig, options: CompileOptions, host: JobOptions) -> Co
     most = host.memory_limit // 10**9 - _OWN_GIGABYTES
     most = max(most if host.max_memory or not host.cluster else 0, USUAL_GIGABYTES)
 
+    counts: dict[tuple[int, int], int] = {}
+
     def shards(options: CompileOptions, gigabytes: int = most) -> int:
-        with remarks.receiving(lambda _: None):
-            return len(cut_of(config.function(), attrs.evolve(options, shard_gigabytes=gigabytes)))
+        if (key := (options.graphs_in_a_binary, gigabytes)) not in counts:
+            with remarks.receiving(lambda _: None):
+                sized = attrs.evolve(options, shard_gigabytes=gigabytes)
+                counts[key] = len(cut_of(config.function(), sized))
+        return counts[key]
 
     # Each graph in a binary takes the host's memory, so rungs can cost shards, and so calls.
     ladders_of = (attrs.evolve(options, rung=rungs) for rungs in _ladders(config, options))

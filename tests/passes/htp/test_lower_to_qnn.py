@@ -79,6 +79,7 @@ def error(found, expected):
     return np.sqrt(np.mean((found - expected) ** 2) / np.mean(expected**2))
 
 
+@pytest.mark.extended
 @settings(max_examples=12)
 @given(
     family=st.sampled_from(["llama", "qwen2", "qwen3"]),
@@ -94,6 +95,7 @@ def test_any_choices_keep_the_logits(model, family, rounding, choices):
     assert error(found, expected) < (3e-3 if rounding else 1e-5)
 
 
+@pytest.mark.extended
 @settings(max_examples=6)
 @given(family=st.sampled_from(["qwen2", "qwen3"]), choices=st.builds(Choices, **ARRANGEMENTS))
 def test_arranging_the_nodes_changes_no_code(model, family, choices):

@@ -70,6 +70,7 @@ def test_the_repairs_compile_and_the_emulator_agrees(tmp_path, soc):
     assert len(report["emulator"]["checked"]) >= 4
 
 
+@pytest.mark.extended
 def test_the_summary_names_the_repair(tmp_path):
     model = planted.write_planted(tmp_path / "model", planted.huge_channel)
     summary = succeeds("compile", model, *SMALL, "-o", tmp_path / "bundle").out

@@ -60,6 +60,7 @@ def pipelines(draw):
     ]
 
 
+@pytest.mark.extended
 @settings(max_examples=15)
 @given(
     decoders(),
@@ -88,6 +89,7 @@ def test_names_are_unique_and_stable(module):
     assert print_module(module) == text
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("family", "mode"), [("qwen3", "hybrid"), ("qwen2", "npu-prefill")])
 def test_the_ir_prints_and_parses_back_after_every_pass(tmp_path, family, mode):
     module = import_model(write_checkpoint(tmp_path, family, num_hidden_layers=1))

@@ -51,6 +51,7 @@ def test_one_command_pushes_exactly_what_is_needed_and_only_once(phone, hybrid):
     assert phone.take_pushes() == ["libQnnHtpV68Stub.so", "manifest.json"]
 
 
+@pytest.mark.extended
 def test_a_new_bundle_of_the_same_name_replaces_the_old_files(phone, bundles, tmp_path):
     succeeds("deploy", shutil.copytree(bundles("sharded").path, tmp_path / "old" / "my $model"))
     phone.take_calls()
@@ -77,6 +78,7 @@ def test_a_cpu_bundle_needs_no_sdk_and_no_snapdragon_and_a_chat_loads_once(
     assert sum("exec ./npuc-runner" in call[-1] for call in phone.take_calls()) == 1
 
 
+@pytest.mark.extended
 def test_a_model_is_compiled_for_the_phones_own_soc(phone, bundles):
     phone.set_chip("SM8350P")
     options = ("--context=32", "--no-extra-graphs", "--verify-rows=0", "--calibration-tokens=512")
@@ -127,6 +129,7 @@ def test_the_wrong_phone_is_refused_before_anything_is_pushed(phone, bundles, hy
     assert phone.files() == []
 
 
+@pytest.mark.extended
 def test_the_runner_checks_the_chip_and_the_sdk_again(phone, bundles, sdk, monkeypatch, tmp_path):
     monkeypatch.setenv("NPUC_DEVICE_SOC", "8gen3")
     said = refusal("deploy", bundles("lookahead").path, status=1)
@@ -212,6 +215,7 @@ def test_a_library_that_will_not_load_is_reported(phone, hybrid, sdk):
     assert "cannot load QnnHtp" in refusal("deploy", hybrid)
 
 
+@pytest.mark.extended
 def test_genie_needs_no_ndk_and_gives_the_twins_tokens(phone, bundles, monkeypatch):
     monkeypatch.delenv("ANDROID_NDK_HOME")
     bundle = bundles("genie")
@@ -227,6 +231,7 @@ def test_genie_needs_no_ndk_and_gives_the_twins_tokens(phone, bundles, monkeypat
         assert model.generate([97] * 49).stop == "context"
 
 
+@pytest.mark.extended
 def test_genie_samples_by_its_seed(phone, bundles):
     with Model(bundles("genie"), "adb") as model:
         first, again, other = (
@@ -265,6 +270,7 @@ def tokens_in(output):
     return [int(line.split()[1]) for line in output.splitlines() if line.startswith("token ")]
 
 
+@pytest.mark.extended
 def test_the_printed_steps_really_work(phone, hybrid, tmp_path):
     words = run(hybrid, prompt=AWKWARD)
     (script := tmp_path / "steps.sh").write_text(succeeds("deploy", *words[1:-1], "--dry-run").out)
@@ -278,6 +284,7 @@ def test_the_printed_steps_really_work(phone, hybrid, tmp_path):
     )
 
 
+@pytest.mark.extended
 def test_a_bundle_carries_its_script_wherever_it_goes(phone, bundles, tmp_path):
     succeeds(
         "deploy", shutil.copytree(bundles("cpu").path, tmp_path / "a"), "--script", "--max-tokens=5"

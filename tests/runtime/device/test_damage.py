@@ -116,6 +116,7 @@ def damaged(text, seed):
     return json.dumps(document)
 
 
+@pytest.mark.extended
 def test_no_change_to_the_manifest_crashes_it(copy):
     text, count = copy.manifest.read_text(), 30 if copy.bundle.manifest.binaries else 300
     ends = []

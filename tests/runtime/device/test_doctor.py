@@ -49,6 +49,7 @@ def test_it_explains_a_code_or_a_log(tmp_path):
     assert "no error that npuc knows" in refusal("doctor", "--error=7", status=1)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", ["hybrid", "genie"])
 def test_the_report_has_speed_and_agreement_and_nothing_private(
     phone, bundles, tmp_path, kind, monkeypatch

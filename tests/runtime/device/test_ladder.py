@@ -13,6 +13,7 @@ from tests.commands import SMALL, refusal
 PROMPT = list(b"a rose is a")
 
 
+@pytest.mark.extended
 def test_each_token_takes_the_lowest_rung_that_holds_it(bundles):
     steps = bundles("ladder").manifest.steps
     for rows in (1, 8):

@@ -85,7 +85,7 @@ def test_a_machine_with_no_npu_says_so(bundles, monkeypatch):
     assert "--on npu needs Linux or Windows on a Snapdragon" in refusal("run", bundle, "--on=npu")
 
 
-@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_the_arm_build_gives_the_same_tokens_under_qemu(bundles):
     bundle, prompt = bundles("cpu"), list(b"a rose is a rose is a")
     runner = str(build_runner(bundle, zig("aarch64-linux-musl")))
@@ -106,7 +106,7 @@ def test_the_arm_build_gives_the_same_tokens_under_qemu(bundles):
         assert (got, decoder.facts["cpu_kernels"].replace("-", "_")) == (expected, kernels)
 
 
-@pytest.mark.extended
+@pytest.mark.exhaustive
 def test_the_runner_and_the_kernels_build_for_windows_on_arm(bundles, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", " ".join(zig("aarch64-windows-gnu").command))
     runner = tmp_path / "npuc-runner.exe"

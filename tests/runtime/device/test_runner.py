@@ -21,6 +21,7 @@ def outcome(reply):
     return reply.tokens, reply.stop, reply.record.prefilled
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("kind", "speculate"),
     [

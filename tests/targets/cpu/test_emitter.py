@@ -113,7 +113,7 @@ def test_an_input_with_gaps_is_read_afresh_each_time(tmp_path):
             np.testing.assert_array_equal(native.run(executor, "f", [gapped])[0], 6 * value)
 
 
-@pytest.mark.extended
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("target", "magic"), [("aarch64-windows-gnu", b"MZ"), ("aarch64-macos", b"\xcf\xfa\xed\xfe")]
 )

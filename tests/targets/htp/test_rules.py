@@ -31,6 +31,7 @@ def random_graphs(count):
     return islice(agreement.random_graphs(shipped_table(), seed=1), count)
 
 
+@pytest.mark.extended
 @needs_backend
 def test_the_rules_agree_with_the_backend(backends):
     asked = {find_soc(name): backends(name) for name in SURVEYED}

@@ -10,6 +10,7 @@ from npuc.ir.diagnostics import InputError, RefusalError
 from npuc.targets.htp.backend import Backend
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("how", "error", "cause"),
     [

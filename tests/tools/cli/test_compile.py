@@ -45,6 +45,7 @@ def reproducible(bundle):
     return files | {"model.bin": len(files["model.bin"]), "manifest": manifest}
 
 
+@pytest.mark.extended
 def test_a_killed_compile_resumes_to_the_same_bundle(small_model, small_bundle, tmp_path):
     output, cache = tmp_path / "out" / "bundle", tmp_path / "cache"
     for stage in ("quantize", "write IR", "finalize token", "write the manifest"):
@@ -58,6 +59,7 @@ def test_a_killed_compile_resumes_to_the_same_bundle(small_model, small_bundle, 
     assert list(output.parent.iterdir()) == [output]
 
 
+@pytest.mark.extended
 def test_ctrl_c_leaves_an_earlier_bundle_whole(small_model, small_bundle, tmp_path):
     output = shutil.copytree(small_bundle, tmp_path / "out" / "bundle")
     status, err = compile_until("finalize", signal.SIGINT, small_model, output, tmp_path / "cache")
@@ -66,6 +68,7 @@ def test_ctrl_c_leaves_an_earlier_bundle_whole(small_model, small_bundle, tmp_pa
     assert list(output.parent.iterdir()) == [output]
 
 
+@pytest.mark.extended
 def test_a_full_disk_leaves_an_earlier_bundle_whole(small_model, small_bundle, tmp_path):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -78,6 +81,7 @@ def test_a_full_disk_leaves_an_earlier_bundle_whole(small_model, small_bundle, t
     assert list(tmp_path.iterdir()) == [output]
 
 
+@pytest.mark.extended
 def test_two_compiles_at_once_do_not_collide(small_model, small_bundle, tmp_path):
     environment = os.environ | {"NPUC_CACHE": str(tmp_path / "cache")}
     words = ("compile", small_model, *SMALL, "-o", tmp_path / "bundle")
@@ -86,6 +90,7 @@ def test_two_compiles_at_once_do_not_collide(small_model, small_bundle, tmp_path
     assert reproducible(tmp_path / "bundle") == reproducible(small_bundle)
 
 
+@pytest.mark.extended
 def test_changed_weights_are_never_served_from_the_cache(tmp_path):
     def tokens(seed):
         model = write_checkpoint(tmp_path, seed=seed, num_hidden_layers=1)
@@ -95,6 +100,7 @@ def test_changed_weights_are_never_served_from_the_cache(tmp_path):
     assert tokens(0) != tokens(1)
 
 
+@pytest.mark.extended
 def test_several_socs_get_a_bundle_each(small_model, tmp_path):
     flags = ("--soc", "8gen1", "--jobs", "2", "--max-memory", "2GB", "--format", "json")
     result = npuc("compile", small_model, *SMALL, *flags, "-o", tmp_path).json
@@ -104,6 +110,7 @@ def test_several_socs_get_a_bundle_each(small_model, tmp_path):
     assert files_of(tmp_path / "SM8650/model.weights") != {}
 
 
+@pytest.mark.extended
 def test_weights_are_stored_once_when_shared(tmp_path):
     model = write_checkpoint(tmp_path / "model", hidden_size=256, intermediate_size=1024)
     sizes = []
@@ -113,6 +120,7 @@ def test_weights_are_stored_once_when_shared(tmp_path):
     assert sizes[0] < 0.6 * sizes[1]
 
 
+@pytest.mark.extended
 def test_shards_are_built_on_a_dask_cluster(small_model, tmp_path, monkeypatch):
     from distributed import Client, LocalCluster
 
@@ -130,6 +138,7 @@ def test_shards_are_built_on_a_dask_cluster(small_model, tmp_path, monkeypatch):
     assert npuc(*run, "--on", "emulator").json["tokens"] == npuc(*run).json["tokens"]
 
 
+@pytest.mark.extended
 def test_clearing_the_cache_breaks_nothing_saved(small_model, tmp_path, monkeypatch):
     monkeypatch.setenv("NPUC_CACHE", str(cache := tmp_path / "cache"))
     succeeds("compile", small_model, *SMALL, "-o", tmp_path / "first")

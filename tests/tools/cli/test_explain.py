@@ -151,6 +151,7 @@ def qwen3(tmp_path_factory):
     return model, *PlainModel(model).clear_prompt(steps=4)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("soc", SURVEYED)
 def test_one_command_gives_the_right_tokens_on_every_soc(soc, qwen3):
     model, prompt, expected = qwen3

@@ -15,6 +15,7 @@ def reply(*words, prompt, tokens=6):
     return command("run", *words, *flags).json
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_emulator_and_the_twin_give_the_float_models_tokens(tmp_path, family):
     """Over two prefill chunks and five decode steps, from a bundle that has been moved."""
@@ -31,6 +32,7 @@ def test_the_emulator_and_the_twin_give_the_float_models_tokens(tmp_path, family
     assert json.loads((bundle / chunk).read_text())["graph"]["nodes"]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("size", "shards"), [("55kB", 3), ("12kB", None)])
 def test_shards_give_the_same_tokens(small_model, small_bundle, tmp_path, size, shards):
     succeeds("compile", small_model, *SMALL, "--max-shard-size", size, "-o", tmp_path)
@@ -75,6 +77,7 @@ def test_the_context_bounds_the_prompt_and_the_reply(small_bundle):
     assert "the prompt is empty" in refusal("run", small_bundle, "--raw", "--prompt", "")
 
 
+@pytest.mark.extended
 def test_the_chat_template_and_stop_tokens(small_model, tmp_path):
     model = shutil.copytree(small_model, tmp_path / "model")
     templated = "<|turn|>user: hi<|end|><|turn|>assistant:"

@@ -21,6 +21,7 @@ def graphs(bundle):
     return {path.name: path.read_text() for path in files}
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("mode", ["hybrid", "npu-prefill", "cpu"])
 def test_cutting_the_pipeline_at_every_pass_gives_the_same_graphs(tmp_path, mode):
     model = write_checkpoint(tmp_path / "model", "qwen3", num_hidden_layers=1)
@@ -37,6 +38,7 @@ def test_cutting_the_pipeline_at_every_pass_gives_the_same_graphs(tmp_path, mode
     assert graphs(tmp_path / "emitted") == graphs(tmp_path / "compiled")
 
 
+@pytest.mark.extended
 def test_a_block_written_by_hand_compiles_and_keeps_its_results(tmp_path):
     block = Path(__file__).with_name("attention_block.mlir")
     pipeline = succeeds("compile", block, *SMALL, "--print-pipeline").out
