@@ -129,7 +129,13 @@ def test_the_kernels_under_sanitizers(native, tmp_path, sanitizers):
 @pytest.mark.extended
 @pytest.mark.parametrize(
     "compiler",
-    [(ARM_COMPILER,), (sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-musl")],
+    [
+        (ARM_COMPILER,),
+        pytest.param(
+            (sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-musl"),
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
     ids=["gcc", "clang"],
 )
 def test_the_arm_variants_under_qemu(native, tmp_path, compiler):

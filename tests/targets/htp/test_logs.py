@@ -15,9 +15,9 @@ ET = "[ERROR] [Qnn ExecuTorch]: "
 LOGS = {
     "an op that finalize cannot build": (
         (
-            "[V:onnxruntime:test] graph_prepare.cc:205:ERROR:could not create op: q::flat_to_vtcm",
-            "[V:onnxruntime:test] graph_prepare.cc:1168:ERROR:Op 0x1a preparation failed with err:-1",
-            '[V:onnxruntime:test] QnnDsp <E> "/MatMul" generated: could not create op',
+            "[V:onnxruntime] graph_prepare.cc:205:ERROR:could not create op: q::flat_to_vtcm",
+            "[V:onnxruntime] graph_prepare.cc:1168:ERROR:Op 0x1a preparation failed with err:-1",
+            '[V:onnxruntime] QnnDsp <E> "/MatMul" generated: could not create op',
             FINALIZE,
         ),
         "H050]: finalize could not build `/MatMul`",
