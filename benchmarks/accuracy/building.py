@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import textwrap
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
@@ -39,21 +40,28 @@ def texts(tokenizer: Tokenizer, prose: str) -> dict[str, list[list[int]]]:
     }
 
 
-def quantize(model: str, soc: str, **flags: object) -> ModuleOp:
+def quantize(model: str, soc: str, context: int = WINDOW, **flags: object) -> ModuleOp:
     """The model as `npuc compile` quantizes it. They share cached stages."""
-    passes = Request.from_flags(soc=soc, context=WINDOW, **flags).passes()
+    passes = Request.from_flags(soc=soc, context=context, **flags).passes()
     end = next(at for at, each in enumerate(passes) if isinstance(each, BindKvCachePass))
     module = import_model(model)
     return run_cached(module, passes[:end], content_key(module))
 
 
 def build(
-    quantized: ModuleOp, folder: Path, soc: str, rows: int, context: int, **flags: object
+    quantized: ModuleOp,
+    folder: Path,
+    soc: str,
+    rows: int,
+    context: int,
+    rungs: Sequence[int] = (),
+    **flags: object,
 ) -> Unfinished:
-    """One prefill step, with a wide head so that the emulator does not take a row at a time."""
+    """Only prefill steps, with a wide head so that the emulator does not take a row at a time."""
     passes = Request.from_flags(soc=soc, context=context, share_weights=False, **flags).passes()
     start = next(at for at, each in enumerate(passes) if isinstance(each, BindKvCachePass))
-    shapes = {"prefill": (f"{rows}x{context}",), "decode": (), "verify": (), "head_rows": 64}
+    prefill = tuple(f"{rows}x{length}" for length in (context, *rungs))
+    shapes = {"prefill": prefill, "decode": (), "verify": (), "head_rows": 64}
     module = quantized.clone()
     for each in passes[start:]:
         is_specialize = isinstance(each, SpecializePass)

@@ -31,6 +31,7 @@ RECIPES = (
     "w8a16:kv16",
     "w8a8",
     "auto",
+    "fast",
     MIXED,
     "w4a16-b16",
     "w4a16",

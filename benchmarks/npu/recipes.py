@@ -12,8 +12,8 @@ from npuc.passes.stages.lowering import LoweringOptions, default_tuning
 from npuc.tools.speed.estimate import Estimator
 
 MOST_CYCLES, MOST_KL = 0.80, 0.15
-# A recipe's name, its size, its time, and then its KL on prose. llama.cpp's formats have no time.
-_ROW = re.compile(r"^\| (\S+) \| [^|]+ \| \d+ \| ([\d.]+) \|", re.MULTILINE)
+# A recipe's name, its SoC, its size, and then its KL on prose. benchmarks.npu.decoding has `fast`.
+_ROW = re.compile(r"^\| (?!fast )(\S+) on \S+ \| [^|]+ \| ([\d.]+),", re.MULTILINE)
 
 
 def _divergences(setting: Setting) -> dict[str, float]:
