@@ -20,7 +20,7 @@ from npuc.tools.explain.sketch import sketch
 from npuc.tools.speed.estimate import Cost, Estimator
 
 _FEW_TOKENS, _MORE_TOKENS = 1536, 19968
-_LEAST, _DEEPER, _WIDER = (1, _FEW_TOKENS), (3, _FEW_TOKENS), (1, _MORE_TOKENS)
+_FEWEST_WEIGHTS = 10 * 10**6  # fewer would overlap with the start of the graph
 
 
 class Scaled:
@@ -32,7 +32,9 @@ class Scaled:
         request = Request.from_flags(soc=estimator.target.name, **flags)
         self.options = request.for_model(self.config).options
         self.lowered = functools.cache(self._lower)
-        least = self.lowered(*_LEAST)
+        body = self.config.parameters - self.config.vocabulary * self.config.width
+        self._few = -(-_FEWEST_WEIGHTS * self.config.layers // body)
+        least = self.lowered(1, _FEW_TOKENS)
         self.caches = [cache.describe() for cache in caches(least)] * self.config.layers
         weights = self.config.parameters // (1 + self.options.quantization.recipe.has_4_bit_weights)
         self.steps = [
@@ -53,11 +55,14 @@ class Scaled:
             called = (f for f in graphs(self.lowered(*size)) if f.sym_name.data in names)
             return sum((self._estimator.whole(graph_of(f)) for f in called), Cost())
 
-        layers, tokens = self.config.layers, SHAPES[self._shape]["vocab_size"]
-        deeper, wider = (layers - 1) / 2, (tokens - _FEW_TOKENS) / (_MORE_TOKENS - _FEW_TOKENS)
+        few, tokens = self._few, SHAPES[self._shape]["vocab_size"]
+        least, more = cost((few, _FEW_TOKENS)), max(2, few // 2)
+        a_layer = (cost((few + more, _FEW_TOKENS)) + least * -1) * (1 / more)
+        body = least + a_layer * (self.config.layers - few)
         if step.graphs(False) != step.graphs() and not with_logits:
-            return cost(_LEAST) * (1 - deeper) + cost(_DEEPER) * deeper
-        return cost(_LEAST) * (1 - deeper - wider) + cost(_DEEPER) * deeper + cost(_WIDER) * wider
+            return body
+        share = (tokens - _FEW_TOKENS) / (_MORE_TOKENS - _FEW_TOKENS)
+        return body + (cost((few, _MORE_TOKENS)) + least * -1) * share
 
     def microseconds(self, step: Program, rows: int, with_logits: bool) -> float:
         """With the host's time."""

@@ -4,9 +4,14 @@ import attrs
 import pytest
 
 import npuc
+from npuc.dialects.qnn.convert import graph_of
+from npuc.dialects.step.variants import graphs
+from npuc.importers.model import import_model
+from npuc.passes.options import CompileOptions
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import find_libraries
 from npuc.targets.htp.socs import find_soc
+from npuc.tools.explain.sketch import sketch
 from npuc.tools.speed.breakdown import breakdown, breakdown_lines, bundle_breakdown
 from npuc.tools.speed.estimate import (
     BundleCosts,
@@ -18,6 +23,7 @@ from npuc.tools.speed.estimate import (
 )
 from npuc.tools.speed.layers import last_layers, layers_of
 from tests.checkpoints import write_checkpoint
+from tests.importers.families import write_case
 
 pytestmark = pytest.mark.skipif(find_libraries() is None, reason="needs Qualcomm's libraries")
 DECODE = "token_ar1_cl64_1_of_1"
@@ -51,6 +57,25 @@ def test_a_few_layers_predict_the_backends_estimate_for_all(costs):
     assert layers_of(last_layers(graph, 3)) == [5, 6, 7]
     with Backend("SA8255") as backend:
         assert costs(DECODE).cycles == pytest.approx(backend.estimate(graph).cycles, rel=0.1)
+
+
+def test_a_sketch_streams_every_layers_weights(tmp_path):
+    module = import_model(write_checkpoint(tmp_path, num_hidden_layers=3))
+    sketch(module, CompileOptions.from_flags(soc="SM8650", context=64, extra_graphs=False))
+    (decode,) = (graph_of(f) for f in graphs(module) if f.sym_name.data == DECODE)
+    outputs = [n for n in decode.nodes if n.type == "Conv2d" and n.source.endswith("o_proj")]
+    assert len({node.inputs[1].name for node in outputs}) == 3
+
+
+@pytest.mark.extended
+def test_unlike_layers_are_each_counted(tmp_path):
+    model = write_case(tmp_path, "gemma3", num_hidden_layers=8, sliding_window_pattern=4)
+    options = CompileOptions.from_flags(soc="SA8255", context=16384, extra_graphs=False)
+    sketch(module := import_model(model), options, legalize=True)
+    (graph,) = (graph_of(f) for f in graphs(module) if f.sym_name.data.startswith("token"))
+    with Estimator("SA8255") as estimator:
+        whole = estimator.whole(graph).cycles
+        assert estimator.extrapolated(graph).cycles == pytest.approx(whole, rel=0.3)
 
 
 def test_an_answer_is_asked_for_once(costs, monkeypatch):

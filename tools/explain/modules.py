@@ -21,7 +21,7 @@ from npuc.ir.text import save_module
 from npuc.passes.flags import flag_name
 from npuc.passes.options import CompileOptions
 from npuc.targets.htp.socs import Soc
-from npuc.tools.explain.sketch import first_layers, is_model, sketch, treats_layers_alike
+from npuc.tools.explain.sketch import is_model, sketch, treats_layers_alike
 from npuc.tools.explain.subject import Subject, is_json, only_graph
 
 _LAYERS = 2
@@ -31,9 +31,9 @@ def module_subject(source: str | Path, soc: Soc, flags: Mapping[str, Any]) -> Su
     opened, scope = open_model(source), ""
     options = CompileOptions.from_flags(soc=soc.name, **flags)
     if not isinstance(opened, ModuleOp) and treats_layers_alike(options):
-        if (layers := opened.config.layers) > _LAYERS:
-            scope = f", on {_LAYERS} of its {layers} layers, which are alike"
-        opened = first_layers(opened, _LAYERS)
+        layers, opened = opened.config.layers, opened.first_layers(_LAYERS)
+        if layers > (kept := opened.config.layers):
+            scope = f", on {kept} of its {layers} layers, which are alike"
     module = opened if isinstance(opened, ModuleOp) else import_checkpoint(opened, str(source))
     is_whole, is_made_up = is_model(module), False
     with progress.stage("lower"):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import attrs
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
@@ -57,7 +56,7 @@ def _filled(dtype: str, value: float, shape: Sequence[int]) -> Weight:
     return Weight("broadcast", (Weight("values", (dtype, value)), tuple(shape)))
 
 
-def _assume_rounded(op: Operation, index: int) -> None:
+def _assume_rounded(op: Operation, index: int, number: int) -> None:
     outputs, inputs = shape = shape_of(op.operands[index])
     precision = precision_of(op).fitting(inputs)
     scales = _filled("float32", _ASSUMED_SCALE, [outputs])
@@ -65,11 +64,13 @@ def _assume_rounded(op: Operation, index: int) -> None:
     if precision.block and isinstance(op, llm.LinearOp):
         blocks = inputs // precision.block
         encoding = Blockwise(0, blocks, scales, _filled("uint8", 1, [outputs, blocks]))
-    set_constant(op, index, _filled("int8", 1, shape), QuantizedType.of("s8", encoding))
+    # Weights that are written alike would be held once, and so be estimated to stream once.
+    one = Weight("values", ("int8", (1, *map(int, str(number))))).slice(0, 0, 1)
+    set_constant(op, index, Weight("broadcast", (one, shape)), QuantizedType.of("s8", encoding))
 
 
 def _assume_calibrated(function: FuncOp) -> None:
-    for op in list(function.body.block.ops):
+    for number, op in enumerate(list(function.body.block.ops)):
         if isinstance(op, llm.WeightOp) or not any(map(is_float, op.results)):
             continue
         if ranges.FULL not in op.attributes:
@@ -80,7 +81,7 @@ def _assume_calibrated(function: FuncOp) -> None:
         if isinstance(op, llm.LinearOp | llm.EmbeddingOp):
             matrix = op.weight if isinstance(op, llm.LinearOp) else op.table
             if is_float(matrix) and llm.weight_of(matrix):
-                _assume_rounded(op, list(op.operands).index(matrix))
+                _assume_rounded(op, list(op.operands).index(matrix), number)
 
 
 def is_model(module: ModuleOp) -> bool:
@@ -128,11 +129,6 @@ def sketch(module: ModuleOp, options: CompileOptions, legalize: bool = False) ->
     return is_made_up
 
 
-def first_layers(checkpoint: Checkpoint, count: int) -> Checkpoint:
-    layers = min(count, checkpoint.config.layers)
-    return attrs.evolve(checkpoint, config=attrs.evolve(checkpoint.config, layers=layers))
-
-
 def treats_layers_alike(options: CompileOptions) -> bool:
     names_modules = options.quantization.recipe.overrides or options.placement.pin
     return not (names_modules or options.max_shard_size)
@@ -141,13 +137,13 @@ def treats_layers_alike(options: CompileOptions) -> bool:
 def check_early(checkpoint: Checkpoint, options: CompileOptions) -> None:
     """Raise `RefusalError` now if the compile would stop at an op that has no repair.
 
-    Layers are alike, so one is lowered. Options that name other layers are left to the compile.
+    One layer of each kind is lowered. Options that name other layers are left to the compile.
     """
     if options.mode == "cpu":
         return
-    one_layer = first_layers(checkpoint, 1)
+    short = checkpoint.first_layers(1)
     with progress.stage("check the target"), remarks.receiving(lambda _: None):
         try:
-            sketch(import_checkpoint(one_layer, ""), options, legalize=True)
+            sketch(import_checkpoint(short, ""), options, legalize=True)
         except InputError:
             return

@@ -66,7 +66,7 @@ class EmulatorCheck:
         self.load.cache_clear()
         if not self.parts:
             return {"skipped": "--emulator-check is none"}
-        checked, loaded = [], 0
+        checked, loaded = list[dict[str, Any]](), 0
         with progress.stage("check on the emulator"), Backend(self._soc) as backend:
             for part in progress.track([part for part in self.parts if self._codes[part]]):
                 ratio = self._compare(backend, part, f"part{len(checked)}")

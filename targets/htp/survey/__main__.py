@@ -35,7 +35,7 @@ from npuc.targets.htp.survey.vtcm import learn_vtcm
 _CPU_SECONDS_A_GRAPH = 4
 _CPU_SECONDS_TO_OVERFLOW = 0.7
 _INTRICATE = (*WEIGHTED, "MatMul", "Conv2d", "Gather", "Gather", "Resize", "HadamardTransform")
-_KINDS = ("validate", "sweep", "pairs", "products", "ops", "chains")
+_KINDS = ("validate", "sweep", "pairs", "products", "ops", "chains", "recipes")
 
 
 def _say(*words: object) -> None:
@@ -80,6 +80,7 @@ def _learn(args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
         "products": lambda: learner.graph_round(1500, _INTRICATE),
         "ops": lambda: learner.graph_round(4000, [name for name in taken if "." not in name]),
         "chains": lambda: learner.graph_round(3000),
+        "recipes": lambda: learner.recipe_round(8000),
     }
     for kind in args.rounds:
         _say(f"{kind}: asked and wrong", rounds[kind]())

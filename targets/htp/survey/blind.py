@@ -1,7 +1,7 @@
 """Random graphs whose types come from quantizers' recipes, and never from the table of rules.
 
-The learner draws types from the table, so it could not notice a combination that the table lacks.
-These graphs can, and they give every op the same chance.
+Graphs drawn from the table cannot show a combination that it lacks. These can, and they give every
+op the same chance.
 """
 
 from collections.abc import Sequence

@@ -17,6 +17,7 @@ from npuc.targets.htp.rules.facts import Facts, Neighbours
 from npuc.targets.htp.rules.judge import STAGES, Judge, Objection, likeness, verdict_from
 from npuc.targets.htp.rules.table import Condition, Conditions, Entry, Rule, Table, all_hold
 from npuc.targets.htp.socs import Soc
+from npuc.targets.htp.survey.blind import BlindGenerator
 from npuc.targets.htp.survey.chains import Chain, Generator
 from npuc.targets.htp.survey.induce import induce, is_plain
 from npuc.targets.htp.survey.specimens import variants
@@ -219,6 +220,21 @@ class Learner:
     def pair_round(self) -> tuple[int, int]:
         return self._round(list(self._generator.pairs(self._random)))
 
+    def recipe_round(self, count: int) -> tuple[int, int]:
+        """Ask about chains with the types that quantizers give, and then around the mistakes."""
+        usual, self._generator = self._generator, BlindGenerator()
+        waiting, self._surprises = self._surprises, []
+        lengths = (self._random.choice([1, 1, 2, 3]) for _ in range(count))
+        asked = wrong = 0
+        for fresh in ([self._generator.chain(self._random, length) for length in lengths], []):
+            for soc, chain, graph, findings in self._questions(fresh):
+                self._ask(soc, chain, graph, verdict_from(findings))
+                asked += 1
+            wrong = wrong or len(self._surprises)
+            self.revise()
+        self._generator, self._surprises = usual, waiting
+        return asked, wrong
+
     def _round(self, fresh: Sequence[Chain], spare: Sequence[Chain] = ()) -> tuple[int, int]:
         random, asked, tested = self._random, 0, Counter[object]()
         new = set(fresh)
@@ -226,7 +242,7 @@ class Learner:
             expected = verdict_from(findings)
             is_novel = any(self.evidence.finalized[_sort_of(soc, n)] < 2 for n in graph.nodes)
             is_open = expected.ok and (is_novel or chain not in new or random.random() < _FAMILIAR)
-            if is_open or expected.stage == "finalize" or random.random() < _RECHECKED:
+            if is_open or expected.stage in STAGES[1:] or random.random() < _RECHECKED:
                 asked += 1
                 self._ask(soc, chain, graph, expected)
         found, self._surprises = self._surprises, []
