@@ -69,7 +69,13 @@ def test_a_sketch_streams_every_layers_weights(tmp_path):
 
 @pytest.mark.extended
 def test_unlike_layers_are_each_counted(tmp_path):
-    model = write_case(tmp_path, "gemma3", num_hidden_layers=8, sliding_window_pattern=4)
+    model = write_case(
+        tmp_path,
+        "gemma3",
+        num_hidden_layers=8,
+        sliding_window_pattern=4,
+        max_position_embeddings=16384,
+    )
     options = CompileOptions.from_flags(soc="SA8255", context=16384, extra_graphs=False)
     sketch(module := import_model(model), options, legalize=True)
     (graph,) = (graph_of(f) for f in graphs(module) if f.sym_name.data.startswith("token"))

@@ -13,7 +13,7 @@ import attrs
 
 from npuc.dialects.qnn.graph import Graph, Role, Tensor
 from npuc.dialects.qnn.json_format import read_graph, to_document
-from npuc.dialects.qnn.subgraphs import subgraph, without_weights
+from npuc.dialects.qnn.subgraphs import without_weights
 from npuc.dialects.step.program import Program
 from npuc.ir import cache, progress, remarks
 from npuc.ir.diagnostics import RefusalError
@@ -29,7 +29,7 @@ from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import find_libraries
 from npuc.targets.htp.records import Estimate, GraphOptions
 from npuc.targets.htp.socs import SOCS, Soc, find_soc
-from npuc.tools.speed.layers import alike_layers, last_layers, layer_of, layers_of
+from npuc.tools.speed.layers import alike_layers, last_layers, layers_of
 
 REPORT = "estimates"
 """The manifest's report that holds each graph's estimate, where compiling gave them."""
@@ -103,14 +103,13 @@ class Estimator:
         sampled = 2 if weights > count * _LARGE_LAYER else _SAMPLED_LAYERS
         if count <= sampled + 1:
             return self.whole(graph, options)
-        # The first layer stands alone wherever it also reads what later ones share.
-        groups = alike_layers(graph)
-        if sum(len(group) > 1 for group in groups) > 1:
-            each = (self.whole(subgraph(graph, g[-1]), options) * len(g) for g in groups)
-            others = [node for node in graph.nodes if layer_of(node) is None]
-            return sum(each, self.whole(subgraph(graph, others), options) if others else Cost())
-        one, few = (self.whole(last_layers(graph, n), options) for n in (1, sampled))
-        return one + (few + one * -1) * ((count - 1) / (sampled - 1))
+
+        def last(layers: int) -> Cost:
+            return self.whole(last_layers(graph, layers), options)
+
+        if len(groups := alike_layers(graph)) > 1:
+            return sum(((last(g[0] + 1) + last(g[0]) * -1) * len(g) for g in groups), last(1))
+        return last(1) + (last(sampled) + last(1) * -1) * ((count - 1) / (sampled - 1))
 
 
 class BundleCosts:

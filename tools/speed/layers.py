@@ -19,14 +19,14 @@ def layers_of(graph: Graph) -> list[int]:
     return sorted({layer for layer in map(layer_of, graph.nodes) if layer is not None})
 
 
-def alike_layers(graph: Graph) -> list[list[list[Node]]]:
-    """Each layer's nodes, grouped by the shapes of the caches and other inputs that they read."""
-    layers, groups = defaultdict[int | None, list[Node]](list), defaultdict(list)
+def alike_layers(graph: Graph) -> list[list[int]]:
+    """All the layers but the last, by how far each is from the end, and grouped by their caches."""
+    caches, groups = defaultdict[int | None, set[object]](set), defaultdict(list)
     for node in graph.nodes:
-        layers[layer_of(node)].append(node)
-    for layer in layers_of(graph):
-        read = (tensor for node in layers[layer] for tensor in node.inputs)
-        groups[frozenset(t.dims for t in read if t.role is Role.INPUT)].append(layers[layer])
+        read = (t for t in node.inputs if t.role is Role.INPUT and t.name.startswith("past_"))
+        caches[layer_of(node)] |= {tensor.dims for tensor in read}
+    for distance, layer in enumerate(layers_of(graph)[-2::-1], start=1):
+        groups[frozenset(caches[layer])].append(distance)
     return list(groups.values())
 
 
