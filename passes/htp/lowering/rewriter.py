@@ -13,6 +13,7 @@ from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm
 from npuc.dialects.encodings import PerTensor
+from npuc.dialects.interfaces.gradients import Elementwise
 from npuc.dialects.qnn.attributes import tensor_of
 from npuc.dialects.qnn.builder import Names
 from npuc.dialects.qnn.elements import CannotLowerError, Element
@@ -43,7 +44,15 @@ def name_of(value: SSAValue) -> str:
 def _usual_height(function: FuncOp) -> int:
     """Two tiles suit a narrow model. By the estimate, they cost a wide one up to a third more."""
     widths = (shape_of(op.input)[-1] for op in function.walk() if isinstance(op, llm.LinearOp))
-    return TILE_HEIGHT if min(widths, default=0) >= _WIDE else 2 * TILE_HEIGHT
+    narrowest = min((width for width in widths if width > TILE_DEPTH), default=0)
+    return TILE_HEIGHT if narrowest >= _WIDE else 2 * TILE_HEIGHT
+
+
+def _has_thin_gate(function: FuncOp) -> bool:
+    """Whether an activation reads a projection of one tile's channels, as a repaired MLP's does."""
+    results = (op.result for op in function.walk() if isinstance(op, llm.LinearOp))
+    thin = (result for result in results if shape_of(result)[-1] <= TILE_DEPTH)
+    return any(isinstance(use.operation, Elementwise) for result in thin for use in result.uses)
 
 
 class QnnRewriter(Nodes, TargetRewriter):
@@ -65,6 +74,7 @@ class QnnRewriter(Nodes, TargetRewriter):
         """In place of a tensor, for each value that is held by head."""
         self._origins: list[Operation] = []
         self._height = choices.height or _usual_height(function)
+        self._has_thin_gate = _has_thin_gate(function)
 
     def append(self, node: Node) -> None:
         super().append(node)
@@ -122,9 +132,14 @@ class QnnRewriter(Nodes, TargetRewriter):
     def image(self, rows: int) -> tuple[int, int, int]:
         """The batch, height and width as which so many rows are laid out."""
         height = self._height
-        while height > 1 and (rows % height or rows // height < 2 * TILE_WIDTH):
+        while height > 1 and (rows % height or rows // height < self._least_width(height)):
             height //= 2
         return (1, height, rows // height) if height >= TILE_HEIGHT else (1, 1, rows)
+
+    def _least_width(self, height: int) -> int:
+        """The backend miscompiles a convolution's SiLU on some tall images of two tiles' width."""
+        is_risky = height > TILE_HEIGHT and (self._has_thin_gate or height % TILE_HEIGHT > 0)
+        return 2 * TILE_WIDTH + is_risky
 
     def rows(self, value: SSAValue) -> Tensor:
         """The value as an image whose channels are its last axis."""

@@ -325,6 +325,30 @@ def test_each_row_of_a_real_sized_table_gets_its_own_scale(
     assert np.abs(found.ravel() - expected.ravel()).max() <= 2
 
 
+GATED = """func.func @f(%x: tensor<{rows}x64xf32>) -> tensor<{rows}x{width}xf32> {{
+  %w = llm.weight random(0, [{width}, 64]) : tensor<{width}x64xf32>
+  %v = llm.weight random(1, [{width}, 64]) : tensor<{width}x64xf32>
+  %gate = llm.linear %x, %w : tensor<{rows}x{width}xf32>
+  %up = llm.linear %x, %v : tensor<{rows}x{width}xf32>
+  %y = llm.swiglu %gate, %up : tensor<{rows}x{width}xf32>
+  func.return %y : tensor<{rows}x{width}xf32>
+}}"""
+
+
+@pytest.mark.parametrize(("rows", "width", "height"), [(128, 32, 16), (96, 64, 12), (128, 64, 16)])
+def test_a_gate_on_a_tall_image_is_built_rightly(tmp_path, rows, width, height):
+    module = parse_module(GATED.format(rows=rows, width=width))
+    run_pipeline(module, f"name-tensors,calibrate,quantize,lower-to-qnn{{height={height}}}")
+    (graph,) = map(graph_of, graphs(module))
+    (x,), (result,) = graph.inputs, graph.outputs
+    inputs = {x.name: np.random.RandomState(0).randint(26000, 40000, x.dims).astype(np.uint16)}
+    with Backend("SM8650") as backend:
+        backend.compile([graph], tmp_path / "gate.bin")
+        backend.load(tmp_path / "gate.bin")
+        found = backend.run(graph.name, inputs)[result.name].astype(int)
+    assert np.abs(found - run_graph(graph, inputs, 75)[result.name]).max() <= 8
+
+
 @pytest.mark.parametrize(("width", "image"), [(576, (1, 16, 8)), (1024, (1, 8, 16))])
 def test_a_wide_model_is_folded_into_a_lower_image(width, image):
     module = parse_module(f"""
