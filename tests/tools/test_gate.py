@@ -9,9 +9,13 @@ from pathlib import Path
 import pytest
 
 from npuc.dialects.qnn import semantics
+from npuc.dialects.qnn.builder import make_node
+from npuc.dialects.qnn.graph import Graph, Role
 from npuc.tools.cli import opt
+from npuc.tools.gate.parts import parts_of, sample
 from tests.commands import SMALL, files_of, npuc, refusal, succeeds
 from tests.passes.quant import planted
+from tests.targets.htp.graphs import constant, tensor
 
 FAULTS = Path(__file__).with_name("faults.py")
 PLANTED = {
@@ -141,6 +145,22 @@ def test_the_emulator_runs_parts_of_the_vendors_build(small_model, tmp_path, ext
     assert summary.count("the embedding") == 2
     assert "the LM head" in summary
     assert sorted(set(re.findall(r"layer (\d)", summary))) == layers
+
+
+def test_a_sample_has_the_small_branch_of_a_layer_that_it_leaves_out():
+    def layers(rows):
+        x, nodes = tensor("x", "u16", (1, 1, rows, 4096)), []
+        for layer, widths in enumerate([(4096,), (32, 4096), *[(4096,)] * 38]):
+            for width in widths:
+                weight = constant(f"w{layer}.{width}", "s8", (1, 1, 4096, width))
+                y = tensor(f"y{layer}.{width}", "u16", (1, 1, rows, width), Role.OUTPUT)
+                nodes.append(make_node("Conv2d", [x, weight], y, source=f"layers.{layer}.mlp"))
+            x = y
+        return parts_of(Graph.of(f"rows{rows}", nodes))
+
+    taken = {(p.graph.name, p.title): p.nodes for p in sample([*layers(1), *layers(128)])}
+    assert ("rows128", "layer 1") not in taken
+    assert "y1.32" in [node.name for node in taken["rows128", "what is new in layer 1"]]
 
 
 def test_a_build_that_differs_from_the_twin_is_refused(small_model, tmp_path, monkeypatch):

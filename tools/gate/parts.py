@@ -20,6 +20,7 @@ _SECONDS_A_PRODUCT = 4e-9
 _SECONDS_A_NODE = 4e-3
 _VENDOR_SECONDS_A_WEIGHT, _OUR_SECONDS_A_WEIGHT = 2e-8, 5e-8
 _SHARE_OF_THE_COMPILE = 0.2
+_SMALL_SHARE = 0.1
 
 
 @attrs.frozen(eq=False)
@@ -37,8 +38,7 @@ class Part:
     def likeness(self) -> object:
         """Parts that share this differ only in their weights and their scales."""
         working = (node for node in self.graph.nodes if node.type not in semantics.MOVING_OP_TYPES)
-        kinds = ((n.type, *((t.dims, t.dtype) for t in (*n.inputs, *n.outputs))) for n in working)
-        return frozenset(Counter(kinds).items())
+        return frozenset(Counter(map(_kind_of, working)).items())
 
     @property
     def weights(self) -> int:
@@ -60,6 +60,10 @@ class Part:
     @property
     def seconds(self) -> float:
         return self.seconds_to_build + self.seconds_to_run
+
+
+def _kind_of(node: Node) -> object:
+    return node.type, *((tensor.dims, tensor.dtype) for tensor in (*node.inputs, *node.outputs))
 
 
 def parts_of(graph: Graph) -> Iterator[Part]:
@@ -121,7 +125,22 @@ def sample(parts: Sequence[Part]) -> list[Part]:
         if first not in chosen and first.seconds <= left:
             chosen.add(first)
             left -= first.seconds
-    return [part for part in parts if part in chosen]
+    taken = [part for part in parts if part in chosen]
+    return [*taken, *_additions(taken, (first for first, *_ in alike if first not in chosen))]
+
+
+def _additions(taken: Sequence[Part], others: Iterable[Part]) -> Iterator[Part]:
+    """Of each other part, the few products that it alone has, such as a repair's, with what
+    lies between them."""
+    seen = {_kind_of(node) for part in taken for node in part.nodes}
+    for other in others:
+        nodes = tuple(node for node in other.nodes if _kind_of(node) not in seen)
+        if any(node.type == "Conv2d" for node in nodes):
+            title = f"what is new in {other.title}"
+            part = Part(title, subgraph(other.graph, nodes), nodes, other.modules)
+            if part.seconds <= _SMALL_SHARE * other.seconds:
+                seen.update(map(_kind_of, nodes))
+                yield part
 
 
 def _grouped(parts: Iterable[Part], key: Callable[[Part], object]) -> list[list[Part]]:
