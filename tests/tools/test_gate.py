@@ -158,9 +158,9 @@ def test_a_sample_has_the_small_branch_of_a_layer_that_it_leaves_out():
             x = y
         return parts_of(Graph.of(f"rows{rows}", nodes))
 
-    taken = {(p.graph.name, p.title): p.nodes for p in sample([*layers(1), *layers(128)])}
-    assert ("rows128", "layer 1") not in taken
-    assert "y1.32" in [node.name for node in taken["rows128", "what is new in layer 1"]]
+    taken = {(p.graph.name, p.title): p.nodes for p in sample([*layers(1), *layers(64)])}
+    assert ("rows64", "layer 1") not in taken
+    assert "y1.32" in [node.name for node in taken["rows64", "what is new in layer 1"]]
 
 
 def test_a_build_that_differs_from_the_twin_is_refused(small_model, tmp_path, monkeypatch):
