@@ -47,6 +47,7 @@ def test_a_folder_and_the_flag_give_the_merged_weights(tmp_path, small_model):
     assert read_config(adapter) == read_config(small_model)
 
 
+@pytest.mark.extended
 def test_a_bundle_has_the_adapter_and_is_scored_against_it(tmp_path, small_model):
     merged = write_adapter(adapter := tmp_path / "adapter", small_model)
     save_file(merged, write_checkpoint(tmp_path / "merged") / "model.safetensors")

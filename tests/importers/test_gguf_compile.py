@@ -34,6 +34,7 @@ def test_blocks_reach_the_cpu_unchanged(tmp_path, kind, mode):
     assert used == rows_of_blocks(open_checkpoint(path).weights.values())
 
 
+@pytest.mark.extended
 def test_the_npu_gives_the_files_tokens_and_says_what_requantizing_cost(tmp_path):
     path = quantized_file(tmp_path, "Q4_0")
     summary = succeeds("compile", path, *SMALL, "-o", tmp_path / "bundle").out

@@ -44,6 +44,7 @@ def test_generated_modules_survive_text_in_both_forms():
     assert {"qdq.quantize", "qdq.convert", "qdq.dequantize"} <= seen
 
 
+@pytest.mark.extended
 @settings(max_examples=60)
 @given(modules(), st.permutations(FLOAT_PASSES))
 def test_each_float_pass_keeps_the_results(sample, passes):

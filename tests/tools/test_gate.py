@@ -212,6 +212,7 @@ def test_a_wrong_rewrite_is_traced_to_its_pass(small_model, tmp_path, capsys):
     assert re.search("error.*wrong-rewrite", capsys.readouterr().err)
 
 
+@pytest.mark.extended
 def test_a_tight_limit_fails_a_sound_model_without_blaming_one_op(small_model, tmp_path):
     words = ("compile", small_model, *SMALL, "--max-kl", "1e-6", "-o", tmp_path / "bundle")
     assert "no one op departs" in refusal(*words, status=1)

@@ -133,6 +133,7 @@ def split_qwen2(checkpoint, tmp_path_factory):
     )
 
 
+@pytest.mark.extended
 def test_the_two_graph_split_gives_the_float_models_tokens_on_the_emulator(checkpoint, split_qwen2):
     for step in split_qwen2.manifest.steps:
         targets = [split_qwen2.manifest.graphs[name].target for name in step.graphs()]

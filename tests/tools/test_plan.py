@@ -47,6 +47,7 @@ def test_a_7b_model_is_sharded_evenly_without_being_told(dry_run):
     assert plan["host_memory"] < 0.75 * dry_run.room.total
 
 
+@pytest.mark.extended
 def test_more_memory_gives_fewer_shards(dry_run):
     flags = ("--quant", "w4a16", "--context", "512")
     plans = [dry_run(*flags, "--max-memory", f"{size}GB")[1] for size in (8, 16, 64)]

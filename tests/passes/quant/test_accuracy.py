@@ -57,6 +57,7 @@ def test_each_rewrite_changes_the_weights_and_keeps_the_logits(tmp_path, family)
         np.testing.assert_allclose(logits_of(module, TOKENS), expected, atol=2e-4, err_msg=step)
 
 
+@pytest.mark.extended
 def test_recipes_lose_accuracy_in_the_order_of_their_bits(small_model):
     recipes = [
         {"kv_bits": 16, "rounding": "compensated"},

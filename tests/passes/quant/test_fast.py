@@ -41,9 +41,8 @@ def test_the_weights_stream_within_the_budget(small_model, share):
     assert qdq.encoding_of(table).bits is None
 
 
-@pytest.mark.parametrize(
-    "soc", ["SM8650", *(pytest.param(s, marks=pytest.mark.extended) for s in ("SM8350", "SM8450"))]
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("soc", ["SM8350", "SM8450", "SM8650"])
 def test_the_emulator_rescores_as_the_twin_does(small_model, tmp_path, soc):
     flags = ("--soc", soc, *SMALL[2:-2], "--verify-rows", 4, "--calibration-tokens", 512)
     flags += ("--quant", "fast", "--speed-budget", 0.5, "--emulator-check", "all")

@@ -1,6 +1,7 @@
 """The quantization passes on generated modules, such as people might write by hand."""
 
 import numpy as np
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -24,6 +25,7 @@ def results(module):
     return [to_real(*pair) for pair in zip(found, returned(function).operands, strict=True)]
 
 
+@pytest.mark.extended
 @settings(max_examples=60, phases=[Phase.generate])
 @given(modules(quantized=True), st.sampled_from(["", "compensate-weights{tokens=128},"]))
 def test_any_module_is_quantized_whole_and_keeps_its_results(sample, rounding):

@@ -62,6 +62,7 @@ def test_a_new_bundle_of_the_same_name_replaces_the_old_files(phone, bundles, tm
     ]
 
 
+@pytest.mark.extended
 def test_a_cpu_bundle_needs_no_sdk_and_no_snapdragon_and_a_chat_loads_once(
     phone, bundles, monkeypatch
 ):
