@@ -152,6 +152,7 @@ FUNCTIONS: dict[str, Callable[..., Any] | str] = {
     "random": _random,
     "add": lambda left, right: np.add(left, right),
     "mul": lambda left, right: np.multiply(left, right),
+    "power": lambda array, exponent: np.power(array, exponent),
     "matmul": lambda left, right: np.matmul(left, right),
     "broadcast": lambda array, shape: np.broadcast_to(array, shape),
     "reshape": lambda array, shape: np.reshape(array, shape),

@@ -33,7 +33,18 @@ class Gpt2(ModelConfig):
             x = net.add(path, x, self.attention(net, f"{path}.attn", layer, normal))
             normal = net.layer_norm(f"{path}.ln_2", x, self.epsilon)
             x = net.add(path, x, self.mlp(net, f"{path}.mlp", normal))
-        return net.linear("lm_head", net.layer_norm("ln_f", x, self.epsilon), self.vocabulary)
+        return self.logits(net, x)
+
+    def logits(self, net: Blocks, x: SSAValue) -> SSAValue:
+        """A few of the last norm's gains are so large that they would magnify the LM head's
+        rounding errors. The norm and the head each take their square root, which is exact."""
+        gain, bias = (net.weight(f"ln_f.{role}", self.width) for role in ("weight", "bias"))
+        root, over_root = (Weight("power", (gain * gain + 1e-6, power)) for power in (0.25, -0.25))
+        affine = (net.constant("ln_f", each * over_root, self.width) for each in (gain, bias))
+        normal = net.op("ln_f", llm.LayerNormOp, x, *affine, epsilon=self.epsilon)
+        shape = self.vocabulary, self.width
+        head = net.constant("lm_head", net.weight("lm_head.weight", *shape) * root, *shape)
+        return net.op("lm_head", llm.LinearOp, normal, head)
 
     def attention(self, net: Blocks, path: str, layer: int, x: SSAValue) -> SSAValue:
         """The checkpoint has one projection for queries, keys and values. They are cut apart, so
