@@ -79,6 +79,11 @@ def turning_key_bias(tensors):
     _key_bias(tensors, 3)
 
 
+def shifted_logits(tensors):
+    """All of a token's logits move together, as GPT-2's do, which changes no probability."""
+    tensors["lm_head.weight"][:, 3] = 30
+
+
 def several(tensors):
     huge_residual(tensors)
     still_key_bias(tensors)

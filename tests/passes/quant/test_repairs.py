@@ -57,6 +57,17 @@ def test_a_planted_fault_is_mended_exactly(tmp_path, plant):
     assert kl_of(mended, exact) < 0.003 < 0.02 < kl_of(plain, exact)
 
 
+def test_a_shift_of_all_the_logits_does_not_hide_a_noisy_head(tmp_path):
+    model = planted.write_planted(tmp_path, planted.shifted_logits)
+    exact, scores = PlainModel(model).logits(TOKENS), []
+    for repair in (True, False):
+        module, options = import_model(model), QuantizationOptions(repair=repair)
+        run_pipeline(module, ",".join([*rewrites(options), *rounding(options)]))
+        assert remedies_in(module) == ({"compensate"} if repair else set())
+        scores.append(kl_of(module, exact))
+    assert scores[0] < 0.75 * scores[1]
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize("soc", ["SM7325", "SM8850"])
 def test_the_repairs_compile_and_the_emulator_agrees(tmp_path, soc):
