@@ -4,6 +4,7 @@ import re
 from itertools import islice
 from random import Random
 
+import numpy as np
 import pytest
 
 from npuc.dialects.qnn.builder import make_node as node
@@ -24,7 +25,7 @@ from npuc.targets.htp.survey.induce import induce
 from npuc.targets.htp.survey.learner import Learner
 from npuc.targets.htp.survey.signatures import learn_types
 from npuc.tools.explain.explaining import explain
-from tests.targets.htp.graphs import graph, inner, needs_backend, output, tensor
+from tests.targets.htp.graphs import constant, graph, inner, needs_backend, output, tensor
 
 
 def random_graphs(count):
@@ -207,3 +208,17 @@ def test_a_product_of_two_inputs_with_signed_heads_fails_late(batch, stage, back
     product = graph(node("MatMul", operands, output("u16", (*batch, 32, 32))))
     assert backends("SM8650").check(product).stage == stage
     assert Judge(find_soc("SM8650")).verdict(product).stage == stage
+
+
+@needs_backend
+@pytest.mark.parametrize("type_name", ["f32", "f16", "u8"])
+@pytest.mark.parametrize(("window", "stride"), [(7, 2), (3, 2), (4, 4), (16, 16)])
+def test_the_first_layers_of_vision_models_lower(type_name, window, stride, backends):
+    image = tensor("image", type_name, (1, 48, 48, 3))
+    weight = constant("weight", type_name, (window, window, 3, 64))
+    side = (48 - window) // stride + 1
+    settings = {"stride": np.uint32([stride] * 2), "pad_amount": np.zeros((2, 2), np.uint32)}
+    result = output(type_name, (1, side, side, 64))
+    stem = graph(node("Conv2d", [image, weight], result, **settings))
+    assert backends("SM8650").check(stem).stage is None
+    assert Judge(find_soc("SM8650")).verdict(stem).stage is None
