@@ -15,17 +15,24 @@ _HUB_NAME = re.compile(
 _HUB_URL = re.compile(r"^(https://(huggingface\.co|hf\.co)/|hf://|hf\.co/)")
 
 
+def hub_name(model: str | Path) -> re.Match[str] | None:
+    """The parts of a name on the hub, or None for a path that exists. Anything else is refused."""
+    path = Path(model).expanduser()
+    if path.exists():
+        return None
+    name = _HUB_NAME.fullmatch(_HUB_URL.sub("", str(model)).rstrip("/"))
+    if not name or name["repository"].endswith((".gguf", ".safetensors", ".json", ".mlir")):
+        raise _no_such_path(path)
+    return name
+
+
 def locate(model: str | Path, patterns: Sequence[str], is_whole: Callable[[Path], bool]) -> Path:
     """The file or folder of a path, `owner/name[@revision]` or `owner/name/file.gguf`.
 
     The files that match `patterns` are downloaded, unless a cached folder already `is_whole`.
     """
-    path = Path(model).expanduser()
-    if path.exists():
-        return path.absolute()
-    name = _HUB_NAME.fullmatch(_HUB_URL.sub("", str(model)).rstrip("/"))
-    if not name or name["repository"].endswith((".gguf", ".safetensors", ".json", ".mlir")):
-        raise _no_such_path(path)
+    if not (name := hub_name(model)):
+        return Path(model).expanduser().absolute()
     repository, revision = name["repository"], name["revision"] or "main"
     cached = _cached_snapshot(repository, revision)
     if file := name["file"]:

@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from npuc.importers.checkpoint import Checkpoint, ModelConfig, read_config
+from npuc.importers.hf.hub import hub_name
 from npuc.importers.model import open_model
 from npuc.ir import cache, eviction, progress, registry
 from npuc.ir.diagnostics import InputError
@@ -181,6 +182,7 @@ def compile_all(model: str | Path, requests: dict[Path, Request]) -> list[Bundle
 
 def compile_cached(model: str | Path, request: Request) -> Bundle:
     """The model's bundle from the cache, compiled now if it is not there."""
+    hub_name(model)  # a misspelt bundle is not a model that lacks its options
     outside = contextvars.copy_context()
     with registry.loaded(request.edits.load), eviction.leasing():
         request.passes()

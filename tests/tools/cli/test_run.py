@@ -125,6 +125,12 @@ def test_a_chat_says_when_the_context_is_full(small_bundle):
     assert "the context is full" in err
 
 
+def test_a_misspelt_bundle_is_named_and_not_taken_for_a_model(small_bundle):
+    err = refusal("run", f"{small_bundle}s", "--prompt", "a")
+    assert f"did you mean '{small_bundle}'?" in err
+    assert "--soc" not in err
+
+
 def test_compile_options_are_not_ignored_for_a_bundle(small_bundle):
     assert "already compiled" in refusal("run", small_bundle, "--prompt", "a", "--context", "32")
     assert "already compiled" in refusal("run", small_bundle, "--prompt", "a", "--soc", "SM8450")
