@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -83,6 +84,8 @@ class Constraint:
     def _check(self, failure: str) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().strip().partition("\n")[0][:300]
+            # The place is in the grammar that we wrote, not in the user's schema.
+            cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", cause)
             raise InputError(f"{failure}: {cause}")
 
 

@@ -111,7 +111,8 @@ def explain_log(source: str | Path) -> Explanation:
         raise InputError(f"cannot read {source}: {error.strerror}") from None
     text = data.decode("utf-8-sig", errors="replace")
     checked_text(text[:_LOG_HEAD], name)
-    found = diagnostics_for(text.splitlines(), name)
+    # A log that was copied from a web page has no-break spaces.
+    found = diagnostics_for(text.replace("\xa0", " ").splitlines(), name)
     return Explanation(
         None, False if found else None, found, "the catalogue of messages", verb=None
     )

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from npuc.targets.htp.logs.catalogue import NO_KNOWN_MESSAGE
 from npuc.targets.htp.logs.reading import diagnostics_for
+from tests.commands import npuc
 
 FINALIZE = "QnnDsp <E> Failed to finalize graph (id: 1) with err 1002"
 GENIE = '[ERROR] "Could not create context from binary for context index = 0 : err {}"'
@@ -99,3 +100,10 @@ def test_the_first_cause_leads_whatever_noise_is_around_it(name, data):
 @pytest.mark.parametrize("lines", [HARMLESS, ("map::at:  key not found",)])
 def test_what_is_unknown_is_not_guessed_at(lines):
     assert {each.message for each in diagnostics_for(lines)} <= {NO_KNOWN_MESSAGE.meaning}
+
+
+def test_a_log_from_a_web_page_names_its_op(tmp_path):
+    lines, words = LOGS["an op that finalize cannot build"]
+    (log := tmp_path / "pasted.log").write_text("\n".join(lines).replace(" ", "\xa0"), "utf-8")
+    told = npuc("explain", log)
+    assert words in told.out + told.err

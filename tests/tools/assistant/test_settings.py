@@ -119,3 +119,8 @@ def test_the_oldest_turns_go_and_the_system_prompt_stays(assistant, models):
 def test_a_bad_setting_is_refused(models, settings):
     with pytest.raises(npuc.InputError):
         models[1].stream("Hello", **settings)
+
+
+def test_a_mistake_in_a_schema_is_named(models):
+    with pytest.raises(npuc.InputError, match="cannot be enforced: Invalid type: Object"):
+        models[1].generate("Hello", json_schema={"type": "Object"})
