@@ -21,10 +21,11 @@ static bool x86_has(unsigned saved, unsigned leaf7_ebx, unsigned leaf7_ecx) {
 enum { YMM_STATE = 0x06, ZMM_STATE = 0xE6 };
 
 static bool has_avx2(void) { return x86_has(YMM_STATE, bit_AVX2, 0); }
-static bool has_avx512_vnni(void) {
+static bool has_avx512(void) {
     unsigned needed = bit_AVX2 | bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
-    return x86_has(ZMM_STATE, needed, bit_AVX512VNNI);
+    return x86_has(ZMM_STATE, needed, 0);
 }
+static bool has_avx512_vnni(void) { return has_avx512() && x86_has(ZMM_STATE, 0, bit_AVX512VNNI); }
 
 #elif defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>
@@ -64,6 +65,7 @@ static const struct {
 } fastest_first[] = {
 #if defined(__x86_64__)
     {&npuc_avx512_vnni, has_avx512_vnni},
+    {&npuc_avx512, has_avx512},
     {&npuc_avx2, has_avx2},
 #elif defined(__aarch64__) && (defined(__APPLE__) || defined(_WIN32) || defined(__linux__))
     {&npuc_neon_i8mm, has_i8mm},

@@ -103,7 +103,8 @@ typedef struct {
     row_kernel *layer_norm, *gelu, *gelu_tanh, *tanh, *sigmoid, *mul;
 } npuc_variant;
 
-extern const npuc_variant npuc_portable, npuc_avx2, npuc_avx512_vnni, npuc_neon_dot, npuc_neon_i8mm;
+extern const npuc_variant npuc_portable, npuc_avx2, npuc_avx512, npuc_avx512_vnni;
+extern const npuc_variant npuc_neon_dot, npuc_neon_i8mm;
 
 struct npuc_context {
     const npuc_variant *variant;

@@ -7,54 +7,12 @@
 #include "target.h"
 
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
-#include "x86.inc"
+
+enum { Q4_GAIN = 16 };
+#include "avx512.inc"
 
 #define VARIANT npuc_avx512_vnni
 #define VARIANT_NAME "avx512-vnni"
-
-enum { LANES = 16, REGISTERS = 32, TILE_ROWS = 6 };
-
-typedef __m512 vec;
-
-#define vec_splat _mm512_set1_ps
-#define vec_load _mm512_loadu_ps
-#define vec_store _mm512_storeu_ps
-#define vec_add _mm512_add_ps
-#define vec_sub _mm512_sub_ps
-#define vec_mul _mm512_mul_ps
-#define vec_div _mm512_div_ps
-#define vec_fma _mm512_fmadd_ps
-#define vec_max _mm512_max_ps
-#define vec_min _mm512_min_ps
-#define vec_abs _mm512_abs_ps
-
-INLINE vec vec_load_f16(const uint16_t *from) {
-    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
-}
-INLINE vec vec_load_u8(const uint8_t *from) {
-    return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from)));
-}
-INLINE vec vec_load_u16(const uint16_t *from) {
-    return _mm512_cvtepi32_ps(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from)));
-}
-INLINE vec vec_shift_to_exponent(vec a) {
-    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a), 23));
-}
-INLINE void vec_store_f16(uint16_t *to, vec a) {
-    _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
-}
-INLINE void vec_store_low8(uint8_t *to, vec a) {
-    _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(a)));
-}
-INLINE void vec_store_low16(uint16_t *to, vec a) {
-    _mm256_storeu_si256((void *)to, _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(a)));
-}
-INLINE float vec_sum(vec a) {
-    return sum_of_eight(_mm256_add_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps(a, 1)));
-}
-INLINE float vec_largest(vec a) {
-    return largest_of_eight(_mm256_max_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps(a, 1)));
-}
 
 /* Four inputs' weights for 16 outputs, plus 128: VNNI wants them unsigned. A 4-bit code goes in
  * the high half of its byte, which multiplies it by 16. */
@@ -71,40 +29,20 @@ INLINE __m512i add_products(__m512i total, __m512i weights, __m512i inputs) {
     return total;
 }
 
-/* A whole panel by up to six rows: 12 integer and 12 float accumulators. */
-INLINE void multiply_blocks(float sums[][PANEL], const uint8_t *tile, const block_pair *x,
-                            int blocks, lookahead ahead, bool is_q4, int rows) {
-    vec totals[TILE_ROWS][2];
-    UNROLLED for (int row = 0; row < rows; row++) totals[row][0] = totals[row][1] = vec_splat(0);
-    for (int block = 0; block < blocks; block++, x++) {
-        fetch_ahead(&ahead);
-        __m512i products[TILE_ROWS][2];
-        UNROLLED for (int row = 0; row < rows; row++)
-            products[row][0] = products[row][1] =
-                _mm512_set1_epi32(x[row / 2 * blocks].offsets[row % 2]);
-        UNROLLED for (int group = 0; group < BLOCK / 4; group++) {
-            __m512i left = load_weights(tile + SCALE_BYTES, group, is_q4);
-            __m512i right = load_weights(tile + SCALE_BYTES + LANES * 4, group, is_q4);
-            UNROLLED for (int row = 0; row < rows; row++) {
-                __m512i inputs = _mm512_set1_epi32(four_codes(&x[row / 2 * blocks], row % 2, group));
-                products[row][0] = add_products(products[row][0], left, inputs);
-                products[row][1] = add_products(products[row][1], right, inputs);
-            }
-        }
-        UNROLLED for (int half = 0; half < 2; half++) {
-            vec scales = vec_load_f16((const uint16_t *)tile + half * LANES);
-            if (is_q4) scales = vec_mul(scales, vec_splat(1.0f / 16));
-            UNROLLED for (int row = 0; row < rows; row++) {
-                vec both = vec_mul(scales, vec_splat(x[row / 2 * blocks].scales[row % 2]));
-                totals[row][half] =
-                    vec_fma(_mm512_cvtepi32_ps(products[row][half]), both, totals[row][half]);
-            }
-        }
-        tile += is_q4 ? Q4_TILE_BYTES : Q8_TILE_BYTES;
-    }
+INLINE void multiply_codes(product_tile products, const uint8_t *codes, const block_pair *x,
+                           int blocks, bool is_q4, int rows) {
     UNROLLED for (int row = 0; row < rows; row++)
-        UNROLLED for (int half = 0; half < 2; half++)
-            vec_store(sums[row] + half * LANES, totals[row][half]);
+        products[row][0] = products[row][1] =
+            _mm512_set1_epi32(x[row / 2 * blocks].offsets[row % 2]);
+    UNROLLED for (int group = 0; group < BLOCK / 4; group++) {
+        __m512i left = load_weights(codes, group, is_q4);
+        __m512i right = load_weights(codes + LANES * 4, group, is_q4);
+        UNROLLED for (int row = 0; row < rows; row++) {
+            __m512i inputs = _mm512_set1_epi32(four_codes(&x[row / 2 * blocks], row % 2, group));
+            products[row][0] = add_products(products[row][0], left, inputs);
+            products[row][1] = add_products(products[row][1], right, inputs);
+        }
+    }
 }
 
 #include "vector.inc"

@@ -1,4 +1,4 @@
-/* What the two x86 variants share. */
+/* What the x86 variants share. */
 
 INLINE float sum_of_eight(__m256 a) {
     __m128 four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));

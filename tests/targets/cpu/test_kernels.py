@@ -50,7 +50,9 @@ def test_the_kernels_match_the_ops_that_they_were_lowered_from(native):
             np.testing.assert_allclose(found, wanted, tolerance, tolerance, err_msg=call[0])
 
 
-@pytest.mark.parametrize("variant", ["avx512-vnni", "avx2", "neon-i8mm", "neon-dot", "portable"])
+@pytest.mark.parametrize(
+    "variant", ["avx512-vnni", "avx512", "avx2", "neon-i8mm", "neon-dot", "portable"]
+)
 def test_each_variant_and_count_of_threads_gives_the_same_bits(native, variant):
     with native.executor() as executor:
         if variant not in executor.variants:
