@@ -25,19 +25,7 @@ from npuc.importers.model import import_model
 from npuc.ir.tensors import shape_of, size_in_bytes
 from npuc.runtime.scoring import Score
 
-MIXED = str(Path(__file__).parents[1] / "npu" / "w4a16-mixed.toml")
-RECIPES = (
-    "w8a16",
-    "w8a16:kv16",
-    "w8a8",
-    "auto",
-    "fast",
-    MIXED,
-    "w4a16-b16",
-    "w4a16",
-    "w4a16-b64",
-    "w4a16-pc",
-)
+RECIPES = ("w8a16", "w8a16:kv16", "w8a8", "auto", "fast", "w4a16", "w4a16-pc")
 
 
 def weight_bytes(module: ModuleOp) -> int:
