@@ -35,9 +35,13 @@ class Recipe:
         return _BUDGETED.get(self.base, self.base)
 
     @property
-    def has_4_bit_weights(self) -> bool:
+    def precisions(self) -> list[Precision]:
         names = (self.start, *(name for _, name in self.overrides))
-        return any(precision_named(name).weight_bits == 4 for name in names)
+        return [precision_named(name) for name in names]
+
+    @property
+    def has_4_bit_weights(self) -> bool:
+        return any(each.weight_bits == 4 for each in self.precisions)
 
     def precision_at(self, path: str) -> Precision:
         """Where a budget decides and no override does, it is the one before any is spent."""

@@ -31,7 +31,7 @@ class QuantizationOptions:
     )
     calibration_tokens: int | None = flag(
         None,
-        "tokens to calibrate on (default 1024, or 4096 of a FILE; 8192 to compensate)",
+        "tokens to calibrate on (default 1024; 4096 of a FILE or for w8a8; 8192 to compensate)",
         metavar="N",
         least=1,
     )
@@ -119,7 +119,13 @@ def _spending(options: QuantizationOptions, context: int, blocks: bool) -> list[
 
 
 def _usual_tokens(options: QuantizationOptions) -> int:
-    return 4096 if options.calibration else 1024
+    return _more_tokens(options) or 1024
+
+
+def _more_tokens(options: QuantizationOptions) -> int | None:
+    # The range of an 8-bit activation has no room to spare, so it needs more text to go by.
+    is_tight = any(each.activation_bits == 8 for each in options.recipe.precisions)
+    return 4096 if options.calibration or is_tight else None
 
 
 def rounding(options: QuantizationOptions, context: int = 0, widens: bool = True) -> list[str]:
@@ -128,7 +134,7 @@ def rounding(options: QuantizationOptions, context: int = 0, widens: bool = True
     `widens` says whether one layer's cache may have more bits than the others'.
     """
     compensation = _compensation(options, context)
-    reuse, usually = bool(compensation) or None, 4096 if options.calibration else None
+    reuse, usually = bool(compensation) or None, _more_tokens(options)
     return [
         *compensation,
         _sampling("calibrate", options, context, usually=usually, reuse=reuse),

@@ -90,6 +90,10 @@ _ABOUT_THE_NODE: dict[str, str | tuple[str, str]] = {
     "reduces": ("it makes an axis smaller", "it makes no axis smaller"),
     "whole_factor": ("it scales by whole numbers", "it scales by a fraction"),
     "shrinks": ("it drops an axis", "it drops no axis"),
+    "spare_results": (
+        "its result has more rows than there are scores",
+        "its result has no more rows than there are scores",
+    ),
     "scheme": "`scheme` is {}",
     "k": "`k` is {}",
     "index_depth": "an index names {} axes",

@@ -223,7 +223,7 @@ def _axes_facts(node: Node) -> Facts:
         facts["in1.matches_axes"] = _yes(len(node.inputs[1].dims) == len(axes))
     if "keep_dims" in SPECS[node.type].param_names:
         facts["keep_dims"] = _yes(node.param("keep_dims"))
-    if node.type in ("Softmax", "LogSoftmax", "L2Norm", "ChannelShuffle"):
+    if node.type in ("Softmax", "LogSoftmax", "L2Norm", "ChannelShuffle", "OneHot"):
         facts["axis_given"] = _yes("axis" in node.params)
         facts["scaled"] = _yes(node.param("beta", 1) != 1)
     if node.type == "Gather":
@@ -362,6 +362,9 @@ _OP_FACTS: dict[str, Callable[[Node], Facts]] = {
     "Tile": _along(lambda row, _: row != [1], "multiples", 1),
     "Pad": _along(lambda row, _: any(row), "pad_amount", 2),
     "Transpose": _transpose_facts,
+    "NonMaxSuppression": lambda node: {
+        "spare_results": _yes(node.outputs[0].dims[0] > node.inputs[1].size)
+    },
     "TopK": lambda node: {"k": node.param("k")},
     "HadamardTransform": lambda node: {"scaled": _yes(node.param("scale", 1) != 1)},
 }
