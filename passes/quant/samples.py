@@ -49,15 +49,13 @@ class SamplingPass(ModulePass):
         if self.tokens < 1:
             raise ValueError("tokens must be at least 1")
 
-    def samples(self, module: ModuleOp, function: FuncOp) -> list[Sample]:
+    def samples(self, module: ModuleOp, function: FuncOp, probed: bool = True) -> list[Sample]:
         blob = ModelInfo.of(module).tokenizer
         if blob is None or not takes_tokens(function):
             return self._random_samples(function)
         sequences = calibration_sequences(_tokenizer(blob), self.tokens, self.text)
-        opening, probes = (
-            _tokenizer(blob).encode(""),
-            to_python(module.attributes.get(PROBES)) or [],
-        )
+        opening = _tokenizer(blob).encode("")
+        probes = (probed and to_python(module.attributes.get(PROBES))) or []
         for first in range(0, len(probes), _PROBES_A_SAMPLE):
             sequences.append([*opening, *probes[first : first + _PROBES_A_SAMPLE]])
         if (rows := shape_of(function.args[0])[0]) != OPEN:

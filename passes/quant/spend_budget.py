@@ -85,7 +85,8 @@ class SpendBudget(SamplingPass):
             }
             if not menus:
                 continue
-            budget, samples = self._budget(menus), self.samples(op, function)
+            # Probes are rare in real text, and their huge gradients would draw the whole budget.
+            budget, samples = self._budget(menus), self.samples(op, function, probed=False)
             tokens = sum(len(sample[0]) for sample in samples)
             for each, inputs, gradients in backward(function, samples):
                 if isinstance(each, HasMatrix):
