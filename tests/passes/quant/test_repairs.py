@@ -89,6 +89,20 @@ def test_the_summary_names_the_repair(tmp_path):
     assert "%model.layers.0.mlp.down_proj.outliers" in (tmp_path / "bundle/model.mlir").read_text()
 
 
+def test_probes_do_not_draw_the_budget(tmp_path):
+    model, choices = planted.write_planted(tmp_path, planted.huge_residual), []
+    for first in ("", "choose-probes,"):
+        run_pipeline(module := import_model(model), f"{first}spend-budget{{tokens=128}}")
+        choices.append([op.attributes.get("precision") for op in module.walk()])
+    assert len(set(choices[0]) - {None}) > 1
+    assert choices[0] == choices[1]
+
+
+def test_8_bit_activations_are_calibrated_on_more_text():
+    assert all("tokens=4096" in step for step in rounding(QuantizationOptions(quant="w8a8"))[:-1])
+    assert not any("tokens=4096" in step for step in rounding(QuantizationOptions()))
+
+
 def test_a_sound_model_gets_no_repair_and_is_run_twice(small_model, monkeypatch):
     monkeypatch.setattr(Calibrate, "samples", None)
     module, options = import_model(small_model), QuantizationOptions()

@@ -211,6 +211,15 @@ def test_a_product_of_two_inputs_with_signed_heads_fails_late(batch, stage, back
 
 
 @needs_backend
+@pytest.mark.parametrize(("axis", "stage"), [({}, "addNode"), ({"axis": 1}, None)])
+def test_one_hot_needs_its_axis(axis, stage, backends):
+    indices, result = tensor("i", "i32", (24,)), output("u8", (24, 8))
+    hot = graph(node("OneHot", [indices], result, depth=8, **axis))
+    assert backends("SM8650").check(hot).stage == stage
+    assert Judge(find_soc("SM8650")).verdict(hot).stage == stage
+
+
+@needs_backend
 @pytest.mark.parametrize("type_name", ["f32", "f16", "u8"])
 @pytest.mark.parametrize(("window", "stride"), [(7, 2), (3, 2), (4, 4), (16, 16)])
 def test_the_first_layers_of_vision_models_lower(type_name, window, stride, backends):
