@@ -50,12 +50,14 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quant", default="w8a16")
     parser.add_argument("--context", default="512")
+    parser.add_argument("--no-rungs", action="store_true", help="to see what the ladder costs")
     parser.add_argument("--stages", action="store_true", help="run stages in turn, to time each")
     parser.add_argument("--start", action="store_true", help="time `npuc run`, cold and cached")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the bundle and cache here")
     args = parser.parse_args()
     open_checkpoint(args.model)  # so that the download is not timed
     model = [args.model, "--soc", "SM8650", "--quant", args.quant, "--context", args.context]
+    model += ["--rung", args.context] if args.no_rungs else []
     with tempfile.TemporaryDirectory() as scratch:
         (folder := args.keep or Path(scratch)).mkdir(exist_ok=True)
         if args.start:
