@@ -34,13 +34,13 @@ def test_checkpoints_as_transformers_saves_them(tmp_path, name):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(ours)
     tokenizer.save_pretrained(theirs)
     expected = record.transformers_logits(ours)
-    # One token of this checkpoint magnifies rounding: noise in float32's last bit moves
+    # One token of the Qwen3.5 checkpoint magnifies rounding: noise in float32's last bit moves
     # transformers' own logits there by up to 4e-4.
-    tolerance = 5e-4 if name == "qwen3_5" else 1e-4
+    steady = np.delete(np.arange(len(TOKENS)), [10] if name == "qwen3_5" else [])
     for folder in (ours, theirs):
-        np.testing.assert_allclose(
-            logits_of(import_model(folder), TOKENS), expected, atol=tolerance, rtol=0
-        )
+        logits = logits_of(import_model(folder), TOKENS)
+        np.testing.assert_allclose(logits, expected, atol=5e-4, rtol=0)
+        np.testing.assert_allclose(logits[steady], expected[steady], atol=1e-4, rtol=0)
     imported = open_checkpoint(theirs).tokenizer
     assert [imported.encode(text) for text in TEXTS] == [tokenizer.encode(text) for text in TEXTS]
     chat = [{"role": "user", "content": TEXTS[5]}]
