@@ -13,7 +13,7 @@
 #include <string.h>
 #include <time.h>
 
-#include "qnn.h"
+#include "system/qnn.h"
 
 enum { NOISE = 1 << 20, MEAN = 20000, LIKELY = 6, COMMON_TOKENS = 300, LINE = 64 };
 

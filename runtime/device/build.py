@@ -22,8 +22,9 @@ NDK_CLANG = "toolchains/llvm/prebuilt/*/bin/clang"
 POSIX_LIBRARIES = ("-pthread", "-ldl", "-lm")
 CPU_MODEL = f"{folder.NAME}/{folder.MODEL}"
 RUNNER_MAIN = "programs/runner.c"
-_CPU_CALLER = SOURCES / "cpu.c"
+_CPU_CALLER = SOURCES / "core/cpu.c"
 _HIDDEN = "-fvisibility=hidden"
+_INCLUDE = f"-I{SOURCES}"
 _GET_NDK = (
     "install NDK r26 or later from https://developer.android.com/ndk/downloads and set "
     "ANDROID_NDK_HOME, or compile with --runtime genie, which needs no NDK"
@@ -55,7 +56,7 @@ def cpu_sources(bundle: Bundle) -> list[str]:
 
 def library_sources() -> list[str]:
     """The library's C files and headers, by their names in `SOURCES`."""
-    paths = (*SOURCES.glob("*.[ch]"), *SOURCES.glob("text/*.[ch]"))
+    paths = (path for path in SOURCES.rglob("*.[ch]") if path.parent.name != "programs")
     return sorted(path.relative_to(SOURCES).as_posix() for path in paths)
 
 
@@ -80,7 +81,7 @@ def build_runner(bundle: Bundle | None, compiler: Compiler) -> Path:
 def build_program(bundle: Bundle | None, compiler: Compiler, main: Path, name: str) -> Path:
     """A program that has the library within it."""
     name += ".exe" if _builds_for_windows(compiler) else ""
-    return _link(bundle, compiler, name, [main], ["-I", SOURCES])
+    return _link(bundle, compiler, name, [main], [])
 
 
 def build_library(bundle: Bundle, compiler: Compiler) -> Path:
@@ -100,9 +101,10 @@ def _link(
     output = compiler.place_for(sources) / name
     if not cache.has(output):
         with progress.stage(f"build {name}"):
-            objects = compiler.objects([s for s in library if s != _CPU_CALLER], "libnpuc", _HIDDEN)
+            shared = [source for source in library if source != _CPU_CALLER]
+            objects = compiler.objects(shared, "libnpuc", _HIDDEN, _INCLUDE)
             system = () if output.suffix in (".exe", ".dll") else POSIX_LIBRARIES
-            parts = [*flags, *own, _CPU_CALLER, *objects, *system]
+            parts = [*flags, _INCLUDE, *own, _CPU_CALLER, *objects, *system]
             if with_code:
                 code = with_code.path.absolute() / folder.NAME
                 compiler.link(output, code, [*model_definitions(with_code), "-I", code, *parts])

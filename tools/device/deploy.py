@@ -123,7 +123,7 @@ def _check_soc(bundle: Bundle) -> Iterator[str]:
 def _build(bundle: Bundle, own: _Folder, sources: _Folder) -> Iterator[str]:
     first, second = build.NDK_VARIABLES
     names = [*build.library_sources(), build.RUNNER_MAIN]
-    parts = [sources / name for name in names if name.endswith(".c")]
+    parts = [f"-I {sources / '.'}", *(sources / name for name in names if name.endswith(".c"))]
     if bundle.manifest.cpu:
         parts += [own / name for name in build.cpu_sources(bundle) if name.endswith(".c")]
         parts.append(f"{shlex.join(build.model_definitions(bundle))} -I {own / cpu_folder.NAME}")

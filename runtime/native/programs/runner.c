@@ -5,10 +5,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "../json.h"
-#include "../npuc.h"
-#include "../report.h"
-#include "../system.h"
+#include "npuc.h"
+#include "system/json.h"
+#include "system/report.h"
+#include "system/system.h"
 
 #define USAGE \
     "usage: npuc-runner BUNDLE|--probe [--threads N] [--emulate SOC_MODEL] [--receipts FOLDER]"

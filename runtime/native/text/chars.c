@@ -1,8 +1,8 @@
-#include "chars.h"
+#include "text/chars.h"
 
 #include <string.h>
 
-#include "../report.h"
+#include "system/report.h"
 
 enum { LONGEST_TEXT = 16 << 20 };
 

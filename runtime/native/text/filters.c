@@ -1,4 +1,4 @@
-#include "filters.h"
+#include "text/filters.h"
 
 #include <string.h>
 #include <time.h>

@@ -3,7 +3,7 @@
 #ifndef NPUC_TEXT_FILTERS_H
 #define NPUC_TEXT_FILTERS_H
 
-#include "value.h"
+#include "text/value.h"
 
 /* `given` holds the subject, and then the other arguments. */
 Value apply(const char *name, Items given);

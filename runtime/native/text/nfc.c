@@ -1,8 +1,8 @@
-#include "nfc.h"
+#include "text/nfc.h"
 
 #include <stdlib.h>
 
-#include "../report.h"
+#include "system/report.h"
 
 enum { MOST_PARTS = 4, FIRST_COMPOSED = 0xC0 };
 

@@ -2,8 +2,8 @@
 #ifndef NPUC_TEXT_NFC_H
 #define NPUC_TEXT_NFC_H
 
-#include "chars.h"
-#include "tables.h"
+#include "text/chars.h"
+#include "text/tables.h"
 
 Chars nfc(const Tables *tables, const Json *step, Chars text);
 

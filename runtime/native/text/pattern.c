@@ -1,4 +1,4 @@
-#include "pattern.h"
+#include "text/pattern.h"
 
 typedef enum { ACCEPT, REPEAT, REPEAT_ALL, TRY, JUMP, IF_AHEAD, UNLESS_AHEAD } Action;
 

@@ -2,8 +2,8 @@
 #ifndef NPUC_TEXT_PATTERN_H
 #define NPUC_TEXT_PATTERN_H
 
-#include "chars.h"
-#include "tables.h"
+#include "text/chars.h"
+#include "text/tables.h"
 
 typedef struct {
     Table code, sets;

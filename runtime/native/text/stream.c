@@ -1,8 +1,8 @@
-#include "stream.h"
+#include "text/stream.h"
 
 #include <string.h>
 
-#include "../report.h"
+#include "system/report.h"
 
 TextStream stream_open(const Tokenizer *tokenizer, const char *const *stops, int stop_count) {
     TextStream stream = {tokenizer, .stops = NEW(Bytes, stop_count), .stop_count = stop_count};

@@ -3,7 +3,7 @@
 #ifndef NPUC_TEXT_STREAM_H
 #define NPUC_TEXT_STREAM_H
 
-#include "tokenizer.h"
+#include "text/tokenizer.h"
 
 typedef struct {
     const Tokenizer *tokenizer; /* NULL gives no text */

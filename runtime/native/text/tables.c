@@ -1,6 +1,6 @@
-#include "tables.h"
+#include "text/tables.h"
 
-#include "../report.h"
+#include "system/report.h"
 
 enum { TABLES_VERSION = 1 };
 

@@ -3,7 +3,7 @@
 #ifndef NPUC_TEXT_TABLES_H
 #define NPUC_TEXT_TABLES_H
 
-#include "../json.h"
+#include "system/json.h"
 
 #define TEXT_TABLES "text.tables"
 

@@ -1,9 +1,9 @@
 /* A node is a list: its kind, and then the parts that the kind's comment names. */
-#include "template.h"
+#include "text/template.h"
 
 #include <string.h>
 
-#include "filters.h"
+#include "text/filters.h"
 
 enum { MOST_STEPS = 20 << 20, DEEPEST = 200 };
 

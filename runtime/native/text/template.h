@@ -2,7 +2,7 @@
 #ifndef NPUC_TEXT_TEMPLATE_H
 #define NPUC_TEXT_TEMPLATE_H
 
-#include "value.h"
+#include "text/value.h"
 
 /* `variables` is a map, which the template may add to. */
 Chars template_render(const Json *body, Value variables);

@@ -1,10 +1,10 @@
 /* A tokenizer is a list of stages. Each changes a piece of text or cuts it up, and hands what
  * results to the next. What the last one hands on is a word for the vocabulary. */
-#include "tokenizer.h"
+#include "text/tokenizer.h"
 
-#include "../report.h"
-#include "nfc.h"
-#include "pattern.h"
+#include "system/report.h"
+#include "text/nfc.h"
+#include "text/pattern.h"
 
 typedef enum { ADDED, COMPOSE, REPLACE, PREPEND, SPLIT } Kind;
 static const char *const KINDS[] = {"added", "nfc", "replace", "prepend", "split", NULL};

@@ -2,7 +2,7 @@
 #ifndef NPUC_TEXT_TOKENIZER_H
 #define NPUC_TEXT_TOKENIZER_H
 
-#include "vocabulary.h"
+#include "text/vocabulary.h"
 
 typedef struct Stage Stage;
 

@@ -1,4 +1,4 @@
-#include "value.h"
+#include "text/value.h"
 
 #include <stdio.h>
 #include <string.h>

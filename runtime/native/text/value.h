@@ -2,9 +2,9 @@
 #ifndef NPUC_TEXT_VALUE_H
 #define NPUC_TEXT_VALUE_H
 
-#include "../json.h"
-#include "../report.h"
-#include "chars.h"
+#include "system/json.h"
+#include "system/report.h"
+#include "text/chars.h"
 
 typedef enum { UNDEFINED, NOTHING, BOOLEAN, INTEGER, STRING, LIST, MAP, NAMESPACE, FUNCTION } Type;
 

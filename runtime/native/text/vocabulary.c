@@ -1,8 +1,8 @@
-#include "vocabulary.h"
+#include "text/vocabulary.h"
 
 #include <string.h>
 
-#include "../report.h"
+#include "system/report.h"
 
 enum { NONE = -1 };
 

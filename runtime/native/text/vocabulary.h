@@ -2,8 +2,8 @@
 #ifndef NPUC_TEXT_VOCABULARY_H
 #define NPUC_TEXT_VOCABULARY_H
 
-#include "chars.h"
-#include "tables.h"
+#include "text/chars.h"
+#include "text/tables.h"
 
 typedef struct {
     int32_t *items;

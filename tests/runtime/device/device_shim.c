@@ -18,7 +18,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "qnn.h"
+#include "system/qnn.h"
 
 enum { MOST = 64, MOST_FILES = 1024, MOST_PIECES = 4096, PAGE = 4096 };
 enum { NO_MEMORY = 1002, ALREADY_REGISTERED = 8001, CANNOT_MAP = 8003, BAD_ARGUMENT = 6000 };

@@ -1,6 +1,6 @@
 /* Lets a test call the runner's sampler on rows of its own. */
-#include "heap.h"
-#include "sampler.h"
+#include "system/heap.h"
+#include "tasks/sampler.h"
 
 void sample_rows(void *codes, int dtype, int item_bytes, float scale, float offset, int rows,
                  int vocabulary, double temperature, int top_k, double top_p,

@@ -119,6 +119,6 @@ def test_the_runner_and_the_kernels_build_for_windows_on_arm(bundles, tmp_path, 
 
 
 def test_the_sources_draw_no_warnings():
-    flags = ("-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fsyntax-only")
+    flags = ("-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-I", SOURCES)
     done = subprocess.run(["cc", *flags, *SOURCES.rglob("*.c")], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

@@ -31,7 +31,8 @@ def native(tmp_path_factory):
     library = tmp_path_factory.mktemp("sampler") / "sampler.so"
     sources = [
         SOURCES / f"{name}.c"
-        for name in ("sampler", "logits", "buffer", "json", "report", "heap", "text/chars")
+        for name in ["tasks/sampler", "core/logits", "core/buffer", "text/chars"]
+        + [f"system/{name}" for name in ("json", "report", "heap")]
     ]
     flags = ("-O2", "-ffp-contract=off", "-shared", "-fPIC", "-I", SOURCES)
     Compiler.of_host().write(library, *flags, HERE / "sampler_driver.c", *sources, "-lm")

@@ -23,7 +23,10 @@ class Span(ctypes.Structure):
 def native_text(tmp_path_factory):
     """A class that does with a tokenizer's tables what the library would."""
     path = tmp_path_factory.mktemp("text") / "text.so"
-    sources = [*SOURCES.glob("text/*.c"), *(SOURCES / f"{n}.c" for n in ("json", "heap", "report"))]
+    sources = [
+        *SOURCES.glob("text/*.c"),
+        *(SOURCES / f"system/{n}.c" for n in ("json", "heap", "report")),
+    ]
     driver = Path(__file__).with_name("driver.c")
     Compiler.of_host().write(
         path, "-shared", "-fPIC", "-Wl,-Bsymbolic", "-I", SOURCES, driver, *sources, "-lm"

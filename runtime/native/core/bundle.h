@@ -1,0 +1,99 @@
+/* A bundle's manifest as structures, checked so that no step can reach outside its buffers. */
+#ifndef RUNNER_BUNDLE_H
+#define RUNNER_BUNDLE_H
+
+#include "core/buffer.h"
+#include "system/system.h"
+
+struct Instruction;
+
+/* A graph on the NPU, or a function on the CPU. Its ports are its inputs and then its outputs. */
+typedef struct {
+    const char *name;
+    bool on_npu;
+    const Json *entry;
+    int inputs, ports;
+    /* The executor fills in the rest. */
+    size_t *port_bytes;
+    int binary; /* the number of the context binary that holds it, on the NPU */
+    void (*run)(const struct Instruction *call);
+    void *state;
+} Graph;
+
+/* One layer's keys or values. Its memory is laid out for `laid_for` tokens at the moment.
+ * If it `forgets`, it is a ring, with token i at i % capacity; or, with a `token_axis` and a
+ * capacity of 0, it is a recurrent state, which each step replaces whole. */
+typedef struct {
+    const char *name;
+    int token_axis, capacity, laid_for;
+    bool forgets;
+    Buffer buffer;
+} Cache;
+
+typedef enum {
+    OP_TOKENS, OP_POSITIONS, OP_PARENTS, OP_WANTED, OP_EXTENT, OP_MASK, OP_ROPE_TABLE,
+    OP_WANTED_ROWS, OP_CACHE_READ, OP_CACHE_WRITE, OP_CALL, OP_LOGITS, OP_KEPT,
+} Op;
+
+typedef struct Instruction {
+    Op op;
+    int inputs, count;
+    Buffer **buffers; /* its inputs, and then its outputs */
+    bool only_for_logits;
+    Cache *cache;
+    float *frequencies;
+    int window; /* of a mask, or 0 */
+    Graph *graph;
+    int batch;      /* the rows that its graph takes at a time, or 0 for all */
+    Buffer **ports; /* what its graph is called on: `buffers`, or room for a batch of each */
+    void *binding;  /* the ports in the form that the graph's executor passes on */
+} Instruction;
+
+typedef enum { PREFILL, DECODE, VERIFY } ProgramKind;
+
+typedef struct {
+    const char *name;
+    ProgramKind kind;
+    int rows, past, context;
+    bool on_npu;
+    bool selects_rows; /* its logits are only the wanted rows' */
+    double *costs;     /* for 1, 2, ... rows in use; the last stands for any more */
+    int cost_count;
+    Buffer *buffers, *logits;
+    Instruction *instructions;
+    int buffer_count, instruction_count;
+} Program;
+
+typedef struct {
+    const char *folder, *receipts;
+    Json manifest;
+    uint32_t identity; /* the checksum of the manifest, which holds those of the other files */
+    struct Npu *npu;   /* NULL unless it has graphs there */
+    Graph *graphs;
+    Cache *caches;
+    Program *programs;
+    int graph_count, cache_count, program_count;
+    int context, vocabulary;
+    bool has_state;
+} Bundle;
+
+#define EACH_PROGRAM(name, bundle)             \
+    (const Program *name = (bundle)->programs; \
+     name < (bundle)->programs + (bundle)->program_count; name++)
+#define EACH_CACHE(name, bundle) \
+    (Cache *name = (bundle)->caches; name < (bundle)->caches + (bundle)->cache_count; name++)
+#define EACH_INSTRUCTION(name, program)           \
+    (Instruction *name = (program)->instructions; \
+     name < (program)->instructions + (program)->instruction_count; name++)
+
+/* `receipts` is a folder in which to note the files that have been checked, or NULL. */
+Bundle *bundle_open(const char *folder, const char *receipts);
+
+/* Maps a file of the bundle, once its size and checksum are found to be right. */
+Mapping bundle_map(const Bundle *bundle, const char *name);
+uint32_t bundle_checksum(const Bundle *bundle, const char *name);
+
+/* In program.c. */
+void program_read(Program *program, const Json *step, const Bundle *bundle);
+
+#endif

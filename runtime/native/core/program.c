@@ -1,0 +1,211 @@
+/* Reads one step program, and checks each instruction against the types of its buffers. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/bundle.h"
+#include "system/report.h"
+
+static const char *const KINDS[] = {"prefill", "decode", "verify", NULL};
+static const char *const OPS[] = {
+    "tokens",      "positions",  "parents",     "wanted", "extent", "mask", "rope_table",
+    "wanted_rows", "cache_read", "cache_write", "call",   "logits", "kept", NULL,
+};
+
+static Cache *find_cache(const Bundle *bundle, const char *name) {
+    for (int index = 0; index < bundle->cache_count; index++)
+        if (strcmp(bundle->caches[index].name, name) == 0) return &bundle->caches[index];
+    fail("damaged", "a step uses the cache %s, which the bundle does not have", name);
+}
+
+static Graph *find_graph(const Bundle *bundle, const char *name) {
+    for (int index = 0; index < bundle->graph_count; index++)
+        if (strcmp(bundle->graphs[index].name, name) == 0) return &bundle->graphs[index];
+    fail("damaged", "a step calls the graph %s, which the bundle does not have", name);
+}
+
+static bool has_ports(const Instruction *instruction, int inputs, int outputs) {
+    return instruction->inputs == inputs && instruction->count == inputs + outputs;
+}
+
+static bool is_list(const Buffer *buffer, int least) {
+    return buffer->dtype == INT32 && buffer->rank == 1 && buffer->shape[0] >= least;
+}
+
+static bool is_real_matrix(const Buffer *buffer) {
+    return buffer->rank == 2 && buffer->bytes && buffer_holds_reals(buffer);
+}
+
+static bool holds_entries(const Buffer *buffer, const Cache *cache, int least) {
+    const Buffer *whole = &cache->buffer;
+    if (!cache->token_axis)
+        return !buffer->is_open && buffer->dtype == whole->dtype && buffer->bytes == whole->bytes;
+    int tokens = buffer->shape[cache->token_axis], other_axis = 3 - cache->token_axis;
+    return buffer->rank == 3 && !buffer->is_open && buffer->dtype == whole->dtype &&
+           buffer->shape[0] == whole->shape[0] &&
+           buffer->shape[other_axis] == whole->shape[other_axis] && tokens >= least;
+}
+
+static bool read_mask(Instruction *instruction, const Json *window, const Program *program) {
+    instruction->window = window ? json_integer(window, 1, LONGEST_AXIS) : 0;
+    int past = window ? MIN(program->past, instruction->window) : program->past;
+    const Buffer *mask = instruction->buffers[0];
+    return is_real_matrix(mask) && mask->shape[0] == program->rows &&
+           mask->shape[1] >= past + program->rows;
+}
+
+static bool can_be_read(const Buffer *buffer, const Cache *cache, int past) {
+    return holds_entries(buffer, cache, cache->forgets ? MIN(past, cache->capacity) : past) &&
+           buffer->bytes <= cache->buffer.bytes;
+}
+
+static bool read_rope_table(Instruction *instruction, const Json *frequencies) {
+    instruction->frequencies = NEW(float, frequencies->count);
+    for (int index = 0; index < frequencies->count; index++)
+        instruction->frequencies[index] = json_number(&frequencies->items[index]);
+    Buffer **buffers = instruction->buffers;
+    if (!has_ports(instruction, 1, 2) || !is_list(buffers[0], 1)) return false;
+    for (int table = 1; table <= 2; table++)
+        if (!is_real_matrix(buffers[table]) || buffers[table]->shape[0] != buffers[0]->shape[0] ||
+            buffers[table]->shape[1] != frequencies->count)
+            return false;
+    return true;
+}
+
+/* Its buffers' sizes are checked against its graph's once that is loaded. */
+static bool read_call(Instruction *instruction, const Json *options, const Bundle *bundle) {
+    const Json *batch = json_find(options, "batch");
+    Graph *graph = find_graph(bundle, json_string(json_member(options, "graph")));
+    instruction->graph = graph;
+    instruction->batch = batch ? json_integer(batch, 1, LONGEST_AXIS) : 0;
+    instruction->ports = NEW(Buffer *, instruction->count);
+    for (int port = 0; port < instruction->count; port++) {
+        Buffer *buffer = instruction->ports[port] = instruction->buffers[port];
+        if (buffer->is_open != (batch != NULL)) return false;
+        if (!batch) continue;
+        instruction->ports[port] = NEW(Buffer, 1);
+        instruction->ports[port]->bytes = instruction->batch * buffer->row_bytes;
+    }
+    return has_ports(instruction, graph->inputs, graph->ports - graph->inputs);
+}
+
+/* Whether its buffers are what its op needs. */
+static bool read_op(Instruction *instruction, const Json *options, Program *program,
+                    const Bundle *bundle) {
+    Buffer **buffers = instruction->buffers;
+    switch (instruction->op) {
+    case OP_TOKENS:
+    case OP_POSITIONS:
+    case OP_PARENTS: return has_ports(instruction, 0, 1) && is_list(buffers[0], program->rows);
+    case OP_WANTED:
+        program->selects_rows = true;
+        return has_ports(instruction, 0, 1) && is_list(buffers[0], 1);
+    case OP_EXTENT: return has_ports(instruction, 0, 1) && is_list(buffers[0], 3);
+    case OP_MASK:
+        return has_ports(instruction, 0, 1) &&
+               read_mask(instruction, json_find(options, "window"), program);
+    case OP_KEPT: return has_ports(instruction, 0, 1) && is_list(buffers[0], 1);
+    case OP_ROPE_TABLE: return read_rope_table(instruction, json_list(options, "frequencies"));
+    case OP_WANTED_ROWS:
+        program->selects_rows = true;
+        return has_ports(instruction, 1, 1) && buffers[0]->shape[0] >= program->rows &&
+               buffers[1]->is_open && buffers[0]->row_bytes == buffers[1]->row_bytes;
+    case OP_CACHE_READ:
+        instruction->cache = find_cache(bundle, json_string(json_member(options, "cache")));
+        if (!has_ports(instruction, 0, 1)) return false;
+        buffers[0]->view_of = &instruction->cache->buffer;
+        return can_be_read(buffers[0], instruction->cache, program->past);
+    case OP_CACHE_WRITE:
+        instruction->cache = find_cache(bundle, json_string(json_member(options, "cache")));
+        return has_ports(instruction, 1, 0) &&
+               holds_entries(buffers[0], instruction->cache, program->rows);
+    case OP_CALL: return read_call(instruction, options, bundle);
+    case OP_LOGITS:
+        program->logits = buffers[0];
+        return has_ports(instruction, 1, 0) && is_real_matrix(buffers[0]);
+    }
+    return false;
+}
+
+static void read_operands(Instruction *instruction, const Json *entry, Program *program,
+                          bool *is_defined) {
+    const Json *inputs = json_list(entry, "inputs"), *outputs = json_list(entry, "outputs");
+    instruction->inputs = inputs->count;
+    instruction->count = inputs->count + outputs->count;
+    instruction->buffers = NEW(Buffer *, instruction->count);
+    for (int port = 0; port < instruction->count; port++) {
+        bool is_input = port < inputs->count;
+        const Json *number =
+            is_input ? &inputs->items[port] : &outputs->items[port - inputs->count];
+        int slot = json_integer(number, 0, program->buffer_count - 1);
+        require_sound(is_defined[slot] == is_input, "the step %s %s", program->name,
+                      is_input ? "reads a buffer that it has not written"
+                               : "writes a buffer twice");
+        is_defined[slot] = true;
+        instruction->buffers[port] = &program->buffers[slot];
+        instruction->only_for_logits |= !is_input && program->buffers[slot].is_open;
+    }
+}
+
+/* A cache's memory has one layout at a time, and every step must add to it. */
+static void check_caches(const Program *program, const Bundle *bundle) {
+    for EACH_CACHE(cache, bundle) {
+        int writes = 0;
+        const Buffer *read = NULL;
+        for (int index = 0; index < program->instruction_count; index++) {
+            const Instruction *instruction = &program->instructions[index];
+            if (instruction->cache != cache) continue;
+            if (instruction->op == OP_CACHE_WRITE) {
+                writes++;
+                continue;
+            }
+            require_sound(!read || read->bytes == instruction->buffers[0]->bytes,
+                          "the step %s reads %s at two lengths", program->name, cache->name);
+            read = instruction->buffers[0];
+        }
+        require_sound(writes == 1, "the step %s writes %s %d times", program->name, cache->name,
+                      writes);
+    }
+}
+
+static void read_costs(Program *program, const Json *step) {
+    const Json *costs = json_find(step, "costs") ? json_list(step, "costs") : NULL;
+    bool has_costs = costs && costs->count;
+    program->costs = NEW(double, program->cost_count = has_costs ? costs->count : program->rows);
+    for (int at = 0; at < program->cost_count; at++) {
+        /* The first bundles have none. The NPU computes every row, and the CPU those in use. */
+        double guess = 1 + (program->on_npu ? program->rows / 128.0 : at / 8.0);
+        program->costs[at] = has_costs ? json_number(&costs->items[at]) : guess;
+        require_sound(program->costs[at] > 0, "the step %s costs nothing", program->name);
+    }
+}
+
+void program_read(Program *program, const Json *step, const Bundle *bundle) {
+    program->name = json_string(json_member(step, "name"));
+    program->kind = json_choice(json_member(step, "kind"), KINDS);
+    program->context = json_integer(json_member(step, "context"), 1, LONGEST_AXIS);
+    program->rows = json_integer(json_member(step, "rows"), 1, program->context);
+    program->past = json_integer(json_member(step, "past"), 0, LONGEST_AXIS);
+
+    const Json *types = json_list(step, "buffers"), *entries = json_list(step, "instructions");
+    program->buffers = NEW(Buffer, program->buffer_count = types->count);
+    for (int slot = 0; slot < types->count; slot++)
+        program->buffers[slot] = buffer_read(&types->items[slot], program->rows);
+
+    bool *is_defined = NEW(bool, types->count);
+    program->instructions = NEW(Instruction, program->instruction_count = entries->count);
+    for (int index = 0; index < entries->count; index++) {
+        const Json *entry = &entries->items[index];
+        Instruction *instruction = &program->instructions[index];
+        instruction->op = json_choice(json_member(entry, "op"), OPS);
+        read_operands(instruction, entry, program, is_defined);
+        require_sound(read_op(instruction, json_object(entry, "options"), program, bundle),
+                      "the step %s gives '%s' buffers that don't fit it", program->name,
+                      OPS[instruction->op]);
+    }
+    release(is_defined);
+    require_sound(program->logits && (program->selects_rows ||
+                                      program->logits->shape[0] >= program->rows),
+                  "the step %s does not end with its logits", program->name);
+    check_caches(program, bundle);
+    read_costs(program, step);
+}

@@ -1,0 +1,228 @@
+#include "core/stepper.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "system/report.h"
+
+static const float FLOAT_MASK = -16384.0f;
+
+static size_t snapshot_bytes(const Bundle *bundle, int tokens) {
+    size_t bytes = 0;
+    for EACH_CACHE(cache, bundle) bytes += cache->forgets ? cache_bytes(cache, tokens) : 0;
+    return bytes;
+}
+
+Stepper stepper_open(Bundle *bundle) {
+    Stepper stepper = {.bundle = bundle, .logits = logits_open(bundle->vocabulary)};
+    size_t bytes = snapshot_bytes(bundle, bundle->context);
+    for (int at = 0; bytes && at < 2; at++) stepper.snapshots[at].data = NEW(uint8_t, bytes);
+    for EACH_CACHE(cache, bundle) cache_clear(cache);
+    return stepper;
+}
+
+static void write_list(Buffer *buffer, const int32_t *values, int count, int32_t filler) {
+    for (int at = 0; at < buffer->shape[0]; at++)
+        ((int32_t *)buffer->data)[at] = at < count ? values[at] : filler;
+}
+
+/* Hides the token that a row's parent was the last to see within the window. */
+static void hide_oldest(const Buffer *mask, const Rows *rows, int row, int cached, int window) {
+    size_t line = (size_t)row * mask->shape[1], first_new = mask->shape[1] - mask->shape[0];
+    float hidden = mask->is_quantized ? -INFINITY : FLOAT_MASK;
+    int back = 0;
+    for (; back < window && rows->parents[row] >= 0; back++) row = rows->parents[row];
+    int oldest = cached + back - window;
+    if (back == window) buffer_store(mask, line + first_new + row, hidden);
+    else if (oldest >= 0) buffer_store(mask, line + oldest % window, hidden);
+}
+
+/* A row sees the cache, its ancestors and itself. A spare row sees only itself. */
+static void write_mask(const Buffer *mask, const Rows *rows, int cached, int window) {
+    size_t width = mask->shape[1], first_new = width - mask->shape[0];
+    buffer_fill(mask, 0, mask->shape[0] * width, mask->is_quantized ? -INFINITY : FLOAT_MASK);
+    for (int row = 0; row < mask->shape[0]; row++) {
+        uint8_t *line = mask->data + row * mask->row_bytes;
+        if (row < rows->count && rows->parents[row] >= 0)
+            memcpy(line, mask->data + rows->parents[row] * mask->row_bytes, mask->row_bytes);
+        else if (row < rows->count)
+            buffer_fill(mask, row * width, window ? MIN(cached, window) : cached, 0);
+        if (row < rows->count && window) hide_oldest(mask, rows, row, cached, window);
+        buffer_store(mask, row * width + first_new + row, 0);
+    }
+}
+
+static void write_rotations(const Instruction *table) {
+    const int32_t *positions = (const int32_t *)table->buffers[0]->data;
+    const Buffer *cosines = table->buffers[1], *sines = table->buffers[2];
+    size_t at = 0;
+    for (int row = 0; row < cosines->shape[0]; row++) {
+        for (int pair = 0; pair < cosines->shape[1]; pair++, at++) {
+            /* The angle is a float32 product, because that is what models were trained with. */
+            float angle = positions[row] * table->frequencies[pair];
+            require_sound(isfinite(angle), "a RoPE frequency is too large");
+            buffer_store(cosines, at, cos(angle));
+            buffer_store(sines, at, sin(angle));
+        }
+    }
+}
+
+static void call_graph(const Stepper *stepper, const Instruction *call) {
+    if (stepper->reports_calls) report("call %s", call->graph->name);
+    call->graph->run(call);
+}
+
+/* Passes the wanted rows through a graph, `batch` at a time. */
+static void call_by_rows(const Stepper *stepper, const Instruction *call, int wanted) {
+    for (int first = 0; first < wanted; first += call->batch) {
+        int count = MIN(call->batch, wanted - first);
+        for (int port = 0; port < call->inputs; port++) {
+            const Buffer *input = call->buffers[port];
+            memcpy(call->ports[port]->data, input->data + first * input->row_bytes,
+                   count * input->row_bytes);
+        }
+        call_graph(stepper, call);
+        for (int port = call->inputs; port < call->count; port++) {
+            const Buffer *output = call->buffers[port];
+            memcpy(output->data + first * output->row_bytes, call->ports[port]->data,
+                   count * output->row_bytes);
+        }
+    }
+}
+
+static void execute(Stepper *stepper, const Instruction *instruction, const Rows *rows) {
+    Buffer *const *buffers = instruction->buffers;
+    int wanted = rows->count - rows->first_wanted;
+    switch (instruction->op) {
+    case OP_TOKENS: write_list(buffers[0], rows->tokens, rows->count, 0); break;
+    case OP_POSITIONS: write_list(buffers[0], rows->positions, rows->count, 0); break;
+    case OP_PARENTS: write_list(buffers[0], rows->parents, rows->count, -1); break;
+    case OP_WANTED:
+        for (int at = 0; at < buffers[0]->shape[0]; at++)
+            ((int32_t *)buffers[0]->data)[at] = at < wanted ? rows->first_wanted + at : 0;
+        break;
+    case OP_EXTENT:
+        write_list(buffers[0], (int32_t[]){rows->count, stepper->cached, wanted}, 3, 0);
+        break;
+    case OP_MASK: write_mask(buffers[0], rows, stepper->cached, instruction->window); break;
+    case OP_KEPT:
+        for (int at = 0; at < buffers[0]->shape[0]; at++)
+            ((int32_t *)buffers[0]->data)[at] = rows->kept + at;
+        break;
+    case OP_ROPE_TABLE: write_rotations(instruction); break;
+    case OP_WANTED_ROWS:
+        memcpy(buffers[1]->data, buffers[0]->data + rows->first_wanted * buffers[0]->row_bytes,
+               wanted * buffers[0]->row_bytes);
+        break;
+    case OP_CACHE_READ:
+        cache_lay_out(instruction->cache, buffers[0]->shape[instruction->cache->token_axis],
+                      stepper->cached);
+        break;
+    case OP_CALL:
+        if (instruction->batch)
+            call_by_rows(stepper, instruction, wanted);
+        else
+            call_graph(stepper, instruction);
+        break;
+    case OP_CACHE_WRITE:
+    case OP_LOGITS: break;
+    }
+}
+
+void stepper_step(Stepper *stepper, const Program *program, const Rows *rows) {
+    size_t wanted = rows->count - rows->first_wanted;
+    require_sound(wanted <= (size_t)program->logits->shape[0], "the step %s gives too few logits",
+                  program->name);
+    for (int at = 0; at < program->instruction_count; at++)
+        if (wanted || !program->instructions[at].only_for_logits)
+            execute(stepper, &program->instructions[at], rows);
+    stepper->logits.buffer = program->logits;
+    stepper->logits.first_row = program->selects_rows ? 0 : rows->first_wanted;
+    stepper->last = program;
+}
+
+void stepper_commit(Stepper *stepper, const int *rows, int count) {
+    for (int at = 0; at < stepper->last->instruction_count; at++) {
+        const Instruction *write = &stepper->last->instructions[at];
+        if (write->op == OP_CACHE_WRITE)
+            cache_append(write->cache, stepper->cached, write->buffers[0], rows, count);
+    }
+    stepper->cached += count;
+}
+
+static void copy_out(void *context, void *data, size_t size) {
+    uint8_t **next = context;
+    memcpy(*next, data, size);
+    *next += size;
+}
+
+static void copy_in(void *context, void *data, size_t size) {
+    uint8_t **next = context;
+    memcpy(data, *next, size);
+    *next += size;
+}
+
+static void fill_cache(Cache *cache, int tokens, Transfer *read, void *context) {
+    cache_lay_out(cache, cache->capacity, 0);
+    cache_transfer(cache, tokens, read, context);
+}
+
+static Snapshot latest_snapshot(const Stepper *stepper) {
+    if (stepper->snapshot_count) return stepper->snapshots[stepper->snapshot_count - 1];
+    return (Snapshot){0, stepper->snapshots[0].data};
+}
+
+void stepper_take_snapshot(Stepper *stepper) {
+    Snapshot latest = latest_snapshot(stepper);
+    if (!latest.data || latest.tokens == stepper->cached) return;
+    stepper->snapshot_count = MIN(stepper->snapshot_count + 1, 2);
+    Snapshot *snapshot = &stepper->snapshots[stepper->snapshot_count - 1];
+    snapshot->tokens = stepper->cached;
+    uint8_t *next = snapshot->data;
+    for EACH_CACHE(cache, stepper->bundle)
+        if (cache->forgets) cache_transfer(cache, stepper->cached, copy_out, &next);
+}
+
+void stepper_rewind(Stepper *stepper, int tokens) {
+    if (tokens >= stepper->cached) return;
+    while (latest_snapshot(stepper).tokens > tokens) stepper->snapshot_count--;
+    bool has_forgotten = false;
+    for EACH_CACHE(cache, stepper->bundle) has_forgotten |= stepper->cached > cache->capacity;
+    Snapshot snapshot = latest_snapshot(stepper);
+    stepper->cached = has_forgotten ? snapshot.tokens : tokens;
+    for EACH_CACHE(cache, stepper->bundle) {
+        if (!has_forgotten || !cache->forgets) continue;
+        if (snapshot.tokens) fill_cache(cache, snapshot.tokens, copy_in, &snapshot.data);
+        else cache_clear(cache);
+    }
+}
+
+/* The latest snapshot goes too, so that a restored model takes up a prompt where this one would. */
+void stepper_save(Stepper *stepper, Transfer *write, void *context) {
+    for EACH_CACHE(cache, stepper->bundle) cache_transfer(cache, stepper->cached, write, context);
+    Snapshot snapshot = latest_snapshot(stepper);
+    if (!snapshot.data) return;
+    size_t used = snapshot.tokens ? snapshot_bytes(stepper->bundle, snapshot.tokens) : 0;
+    size_t bytes = snapshot_bytes(stepper->bundle, stepper->cached);
+    memset(snapshot.data + used, 0, bytes - used); /* nothing of an earlier text may be left */
+    write(context, &snapshot.tokens, sizeof snapshot.tokens);
+    write(context, snapshot.data, bytes);
+}
+
+void stepper_restore(Stepper *stepper, int tokens, Transfer *read, void *context) {
+    for EACH_CACHE(cache, stepper->bundle) fill_cache(cache, tokens, read, context);
+    stepper->cached = tokens;
+    Snapshot *snapshot = &stepper->snapshots[0];
+    if (!snapshot->data) return;
+    read(context, &snapshot->tokens, sizeof snapshot->tokens);
+    read(context, snapshot->data, snapshot_bytes(stepper->bundle, tokens));
+    stepper->snapshot_count = snapshot->tokens > 0 && snapshot->tokens <= tokens;
+}
+
+size_t stepper_state_bytes(const Stepper *stepper, int tokens) {
+    const Snapshot *snapshot = &stepper->snapshots[0];
+    size_t bytes = 0;
+    if (snapshot->data) bytes = sizeof snapshot->tokens + snapshot_bytes(stepper->bundle, tokens);
+    for EACH_CACHE(cache, stepper->bundle) bytes += cache_bytes(cache, tokens);
+    return bytes;
+}

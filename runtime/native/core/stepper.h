@@ -1,0 +1,56 @@
+/* Interprets step programs. It knows no mode and no tensor's name. */
+#ifndef RUNNER_STEPPER_H
+#define RUNNER_STEPPER_H
+
+#include "core/cache.h"
+#include "core/logits.h"
+
+/* The tokens of one step, as a tree. A parent is an earlier row, or -1. The rows from
+ * `first_wanted` on get logits. With recurrent state they must be in one line, and the first `kept`
+ * are those to be committed. */
+typedef struct {
+    int count, first_wanted;
+    const int32_t *tokens, *positions, *parents;
+    int kept;
+} Rows;
+
+/* The rings and states as they were after so many tokens. */
+typedef struct {
+    int tokens;
+    uint8_t *data;
+} Snapshot;
+
+typedef struct {
+    Bundle *bundle;
+    int cached;
+    bool reports_calls;
+    const Program *last;
+    Snapshot snapshots[2]; /* the earliest that still holds, and the latest */
+    int snapshot_count;
+    Logits logits; /* of the last step's wanted rows */
+} Stepper;
+
+/* The bundle's buffers must be placed, and its graphs loaded. Whatever must outlast a reply is
+ * allocated here, since steps allocate from the reply's heap. */
+Stepper stepper_open(Bundle *bundle);
+
+/* The cache is unchanged until `stepper_commit`. */
+void stepper_step(Stepper *stepper, const Program *program, const Rows *rows);
+
+/* Keeps these rows of the last step: a path from a root, in order. */
+void stepper_commit(Stepper *stepper, const int *rows, int count);
+
+/* Lets `stepper_rewind` come back to the tokens so far. */
+void stepper_take_snapshot(Stepper *stepper);
+
+/* Forgets all but the first so many tokens. Read `cached` afterwards: where a ring or a state has
+ * moved on, it goes back to a snapshot, or to the start. */
+void stepper_rewind(Stepper *stepper, int tokens);
+
+/* All that the steps keep of the tokens so far is handed over piece by piece, to be written or
+ * filled. Both go in one order, and the pieces add up to `stepper_state_bytes`. */
+void stepper_save(Stepper *stepper, Transfer *write, void *context);
+void stepper_restore(Stepper *stepper, int tokens, Transfer *read, void *context);
+size_t stepper_state_bytes(const Stepper *stepper, int tokens);
+
+#endif

@@ -1,0 +1,64 @@
+#include "system/report.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { LONGEST_LINE = 1024 };
+
+const char *const FAILURE_KINDS[] = {"",        "request", "context", "damaged", "version", "chip",
+                                     "library", "qnn",     "memory",  "logits",  "state",   NULL};
+
+static _Thread_local Attempt *current;
+static _Thread_local char message[LONGEST_LINE];
+
+void attempt_begin(Attempt *attempt, Heap *heap, const Listener *listener) {
+    attempt->listener = listener;
+    attempt->failure = NULL;
+    attempt->outer = current;
+    attempt->outer_heap = heap_use(heap);
+    current = attempt;
+}
+
+const char *attempt_end(Attempt *attempt) {
+    current = attempt->outer;
+    heap_use(attempt->outer_heap);
+    return attempt->failure;
+}
+
+const char *failure_message(void) { return message; }
+
+static void write_line(char line[LONGEST_LINE], const char *format, va_list arguments) {
+    if (vsnprintf(line, LONGEST_LINE, format, arguments) >= LONGEST_LINE) {
+        char *end = line + LONGEST_LINE - 2;
+        while (end > line && (*end & 0xC0) == 0x80) end--; /* to the start of a character */
+        *end = '\0';
+    }
+    for (char *at = line; *at; at++)
+        if ((unsigned char)*at < ' ') *at = '?';
+}
+
+void fail(const char *kind, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    write_line(message, format, arguments);
+    va_end(arguments);
+    current->failure = kind;
+    longjmp(current->escape, 1);
+}
+
+void report(const char *format, ...) {
+    const Listener *listener = current->listener;
+    char line[LONGEST_LINE];
+    va_list arguments;
+    va_start(arguments, format);
+    write_line(line, format, arguments);
+    va_end(arguments);
+    if (listener && listener->log) listener->log(listener->user, line);
+    else if (strstr(line, "warning ") == line) fprintf(stderr, "npuc: %s\n", line);
+}
+
+void report_progress(int done, int total) {
+    const Listener *listener = current->listener;
+    if (listener && listener->progress) listener->progress(listener->user, done, total);
+}

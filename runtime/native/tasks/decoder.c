@@ -1,0 +1,189 @@
+#include "tasks/decoder.h"
+
+#include <string.h>
+
+#include "core/planning.h"
+#include "system/report.h"
+
+/* The next prompt tends to part from this one within so many tokens of its end, if not after. */
+enum { USUAL_EDIT = 16 };
+
+static size_t mask_words(const Bundle *bundle) { return (bundle->vocabulary + 31) / 32; }
+
+/* The log gives seconds as these and "e-6", since a decimal point would follow the app's locale. */
+static double microseconds_since(double started) { return (seconds_now() - started) * 1e6; }
+
+Decoder decoder_open(Bundle *bundle, const atomic_bool *is_cancelled) {
+    int most = bundle->context;
+    return (Decoder){
+        .stepper = stepper_open(bundle),
+        .is_cancelled = is_cancelled,
+        .text = NEW(int32_t, most + 1),
+        .logits = NEW(float, most + 1),
+        .positions = NEW(int32_t, most),
+        .parents = NEW(int32_t, most),
+        .path = NEW(int, most),
+        .is_followed = NEW(bool, most),
+        .allowed = NEW(uint32_t, mask_words(bundle)),
+    };
+}
+
+/* The prompt's last token is always run, since logits aren't kept. */
+static int shared_with_cache(const Decoder *decoder) {
+    Text prompt = decoder->request.prompt;
+    int shared = 0;
+    while (shared < MIN(decoder->stepper.cached, prompt.count - 1) &&
+           decoder->text[shared] == prompt.tokens[shared])
+        shared++;
+    return shared;
+}
+
+void decoder_begin(Decoder *decoder, const Request *request) {
+    decoder->request = *request;
+    decoder->speculator = speculator_open(request->drafter, &decoder->stepper);
+    decoder->length = decoder->given = request->prompt.count;
+    decoder->reused = shared_with_cache(decoder);
+    decoder->ending = request->max_tokens ? NPUC_MORE : NPUC_MAX_TOKENS;
+    for (int at = 0; at < request->prompt.count; at++)
+        penalties_note(&decoder->request.penalties, request->prompt.tokens[at], false);
+}
+
+static void put_in_line(Decoder *decoder, int rows) {
+    for (int row = 0; row < rows; row++) {
+        decoder->positions[row] = decoder->stepper.cached + row;
+        decoder->parents[row] = row - 1;
+        decoder->path[row] = row;
+    }
+}
+
+bool decoder_read_prompt(Decoder *decoder) {
+    double started = seconds_now();
+    Stepper *stepper = &decoder->stepper;
+    Text prompt = decoder->request.prompt;
+    stepper_rewind(stepper, decoder->reused);
+    int kept = decoder->reused = stepper->cached;
+    memcpy(decoder->text, prompt.tokens, prompt.count * sizeof *prompt.tokens);
+
+    Move *moves = plan_prefill(stepper->bundle, kept, prompt.count - kept);
+    int settled = MAX(kept, prompt.count - USUAL_EDIT);
+    stepper->reports_calls = true;
+    while (stepper->cached < prompt.count) {
+        report_progress(stepper->cached, prompt.count);
+        if (atomic_load(decoder->is_cancelled)) return false;
+        Move move = moves[stepper->cached - kept];
+        if (stepper->cached <= settled && settled < stepper->cached + move.rows)
+            stepper_take_snapshot(stepper);
+        put_in_line(decoder, move.rows);
+        bool is_last = stepper->cached + move.rows == prompt.count;
+        Rows rows = {move.rows, move.rows - is_last, prompt.tokens + stepper->cached,
+                     decoder->positions, decoder->parents, move.rows};
+        stepper_step(stepper, move.program, &rows);
+        stepper_commit(stepper, decoder->path, move.rows);
+    }
+    stepper->reports_calls = false;
+    report_progress(prompt.count, prompt.count);
+    report("prefilled %d %.0fe-6", prompt.count - kept, microseconds_since(started));
+    return true;
+}
+
+static const uint32_t *ask_mask(Decoder *decoder) {
+    const Request *request = &decoder->request;
+    const Bundle *bundle = decoder->stepper.bundle;
+    uint32_t *allowed = decoder->allowed, any = 0;
+    memset(allowed, 0xFF, mask_words(bundle) * sizeof *allowed);
+    request->mask(request->user, decoder->text + request->prompt.count,
+                  decoder->length - request->prompt.count, allowed);
+    allowed[mask_words(bundle) - 1] &= UINT32_MAX >> (-bundle->vocabulary & 31);
+    for (size_t word = 0; word < mask_words(bundle); word++) any |= allowed[word];
+    require(any, "logits", "the mask allows no token");
+    return allowed;
+}
+
+/* Samples the next token from a row of the last step's logits. */
+static void take_token(Decoder *decoder, int row) {
+    Request *request = &decoder->request;
+    Logits *logits = &decoder->stepper.logits;
+    Edits edits = penalties_apply(&request->penalties, logits, row);
+    if (request->mask) edits.allowed = ask_mask(decoder);
+    logits_turn_to(logits, row, &edits);
+    int token = sample(&request->sampler, logits);
+    penalties_note(&request->penalties, token, true);
+    decoder->logits[decoder->length] = logits_unedited(logits, row, token);
+    decoder->text[decoder->length++] = token;
+    if (decoder->length > decoder->stepper.bundle->context) decoder->ending = NPUC_CONTEXT_FULL;
+    if (decoder->length - request->prompt.count == request->max_tokens)
+        decoder->ending = NPUC_MAX_TOKENS;
+    for (int at = 0; at < request->stop_tokens.count; at++)
+        if (token == request->stop_tokens.tokens[at]) decoder->ending = NPUC_STOP_TOKEN;
+}
+
+/* Marks the children of the followed rows that guessed `token`, as several rows may spell the
+ * same text. Returns the first, or -1. */
+static int follow(bool *is_followed, const Draft *draft, int token) {
+    int first = -1;
+    for (int row = draft->count - 1; row >= 0; row--) {
+        is_followed[row] =
+            row > 0 && draft->tokens[row] == token && is_followed[draft->parents[row]];
+        if (is_followed[row]) first = row;
+    }
+    return first;
+}
+
+static Rows rows_of_tree(Decoder *decoder, const Draft *draft) {
+    for (int row = 0; row < draft->count; row++)
+        decoder->positions[row] =
+            row ? decoder->positions[draft->parents[row]] + 1 : decoder->stepper.cached;
+    return (Rows){draft->count, 0, draft->tokens, decoder->positions, draft->parents, 1};
+}
+
+/* Recurrent state cannot take guesses back. So it takes in only the rows that are certain, and the
+ * guesses that prove right lead the next step again. The guesses wait past the end of the text. */
+static Rows rows_of_line(Decoder *decoder, const Draft *draft) {
+    int cached = decoder->stepper.cached, lag = decoder->length - 1 - cached;
+    memcpy(decoder->text + cached + lag, draft->tokens, draft->count * sizeof *draft->tokens);
+    put_in_line(decoder, lag + draft->count);
+    return (Rows){lag + draft->count, lag, decoder->text + cached, decoder->positions,
+                  decoder->parents, lag + 1};
+}
+
+static void decode_step(Decoder *decoder) {
+    Stepper *stepper = &decoder->stepper;
+    double started = seconds_now();
+    Text known = {decoder->text, decoder->length};
+    int wanted = decoder->request.max_tokens - (known.count - decoder->request.prompt.count);
+    const Draft *draft = speculator_propose(&decoder->speculator, known, wanted);
+    bool has_state = stepper->bundle->has_state;
+    Rows rows = has_state ? rows_of_line(decoder, draft) : rows_of_tree(decoder, draft);
+    const Program *program = cheapest(stepper->bundle, stepper->cached, rows.count);
+    require_sound(program, "no step takes %d tokens after %d cached ones", rows.count,
+                  stepper->cached);
+    for (int row = 0; row < draft->count; row++) decoder->is_followed[row] = row == 0;
+    stepper_step(stepper, program, &rows);
+
+    int last = 0;
+    for (int next = 0; next >= 0 && !decoder->ending;) {
+        take_token(decoder, last = next);
+        next = follow(decoder->is_followed, draft, decoder->text[decoder->length - 1]);
+    }
+    int taken = decoder->length - known.count;
+    for (int at = taken - 1, row = last; !has_state && at >= 0; at--, row = draft->parents[row])
+        decoder->path[at] = row;
+    stepper_commit(stepper, decoder->path, has_state ? rows.kept : taken);
+    speculator_observe(&decoder->speculator, known, decoder->text[known.count]);
+    report("step %d %.0fe-6", draft->count, microseconds_since(started));
+}
+
+Chosen decoder_next(Decoder *decoder) {
+    const Chosen cancelled = {-1, 0, NPUC_CANCELLED};
+    if (atomic_load(decoder->is_cancelled)) return cancelled;
+    if (decoder->given == decoder->length) {
+        if (decoder->ending) return (Chosen){-1, 0, decoder->ending};
+        if (decoder->length > decoder->request.prompt.count) decode_step(decoder);
+        else if (decoder_read_prompt(decoder)) take_token(decoder, 0);
+        /* A mask that cancels has not said which tokens it allows. */
+        if (atomic_load(decoder->is_cancelled)) return cancelled;
+    }
+    int at = decoder->given++;
+    bool is_last = decoder->given == decoder->length;
+    return (Chosen){decoder->text[at], decoder->logits[at], is_last ? decoder->ending : NPUC_MORE};
+}

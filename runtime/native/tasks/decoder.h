@@ -1,0 +1,56 @@
+/* Generating tokens: prefill what the cache lacks, then step, with or without drafts. */
+#ifndef RUNNER_DECODER_H
+#define RUNNER_DECODER_H
+
+#include <stdatomic.h>
+
+#include "npuc.h"
+#include "tasks/penalties.h"
+#include "tasks/sampler.h"
+#include "tasks/speculation.h"
+
+typedef struct {
+    Text prompt, stop_tokens;
+    int max_tokens;
+    Sampler sampler;
+    Penalties penalties;
+    void (*mask)(void *user, const int32_t *reply, int count, uint32_t *allowed); /* or NULL */
+    void *user;
+    Drafter *drafter; /* or NULL */
+} Request;
+
+typedef struct {
+    int token;
+    float logit;
+    npuc_ending ending;
+} Chosen;
+
+typedef struct {
+    Stepper stepper;
+    const atomic_bool *is_cancelled;
+    int32_t *text; /* the cache holds its first `stepper.cached` tokens */
+    float *logits; /* of each token in `text` that was generated */
+    /* For one step's rows. */
+    int32_t *positions, *parents;
+    int *path;
+    bool *is_followed;
+    uint32_t *allowed;
+    /* Of the reply under way. A step may choose several tokens, which are given out one by one. */
+    Request request;
+    Speculator speculator;
+    int length, given, reused;
+    npuc_ending ending;
+} Decoder;
+
+Decoder decoder_open(Bundle *bundle, const atomic_bool *is_cancelled);
+
+/* This and the calls after it allocate from the reply's heap. */
+void decoder_begin(Decoder *decoder, const Request *request);
+
+/* Leaves the logits after the prompt. False if it was cancelled first. */
+bool decoder_read_prompt(Decoder *decoder);
+
+/* Reads the prompt, if that is still to do. A draft only saves steps where it guessed the same. */
+Chosen decoder_next(Decoder *decoder);
+
+#endif

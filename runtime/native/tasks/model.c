@@ -1,0 +1,138 @@
+#include "tasks/model.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/chips.h"
+#include "core/cpu.h"
+#include "core/npu.h"
+#include "core/placement.h"
+#include "system/checksum.h"
+
+enum { MOST_THREADS = 256, MOST_BYTES_A_CALL = 512 << 20 };
+
+int npuc_version(void) { return 1000 * NPUC_VERSION_MAJOR + NPUC_VERSION_MINOR; }
+
+const char *npuc_error(void) { return failure_message(); }
+
+static npuc_result result_of(const char *failure) {
+    int result = NPUC_SUCCESS;
+    while (failure && strcmp(failure, FAILURE_KINDS[result]) != 0) result++;
+    return result;
+}
+
+/* For a failure that comes before a model's attempt can begin. */
+static npuc_result refuse(const char *kind, const char *message) {
+    Attempt attempt;
+    attempt_begin(&attempt, NULL, NULL);
+    if (!setjmp(attempt.escape)) fail(kind, "%s", message);
+    return result_of(attempt_end(&attempt));
+}
+
+npuc_result call_begin(npuc_model *model, Attempt *attempt) {
+    if (!model) return refuse("request", "the model is NULL");
+    if (atomic_flag_test_and_set(&model->is_busy))
+        return refuse("request", "the model is in another call; only npuc_cancel may overlap one");
+    attempt_begin(attempt, &model->of_call, &model->listener);
+    return NPUC_SUCCESS;
+}
+
+npuc_result call_end(npuc_model *model, Attempt *attempt) {
+    npuc_result result = result_of(attempt_end(attempt));
+    if (!model->is_replying) reply_end(model);
+    heap_clear(&model->of_call);
+    atomic_flag_clear(&model->is_busy);
+    return result;
+}
+
+void read_sized(void *defaults, const void *given, const char *name) {
+    if (!given) return;
+    size_t size = *(const size_t *)given;
+    require(size > sizeof size && size <= *(size_t *)defaults, "request",
+            "the %s must start from npuc_default_%s() of a header no newer than the library", name,
+            name);
+    memcpy(defaults, given, size);
+}
+
+static npuc_options read_options(npuc_model *model, const npuc_options *given) {
+    npuc_options options = npuc_default_options();
+    read_sized(&options, given, "options");
+    require(options.threads >= 0 && options.threads <= MOST_THREADS, "request",
+            "the threads must be from 1 to %d, not %d", MOST_THREADS, options.threads);
+    model->listener = (Listener){options.progress, options.log, options.user};
+    heap_use(&model->lasting);
+    return options;
+}
+
+/* The file ends with its own checksum, and holds that of the tokenizer that it was made from. */
+static void load_text(npuc_model *model) {
+    Mapping file;
+    if (!map_file(formatted("%s/" TEXT_TABLES, model->bundle->folder), &file)) return;
+    uint32_t sum = 0;
+    if (file.size >= sizeof sum) memcpy(&sum, file.data + (file.size -= sizeof sum), sizeof sum);
+    require_sound(checksum(0, file.data, file.size) == sum, "%s does not match its checksum",
+                  TEXT_TABLES);
+    model->tables = tables_open(file.data, file.size);
+    const Json *header = &model->tables.header;
+    require_sound(json_number(json_member(header, "made_from")) ==
+                      bundle_checksum(model->bundle, "tokenizer.json"),
+                  "%s is another model's", TEXT_TABLES);
+    model->stop_tokens = table_at(&model->tables, header, "stop_tokens");
+    model->template = json_find(header, "template");
+    if (!json_find(header, "tokenizer")) return;
+    Tokenizer tokenizer = tokenizer_open(&model->tables);
+    model->tokenizer = copy_of(&tokenizer, 1, sizeof tokenizer);
+}
+
+static void load(npuc_model *model, const char *folder, const npuc_options *given) {
+    npuc_options options = read_options(model, given);
+    require(folder, "request", "the folder is NULL");
+    Npu *npu = NULL;
+    Bundle *bundle = bundle_open(choose_bundle(folder, &options, &npu), options.receipts);
+    if (json_find(&bundle->manifest, "cpu")) cpu_load(bundle, options.threads, options.kernels);
+    if (json_list(&bundle->manifest, "binaries")->count) {
+        bundle->npu = npu ? npu : npu_open(options.emulated_soc);
+        npu_describe(bundle);
+    }
+    place_buffers(bundle);
+    if (bundle->npu) npu_load(bundle);
+    model->bundle = bundle;
+    model->decoder = decoder_open(bundle, &model->is_cancelled);
+    load_text(model);
+}
+
+static npuc_result try_loading(npuc_model *model, const char *folder, const npuc_options *options) {
+    RETURN_RESULT_OF(model, load(model, folder, options));
+}
+
+npuc_result npuc_open(const char *folder, const npuc_options *options, npuc_model **opened) {
+    if (!opened) return refuse("request", "the place for the model is NULL");
+    npuc_model *model = *opened = calloc(1, sizeof *model);
+    if (!model) return refuse("memory", "cannot allocate a model");
+    model->of_call.limit = MOST_BYTES_A_CALL;
+    npuc_result result = try_loading(model, folder, options);
+    if (result) npuc_close(model), *opened = NULL;
+    return result;
+}
+
+void npuc_close(npuc_model *model) {
+    if (!model) return;
+    heap_clear(&model->of_reply);
+    heap_clear(&model->lasting);
+    free(model);
+}
+
+static npuc_result try_probing(npuc_model *model, const npuc_options *options) {
+    RETURN_RESULT_OF(model, npu_open(read_options(model, options).emulated_soc));
+}
+
+npuc_result npuc_probe(const npuc_options *options) {
+    npuc_model model = {.is_busy = ATOMIC_FLAG_INIT};
+    npuc_result result = try_probing(&model, options);
+    heap_clear(&model.lasting);
+    return result;
+}
+
+int npuc_context_size(const npuc_model *model) { return model ? model->bundle->context : 0; }
+
+int npuc_vocabulary_size(const npuc_model *model) { return model ? model->bundle->vocabulary : 0; }

@@ -1,0 +1,59 @@
+/* What stands behind npuc.h. model.c opens a model, prompts.c and replies.c make replies, and
+ * saved_cache.c keeps the cache in a file. */
+#ifndef NPUC_MODEL_H
+#define NPUC_MODEL_H
+
+#include <stdatomic.h>
+
+#include "npuc.h"
+#include "system/report.h"
+#include "tasks/decoder.h"
+#include "text/stream.h"
+
+struct npuc_model {
+    Heap lasting, of_reply, of_call;
+    Listener listener;
+    atomic_flag is_busy;
+    atomic_bool is_cancelled;
+    Bundle *bundle;
+    Decoder decoder;
+    /* From the text tables, each if it is there. */
+    Tables tables;
+    Table stop_tokens;
+    const Tokenizer *tokenizer;
+    const Json *template;
+    /* Of the latest reply. */
+    bool is_replying;
+    npuc_counts counts;
+    TextStream stream;
+};
+
+/* The body of a public function: it runs the statements, and returns how they ended. They allocate
+ * from `of_call` unless they choose another heap. */
+#define RETURN_RESULT_OF(model, ...)                             \
+    Attempt attempt;                                             \
+    npuc_result refusal = call_begin(model, &attempt);           \
+    if (refusal) return refusal;                                 \
+    if (!setjmp(attempt.escape)) {                               \
+        __VA_ARGS__;                                             \
+    }                                                            \
+    return call_end(model, &attempt)
+
+npuc_result call_begin(npuc_model *model, Attempt *attempt);
+npuc_result call_end(npuc_model *model, Attempt *attempt);
+
+/* Copies a caller's structure, which may be NULL or of an earlier version, over the defaults. */
+void read_sized(void *defaults, const void *given, const char *name);
+
+/* In replies.c. */
+void reply_end(npuc_model *model);
+
+/* In prompts.c. */
+Text encode_text(const npuc_model *model, const char *text, size_t length);
+Text encode_chat(npuc_model *model, const npuc_message *messages, int count,
+                 const npuc_settings *settings, int *dropped);
+/* The tokens that any chat that goes on from these messages begins with. */
+Text encode_opening(npuc_model *model, const npuc_message *messages, int count,
+                    const npuc_settings *settings);
+
+#endif

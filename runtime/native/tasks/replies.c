@@ -1,0 +1,189 @@
+/* Starting a reply from a caller's settings, and handing out its tokens and text. */
+#include <math.h>
+#include <string.h>
+
+#include "core/npu.h"
+#include "tasks/model.h"
+
+enum { MOST_STOPS = 64, LONGEST_STOP = 4096, MOST_LOOKAHEAD = 1024, HARSHEST = 100 };
+
+static npuc_settings read_settings(const npuc_settings *given) {
+    npuc_settings s = npuc_default_settings();
+    read_sized(&s, given, "settings");
+#define CHECK(holds, rule) require(holds, "request", "%s", rule)
+    CHECK(s.max_tokens >= 0, "max_tokens must be 0 or more");
+    CHECK(s.temperature >= 0 && s.temperature < INFINITY, "the temperature must be 0 or more");
+    CHECK(s.top_k >= 0, "top_k must be 0 or more");
+    CHECK(s.top_p > 0 && s.top_p <= 1, "top_p must be above 0 and at most 1");
+    CHECK(s.min_p >= 0 && s.min_p <= 1, "min_p must be from 0 to 1");
+    CHECK(s.repetition_penalty >= 1.0 / HARSHEST && s.repetition_penalty <= HARSHEST,
+          "the repetition penalty must be from 0.01 to 100");
+    CHECK(fabs(s.presence_penalty) <= HARSHEST && fabs(s.frequency_penalty) <= HARSHEST,
+          "the presence and frequency penalties must be from -100 to 100");
+    CHECK(s.stop_count >= 0 && s.stop_count <= (s.stop ? MOST_STOPS : 0),
+          "stop_count must count the stop strings, of which there may be 64");
+    for (int at = 0; at < s.stop_count; at++)
+        CHECK(s.stop[at] && *s.stop[at] && strlen(s.stop[at]) <= LONGEST_STOP,
+              "a stop string must have from 1 to 4096 bytes");
+    CHECK(s.stop_token_count >= 0 && (s.stop_tokens || !s.stop_token_count),
+          "stop_token_count must count the stop tokens");
+    CHECK((unsigned)s.drafter <= NPUC_DRAFTER_RETRIEVAL, "the drafter is unknown");
+    return s;
+}
+
+static int lookahead_size(const Json *compiled, const char *name, int given, int least, int usual) {
+    if (!given && compiled) return json_integer(json_member(compiled, name), least, MOST_LOOKAHEAD);
+    require(!given || (given >= least && given <= MOST_LOOKAHEAD), "request",
+            "%s must be from %d to %d", name, least, MOST_LOOKAHEAD);
+    return given ? given : usual;
+}
+
+static Drafter *make_drafter(const Bundle *bundle, const npuc_settings *settings) {
+    const Json *compiled = json_find(&bundle->manifest, "lookahead");
+    npuc_drafter choice = settings->drafter;
+    if (choice == NPUC_DRAFTER_NONE || (choice == NPUC_DRAFTER_DEFAULT && !compiled)) return NULL;
+    const Program *verifier = NULL;
+    for EACH_PROGRAM(program, bundle)
+        if (program->kind == VERIFY) verifier = program;
+    if (!verifier) {
+        report("warning nothing is drafted: compile the bundle with --verify-rows 16");
+        return NULL;
+    }
+    if (choice == NPUC_DRAFTER_RETRIEVAL) return retrieval_create();
+    require(!bundle->has_state, "request",
+            "lookahead checks a tree of guesses, and recurrent state can follow only one "
+            "line: use retrieval");
+    /* The CPU pays for each row, and the window's rows cost more there than they win. */
+    int window = lookahead_size(compiled, "window", settings->window, 1, 2);
+    return lookahead_create(lookahead_size(compiled, "ngram", settings->ngram, 2, 3),
+                            verifier->on_npu ? window : 0,
+                            lookahead_size(compiled, "gcap", settings->gcap, 1, 2));
+}
+
+static Text all_stop_tokens(const npuc_model *model, const npuc_settings *settings) {
+    int own = model->stop_tokens.count, count = own + settings->stop_token_count;
+    int32_t *tokens = NEW(int32_t, count);
+    for (int at = 0; at < count; at++)
+        tokens[at] =
+            at < own ? (int32_t)model->stop_tokens.words[at] : settings->stop_tokens[at - own];
+    return (Text){tokens, count};
+}
+
+static void check_prompt(const Bundle *bundle, Text prompt) {
+    require(prompt.tokens && prompt.count > 0, "request", "the prompt is empty");
+    require(prompt.count <= bundle->context, "context",
+            "the prompt has %d tokens, but the context holds %d", prompt.count, bundle->context);
+    for (int at = 0; at < prompt.count; at++)
+        require(prompt.tokens[at] >= 0 && prompt.tokens[at] < bundle->vocabulary, "request",
+                "token %d is outside the model's vocabulary of %d", prompt.tokens[at],
+                bundle->vocabulary);
+}
+
+/* What the reply holds is kept until the next starts, since its last piece points into it. */
+void reply_end(npuc_model *model) {
+    model->is_replying = false;
+    if (model->bundle) npu_hurry(model->bundle->npu, false); /* a chat mostly waits for its user */
+}
+
+/* From here on, a cancel is meant for what is about to start. */
+static npuc_settings take_over(npuc_model *model, const npuc_settings *given) {
+    atomic_store(&model->is_cancelled, false);
+    model->is_replying = false;
+    return read_settings(given);
+}
+
+static void begin(npuc_model *model, Text prompt, bool is_chat, const npuc_settings *settings) {
+    check_prompt(model->bundle, prompt);
+    require(model->tokenizer || !settings->stop_count, "request",
+            "this bundle takes only token ids, so it has no stop strings");
+    /* The prompt may be the last reply's own, so it is copied before that is cleared. */
+    prompt.tokens = copy_of(prompt.tokens, prompt.count, sizeof *prompt.tokens);
+    model->counts = (npuc_counts){0};
+    heap_clear(&model->of_reply);
+    heap_use(&model->of_reply);
+    prompt.tokens = copy_of(prompt.tokens, prompt.count, sizeof *prompt.tokens);
+    Request request = {
+        .prompt = prompt,
+        .stop_tokens = all_stop_tokens(model, settings),
+        .max_tokens = settings->max_tokens,
+        .sampler = {settings->temperature, settings->top_p, settings->min_p, settings->top_k},
+        .penalties = {settings->repetition_penalty, settings->presence_penalty,
+                      settings->frequency_penalty},
+        .mask = settings->mask,
+        .user = settings->user,
+        .drafter = make_drafter(model->bundle, settings),
+    };
+    sampler_seed(&request.sampler, settings->has_seed ? settings->seed : random_seed());
+    decoder_begin(&model->decoder, &request);
+    model->stream = stream_open(model->tokenizer, settings->stop, settings->stop_count);
+    for (int at = 0; !is_chat && at < prompt.count; at++)
+        stream_skip(&model->stream, prompt.tokens[at]);
+    model->counts = (npuc_counts){prompt.tokens, prompt.count, model->decoder.reused, 0, 0};
+    model->is_replying = true;
+}
+
+static void chat(npuc_model *model, const npuc_message *messages, int count,
+                 const npuc_settings *given) {
+    npuc_settings settings = take_over(model, given);
+    int dropped = 0;
+    begin(model, encode_chat(model, messages, count, &settings, &dropped), true, &settings);
+    model->counts.dropped_messages = dropped;
+}
+
+npuc_result npuc_chat(npuc_model *model, const npuc_message *messages, int count,
+                      const npuc_settings *settings) {
+    RETURN_RESULT_OF(model, chat(model, messages, count, settings));
+}
+
+npuc_result npuc_complete(npuc_model *model, const char *text, size_t length,
+                          const npuc_settings *given) {
+    RETURN_RESULT_OF(model, npuc_settings settings = take_over(model, given);
+                     begin(model, encode_text(model, text, length), false, &settings));
+}
+
+npuc_result npuc_continue(npuc_model *model, const int32_t *tokens, int count,
+                          const npuc_settings *given) {
+    RETURN_RESULT_OF(model, npuc_settings settings = take_over(model, given);
+                     begin(model, (Text){tokens, count}, false, &settings));
+}
+
+static void prepare(npuc_model *model, const npuc_message *messages, int count,
+                    const npuc_settings *given) {
+    npuc_settings settings = take_over(model, given);
+    Text opening = encode_opening(model, messages, count, &settings);
+    if (!opening.count) return;
+    begin(model, opening, true, &settings);
+    model->is_replying = false;
+    npu_hurry(model->bundle->npu, true);
+    decoder_read_prompt(&model->decoder);
+}
+
+npuc_result npuc_prepare(npuc_model *model, const npuc_message *messages, int count,
+                         const npuc_settings *settings) {
+    RETURN_RESULT_OF(model, prepare(model, messages, count, settings));
+}
+
+static void next(npuc_model *model, npuc_piece *piece) {
+    require(piece, "request", "the piece is NULL");
+    require(model->is_replying, "request", "no reply is under way");
+    model->is_replying = false; /* as it stays, if this fails */
+    heap_use(&model->of_reply);
+    npu_hurry(model->bundle->npu, true);
+    Chosen chosen = decoder_next(&model->decoder);
+    model->counts.reply_tokens += chosen.token >= 0;
+    Bytes text = stream_push(&model->stream, chosen.ending == NPUC_STOP_TOKEN ? -1 : chosen.token,
+                             chosen.ending != NPUC_MORE);
+    npuc_ending ending = model->stream.has_stopped ? NPUC_STOP_STRING : chosen.ending;
+    *piece = (npuc_piece){chosen.token, chosen.logit, text.items, text.count, ending};
+    model->is_replying = ending == NPUC_MORE;
+}
+
+npuc_result npuc_next(npuc_model *model, npuc_piece *piece) {
+    RETURN_RESULT_OF(model, next(model, piece));
+}
+
+void npuc_cancel(npuc_model *model) {
+    if (model) atomic_store(&model->is_cancelled, true);
+}
+
+npuc_counts npuc_count(const npuc_model *model) { return model ? model->counts : (npuc_counts){0}; }

@@ -1,0 +1,81 @@
+#include "tasks/speculation.h"
+
+#include <stdlib.h>
+
+#include "core/planning.h"
+#include "system/report.h"
+
+/* How much of the record of past drafts is kept at each step. */
+static const double MEMORY = 0.9;
+
+Speculator speculator_open(Drafter *drafter, Stepper *stepper) {
+    int most = stepper->bundle->context;
+    Draft draft = {0, NEW(int32_t, most), NEW(int32_t, most), NEW(double, most)};
+    return (Speculator){drafter, stepper, draft, .delivered = 2, .promised = 2};
+}
+
+static int room_to_verify(const Stepper *stepper) {
+    int rows = 1;
+    for (int index = 0; index < stepper->bundle->program_count; index++) {
+        const Program *program = &stepper->bundle->programs[index];
+        if (program->kind == VERIFY && stepper->cached <= program->past)
+            rows = MAX(rows, MIN(program->rows, program->context - stepper->cached));
+    }
+    return rows;
+}
+
+static int rows_that_pay(const Speculator *speculator, int lag) {
+    const Stepper *stepper = speculator->stepper;
+    double honesty = speculator->delivered / MAX(speculator->promised, 1e-6), gain = 0, highest = 0;
+    int best = 1;
+    for (int rows = 1; rows <= speculator->drafted; rows++) {
+        if (rows > 1) gain += speculator->draft.chances[rows - 1];
+        const Program *program = cheapest(stepper->bundle, stepper->cached, lag + rows);
+        double worth = program ? (1 + honesty * gain) / program_cost(program, lag + rows) : 0;
+        if (worth > highest) best = rows, highest = worth;
+    }
+    return best;
+}
+
+/* Leaves row 0, its first child, that one's first child, and so on. */
+static void keep_first_line(Draft *draft) {
+    int count = draft->count;
+    draft->count = 1;
+    for (int row = 1, last = 0; row < count; row++) {
+        if (draft->parents[row] != last) continue;
+        draft_add(draft, draft->tokens[row], draft->count - 1, draft->chances[row]);
+        last = row;
+    }
+}
+
+const Draft *speculator_propose(Speculator *speculator, Text text, int most_tokens) {
+    Drafter *drafter = speculator->drafter;
+    Draft *draft = &speculator->draft;
+    draft->count = 0;
+    draft_add(draft, text.tokens[text.count - 1], -1, 1);
+    if (!drafter) return draft;
+    const Stepper *stepper = speculator->stepper;
+    int lag = text.count - 1 - stepper->cached; /* known tokens that will go before the draft */
+    int rows = most_tokens > 1 ? MAX(1, room_to_verify(stepper) - lag) : 1;
+    drafter->draft(drafter, text, rows, draft);
+    if (stepper->bundle->has_state) keep_first_line(draft);
+    speculator->drafted = draft->count;
+    if (drafter->gives_chances) draft->count = rows_that_pay(speculator, lag);
+    return draft;
+}
+
+void speculator_observe(Speculator *speculator, Text text, int first_token) {
+    const Draft *draft = &speculator->draft;
+    if (!speculator->drafter) return;
+    speculator->drafter->observe(speculator->drafter, text, draft, &speculator->stepper->logits);
+    /* The first token also scores the guesses that were left unchecked. */
+    double promised = 0;
+    bool delivered = false;
+    for (int row = 1; row < speculator->drafted; row++) {
+        if (draft->parents[row] != 0) continue;
+        promised += draft->chances[row];
+        delivered |= draft->tokens[row] == first_token;
+    }
+    speculator->promised = MEMORY * speculator->promised + promised;
+    speculator->delivered = MEMORY * speculator->delivered + delivered;
+}
