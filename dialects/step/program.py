@@ -9,14 +9,15 @@ import attrs
 import numpy as np
 
 from npuc.dialects.encodings import PerTensor, dequantize, quantize
+from npuc.dialects.model.entries import GENERATE, Lifetime
 from npuc.ir.arrays import Array
 
-Kind: TypeAlias = Literal["prefill", "decode", "verify"]
+Kind: TypeAlias = Literal["prefill", "decode", "verify", "encode"]
 
 
 @attrs.frozen
 class Buffer:
-    """The type of a tensor that the host holds. A first size of -1 is the count of wanted rows."""
+    """The type of a tensor that the host holds. A first size of -1 counts wanted rows or texts."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -39,6 +40,8 @@ class CacheBuffer:
 
     With a `context`, it serves a text of that length in less room. Then it is a ring, where token i
     is at i modulo the room, or, if `token_axis` is 0, a state that each step replaces whole.
+
+    If its `lifetime` is a request, one entry writes it from the start, and others only read it.
     """
 
     name: str
@@ -47,6 +50,7 @@ class CacheBuffer:
     token_axis: int
     type: Buffer
     context: int | None = None
+    lifetime: Lifetime = "sequence"
 
     @property
     def is_state(self) -> bool:
@@ -105,10 +109,16 @@ class Program:
     costs: tuple[int, ...] = attrs.field(
         default=(), validator=attrs.validators.deep_iterable(attrs.validators.gt(0))
     )
+    entry: str = GENERATE.name
+
+    @property
+    def output_size(self) -> int:
+        """The numbers in one row of its output: a vocabulary, an embedding's width, or labels."""
+        return self.buffers[self.instructions[-1].inputs[0]].shape[-1]
 
     @property
     def vocabulary(self) -> int:
-        return self.buffers[self.instructions[-1].inputs[0]].shape[-1]
+        return self.output_size
 
     def fits(self, cached: int, rows: int) -> bool:
         return rows <= self.rows and cached <= self.past and cached + rows <= self.context

@@ -14,6 +14,7 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 import npuc
 from npuc.dialects.llm import WeightAttr, WeightOp
 from npuc.dialects.llm.model import ModelInfo
+from npuc.dialects.model.entries import entries as entries_of
 from npuc.dialects.qnn.convert import graph_of, is_lowered
 from npuc.dialects.qnn.json_format import write_graph
 from npuc.dialects.step import variants
@@ -116,6 +117,7 @@ def begin_bundle(module: ModuleOp, folder: Path) -> Unfinished:
         binaries=tuple(job.output.name for job in jobs),
         cpu=cpu_emitter.emit(cpu_graphs, folder) if cpu_graphs else None,
         graphs=entries,
+        entries=tuple(e for e in entries_of(module) if any(s.entry == e.name for s in steps)),
         caches=caches,
         steps=steps,
     )

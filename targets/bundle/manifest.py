@@ -14,6 +14,8 @@ import cattrs
 import numpy as np
 from cattrs.gen import make_dict_unstructure_fn
 
+from npuc.dialects.model import ports
+from npuc.dialects.model.entries import GENERATE, Entry
 from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.dialects.step.program import Buffer, CacheBuffer, Instruction, Program
 from npuc.ir.diagnostics import InputError
@@ -23,19 +25,25 @@ from npuc.targets.htp.socs import SOCS
 FORMAT_VERSION = 1
 FORGETFUL_VERSION = 2
 """For bundles with rings or states, which a reader of version 1 would take for plain caches."""
-VERSIONS = (FORMAT_VERSION, FORGETFUL_VERSION)
+VERSIONS = (1, 2, 3)
 MANIFEST = "manifest.json"
 GRAPHS = "graphs"
 IR_FILE = "model.mlir"
 WEIGHTS = "model.weights"
 _LARGEST_MANIFEST = 64 << 20
 _LARGEST_BUFFER = 4 << 30
+_ANY_TOKEN = 1 << 31
 _CHECKSUM = "checksum"
 _NOT_SUMMED = bytes([*range(ord("!")), *range(ord("~") + 1, 256)])
 _converter = cattrs.Converter()
 _converter.register_unstructure_hook(
     CacheBuffer, make_dict_unstructure_fn(CacheBuffer, _converter, _cattrs_omit_if_default=True)
 )
+_converter.register_unstructure_hook_func(
+    lambda kind: kind in (ports.Input, ports.Output), ports.Port.fields
+)
+_converter.register_structure_hook(ports.Input, lambda fields, _: ports.read_input(fields))
+_converter.register_structure_hook(ports.Output, lambda fields, _: ports.read_output(fields))
 # Release 0.1.0 wrote no checksum. Its keys are known, so any other is a sign of damage.
 _strict_converter = cattrs.Converter(forbid_extra_keys=True)
 _FIRST_OPTIONS = {
@@ -73,6 +81,7 @@ class Manifest:
     binaries: tuple[str, ...] = ()
     cpu: dict[str, Any] | None = None
     graphs: dict[str, GraphEntry]
+    entries: tuple[Entry, ...] = ()
     caches: tuple[CacheBuffer, ...]
     steps: tuple[Program, ...]
     files: dict[str, FileCheck] = attrs.Factory(dict)
@@ -83,8 +92,17 @@ class Manifest:
 
     @property
     def vocabulary(self) -> int:
-        step = self.steps[0]
-        return step.buffers[step.instructions[-1].inputs[0]].shape[-1]
+        """How many tokens it knows."""
+        if entry := self.entry_giving(ports.Logits):
+            return self.steps_of(entry)[0].output_size
+        return min(entry.tokens.size or _ANY_TOKEN for entry in self.entries)
+
+    def entry_giving(self, kind: type[ports.Output]) -> Entry | None:
+        """The first entry with such an output, which is the one that a runtime uses for it."""
+        return next((entry for entry in self.entries if entry.port(kind)), None)
+
+    def steps_of(self, entry: Entry) -> tuple[Program, ...]:
+        return tuple(step for step in self.steps if step.entry == entry.name)
 
     def write(self, folder: Path) -> None:
         """Write it beside the bundle's other files, with a size and a checksum for each."""
@@ -157,6 +175,7 @@ class Bundle:
             manifest = (_converter if is_sealed else _strict_converter).structure(
                 document, Manifest
             )
+            manifest = _upgraded(manifest)
             _check_references(manifest)
             if not is_sealed:
                 _check_first_keys(manifest)
@@ -198,6 +217,13 @@ def _check_version(path: Path, version: object) -> None:
         )
 
 
+def _upgraded(manifest: Manifest) -> Manifest:
+    """Formats 1 and 2 name no entries. All their steps belong to `generate`."""
+    if manifest.format_version < 3 and manifest.steps:
+        return attrs.evolve(manifest, entries=(GENERATE,))
+    return manifest
+
+
 def _check_references(manifest: Manifest) -> None:
     """Raise ValueError or KeyError unless every name and number in it leads somewhere."""
     named = [*manifest.binaries, *(g.file for g in manifest.graphs.values() if g.file)]
@@ -209,11 +235,13 @@ def _check_references(manifest: Manifest) -> None:
         _check_buffer(cache.type)
         if len(cache.type.shape) != 3 or cache.token_axis not in (0, 1, 2):
             raise ValueError(f"the cache {cache.name} has no layout")
-        if cache.capacity < manifest.context:
-            raise ValueError(f"the cache {cache.name} is shorter than the context")
+    entries = {entry.name: entry for entry in manifest.entries}
+    if idle := entries.keys() - {step.entry for step in manifest.steps}:
+        raise ValueError(f"the entry {min(idle)} has no steps")
     for step in manifest.steps:
-        if [(last.op, len(last.inputs)) for last in step.instructions[-1:]] != [("logits", 1)]:
-            raise ValueError(f"the step {step.name} does not end with its logits")
+        for port in entries[step.entry].outputs:
+            if [(last.op, len(last.inputs)) for last in step.instructions[-1:]] != [(port.kind, 1)]:
+                raise ValueError(f"the step {step.name} does not end with its {port.kind}")
         for buffer in step.buffers:
             _check_buffer(buffer)
         for instruction in step.instructions:
@@ -224,7 +252,9 @@ def _check_references(manifest: Manifest) -> None:
             if instruction.op == "call":
                 _check_call(step, instruction, manifest.graphs[instruction.options["graph"]])
             elif instruction.op.startswith("cache_"):
-                caches[instruction.options["cache"]]
+                cache = caches[instruction.options["cache"]]
+                if cache.lifetime == "sequence" and cache.capacity < step.context:
+                    raise ValueError(f"the cache {cache.name} is shorter than the context")
 
 
 def _check_first_keys(manifest: Manifest) -> None:

@@ -1,0 +1,145 @@
+"""Entries: the things that a model can be asked to do, and the functions that do them.
+
+```mlir
+func.func @forward(%tokens: tensor<?xi32> {model.port = "tokens"},
+                   %positions: tensor<?xi32> {model.port = "positions"})
+    -> (tensor<?x8xf32> {model.port = {kind = "embedding", normalize = true}})
+    attributes {model.entry = "embed"}
+```
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import attrs
+import cattrs
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, i32
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from npuc.dialects.model import ports
+from npuc.ir.diagnostics import Diagnostic, InputError
+from npuc.ir.locations import source_of
+from npuc.ir.rewriting import functions
+from npuc.ir.syntax import to_attribute, to_python
+from npuc.ir.tensors import element_of, shape_of
+
+ENTRY = "model.entry"
+PORT = "model.port"
+
+Lifetime: TypeAlias = Literal["sequence", "request"]
+"""Of state. A sequence's grows with each step. A request's is written once, and then only read."""
+
+_Port = TypeVar("_Port", bound=ports.Port)
+
+
+@attrs.frozen
+class Entry:
+    """Several functions may do one entry's work: one for each target, and later each shape."""
+
+    name: str
+    inputs: tuple[ports.Input, ...]
+    outputs: tuple[ports.Output, ...] = ()
+    """One port, or none if the entry only writes state for another."""
+
+    def __attrs_post_init__(self) -> None:
+        kinds = [port.kind for port in self.inputs]
+        if ports.Tokens.kind not in kinds or len(set(kinds)) < len(kinds):
+            raise ValueError("an entry takes tokens, and no two ports of one kind")
+        if len({port.open for port in self.inputs}) > 1:
+            raise ValueError("an entry's inputs must give their open size one name")
+        if len(self.outputs) > 1:
+            raise ValueError("an entry has at most one output")
+
+    def port(self, kind: type[_Port]) -> _Port | None:
+        return next((p for p in (*self.inputs, *self.outputs) if isinstance(p, kind)), None)
+
+    @property
+    def tokens(self) -> ports.Tokens:
+        return next(port for port in self.inputs if isinstance(port, ports.Tokens))
+
+    @property
+    def generates(self) -> bool:
+        """Whether it extends a sequence, step by step. Any other entry reads whole texts."""
+        return self.port(ports.Logits) is not None
+
+    def declare(self, function: FuncOp) -> None:
+        function.attributes[ENTRY] = StringAttr(self.name)
+        function.arg_attrs = with_each(function.arg_attrs, PORT, [*map(_spelt, self.inputs)])
+        function.res_attrs = with_each(function.res_attrs, PORT, [*map(_spelt, self.outputs)])
+
+
+GENERATE = Entry("generate", (ports.Tokens(), ports.Positions()), (ports.Logits(),))
+
+
+def entry_of(function: FuncOp) -> Entry | None:
+    """None for a graph, and for any function that is no entry."""
+    if ENTRY not in function.attributes:
+        return GENERATE if _is_an_undeclared_decoder(function) else None
+    signature = function.function_type
+    try:
+        inputs = tuple(map(ports.read_input, _declared(function.arg_attrs, len(signature.inputs))))
+        outputs = map(ports.read_output, _declared(function.res_attrs, len(signature.outputs)))
+        return Entry(str(to_python(function.attributes[ENTRY])), inputs, tuple(outputs))
+    except cattrs.BaseValidationError as error:
+        cause = f"a port has {cattrs.transform_error(error)[0]}"
+    except (TypeError, ValueError) as error:
+        cause = str(error)
+    message = f"the entry @{function.sym_name.data} is malformed: {cause}"
+    remedy = f'write each argument and result like tensor<?xi32> {{{PORT} = "tokens"}}'
+    raise InputError(Diagnostic(message, place=source_of(function), help=(remedy,)))
+
+
+def entries(module: ModuleOp) -> dict[Entry, list[FuncOp]]:
+    """Each entry, with the functions that do its work."""
+    found: dict[Entry, list[FuncOp]] = {}
+    for function in functions(module):
+        if entry := entry_of(function):
+            found.setdefault(entry, []).append(function)
+    if len({entry.name for entry in found}) < len(found):
+        raise InputError("two functions of one entry declare different ports")
+    return found
+
+
+def generates(function: FuncOp) -> bool:
+    """Whether its result is logits."""
+    return (entry := entry_of(function)) is not None and entry.generates
+
+
+def argument(function: FuncOp, kind: type[ports.Input]) -> SSAValue | None:
+    """The argument that is a port of this kind."""
+    inputs = entry.inputs if (entry := entry_of(function)) else ()
+    return next((function.args[at] for at, p in enumerate(inputs) if isinstance(p, kind)), None)
+
+
+def with_each(
+    known: ArrayAttr[DictionaryAttr] | None, key: str, values: Sequence[Any]
+) -> ArrayAttr[DictionaryAttr] | None:
+    """The attributes of a function's arguments or results, with one more on each."""
+    earlier = [each.data for each in known] if known else [{}] * len(values)
+    pairs = zip(earlier, values, strict=True)
+    merged = [DictionaryAttr({**old, key: to_attribute(value)}) for old, value in pairs]
+    return ArrayAttr(merged) if merged else None
+
+
+def _spelt(port: ports.Port) -> Any:
+    return fields if len(fields := port.fields()) > 1 else port.kind
+
+
+def _declared(attributes: ArrayAttr[DictionaryAttr] | None, count: int) -> list[Any]:
+    found = [to_python(each.data[PORT]) for each in attributes or () if PORT in each.data]
+    if len(found) != count:
+        raise ValueError(f"each of its arguments and results needs a {PORT}")
+    return found
+
+
+def _is_an_undeclared_decoder(function: FuncOp) -> bool:
+    """A module that declares no entry, as the first releases wrote, has only `generate`."""
+    kinds = [(element_of(arg), len(shape_of(arg))) for arg in function.args]
+    if kinds != [(i32, 1)] * 2 or len(function.function_type.outputs) != 1:
+        return False
+    module = function.parent_op()
+    siblings = module.ops if isinstance(module, ModuleOp) else ()
+    return not any(ENTRY in op.attributes for op in siblings)
