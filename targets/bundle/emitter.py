@@ -37,7 +37,6 @@ from npuc.targets.bundle.manifest import (
     Bundle,
     GraphEntry,
     Manifest,
-    version_for,
 )
 from npuc.targets.bundle.memory import finalize_memory
 from npuc.targets.bundle.programs import step_programs
@@ -101,9 +100,7 @@ def begin_bundle(module: ModuleOp, folder: Path) -> Unfinished:
             Tokenizer.from_blob(model.tokenizer).save(folder)
     cpu_graphs = variants.graphs(module, "cpu")
     soc = find_soc(target.soc) if target and npu_graphs else None
-    caches = tuple(op.describe() for op in variants.caches(module))
     manifest = Manifest(
-        format_version=version_for(caches),
         npuc_version=npuc.__version__,
         model=model.source,
         soc=soc.name if soc else None,
@@ -118,7 +115,7 @@ def begin_bundle(module: ModuleOp, folder: Path) -> Unfinished:
         cpu=cpu_emitter.emit(cpu_graphs, folder) if cpu_graphs else None,
         graphs=entries,
         entries=tuple(e for e in entries_of(module) if any(s.entry == e.name for s in steps)),
-        caches=caches,
+        caches=tuple(op.describe() for op in variants.caches(module)),
         steps=steps,
     )
     if target and target.runtime == "genie":

@@ -22,10 +22,8 @@ from npuc.ir.diagnostics import InputError
 from npuc.ir.files import FileCheck
 from npuc.targets.htp.socs import SOCS
 
-FORMAT_VERSION = 1
-FORGETFUL_VERSION = 2
-"""For bundles with rings or states, which a reader of version 1 would take for plain caches."""
-VERSIONS = (1, 2, 3)
+FORMAT_VERSION = 3
+VERSIONS = (1, 2, FORMAT_VERSION)
 MANIFEST = "manifest.json"
 GRAPHS = "graphs"
 IR_FILE = "model.mlir"
@@ -112,10 +110,6 @@ class Manifest:
         document = _converter.unstructure(attrs.evolve(self, files=files))
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
         (folder / MANIFEST).write_bytes(sealed("{\n " + ",\n ".join(lines) + "\n}"))
-
-
-def version_for(caches: Iterable[CacheBuffer]) -> int:
-    return FORGETFUL_VERSION if any(cache.forgets for cache in caches) else FORMAT_VERSION
 
 
 def sealed(text: str) -> bytes:

@@ -101,7 +101,6 @@ def test_steps_of_any_length_give_the_whole_texts_logits(bundles, kind, mode, mo
         for end in (5, 6, 27, 28, 29, 34, 59, 60):
             start = stepper.cached
             assert error_of(stepper.prefill(TOKENS[start:end], 0), exact[start:end]) < most
-    assert bundle.manifest.format_version == 2
 
 
 def test_a_window_sizes_its_cache_and_shared_entries_are_kept_once(bundles):
@@ -115,9 +114,10 @@ def test_a_window_sizes_its_cache_and_shared_entries_are_kept_once(bundles):
     assert len(manifest.binaries) > 1
 
 
-def test_a_window_that_holds_the_context_needs_no_new_format(bundles, tmp_path):
+def test_a_window_that_holds_the_context_needs_no_ring(bundles, tmp_path):
     options = {"mode": "cpu", "context": WINDOW, "chunk": 4, "verify_rows": 0, "gate": False}
-    assert npuc.compile(bundles.model("windows"), tmp_path, **options).manifest.format_version == 1
+    caches = npuc.compile(bundles.model("windows"), tmp_path, **options).manifest.caches
+    assert not any(cache.forgets for cache in caches)
 
 
 @pytest.fixture(scope="module", params=KINDS)

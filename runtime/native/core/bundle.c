@@ -8,10 +8,13 @@
 #include "system/receipts.h"
 #include "system/report.h"
 
-enum { LAST_VERSION = 2, LARGEST_MANIFEST = 64 << 20 };
+enum { LAST_VERSION = 3, LARGEST_MANIFEST = 64 << 20 };
 
 static const JsonSource MANIFEST = {"damaged", "manifest.json"};
 static const char *const TARGETS[] = {"cpu", "npu", NULL};
+static const char *const LIFETIMES[] = {"sequence", "request", NULL};
+static const char *const INPUTS[] = {"tokens", "token_types", "positions", NULL};
+static const char *const OUTPUTS[] = {"logits", "embedding", "score", NULL};
 
 static Mapping map_within(const char *folder, const char *name) {
     require_sound(!strstr(name, ".."), "the file '%s' lies outside the bundle", name);
@@ -56,41 +59,102 @@ static void read_graphs(Bundle *bundle) {
     }
 }
 
+static Cache read_cache(const Json *entry, bool for_request) {
+    Cache cache = {json_string(json_member(entry, "name")), .for_request = for_request};
+    cache.forgets = !for_request && json_find(entry, "context");
+    cache.token_axis = json_integer(json_member(entry, "token_axis"), !cache.forgets, 2);
+    cache.buffer = buffer_read(json_object(entry, "type"), 0);
+    require_sound(cache.buffer.rank == 3 && cache.buffer.bytes,
+                  "the cache %s does not have three axes", cache.name);
+    if (cache.token_axis) cache.laid_for = cache.capacity = cache.buffer.shape[cache.token_axis];
+    require_sound(cache.token_axis || buffer_holds_reals(&cache.buffer),
+                  "the state %s holds no real numbers", cache.name);
+    return cache;
+}
+
 static void read_caches(Bundle *bundle) {
     const Json *entries = json_list(&bundle->manifest, "caches");
-    bundle->caches = NEW(Cache, bundle->cache_count = entries->count);
-    for (int index = 0; index < entries->count; index++) {
-        const Json *entry = &entries->items[index];
-        Cache *cache = &bundle->caches[index];
-        cache->name = json_string(json_member(entry, "name"));
-        cache->forgets = json_find(entry, "context") != NULL;
-        cache->token_axis = json_integer(json_member(entry, "token_axis"), !cache->forgets, 2);
-        cache->buffer = buffer_read(json_object(entry, "type"), 0);
-        require_sound(cache->buffer.rank == 3 && cache->buffer.bytes,
-                      "the cache %s does not have three axes", cache->name);
-        if (cache->token_axis) {
-            cache->laid_for = cache->capacity = cache->buffer.shape[cache->token_axis];
-        } else {
-            require_sound(buffer_holds_reals(&cache->buffer), "the state %s holds no real numbers",
-                          cache->name);
-            bundle->has_state = true;
-        }
+    bundle->caches = NEW(Cache, bundle->all_cache_count = entries->count);
+    for (int index = 0, last = entries->count; index < entries->count; index++) {
+        const Json *lifetime = json_find(&entries->items[index], "lifetime");
+        bool for_request = lifetime && json_choice(lifetime, LIFETIMES);
+        Cache cache = read_cache(&entries->items[index], for_request);
+        bundle->caches[for_request ? --last : bundle->cache_count++] = cache;
+        bundle->has_state |= !cache.token_axis;
     }
+}
+
+static int port_size(const Json *port, int usual) {
+    const Json *size = json_find(port, "size");
+    return size ? json_integer(size, 1, INT32_MAX) : usual;
+}
+
+static Entry read_entry(const Json *declared) {
+    Entry entry = {.name = json_string(json_member(declared, "name"))};
+    const Json *inputs = json_list(declared, "inputs"), *outputs = json_list(declared, "outputs");
+    for (const Json *port = inputs->items; port < inputs->items + inputs->count; port++) {
+        int kind = json_choice(json_member(port, "kind"), INPUTS);
+        if (kind == 0) entry.tokens_port = port, entry.vocabulary = port_size(port, INT32_MAX);
+        if (kind == 1) entry.token_types = port_size(port, 2);
+    }
+    require_sound(entry.tokens_port && outputs->count <= 1, "the entry %s has the wrong ports",
+                  entry.name);
+    if (outputs->count) {
+        entry.output_port = outputs->items;
+        entry.gives = GIVES_LOGITS + json_choice(json_member(outputs->items, "kind"), OUTPUTS);
+    }
+    return entry;
+}
+
+/* Formats 1 and 2 name no entries. All their steps belong to `generate`. */
+static void read_entries(Bundle *bundle, int version) {
+    const Json *declared = version < 3 ? NULL : json_list(&bundle->manifest, "entries");
+    bundle->entries = NEW(Entry, bundle->entry_count = declared ? declared->count : 1);
+    if (!declared) bundle->entries[0] = (Entry){"generate", .gives = GIVES_LOGITS};
+    for (int index = 0; declared && index < declared->count; index++)
+        bundle->entries[index] = read_entry(&declared->items[index]);
+}
+
+static Entry *entry_of(const Bundle *bundle, const Json *step) {
+    const Json *named = json_find(step, "entry");
+    const char *name = named ? json_string(named) : "generate";
+    for (int index = 0; index < bundle->entry_count; index++)
+        if (strcmp(bundle->entries[index].name, name) == 0) return &bundle->entries[index];
+    fail("damaged", "a step belongs to the entry %s, which the bundle does not have", name);
+}
+
+const Entry *bundle_entry(const Bundle *bundle, Gives gives) {
+    for (int index = 0; index < bundle->entry_count; index++)
+        if (bundle->entries[index].gives == gives) return &bundle->entries[index];
+    return NULL;
 }
 
 static void read_programs(Bundle *bundle) {
     const Json *steps = json_list(&bundle->manifest, "steps");
-    require(steps->count, "request", "this bundle holds graphs, but no language model to run");
-    bundle->programs = NEW(Program, bundle->program_count = steps->count);
+    require(steps->count, "request", "this bundle holds graphs, but no model to run");
+    bundle->all_programs = NEW(Program, bundle->all_program_count = steps->count);
     for (int index = 0; index < steps->count; index++) {
-        Program *program = &bundle->programs[index];
+        Program *program = &bundle->all_programs[index];
+        Entry *entry = entry_of(bundle, &steps->items[index]);
         program->on_npu = json_choice(json_member(&steps->items[index], "target"), TARGETS);
-        program_read(program, &steps->items[index], bundle);
-        bundle->context = MAX(bundle->context, program->context);
-        if (index == 0) bundle->vocabulary = program->logits->shape[1];
-        require_sound(program->logits->shape[1] == bundle->vocabulary,
-                      "the step %s has another vocabulary than the first", program->name);
+        program_read(program, &steps->items[index], entry, bundle);
+        int size = program->output ? program->output->shape[1] : 0;
+        if (!entry->programs) entry->programs = program, entry->output_size = size;
+        require_sound(program == entry->programs + entry->program_count++ &&
+                          size == entry->output_size,
+                      "the step %s does not go with the others of %s", program->name, entry->name);
     }
+    for (int index = 0; index < bundle->entry_count; index++)
+        require_sound(bundle->entries[index].programs, "the entry %s has no steps",
+                      bundle->entries[index].name);
+}
+
+static void choose_generator(Bundle *bundle) {
+    const Entry *entry = bundle_entry(bundle, GIVES_LOGITS);
+    if (!entry) return;
+    bundle->programs = entry->programs, bundle->program_count = entry->program_count;
+    bundle->vocabulary = entry->output_size;
+    for EACH_PROGRAM(program, bundle) bundle->context = MAX(bundle->context, program->context);
     for EACH_CACHE(cache, bundle)
         require_sound(cache->forgets || cache->capacity >= bundle->context,
                       "the cache %s is shorter than the context", cache->name);
@@ -123,7 +187,7 @@ Bundle *bundle_open(const char *folder, const char *receipts) {
     bundle->receipts = receipts;
     bundle->manifest = json_parse((const char *)text.data, text.size, &MANIFEST);
     double version = json_number(json_member(&bundle->manifest, "format_version"));
-    require(version == 1 || version == LAST_VERSION, "version",
+    require(version == 1 || version == 2 || version == LAST_VERSION, "version",
             "the bundle has format version %g, and this library reads up to %d", version,
             LAST_VERSION);
     check_manifest(&bundle->manifest, text);
@@ -131,6 +195,8 @@ Bundle *bundle_open(const char *folder, const char *receipts) {
     unmap_file(text);
     read_graphs(bundle);
     read_caches(bundle);
+    read_entries(bundle, version);
     read_programs(bundle);
+    choose_generator(bundle);
     return bundle;
 }

@@ -22,18 +22,22 @@ typedef struct {
 
 /* One layer's keys or values. Its memory is laid out for `laid_for` tokens at the moment.
  * If it `forgets`, it is a ring, with token i at i % capacity; or, with a `token_axis` and a
- * capacity of 0, it is a recurrent state, which each step replaces whole. */
+ * capacity of 0, it is a recurrent state, which each step replaces whole.
+ * One that is `for_request` holds the `filled` tokens of the text that last wrote it. */
 typedef struct {
     const char *name;
-    int token_axis, capacity, laid_for;
-    bool forgets;
+    int token_axis, capacity, laid_for, filled;
+    bool forgets, for_request;
     Buffer buffer;
 } Cache;
 
 typedef enum {
     OP_TOKENS, OP_POSITIONS, OP_PARENTS, OP_WANTED, OP_EXTENT, OP_MASK, OP_ROPE_TABLE,
-    OP_WANTED_ROWS, OP_CACHE_READ, OP_CACHE_WRITE, OP_CALL, OP_LOGITS, OP_KEPT,
+    OP_WANTED_ROWS, OP_CACHE_READ, OP_CACHE_WRITE, OP_CALL, OP_LOGITS, OP_KEPT, OP_TOKEN_TYPES,
+    OP_POOL, OP_EMBEDDING, OP_SCORE,
 } Op;
+
+typedef enum { POOL_MEAN, POOL_MAX, POOL_FIRST, POOL_LAST } Pooling;
 
 typedef struct Instruction {
     Op op;
@@ -43,13 +47,16 @@ typedef struct Instruction {
     Cache *cache;
     float *frequencies;
     int window; /* of a mask, or 0 */
+    bool is_bidirectional;
+    Pooling pooling;
+    float *sums; /* room for two of a pool's rows */
     Graph *graph;
     int batch;      /* the rows that its graph takes at a time, or 0 for all */
     Buffer **ports; /* what its graph is called on: `buffers`, or room for a batch of each */
     void *binding;  /* the ports in the form that the graph's executor passes on */
 } Instruction;
 
-typedef enum { PREFILL, DECODE, VERIFY } ProgramKind;
+typedef enum { PREFILL, DECODE, VERIFY, ENCODE } ProgramKind;
 
 typedef struct {
     const char *name;
@@ -59,10 +66,24 @@ typedef struct {
     bool selects_rows; /* its logits are only the wanted rows' */
     double *costs;     /* for 1, 2, ... rows in use; the last stands for any more */
     int cost_count;
-    Buffer *buffers, *logits;
+    Buffer *buffers;
+    Buffer *output; /* NULL if its entry only writes state */
     Instruction *instructions;
     int buffer_count, instruction_count;
 } Program;
+
+typedef enum { GIVES_NOTHING, GIVES_LOGITS, GIVES_EMBEDDING, GIVES_SCORE } Gives;
+
+/* One thing that the model can be asked to do. The ports' other settings are read where needed. */
+typedef struct {
+    const char *name;
+    Gives gives;
+    const Json *tokens_port, *output_port; /* NULL in formats 1 and 2 */
+    int vocabulary, token_types;           /* how many there are, or 0 for no such port */
+    int output_size;                       /* the numbers in one row of its output */
+    Program *programs;
+    int program_count;
+} Entry;
 
 typedef struct {
     const char *folder, *receipts;
@@ -70,16 +91,24 @@ typedef struct {
     uint32_t identity; /* the checksum of the manifest, which holds those of the other files */
     struct Npu *npu;   /* NULL unless it has graphs there */
     Graph *graphs;
-    Cache *caches;
+    Entry *entries;
+    Program *all_programs;
+    Cache *caches; /* a sequence's come first, and then a request's */
+    int graph_count, entry_count, all_program_count, all_cache_count;
+    /* Of the first entry that gives logits. With none, the counts are 0. */
     Program *programs;
-    int graph_count, cache_count, program_count;
+    int cache_count, program_count;
     int context, vocabulary;
     bool has_state;
 } Bundle;
 
+/* The steps of one entry, or those that a bundle generates with. */
 #define EACH_PROGRAM(name, bundle)             \
     (const Program *name = (bundle)->programs; \
      name < (bundle)->programs + (bundle)->program_count; name++)
+#define EVERY_PROGRAM(name, bundle)                \
+    (const Program *name = (bundle)->all_programs; \
+     name < (bundle)->all_programs + (bundle)->all_program_count; name++)
 #define EACH_CACHE(name, bundle) \
     (Cache *name = (bundle)->caches; name < (bundle)->caches + (bundle)->cache_count; name++)
 #define EACH_INSTRUCTION(name, program)           \
@@ -89,11 +118,14 @@ typedef struct {
 /* `receipts` is a folder in which to note the files that have been checked, or NULL. */
 Bundle *bundle_open(const char *folder, const char *receipts);
 
+/* The first entry with such an output, or NULL. */
+const Entry *bundle_entry(const Bundle *bundle, Gives gives);
+
 /* Maps a file of the bundle, once its size and checksum are found to be right. */
 Mapping bundle_map(const Bundle *bundle, const char *name);
 uint32_t bundle_checksum(const Bundle *bundle, const char *name);
 
 /* In program.c. */
-void program_read(Program *program, const Json *step, const Bundle *bundle);
+void program_read(Program *program, const Json *step, const Entry *entry, const Bundle *bundle);
 
 #endif

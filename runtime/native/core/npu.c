@@ -319,7 +319,7 @@ static void bind_call(Context *context, Instruction *call) {
 }
 
 static void visit_calls(Bundle *bundle, int binary, void visit(Context *, Instruction *)) {
-    for EACH_PROGRAM(program, bundle)
+    for EVERY_PROGRAM(program, bundle)
         for EACH_INSTRUCTION(call, program)
             if (call->op == OP_CALL && call->graph->on_npu && call->graph->binary == binary)
                 visit(&bundle->npu->contexts[binary], call);

@@ -77,7 +77,7 @@ static void settle(Buffer *buffer) {
 
 void place_buffers(Bundle *bundle) {
     Pieces pieces = {0};
-    for EACH_PROGRAM(program, bundle) {
+    for EVERY_PROGRAM(program, bundle) {
         for EACH_INSTRUCTION(call, program) {
             if (call->op != OP_CALL) continue;
             check_call(program, call);
@@ -88,8 +88,9 @@ void place_buffers(Bundle *bundle) {
     if (bundle->npu) share(npu_shared_memory(bundle->npu), pieces);
     release(pieces.items);
 
-    for (int index = 0; index < bundle->cache_count; index++) settle(&bundle->caches[index].buffer);
-    for EACH_PROGRAM(program, bundle) {
+    for (int index = 0; index < bundle->all_cache_count; index++)
+        settle(&bundle->caches[index].buffer);
+    for EVERY_PROGRAM(program, bundle) {
         for EACH_INSTRUCTION(instruction, program) {
             for (int port = 0; port < instruction->count; port++) {
                 settle(instruction->buffers[port]);

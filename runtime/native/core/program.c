@@ -5,14 +5,16 @@
 #include "core/bundle.h"
 #include "system/report.h"
 
-static const char *const KINDS[] = {"prefill", "decode", "verify", NULL};
+static const char *const KINDS[] = {"prefill", "decode", "verify", "encode", NULL};
+static const char *const POOLINGS[] = {"mean", "max", "first", "last", NULL};
 static const char *const OPS[] = {
     "tokens",      "positions",  "parents",     "wanted", "extent", "mask", "rope_table",
-    "wanted_rows", "cache_read", "cache_write", "call",   "logits", "kept", NULL,
+    "wanted_rows", "cache_read", "cache_write", "call",   "logits", "kept", "token_types",
+    "pool",        "embedding",  "score",       NULL,
 };
 
 static Cache *find_cache(const Bundle *bundle, const char *name) {
-    for (int index = 0; index < bundle->cache_count; index++)
+    for (int index = 0; index < bundle->all_cache_count; index++)
         if (strcmp(bundle->caches[index].name, name) == 0) return &bundle->caches[index];
     fail("damaged", "a step uses the cache %s, which the bundle does not have", name);
 }
@@ -45,15 +47,31 @@ static bool holds_entries(const Buffer *buffer, const Cache *cache, int least) {
            buffer->shape[other_axis] == whole->shape[other_axis] && tokens >= least;
 }
 
-static bool read_mask(Instruction *instruction, const Json *window, const Program *program) {
+static bool read_mask(Instruction *instruction, const Json *options, const Program *program,
+                      const Bundle *bundle) {
+    const Json *window = json_find(options, "window"), *cache = json_find(options, "cache");
+    const Json *both_ways = json_find(options, "bidirectional");
+    instruction->is_bidirectional = both_ways && both_ways->number;
     instruction->window = window ? json_integer(window, 1, LONGEST_AXIS) : 0;
     int past = window ? MIN(program->past, instruction->window) : program->past;
     const Buffer *mask = instruction->buffers[0];
-    return is_real_matrix(mask) && mask->shape[0] == program->rows &&
-           mask->shape[1] >= past + program->rows;
+    if (!is_real_matrix(mask) || mask->shape[0] != program->rows) return false;
+    if (!cache) return mask->shape[1] >= past + program->rows;
+    instruction->cache = find_cache(bundle, json_string(cache));
+    return instruction->cache->for_request && mask->shape[1] == instruction->cache->capacity;
+}
+
+static bool read_pool(Instruction *pool, const Json *options, const Program *program) {
+    if (!has_ports(pool, 1, 1) || program->kind != ENCODE) return false;
+    const Buffer *rows = pool->buffers[0], *texts = pool->buffers[1];
+    if (!is_real_matrix(rows) || !is_real_matrix(texts)) return false;
+    pool->pooling = json_choice(json_member(options, "mode"), POOLINGS);
+    pool->sums = NEW(float, 2 * (size_t)rows->shape[1]);
+    return rows->shape[0] == program->rows && texts->is_open && rows->shape[1] == texts->shape[1];
 }
 
 static bool can_be_read(const Buffer *buffer, const Cache *cache, int past) {
+    if (cache->for_request) past = cache->capacity;
     return holds_entries(buffer, cache, cache->forgets ? MIN(past, cache->capacity) : past) &&
            buffer->bytes <= cache->buffer.bytes;
 }
@@ -88,12 +106,19 @@ static bool read_call(Instruction *instruction, const Json *options, const Bundl
     return has_ports(instruction, graph->inputs, graph->ports - graph->inputs);
 }
 
+static bool read_output(const Instruction *instruction, Program *program, bool is_declared) {
+    if (!is_declared || !has_ports(instruction, 1, 0)) return false;
+    program->output = instruction->buffers[0];
+    return is_real_matrix(program->output);
+}
+
 /* Whether its buffers are what its op needs. */
 static bool read_op(Instruction *instruction, const Json *options, Program *program,
-                    const Bundle *bundle) {
+                    const Entry *entry, const Bundle *bundle) {
     Buffer **buffers = instruction->buffers;
     switch (instruction->op) {
     case OP_TOKENS:
+    case OP_TOKEN_TYPES:
     case OP_POSITIONS:
     case OP_PARENTS: return has_ports(instruction, 0, 1) && is_list(buffers[0], program->rows);
     case OP_WANTED:
@@ -101,14 +126,15 @@ static bool read_op(Instruction *instruction, const Json *options, Program *prog
         return has_ports(instruction, 0, 1) && is_list(buffers[0], 1);
     case OP_EXTENT: return has_ports(instruction, 0, 1) && is_list(buffers[0], 3);
     case OP_MASK:
-        return has_ports(instruction, 0, 1) &&
-               read_mask(instruction, json_find(options, "window"), program);
+        return has_ports(instruction, 0, 1) && read_mask(instruction, options, program, bundle);
+    case OP_POOL: return read_pool(instruction, options, program);
     case OP_KEPT: return has_ports(instruction, 0, 1) && is_list(buffers[0], 1);
     case OP_ROPE_TABLE: return read_rope_table(instruction, json_list(options, "frequencies"));
     case OP_WANTED_ROWS:
         program->selects_rows = true;
-        return has_ports(instruction, 1, 1) && buffers[0]->shape[0] >= program->rows &&
-               buffers[1]->is_open && buffers[0]->row_bytes == buffers[1]->row_bytes;
+        return program->kind != ENCODE && has_ports(instruction, 1, 1) &&
+               buffers[0]->shape[0] >= program->rows && buffers[1]->is_open &&
+               buffers[0]->row_bytes == buffers[1]->row_bytes;
     case OP_CACHE_READ:
         instruction->cache = find_cache(bundle, json_string(json_member(options, "cache")));
         if (!has_ports(instruction, 0, 1)) return false;
@@ -119,9 +145,9 @@ static bool read_op(Instruction *instruction, const Json *options, Program *prog
         return has_ports(instruction, 1, 0) &&
                holds_entries(buffers[0], instruction->cache, program->rows);
     case OP_CALL: return read_call(instruction, options, bundle);
-    case OP_LOGITS:
-        program->logits = buffers[0];
-        return has_ports(instruction, 1, 0) && is_real_matrix(buffers[0]);
+    case OP_LOGITS: return read_output(instruction, program, entry->gives == GIVES_LOGITS);
+    case OP_EMBEDDING: return read_output(instruction, program, entry->gives == GIVES_EMBEDDING);
+    case OP_SCORE: return read_output(instruction, program, entry->gives == GIVES_SCORE);
     }
     return false;
 }
@@ -146,14 +172,17 @@ static void read_operands(Instruction *instruction, const Json *entry, Program *
     }
 }
 
-/* A cache's memory has one layout at a time, and every step must add to it. */
+/* A cache's memory has one layout at a time, and each step of a sequence must add to its caches.
+ * Only a step that reads a whole text writes a request's. */
 static void check_caches(const Program *program, const Bundle *bundle) {
-    for EACH_CACHE(cache, bundle) {
+    bool encodes = program->kind == ENCODE;
+    for (const Cache *cache = bundle->caches; cache < bundle->caches + bundle->all_cache_count;
+         cache++) {
         int writes = 0;
         const Buffer *read = NULL;
         for (int index = 0; index < program->instruction_count; index++) {
             const Instruction *instruction = &program->instructions[index];
-            if (instruction->cache != cache) continue;
+            if (instruction->cache != cache || instruction->op == OP_MASK) continue;
             if (instruction->op == OP_CACHE_WRITE) {
                 writes++;
                 continue;
@@ -162,8 +191,9 @@ static void check_caches(const Program *program, const Bundle *bundle) {
                           "the step %s reads %s at two lengths", program->name, cache->name);
             read = instruction->buffers[0];
         }
-        require_sound(writes == 1, "the step %s writes %s %d times", program->name, cache->name,
-                      writes);
+        bool fits = cache->for_request ? !writes || (encodes && program->rows <= cache->capacity)
+                                       : writes == !encodes && !(encodes && read);
+        require_sound(fits, "the step %s writes %s %d times", program->name, cache->name, writes);
     }
 }
 
@@ -179,33 +209,36 @@ static void read_costs(Program *program, const Json *step) {
     }
 }
 
-void program_read(Program *program, const Json *step, const Bundle *bundle) {
+void program_read(Program *program, const Json *step, const Entry *entry, const Bundle *bundle) {
     program->name = json_string(json_member(step, "name"));
     program->kind = json_choice(json_member(step, "kind"), KINDS);
     program->context = json_integer(json_member(step, "context"), 1, LONGEST_AXIS);
     program->rows = json_integer(json_member(step, "rows"), 1, program->context);
     program->past = json_integer(json_member(step, "past"), 0, LONGEST_AXIS);
+    require_sound((program->kind == ENCODE) != (entry->gives == GIVES_LOGITS),
+                  "the step %s is of the wrong kind for %s", program->name, entry->name);
 
-    const Json *types = json_list(step, "buffers"), *entries = json_list(step, "instructions");
+    const Json *types = json_list(step, "buffers"), *listed = json_list(step, "instructions");
     program->buffers = NEW(Buffer, program->buffer_count = types->count);
     for (int slot = 0; slot < types->count; slot++)
         program->buffers[slot] = buffer_read(&types->items[slot], program->rows);
 
     bool *is_defined = NEW(bool, types->count);
-    program->instructions = NEW(Instruction, program->instruction_count = entries->count);
-    for (int index = 0; index < entries->count; index++) {
-        const Json *entry = &entries->items[index];
+    program->instructions = NEW(Instruction, program->instruction_count = listed->count);
+    for (int index = 0; index < listed->count; index++) {
+        const Json *each = &listed->items[index];
         Instruction *instruction = &program->instructions[index];
-        instruction->op = json_choice(json_member(entry, "op"), OPS);
-        read_operands(instruction, entry, program, is_defined);
-        require_sound(read_op(instruction, json_object(entry, "options"), program, bundle),
+        instruction->op = json_choice(json_member(each, "op"), OPS);
+        read_operands(instruction, each, program, is_defined);
+        require_sound(read_op(instruction, json_object(each, "options"), program, entry, bundle),
                       "the step %s gives '%s' buffers that don't fit it", program->name,
                       OPS[instruction->op]);
     }
     release(is_defined);
-    require_sound(program->logits && (program->selects_rows ||
-                                      program->logits->shape[0] >= program->rows),
-                  "the step %s does not end with its logits", program->name);
+    const Buffer *output = program->output;
+    require_sound(output ? program->selects_rows || output->shape[0] >= program->rows
+                         : entry->gives == GIVES_NOTHING,
+                  "the step %s does not end with its output", program->name);
     check_caches(program, bundle);
     read_costs(program, step);
 }

@@ -52,6 +52,59 @@ static void write_mask(const Buffer *mask, const Rows *rows, int cached, int win
     }
 }
 
+/* Where the text that starts at this row ends. */
+static int end_of_text(const Rows *rows, int first) {
+    int end = first + 1;
+    while (end < rows->count && rows->parents[end] >= 0) end++;
+    return end;
+}
+
+static int count_texts(const Rows *rows) {
+    int count = 0;
+    for (int first = 0; first < rows->count; first = end_of_text(rows, first)) count++;
+    return count;
+}
+
+/* A row sees all of its own text, or else the filled part of a request's cache. */
+static void write_whole_mask(const Buffer *mask, const Rows *rows, const Cache *cache) {
+    size_t width = mask->shape[1];
+    require(!cache || cache->filled, "request", "no entry has written the state %s yet",
+            cache ? cache->name : "");
+    buffer_fill(mask, 0, mask->shape[0] * width, mask->is_quantized ? -INFINITY : FLOAT_MASK);
+    for (int first = 0, end; first < mask->shape[0]; first = end) {
+        end = end_of_text(rows, first);
+        int start = cache ? 0 : first, count = cache ? cache->filled : end - first;
+        for (int row = first; row < end; row++) buffer_fill(mask, row * width + start, count, 0);
+    }
+}
+
+static void pool_texts(const Instruction *pool, const Rows *rows) {
+    size_t width = pool->buffers[0]->shape[1], written = 0;
+    float *sums = pool->sums, *next = sums + width;
+    bool takes_max = pool->pooling == POOL_MAX;
+    for (int first = 0, end; first < rows->count; first = end) {
+        end = end_of_text(rows, first);
+        int from = pool->pooling == POOL_LAST ? end - 1 : first;
+        int count = pool->pooling == POOL_FIRST ? 1 : end - from;
+        buffer_load(pool->buffers[0], from * width, width, sums);
+        for (int row = from + 1; row < from + count; row++) {
+            buffer_load(pool->buffers[0], row * width, width, next);
+            for (size_t at = 0; at < width; at++)
+                sums[at] = takes_max ? MAX(sums[at], next[at]) : sums[at] + next[at];
+        }
+        for (size_t at = 0; at < width; at++)
+            buffer_store(pool->buffers[1], written++, sums[at] / (takes_max ? 1 : count));
+    }
+}
+
+static void write_request_state(Stepper *stepper, const Instruction *write, const Rows *rows) {
+    require(count_texts(rows) == 1, "request", "the state %s holds one text", write->cache->name);
+    for (int row = 0; row < rows->count; row++)
+        cache_append(write->cache, row, write->buffers[0], &row, 1);
+    write->cache->filled = rows->count;
+    stepper_rewind(stepper, 0);
+}
+
 static void write_rotations(const Instruction *table) {
     const int32_t *positions = (const int32_t *)table->buffers[0]->data;
     const Buffer *cosines = table->buffers[1], *sines = table->buffers[2];
@@ -90,21 +143,28 @@ static void call_by_rows(const Stepper *stepper, const Instruction *call, int wa
     }
 }
 
-static void execute(Stepper *stepper, const Instruction *instruction, const Rows *rows) {
+static void execute(Stepper *stepper, const Instruction *instruction, const Rows *rows,
+                    int cached, int wanted) {
     Buffer *const *buffers = instruction->buffers;
-    int wanted = rows->count - rows->first_wanted;
     switch (instruction->op) {
     case OP_TOKENS: write_list(buffers[0], rows->tokens, rows->count, 0); break;
     case OP_POSITIONS: write_list(buffers[0], rows->positions, rows->count, 0); break;
+    case OP_TOKEN_TYPES:
+        write_list(buffers[0], rows->token_types, rows->token_types ? rows->count : 0, 0);
+        break;
     case OP_PARENTS: write_list(buffers[0], rows->parents, rows->count, -1); break;
     case OP_WANTED:
         for (int at = 0; at < buffers[0]->shape[0]; at++)
             ((int32_t *)buffers[0]->data)[at] = at < wanted ? rows->first_wanted + at : 0;
         break;
-    case OP_EXTENT:
-        write_list(buffers[0], (int32_t[]){rows->count, stepper->cached, wanted}, 3, 0);
+    case OP_EXTENT: write_list(buffers[0], (int32_t[]){rows->count, cached, wanted}, 3, 0); break;
+    case OP_MASK:
+        if (instruction->cache || instruction->is_bidirectional)
+            write_whole_mask(buffers[0], rows, instruction->cache);
+        else
+            write_mask(buffers[0], rows, cached, instruction->window);
         break;
-    case OP_MASK: write_mask(buffers[0], rows, stepper->cached, instruction->window); break;
+    case OP_POOL: pool_texts(instruction, rows); break;
     case OP_KEPT:
         for (int at = 0; at < buffers[0]->shape[0]; at++)
             ((int32_t *)buffers[0]->data)[at] = rows->kept + at;
@@ -116,7 +176,7 @@ static void execute(Stepper *stepper, const Instruction *instruction, const Rows
         break;
     case OP_CACHE_READ:
         cache_lay_out(instruction->cache, buffers[0]->shape[instruction->cache->token_axis],
-                      stepper->cached);
+                      cached);
         break;
     case OP_CALL:
         if (instruction->batch)
@@ -125,18 +185,25 @@ static void execute(Stepper *stepper, const Instruction *instruction, const Rows
             call_graph(stepper, instruction);
         break;
     case OP_CACHE_WRITE:
-    case OP_LOGITS: break;
+        if (instruction->cache->for_request) write_request_state(stepper, instruction, rows);
+        break;
+    case OP_LOGITS:
+    case OP_EMBEDDING:
+    case OP_SCORE: break;
     }
 }
 
 void stepper_step(Stepper *stepper, const Program *program, const Rows *rows) {
-    size_t wanted = rows->count - rows->first_wanted;
-    require_sound(wanted <= (size_t)program->logits->shape[0], "the step %s gives too few logits",
-                  program->name);
+    bool encodes = program->kind == ENCODE;
+    int wanted = encodes ? count_texts(rows) : rows->count - rows->first_wanted;
+    require_sound(!program->output || (size_t)wanted <= (size_t)program->output->shape[0],
+                  "the step %s gives too few rows", program->name);
     for (int at = 0; at < program->instruction_count; at++)
         if (wanted || !program->instructions[at].only_for_logits)
-            execute(stepper, &program->instructions[at], rows);
-    stepper->logits.buffer = program->logits;
+            execute(stepper, &program->instructions[at], rows, encodes ? 0 : stepper->cached,
+                    wanted);
+    if (encodes) return;
+    stepper->logits.buffer = program->output;
     stepper->logits.first_row = program->selects_rows ? 0 : rows->first_wanted;
     stepper->last = program;
 }

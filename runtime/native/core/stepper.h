@@ -7,11 +7,13 @@
 
 /* The tokens of one step, as a tree. A parent is an earlier row, or -1. The rows from
  * `first_wanted` on get logits. With recurrent state they must be in one line, and the first `kept`
- * are those to be committed. */
+ * are those to be committed. For an ENCODE step they are whole texts, end to end: each starts with
+ * a parent of -1, and every other row's is the row before it. */
 typedef struct {
     int count, first_wanted;
     const int32_t *tokens, *positions, *parents;
     int kept;
+    const int32_t *token_types; /* NULL for zeros */
 } Rows;
 
 /* The rings and states as they were after so many tokens. */
@@ -34,7 +36,9 @@ typedef struct {
  * allocated here, since steps allocate from the reply's heap. */
 Stepper stepper_open(Bundle *bundle);
 
-/* The cache is unchanged until `stepper_commit`. */
+/* A sequence's cache is unchanged until `stepper_commit`. An ENCODE step needs no commit: it leaves
+ * a row for each text in `program->output`. If it writes a request's state, it takes one text, and
+ * the sequence starts afresh. */
 void stepper_step(Stepper *stepper, const Program *program, const Rows *rows);
 
 /* Keeps these rows of the last step: a path from a root, in order. */

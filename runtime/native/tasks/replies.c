@@ -70,6 +70,7 @@ static Text all_stop_tokens(const npuc_model *model, const npuc_settings *settin
 }
 
 static void check_prompt(const Bundle *bundle, Text prompt) {
+    require(bundle->program_count, "request", "this model embeds or reranks, and writes no text");
     require(prompt.tokens && prompt.count > 0, "request", "the prompt is empty");
     require(prompt.count <= bundle->context, "context",
             "the prompt has %d tokens, but the context holds %d", prompt.count, bundle->context);

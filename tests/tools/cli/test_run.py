@@ -161,7 +161,7 @@ def replacing(old, new):
         ("tokenizer.json", flip_a_byte, "twin", "tokenizer.json does not match"),
         ("manifest.json", lambda path: path.unlink(), "twin", "it has no manifest.json"),
         ("manifest.json", halve, "twin", "manifest.json is malformed"),
-        ("manifest.json", replacing('version": 1', 'version": 3'), "twin", "format version 3"),
+        ("manifest.json", replacing('version": 3', 'version": 9'), "twin", "format version 9"),
         ("manifest.json", replacing('"steps"', '"stairs"'), "twin", "its checksum"),
         ("manifest.json", replacing('"cache": "key.0"', '"cache": "x"'), "twin", "lacks 'x'"),
         ("manifest.json", replacing('["model.bin"]', '["../x.bin"]'), "twin", "outside the bundle"),
