@@ -17,6 +17,7 @@ from npuc.dialects.llm.primitives import (
     DivOp,
     ExpOp,
     MatMulOp,
+    MaximumOp,
     MaxOp,
     MeanOp,
     MulOp,
@@ -35,6 +36,7 @@ from npuc.dialects.llm.primitives import (
     UnaryOp,
 )
 from npuc.dialects.llm.rescoring import RescoreOp
+from npuc.dialects.llm.taking import TakeOp, take
 from npuc.dialects.llm.weight import WeightAttr, WeightOp, constant, weight_of
 
 __all__ = [
@@ -62,6 +64,7 @@ __all__ = [
     "LinearOp",
     "MatMulOp",
     "MaxOp",
+    "MaximumOp",
     "MeanOp",
     "MulOp",
     "NegOp",
@@ -81,6 +84,7 @@ __all__ = [
     "SubOp",
     "SumOp",
     "SwiGluOp",
+    "TakeOp",
     "TanhOp",
     "TransposeOp",
     "UnaryOp",
@@ -88,6 +92,7 @@ __all__ = [
     "WeightOp",
     "constant",
     "is_by_head",
+    "take",
     "weight_of",
 ]
 
@@ -111,6 +116,7 @@ DIALECT = Dialect(
         MulOp,
         DivOp,
         PowOp,
+        MaximumOp,
         NegOp,
         SqrtOp,
         RsqrtOp,
@@ -125,6 +131,7 @@ DIALECT = Dialect(
         ReshapeOp,
         TransposeOp,
         SliceOp,
+        TakeOp,
         ConcatOp,
         LayerNormOp,
         GeluOp,

@@ -40,6 +40,7 @@ class AttendingOp(Product):
     scores_range = opt_attr_def(ArrayAttr[FloatAttr])
     layer = opt_attr_def(IntegerAttr)
     window = opt_attr_def(IntegerAttr)
+    soft_cap = opt_attr_def(FloatAttr)
 
     def causal(self, rows: int) -> Array:
         """Which rows each row sees, when they are the whole text."""
@@ -50,9 +51,14 @@ class AttendingOp(Product):
     def score_scale(self) -> float:
         return float(self.option("scale", shape_of(self.query)[-1] ** -0.5))
 
+    def capped(self, scores: Array) -> Array:
+        cap = self.option("soft_cap")
+        return np.asarray(cap * np.tanh(scores / cap)) if cap else scores
+
     def _query_shape(self, kv_heads: int) -> Shape:
         shape = expect_axes("query", self.query, "rows", "heads", "size")
         require(self.option("window", 1) > 0, "the window must be at least 1")
+        require(self.option("soft_cap", 1) > 0, "the soft cap must be positive")
         require(OPEN not in (*shape[1:], kv_heads), "the heads and their size cannot be open")
         require(
             shape[1] % kv_heads == 0,
@@ -74,7 +80,7 @@ class AttendingOp(Product):
                 context.on_inner(self, "scores", scores[:, visible])
             if self.scores is not None:
                 scores = self.scores.to_real(self.scores.from_real(scores))
-            result[head] = softmax(np.where(visible, scores, -np.inf)) @ values[head]
+            result[head] = softmax(np.where(visible, self.capped(scores), -np.inf)) @ values[head]
         return [from_real(result.reshape(heads, rows, size).transpose(1, 0, 2), self.result)]
 
 
@@ -85,7 +91,8 @@ class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
     The query is `[rows, heads, size]`; keys and values are `[rows, kv_heads, size]`, each head
     serving a run of `heads / kv_heads` query heads. `scale` multiplies the scores, and is 1/√size
     unless given. `scores` is their quantized type, and `layer` names the KV cache to bind. With a
-    `window`, a row sees only that many rows, itself among them.
+    `window`, a row sees only that many rows, itself among them. With a `soft_cap`, each scaled
+    score s becomes cap × tanh(s / cap).
 
     ```mlir
     %y = llm.attention %query, %key, %value {layer = 0} : tensor<?x2x4xf32>
@@ -106,6 +113,9 @@ class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
         causal = self.causal(len(query))
         return self._attend(query, key.swapaxes(0, 1), value.swapaxes(0, 1), causal, context)
 
+    def ignores_shifts(self) -> bool:
+        return self.soft_cap is None
+
     def state(self) -> Sequence[Appended]:
         return [Appended("key", self.key), Appended("value", self.value)]
 
@@ -124,8 +134,10 @@ class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
         for head in range(query.shape[1]):
             kv, g = head // group, gradient[:, head]
             q, k, v = query[:, head] * self.score_scale, key[:, kv], value[:, kv]
-            weights = softmax(np.where(causal, q @ k.T, -np.inf))
+            scores = self.capped(q @ k.T)
+            weights = softmax(np.where(causal, scores, -np.inf))
             to_scores = through_softmax(g @ v.T, weights)
+            to_scores *= 1 - np.square(scores / self.option("soft_cap", np.inf))
             to_query[:, head] = to_scores @ k * self.score_scale
             to_key[:, kv] += to_scores.T @ q
             to_value[:, kv] += weights.T @ g

@@ -189,6 +189,19 @@ class PowOp(BinaryOp):
 
 
 @irdl_op_definition
+class MaximumOp(BinaryOp):
+    """The larger of the two, element by element, with NumPy's broadcasting. With zero, it is ReLU.
+
+    ```mlir
+    %z = llm.maximum %x, %y : tensor<4x8xf32>
+    ```
+    """
+
+    name = "llm.maximum"
+    FUNCTION: ClassVar = np.maximum
+
+
+@irdl_op_definition
 class NegOp(UnaryOp):
     """−x, element by element.
 

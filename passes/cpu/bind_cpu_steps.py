@@ -96,7 +96,7 @@ class _Step:
         tree = self._fact(step.ParentsOp), self._fact(step.ExtentOp)
         options = {"element": element_of(op.result), "scale": op.score_scale, **marks_of(op)}
         assert isinstance(op.mask.owner, step.MaskOp)
-        options["window"] = op.mask.owner.option("window")
+        options |= {"window": op.mask.owner.option("window"), "soft_cap": op.soft_cap}
         replace(op, build(cpu.AttentionOp, op.query, *entries, *tree, *cache, **options))
 
     def _look_up_rotations(self, op: step.RopeTableOp) -> None:

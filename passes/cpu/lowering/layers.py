@@ -67,7 +67,7 @@ def lower_attention(to: CpuRewriter, op: llm.AttentionOp) -> SSAValue:
     keys = to(cpu.CacheEntriesOp, op.key, holds="key")
     values = to(cpu.CacheEntriesOp, op.value, holds="value")
     chain = to.integers([*range(-1, rows - 1)]), to.integers([rows, 0, 0])
-    options = {"scale": op.score_scale, "window": op.option("window")}
+    options = {"scale": op.score_scale, "window": op.window, "soft_cap": op.soft_cap}
     return to(cpu.AttentionOp, op.query, keys, values, *chain, **options)
 
 

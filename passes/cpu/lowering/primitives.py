@@ -11,7 +11,7 @@ from npuc.ir.tensors import shape_of
 from npuc.passes.cpu.lowering.rewriter import CpuRewriter, strides_of
 from npuc.targets.lowering import lowering
 
-_BINARY = (llm.AddOp, llm.SubOp, llm.MulOp, llm.DivOp, llm.PowOp)
+_BINARY = (llm.AddOp, llm.SubOp, llm.MulOp, llm.DivOp, llm.PowOp, llm.MaximumOp)
 _UNARY = (llm.NegOp, llm.SqrtOp, llm.RsqrtOp, llm.ExpOp, llm.SigmoidOp)
 
 

@@ -125,7 +125,8 @@ class _Attention:
         self, query: Tensor, keys: Sequence[Tensor], values: Tensor, stack: int, name: str
     ) -> Tensor:
         to, scale, where = self.to, self.op.score_scale, self.to.choices.scale
-        scores = self._scores()
+        scores, cap = self._scores(), self.op.option("soft_cap")
+        where = "scores" if cap and where == "softmax" else where
         query = to.stored_as(query, scores.dtype)
         if where == "query":
             query = to.times(query, scale, f"{name}.query")
@@ -134,6 +135,9 @@ class _Attention:
         x = to.concat(parts, 3, f"{name}.all_scores")
         if where == "scores":
             x = to.times(x, scale, f"{name}.scaled")
+        if cap:
+            x = to.compute("Tanh", [to.times(x, 1 / cap, f"{name}.divided")], f"{name}.tanh")
+            x = to.times(x, cap, f"{name}.capped")
         beta = {"beta": scale} if where == "softmax" else {}
         x = self._masked(x, stack, _HEADROOM / beta.get("beta", 1), name)
         weights = to.compute(

@@ -17,6 +17,7 @@ _BINARY: dict[type[TensorOp], str] = {
     llm.MulOp: "Multiply",
     llm.DivOp: "Divide",
     llm.PowOp: "Power",
+    llm.MaximumOp: "Maximum",
     qdq.DequantizeAddOp: "Add",
 }
 _UNARY: dict[type[TensorOp], str] = {

@@ -166,6 +166,7 @@ PRIMITIVES = {
     "pow": ("4x8", "%c = llm.weight 2.0 : tensor<f32>\n%y = llm.pow %x, %c : Y"),
     "sigmoid": ("4x8", "%n = llm.neg %x : Y\n%y = llm.sigmoid %n : Y"),
     "gelu": ("4x8", '%g = llm.gelu %x : Y\n%y = llm.gelu %g {approximate = "tanh"} : Y'),
+    "relu": ("4x8", "%c = llm.weight 0.0 : tensor<f32>\n%y = llm.maximum %x, %c : Y"),
     "tanh": ("4x8", "%y = llm.tanh %x : Y"),
     "layer_norm": (
         "4x8",
@@ -201,6 +202,11 @@ PRIMITIVES = {
         "4x2x4",
         "%h = llm.reshape %x : Y\n"
         "%y = llm.attention %h, %h, %h {scores = !qdq.q<u16, scale 0.001, offset -32768>} : Y",
+    ),
+    "capped_attention": (
+        "4x2x4",
+        "%h = llm.reshape %x : Y\n%y = llm.attention %h, %h, %h "
+        "{scores = !qdq.q<u16, scale 0.001, offset -32768>, soft_cap = 1.5} : Y",
     ),
 }
 WIDE = "!qdq.q<u16, scale 0.001, offset -32768>"
