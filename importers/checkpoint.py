@@ -17,6 +17,8 @@ from npuc.ir.diagnostics import InputError
 __all__ = ["Checkpoint", "ModelConfig", "open_checkpoint", "read_config", "with_adapters"]
 
 _T = TypeVar("_T")
+_WHOLE = hf_folder.ALL_FILES, hf_folder.has_weights
+_CONFIG_ALONE = [hf_folder.CONFIG], hf_folder.has_config
 
 
 def open_checkpoint(model: str | Path) -> Checkpoint:
@@ -25,17 +27,18 @@ def open_checkpoint(model: str | Path) -> Checkpoint:
     A name that is already in the Hugging Face cache needs no network.
     """
     path = _locate(model, (*hf_folder.ALL_FILES, *adapter.FILES), hf_folder.has_weights)
-    if adapter.is_adapter(path):
-        base = _from_base(path, lambda name: _open(_locate_whole(name)))
-        return attrs.evolve(adapter.merged(base, path), path=path)
-    return _open(path)
+    if not (folder := _as_adapter(path)):
+        return _open(path)
+    base = _from_base(folder, lambda name: _open(_base(name, *_WHOLE)))
+    return attrs.evolve(adapter.merged(base, folder, _name(model, folder)), path=path)
 
 
 def with_adapters(checkpoint: Checkpoint, lora: Sequence[str | Path]) -> Checkpoint:
     for each in lora:
-        folder = _locate(each, adapter.FILES, lambda _: False)
+        folder = hf_folder.folder_of(_locate(each, adapter.FILES, lambda _: False))
         checkpoint = attrs.evolve(
-            adapter.merged(checkpoint, folder), adapters=(*checkpoint.adapters, folder)
+            adapter.merged(checkpoint, folder, _name(each, folder)),
+            adapters=(*checkpoint.adapters, folder),
         )
     return checkpoint
 
@@ -43,36 +46,63 @@ def with_adapters(checkpoint: Checkpoint, lora: Sequence[str | Path]) -> Checkpo
 def read_config(model: str | Path) -> ModelConfig:
     """The model's configuration. Its weights are neither needed nor downloaded."""
     path = _locate(model, (hf_folder.CONFIG, adapter.CONFIG, adapter.TENSORS), hf_folder.has_config)
-    if adapter.is_adapter(path):
-        files = [hf_folder.CONFIG]
-        return _from_base(path, lambda name: _config(_locate(name, files, hf_folder.has_config)))
-    return _config(path)
+    if not (folder := _as_adapter(path)):
+        return _config(path)
+    return _from_base(folder, lambda name: _config(_base(name, *_CONFIG_ALONE)))
+
+
+def _is_gguf(path: Path) -> bool:
+    return path.is_file() and (path.suffix == ".gguf" or is_gguf(path))
 
 
 def _open(path: Path) -> Checkpoint:
-    return hf_folder.open_folder(path) if path.is_dir() else gguf_model.open_file(path)
+    if _is_gguf(path):
+        return gguf_model.open_file(path)
+    opened = hf_folder.open_folder(folder := hf_folder.folder_of(path))
+    # Where an adapter lies beside the weights, only their own file names them again.
+    return attrs.evolve(opened, path=path) if adapter.is_adapter(folder) else opened
 
 
 def _config(path: Path) -> ModelConfig:
-    return hf_folder.read_config(path) if path.is_dir() else gguf_model.read_config(path)
-
-
-def _locate_whole(model: str | Path) -> Path:
-    return _locate(model, hf_folder.ALL_FILES, hf_folder.has_weights)
+    if _is_gguf(path):
+        return gguf_model.read_config(path)
+    return hf_folder.read_config(hf_folder.folder_of(path))
 
 
 def _locate(model: str | Path, files: Sequence[str], is_whole: Callable[[Path], bool]) -> Path:
-    """A GGUF file, or a folder."""
-    path = hub.locate(model, files, lambda folder: is_whole(folder) or adapter.is_adapter(folder))
-    if path.is_file() and (path.suffix == ".gguf" or is_gguf(path)):
-        return path
-    return path.parent if path.name == adapter.CONFIG else hf_folder.folder_of(path)
+    return hub.locate(model, files, lambda folder: is_whole(folder) or adapter.is_adapter(folder))
+
+
+def _name(model: str | Path, folder: Path) -> str:
+    """An adapter's name, without the path to it."""
+    found = hub.hub_name(model)
+    return found.repository if found else folder.resolve().name
+
+
+def _as_adapter(path: Path) -> Path | None:
+    """The adapter's folder, if the path stands for an adapter and not for whole weights."""
+    if _is_gguf(path) or not adapter.is_adapter(folder := hf_folder.folder_of(path)):
+        return None
+    if path.name in (adapter.CONFIG, adapter.TENSORS) or not (
+        whole := hf_folder.weights_in(folder)
+    ):
+        return folder
+    if path.is_file() and path.name != hf_folder.CONFIG:
+        return None
+    raise InputError(
+        f"{folder} holds both whole weights and a LoRA adapter, which they may already include",
+        help=f"name {whole} for the weights alone, and add --lora {folder} to merge the adapter",
+    )
+
+
+def _base(name: str | Path, files: Sequence[str], is_whole: Callable[[Path], bool]) -> Path:
+    if _as_adapter(path := _locate(name, files, is_whole)):
+        raise InputError(f"{path} is an adapter too")
+    return path
 
 
 def _from_base(folder: Path, read: Callable[[str | Path], _T]) -> _T:
-    """Read the model that an adapter was trained on, which may lie in the same folder."""
-    if hf_folder.has_config(folder) and any(folder.glob("model*.safetensors")):
-        return read(folder)
+    """Read the model that an adapter was trained on."""
     base = adapter.base_of(folder)
     try:
         return read(base)

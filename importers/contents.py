@@ -20,6 +20,7 @@ from npuc.ir.weights import Weight
 
 ADAPTERS = "lora"
 """The name of the manifest's report that lists them."""
+MERGED = "merged_adapters"
 _MOST_LISTED = 5
 _VALUES_AT_ONCE = 1 << 22
 LAYER_NUMBER = re.compile(r"(?:[a-z_]+\.){1,3}(\d{1,9})\.")
@@ -40,6 +41,8 @@ class Checkpoint:
     """A tied model's own copy of its LM head, if it has one. It must equal the embedding."""
     adapters: tuple[Path, ...] = ()
     """The LoRA folders that were named beside the model, and are merged into its weights."""
+    merged: tuple[str, ...] = ()
+    """The name of each adapter in the weights, the model itself included if it is one."""
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -58,6 +61,8 @@ class Checkpoint:
         ModelInfo(source, tokenizer, config.longest_context, window).attach(module)
         if self.adapters:
             module.attributes[f"report.{ADAPTERS}"] = to_attribute([*map(str, self.adapters)])
+        if self.merged:
+            module.attributes[f"report.{MERGED}"] = to_attribute([*self.merged])
         return module
 
     def first_layers(self, count: int) -> "Checkpoint":

@@ -52,7 +52,8 @@ def import_model(model: str | Path, lora: Sequence[str | Path] = ()) -> ModuleOp
 def block_types(module: ModuleOp) -> list[str]:
     """The quantized types, such as Q4_K or 4-bit AWQ, that the module's weights are read from."""
     parts = [part for weight in weights_in(module) for part in weight.walk()]
-    if named := {str(part.arguments[0]) for part in parts if part.function == "from_codes"}:
+    decoded = (part for part in parts if part.function in ("from_codes", "from_table"))
+    if named := {str(part.arguments[0]) for part in decoded}:
         return sorted(named)
     places = {part.arguments[:2] for part in parts if part.function == "stored"}
     tensors = (open_stored(Path(str(file))).tensors.get(str(name)) for file, name in places)

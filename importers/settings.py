@@ -1,7 +1,8 @@
 """A checkpoint's settings, from JSON or a GGUF header, read with their types and limits checked."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ class Settings:
 
     values: Mapping[str, Any]
     source: Path
+    asked: set[str] = attrs.field(factory=set, eq=False, repr=False)
+    """The keys that have been read, here or in settings made from these."""
 
     @staticmethod
     def read(path: Path) -> "Settings":
@@ -29,6 +32,7 @@ class Settings:
         return Settings.read(path) if path.exists() else Settings({}, path)
 
     def get(self, key: str, default: Any = None) -> Any:
+        self.asked.add(key)
         value = self.values.get(key)
         return default if value is None else value
 
@@ -78,14 +82,31 @@ class Settings:
             raise self.wrong(key, f"describes {len(values)} of the {layers} layers")
         return values[:layers]
 
+    def only(
+        self, known: Iterable[str], help: str, values: Mapping[str, Iterable[Any]] | None = None
+    ) -> None:
+        """Refuse any setting but the `known` ones, which may have wildcards, and those of `values`.
+
+        An unknown one passes if it is null, false or empty: tools save each new feature as off.
+        Case doesn't count in a value.
+        """
+        known, values = [*known], values or {}
+        for key, value in self.values.items():
+            if key in values and value is not None:
+                if str(value).lower() not in (allowed := [str(v).lower() for v in values[key]]):
+                    complaint = f"is not implemented: npuc reads {', '.join(allowed)}"
+                    raise self.wrong(key, complaint, help)
+            elif not (_is_off(value) or any(fnmatchcase(key, pattern) for pattern in known)):
+                raise self.wrong(key, "is not implemented, and may change the model", help)
+
     def changed(self, **values: Any) -> "Settings":
-        return Settings({**self.values, **values}, self.source)
+        return Settings({**self.values, **values}, self.source, self.asked)
 
     def section(self, key: str) -> "Settings":
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.wrong(key, "must be an object")
-        return Settings(value, self.source)
+        return Settings(value, self.source, self.asked)
 
     def wrong(self, key: str, complaint: str, help: str | None = None) -> InputError:
         shown = json.dumps(self.values.get(key), default=str)
@@ -100,6 +121,10 @@ class Settings:
         if value is None:
             raise self.error(f"the setting {key} is missing")
         return value
+
+
+def _is_off(value: Any) -> bool:
+    return value is None or value is False or value in ("", [], {})
 
 
 def read_limited_text(path: Path, limit: int = LARGEST_SETTINGS_FILE) -> str:

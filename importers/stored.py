@@ -55,6 +55,10 @@ class Place:
     def codes(self) -> Weight:
         return Weight("stored", (self.file, self.name, "codes"))
 
+    @property
+    def bytes(self) -> Weight:
+        return Weight("stored", (self.file, self.name, "bytes"))
+
 
 def places_in(path: Path) -> list[Place]:
     return [Place(path, name, t.type, t.shape) for name, t in open_stored(path).tensors.items()]
@@ -72,14 +76,17 @@ def read_stored(
 
     With "blocks" for `start`, it gives a quantized tensor's own bytes, a row for each of its rows.
     With "codes", it gives a tensor of integers or of 8-bit floats in that type.
+    With "bytes", it gives the bytes of a tensor whose type is only a container for them.
     `run` takes a slice of the whole: an axis, and where to start and stop along it.
     """
     path = Path(path)
     tensor = _find(path, name)
     if start == "codes":
-        return _read_codes(path, tensor)
+        return _read_codes(path, tensor, {})
+    if start == "bytes":
+        return _read_codes(path, tensor, FLOAT_TYPES).view(np.uint8)
     if isinstance(start, str) and start != "blocks":
-        raise ValueError(f'expected a first row, "blocks" or "codes", not "{start}"')
+        raise ValueError(f'expected a first row, "blocks", "codes" or "bytes", not "{start}"')
     read = functools.partial(_read_blocks if start == "blocks" else _read_floats, path, name)
     if run is None:
         return read(0, None) if isinstance(start, str) else read(start, stop)
@@ -93,10 +100,10 @@ def read_stored(
     return np.concatenate([read(row, row + _ROWS_AT_ONCE)[index].copy() for row in starts])
 
 
-def _read_codes(path: Path, tensor: StoredTensor) -> Array:
+def _read_codes(path: Path, tensor: StoredTensor, others: Mapping[str, str]) -> Array:
     import ml_dtypes
 
-    types = {"I8": "i1", "I32": "<i4", "I64": "<i8"}
+    types = {"U8": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8", **others}
     types |= {
         "F8_E4M3": ml_dtypes.float8_e4m3fn.__name__,
         "F8_E5M2": ml_dtypes.float8_e5m2.__name__,

@@ -45,3 +45,18 @@ def from_codes(
         return np.asarray(whole[rows][:, columns])
 
     return np.ascontiguousarray((codes.astype(np.float32) - spread(zeros)) * spread(scales))
+
+
+def from_table(
+    format: str, packed: Array, table: Array, scales: Array, block: int, count: int
+) -> Array:
+    """`count` entries of a table, with a scale for each `block` of them.
+
+    Each byte picks one of 256 entries, or two of 16, the first by its high bits.
+    """
+    codes = packed.ravel()
+    if len(codes) != (count if len(table) > 16 else -(-count // 2)):
+        raise ValueError(f"{len(codes)} bytes are not {count} {format} codes")
+    if len(table) <= 16:
+        codes = np.stack([codes >> 4, codes & 15], 1).ravel()[:count]
+    return np.asarray(table[codes] * np.repeat(scales, min(block, count))[:count], np.float32)

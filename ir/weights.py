@@ -144,6 +144,7 @@ FUNCTIONS: dict[str, Callable[..., Any] | str] = {
     "rotate": "npuc.dialects.hadamard:rotate",
     "unpack": "npuc.ir.codes:unpack",
     "from_codes": "npuc.ir.codes:from_codes",
+    "from_table": "npuc.ir.codes:from_table",
     "log": np.log,
     "unit_rows": lambda matrix: matrix / np.linalg.norm(matrix, axis=1, keepdims=True),
     "blob": blobs.load,

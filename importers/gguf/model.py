@@ -50,6 +50,12 @@ def _family(settings: Settings) -> InGguf:
         raise settings.wrong("general.architecture", complaint, remedy)
     if settings.text("general.type", "model") != "model":
         raise settings.wrong("general.type", "is not a whole model")
+    # People add notes under names of their own, but a fork of llama.cpp adds numbers.
+    numbers = {key: value for key, value in settings.values.items() if not isinstance(value, str)}
+    Settings(numbers, settings.source).only(
+        (f"{owner}.*" for owner in (name, "general", "tokenizer", "split", "quantize", "training")),
+        "use a file that llama.cpp's own tools wrote, or the original checkpoint",
+    )
     return known[name]
 
 

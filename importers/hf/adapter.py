@@ -28,12 +28,19 @@ _ROLE = re.compile(
     r"(?P<module>.+?)\.(?:base_layer\.|modules_to_save\.(?:default\.)?)?"
     r"(?P<role>lora_\w+(?:\.bias)?|weight|bias)(?:\.default)?(?:\.weight)?"
 )
-# With these, the adapter is not a fixed sum of the base's weight and a product.
-_UNMERGEABLE = (
-    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication"),
-    *("target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora"),
+# The settings that are applied, that the tensors show, or that matter only in training. Any other
+# may make the adapter more than a fixed sum of the base's weight and a product.
+_KNOWN = (
+    *("lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out", "lora_bias"),
+    *("r", "rank_pattern", "bias", "target_modules", "exclude_modules", "modules_to_save"),
+    *("layers_to_transform", "layers_pattern", "ensure_weight_tying", "*_to_tie", "task_type"),
+    *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode"),
+    *("lora_dropout", "runtime_config", "megatron_core", "qalora_group_size", "merge_weights"),
+    *("peft_type", "init_lora_weights", "unsloth_*", "loraplus_lr_ratio", "lorap_*", "lora_dtype"),
+    # These do nothing unless init_lora_weights names them.
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 )
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "lora_ga", "astra")
+_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _MERGE_IT = "merge it with PEFT's merge_and_unload, and compile what that saves"
 _WRONG_BASE = "check that it was trained on this model"
 _MOST_WILDCARDS = 3
@@ -54,7 +61,7 @@ def base_of(folder: Path) -> str | Path:
     return f"{name}@{settings.text('revision')}" if settings.get("revision") else name
 
 
-def merged(base: Checkpoint, folder: Path) -> Checkpoint:
+def merged(base: Checkpoint, folder: Path, name: str) -> Checkpoint:
     """The model as PEFT runs it: a tied LM head that the adapter doesn't change stays as it was."""
     settings, modules = _read_settings(folder), _read_modules(folder, base)
     config, weights, embedding = base.config, dict(base.weights), base.config.EMBEDDING
@@ -73,7 +80,7 @@ def merged(base: Checkpoint, folder: Path) -> Checkpoint:
             weights[f"{module}.{role}"] = _fitting(own.pop(role), shapes.get(f"{module}.{role}"))
         if own:
             _add_product(module, own, settings, weights, shapes)
-    files = (folder / name for name in FILES)
+    files = (folder / file for file in FILES)
     return attrs.evolve(
         base,
         config=attrs.evolve(config, tied=weights[embedding] == weights[LM_HEAD]),
@@ -81,6 +88,7 @@ def merged(base: Checkpoint, folder: Path) -> Checkpoint:
         tokenizer=_tokenizer(base, folder),
         files=(*base.files, *(file for file in files if file.is_file())),
         stored_tied_head=None,
+        merged=(*base.merged, name),
     )
 
 
@@ -99,10 +107,10 @@ def _read_settings(folder: Path) -> Settings:
     settings = Settings.read(folder / CONFIG)
     if settings.text("peft_type", "LORA") != "LORA":
         raise settings.wrong("peft_type", "is not LoRA", _MERGE_IT)
-    if key := next(filter(settings.get, _UNMERGEABLE), None):
-        raise settings.wrong(key, "is not implemented", _MERGE_IT)
-    if str(settings.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
-        raise settings.wrong("init_lora_weights", "changed the base's weights too", _MERGE_IT)
+    if str(settings.get("init_lora_weights", True)).lower() not in _KEEP_THE_BASE:
+        complaint = "may have changed the base's weights too, as PiSSA and LoftQ do"
+        raise settings.wrong("init_lora_weights", complaint, _MERGE_IT)
+    settings.only(_KNOWN, _MERGE_IT)
     return settings
 
 
@@ -123,6 +131,8 @@ def _read_modules(folder: Path, base: Checkpoint) -> dict[str, dict[str, Place]]
         elif found := _ROLE.fullmatch(multimodal.text_name(name)):
             weight = f"{found['module']}.weight"
             known = (family and family.tensor_name(weight)) or weight
+            if known not in base.weights and f"model.{known}" in base.weights:
+                known = f"model.{known}"  # it was trained on the model without its LM head
             modules[known.removesuffix(".weight")][found["role"]] = place
         else:
             raise _stranger(place)

@@ -1,5 +1,6 @@
 """The usual decoder's settings in a Hugging Face `config.json`, of transformers 4 or 5."""
 
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -32,6 +33,19 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "no_rope_layers": (),
     **dict.fromkeys(EXPERTS, (0,)),
 }
+# The newest transformers whose settings the families have been compared with.
+_COMPARED_WITH = [5, 27]
+_HARMLESS = (
+    *("model_type", "architectures", "auto_map", "quantization_config", "*_version", "_*"),
+    *("*dtype", "*_token_id", "*_token_index", "*dropout*", "*_pdrop", "*initializer_range"),
+    *("use_cache", "cache_implementation", "pretraining_tp", "gradient_checkpointing", "unsloth_*"),
+    *("id2label", "label2id", "problem_type", "return_dict", "tokenizer_class", "*.js_config"),
+    *("do_sample", "temperature", "top_[kp]", "max_length", "max_window_layers", "sliding_window"),
+    *("use_sliding_window", "no_rope_layer_interval", "is_llama_config", "mtp_*", "mrope_*"),
+    # Phi-4-mini's and LFM2's, which their own code doesn't read either.
+    *("full_attn_mod", "interpolate_factor", "block_*", "conv_dim*", "conv_use_xavier_init"),
+    *("num_heads", "use_pos_enc", "theta", "max_position_embeddings"),
+)
 
 
 def decoder_config(
@@ -92,6 +106,24 @@ def refuse_unimplemented(settings: Settings, reads: Collection[str] = ()) -> Non
         if key not in reads and settings.get(key) not in (None, *neutral):
             what = "makes it a mixture of experts" if key in EXPERTS else "changes its mathematics"
             raise settings.wrong(key, f"{what}, which is not implemented for this model")
+
+
+def refuse_unread(saved: Settings, read: Collection[str]) -> None:
+    """Refuse the settings that a family has not read, wherever they could mean something.
+
+    The families read all that transformers does, and it ignores the rest. So another setting
+    matters only to a checkpoint's own code, or to a later transformers.
+    """
+    version = str(saved.get("transformers_version", ""))
+    if any(key.startswith("AutoModel") for key in saved.section("auto_map").values):
+        reader = "the checkpoint's own code, which auto_map names,"
+    elif [*map(int, re.findall(r"\d{1,9}", version)[:2])] > _COMPARED_WITH:
+        reader = f"transformers {version}"
+    else:
+        return
+    remedy = f"{reader} may use it. If it does not, remove it from config.json"
+    for settings in (saved, saved.section("rope_scaling"), saved.section("rope_parameters")):
+        settings.only((*read, *_HARMLESS), remedy)
 
 
 def rope_parameters(settings: Settings) -> Settings:

@@ -8,7 +8,8 @@ from npuc.importers.config import LM_HEAD, ModelConfig
 from npuc.importers.contents import Checkpoint, check_tensors
 from npuc.importers.family import Family, families, multimodal_families
 from npuc.importers.hf import multimodal, quantized
-from npuc.importers.hf.config import EXPERTS
+from npuc.importers.hf.config import EXPERTS, refuse_unread
+from npuc.importers.hf.quantization_config import SETTINGS_FILES, quantization_of
 from npuc.importers.settings import Settings
 from npuc.importers.stored import Place, places_in
 from npuc.importers.tokenizers import hf as hf_tokenizer
@@ -17,6 +18,7 @@ from npuc.ir.diagnostics import InputError, nearest
 from npuc.ir.plugins import blaming
 
 CONFIG = "config.json"
+_BODY = "model."
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 ALL_FILES = (
@@ -24,7 +26,7 @@ ALL_FILES = (
     "model*.safetensors",
     "gptq_model*.safetensors",
     _INDEX,
-    *quantized.SETTINGS_FILES,
+    *SETTINGS_FILES,
     *hf_tokenizer.FILES,
 )
 
@@ -33,7 +35,7 @@ def folder_of(path: Path) -> Path:
     """The checkpoint's folder, when the user named it or one of its files."""
     if path.is_dir():
         return path
-    if path.name in (CONFIG, _INDEX) or path.suffix == ".safetensors":
+    if path.name in (CONFIG, _INDEX, "adapter_config.json") or path.suffix == ".safetensors":
         return path.parent
     raise InputError(
         f"{path} is not a model",
@@ -55,6 +57,12 @@ def has_weights(folder: Path) -> bool:
     return has_config(folder) and has_tokenizer and all(file.is_file() for file in files)
 
 
+def weights_in(folder: Path) -> Path | None:
+    """A file that stands for the folder's whole weights, if it has any."""
+    patterns = (_SINGLE, _INDEX, "model-*.safetensors", "gptq_model*.safetensors", "pytorch_model*")
+    return next((file for pattern in patterns for file in sorted(folder.glob(pattern))), None)
+
+
 def read_config(folder: Path) -> ModelConfig:
     return _config(_text_settings(_read_settings(folder)))
 
@@ -68,6 +76,9 @@ def open_folder(folder: Path) -> Checkpoint:
         # Multimodal checkpoints say in two places whether it is tied, and often wrongly.
         settings = settings.changed(tie_word_embeddings=False)
     config = _config(settings)
+    if config.EMBEDDING.startswith(_BODY) and not any(name.startswith(_BODY) for name in places):
+        # It was saved from the model without its LM head, such as LlamaModel.
+        places = {n if n.startswith("lm_head.") else _BODY + n: p for n, p in places.items()}
     unused = {name.rpartition(".")[0] for name in config.unused_tensors()}
     places = {name: p for name, p in places.items() if name.rpartition(".")[0] not in unused}
     expected, embedding = config.tensor_shapes(), config.EMBEDDING
@@ -75,7 +86,7 @@ def open_folder(folder: Path) -> Checkpoint:
     if config.tied and has_head:
         has_both = any(name.startswith(embedding) for name in places)
         expected[LM_HEAD] = expected[embedding] if has_both else expected.pop(embedding)
-    scheme = quantized.quantization_of(settings)
+    scheme = quantization_of(settings)
     decoded = quantized.take_quantized(places, expected, scheme) if scheme else {}
     shapes = {name: place.shape for name, place in places.items()}
     check_tensors(
@@ -107,9 +118,13 @@ def _text_settings(saved: Settings) -> Settings:
 
 def _config(saved: Settings) -> ModelConfig:
     family = _family(saved)
-    quantized.quantization_of(saved)
+    quantization_of(saved)
+    settings = Settings({**family.defaults, **saved.values}, saved.source)
     with blaming(f"the family '{family.name}' cannot read {saved.source}"):
-        return family.read(Settings({**family.defaults, **saved.values}, saved.source))
+        config = family.read(settings)
+    if family.name in family.built_in_names:
+        refuse_unread(saved, settings.asked)
+    return config
 
 
 def _family(settings: Settings) -> Family:
@@ -124,8 +139,7 @@ def _family(settings: Settings) -> Family:
             f"the nearest is '{match}'. {remedy}" if match else remedy,
         )
     family = known[name]
-    # The first Llama conversions spelled their class LLaMAForCausalLM.
-    if architectures and family.architecture.lower() not in str(architectures).lower().split("'"):
+    if not multimodal.is_saved_from(settings, family.architecture):
         remedy = f"npuc imports {family.architecture}"
         raise settings.wrong("architectures", "is an unknown architecture", remedy)
     return family

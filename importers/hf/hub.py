@@ -1,51 +1,84 @@
 """Finding a model's files: on disk, in the Hugging Face cache, or on the hub."""
 
+import glob
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from urllib.parse import parse_qs, unquote
+
+import attrs
 
 from npuc.ir import progress
 from npuc.ir.diagnostics import InputError, nearest
 
-_HUB_NAME = re.compile(
-    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>(\w[\w.-]*/)*\w[\w.-]*\.gguf))?"
-    r"(@(?P<revision>\w[\w.-]*(/\w[\w.-]*)*))?",
-    re.ASCII,
+_WORD, _STEP = r"\w[\w.-]*", r"[^./\\@\0][^/\\@\0]*"
+_REPOSITORY = rf"(?!(datasets|spaces|collections)/)(?P<repository>{_WORD}/{_WORD})"
+_REVISION = rf"(?P<revision>refs/\w+/{_WORD}|{_WORD})"
+_WITHIN = rf"(?P<within>{_STEP}(/{_STEP})*)"
+_GGUF = rf"(?P<within>({_STEP}/)*{_STEP}\.gguf)"
+_SITE = r"((https?:/+)?(www\.)?(huggingface|hf)\.co/)"
+_FORMS = (
+    rf"{_SITE}{_REPOSITORY}/(tree|blob|resolve|raw|commit)/{_REVISION}(/{_WITHIN})?",
+    rf"hf:/+(models/)?{_REPOSITORY}(@{_REVISION})?(/{_WITHIN})?",
+    rf"({_SITE}|hf:/+)?{_REPOSITORY}@{_REVISION}/{_GGUF}",
+    rf"({_SITE}|hf:/+)?{_REPOSITORY}(/{_GGUF})?(@(?P<revision>{_WORD}(/{_WORD})*))?",
 )
-_HUB_URL = re.compile(r"^(https://(huggingface\.co|hf\.co)/|hf://|hf\.co/)")
+_FILES = (".gguf", ".safetensors", ".json", ".mlir", ".md")
 
 
-def hub_name(model: str | Path) -> re.Match[str] | None:
+@attrs.frozen
+class HubName:
+    repository: str
+    revision: str
+    within: str
+    """A file or a folder of the repository, or nothing."""
+
+
+def hub_name(model: str | Path) -> HubName | None:
     """The parts of a name on the hub, or None for a path that exists. Anything else is refused."""
     path = Path(model).expanduser()
     if path.exists():
         return None
-    name = _HUB_NAME.fullmatch(_HUB_URL.sub("", str(model)).rstrip("/"))
-    if not name or name["repository"].endswith((".gguf", ".safetensors", ".json", ".mlir")):
-        raise _no_such_path(path)
-    return name
+    text, query = str(model).strip(), ""
+    if is_url := re.match(rf"{_SITE}|\w+:/[/\w]", text):
+        text, _, query = text.partition("#")[0].partition("?")
+        text = unquote(text)
+    matches = (re.fullmatch(form, text.rstrip("/"), re.ASCII) for form in _FORMS)
+    name = next(filter(None, matches), None)
+    if name and not name["repository"].endswith(_FILES):
+        # A model's page names the GGUF file that was clicked on in its query.
+        shown = re.fullmatch(_GGUF, parse_qs(query).get("show_file_info", [""])[0])
+        within = shown[0] if shown else name["within"] or ""
+        return HubName(name["repository"], name["revision"] or "main", within)
+    if is_url and "://" in str(model):
+        message = f"{model} is not the address of a model on the Hugging Face hub"
+        raise InputError(message, help="give a model's page or one of its files, or download it")
+    raise _no_such_path(path)
 
 
 def locate(model: str | Path, patterns: Sequence[str], is_whole: Callable[[Path], bool]) -> Path:
-    """The file or folder of a path, `owner/name[@revision]` or `owner/name/file.gguf`.
+    """The file or folder of a path, or of a name or URL on the hub.
 
-    The files that match `patterns` are downloaded, unless a cached folder already `is_whole`.
+    A folder's files that match `patterns` are downloaded, unless it is cached and `is_whole`.
     """
     if not (name := hub_name(model)):
         return Path(model).expanduser().absolute()
-    repository, revision = name["repository"], name["revision"] or "main"
-    cached = _cached_snapshot(repository, revision)
-    if file := name["file"]:
-        if cached and all(part.is_file() for part in gguf_parts(cached / file)):
-            return cached / file
-        wanted = [part.as_posix() for part in gguf_parts(Path(file))]
-        found = _download(repository, revision, wanted) / file
-        if not found.is_file():
-            raise InputError(f"the model {repository} has no file {file}")
-        return found
-    if cached and is_whole(cached):
-        return cached
-    return _download(repository, revision, patterns)
+    within, cached = Path(name.within), _cached_snapshot(name.repository, name.revision)
+    if within.suffix == ".gguf":
+        wanted = [glob.escape(part.as_posix()) for part in gguf_parts(within)]
+        is_cached = cached and all(part.is_file() for part in gguf_parts(cached / within))
+    else:
+        folder = within.parent if within.suffix in _FILES else within
+        wanted = [Path(glob.escape(str(folder)), pattern).as_posix() for pattern in patterns]
+        is_cached = cached and is_whole(cached / folder)
+        if not within.name.endswith((".safetensors", "config.json", "index.json")):
+            within = folder
+    root = cached if cached and is_cached else _download(name.repository, name.revision, wanted)
+    if within.name and not (root / within).exists():
+        if within.suffix == ".safetensors" and is_whole(root / within.parent):
+            return root / within.parent  # its weights were not asked for
+        raise InputError(f"the model {name.repository} has no {within.as_posix()}")
+    return root / within
 
 
 def gguf_parts(path: Path) -> list[Path]:

@@ -11,9 +11,17 @@ _OTHER_PART = re.compile(
 )
 
 
+def is_saved_from(saved: Settings, architecture: str) -> bool:
+    """Whether config.json names this class, or the class of the same model without its head."""
+    body = re.sub(r"For[A-Z]\w+$|LMHeadModel$", "", architecture)
+    # The first Llama conversions spelled their class LLaMAForCausalLM.
+    named = str(saved.get("architectures") or architecture).lower().split("'")
+    return any(each.lower() in named for each in (architecture, f"{body}Model", f"{body}TextModel"))
+
+
 def text_settings(saved: Settings, outer: Multimodal) -> Settings:
     """The text model's settings, as if it had been saved alone."""
-    if outer.architecture not in str(saved.get("architectures") or outer.architecture):
+    if not is_saved_from(saved, outer.architecture):
         remedy = f"npuc imports {outer.architecture}"
         raise saved.wrong("architectures", "is an unknown architecture", remedy)
     if saved.get("text_config") is None:
@@ -24,6 +32,8 @@ def text_settings(saved: Settings, outer: Multimodal) -> Settings:
     return text.changed(
         model_type=text.text("model_type", outer.text_family),
         architectures=None,
+        auto_map=saved.get("auto_map"),
+        transformers_version=saved.get("transformers_version"),
         tie_word_embeddings=text.flag(key) or saved.flag(key, text.flag(key, outer.tied)),
         eos_token_id=saved.get("eos_token_id", text.get("eos_token_id")),
         quantization_config=saved.get("quantization_config", text.get("quantization_config")),

@@ -1,28 +1,26 @@
-"""Checkpoints that GPTQ, AWQ, llm-compressor or an FP8 export has already quantized.
+"""Checkpoints that GPTQ, AWQ, llm-compressor, bitsandbytes or an FP8 export has quantized.
 
 Each matrix becomes an expression that gives the floats that its codes stand for.
 """
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Mapping
 
 import attrs
 
-from npuc.importers.config import WIDEST_MLP
+from npuc.importers.hf.quantization_config import REMEDY, stated_sizes
 from npuc.importers.settings import Settings
 from npuc.importers.stored import FLOAT_TYPES, Place
 from npuc.ir.diagnostics import InputError
 from npuc.ir.tensors import Shape
 from npuc.ir.weights import Weight
 
-# Where the first tools kept their settings, and the method that each file stands for.
-SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-_REMEDY = "start from the unquantized checkpoint or a GGUF file: npuc quantizes it"
 _WORD = 32
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of eight outputs lies
-_COMPRESSED = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_LARGEST_BLOCK = 4096
 # npuc calibrates activations and the cache itself.
 _OF_ACTIVATIONS = (
     *("input_scale", "input_zero_point", "output_scale", "output_zero_point", "activation_scale"),
@@ -67,7 +65,7 @@ class _Module:
     def unpacked(self, role: str, shape: Shape, axis: int, bits: int, plus: int = 0) -> Weight:
         words = (*shape[:axis], math.ceil(shape[axis] * bits / _WORD), *shape[axis + 1 :])
         if (place := self.take(role, words)).type != "I32":
-            raise self.settings.error(f"{place.name} has the type {place.type}, not I32", _REMEDY)
+            raise self.settings.error(f"{place.name} has the type {place.type}, not I32", REMEDY)
         return Weight("unpack", (place.codes, bits, axis, shape[axis], plus))
 
     def block(self, scales: Place, counts: Shape, stated: list[int]) -> tuple[int, ...]:
@@ -83,36 +81,6 @@ class _Module:
     def groups(self, role: str) -> tuple[Weight, ...]:
         """Each column's group, if the columns were quantized out of order."""
         return (self.take(role, self.shape[1:]).codes,) if self.find(role) else ()
-
-
-def quantization_of(saved: Settings) -> Settings | None:
-    """The checkpoint's quantization settings, which are refused if they can't be read."""
-    settings, folder = saved.section("quantization_config"), saved.source.parent
-    for name, method in SETTINGS_FILES.items():
-        if not settings.values and (folder / name).is_file():
-            settings = Settings.read(folder / name).changed(quant_method=method)
-    if not settings.values:
-        return None
-    if (method := settings.get("quant_method")) not in list(_METHODS):
-        complaint = f"in quantization_config is not one of {', '.join(_METHODS)}"
-        raise settings.wrong("quant_method", complaint, _REMEDY)
-    allowed: dict[str, Mapping[str, tuple[str, ...]]] = {
-        "gptq": dict.fromkeys(("checkpoint_format", "format"), ("gptq", "gptq_v2")),
-        "awq": dict.fromkeys(("version", "format"), ("gemm",)) | {"bits": ("4",), "w_bit": ("4",)},
-        "compressed-tensors": {"format": (*_COMPRESSED, "mixed-precision", "dense")},
-    }
-    for key, values in allowed.get(method, {}).items():
-        if settings.get(key) is not None and str(settings.get(key)).lower() not in values:
-            raise settings.wrong(key, f"is not implemented for {method}", _REMEDY)
-    for key in ("transform_config", "is_marlin_format"):
-        if settings.get(key):
-            raise settings.wrong(key, "is not implemented", _REMEDY)
-    if (sparsity := settings.section("sparsity_config")).get("format", "dense") != "dense":
-        raise sparsity.wrong("format", "is not implemented", _REMEDY)
-    for group in _groups(settings):
-        if group.get("format") not in (None, "dense", *_COMPRESSED):
-            raise group.wrong("format", "is not implemented", _REMEDY)
-    return settings
 
 
 def take_quantized(
@@ -133,25 +101,12 @@ def take_quantized(
     return found
 
 
-def _groups(settings: Settings) -> list[Settings]:
-    groups = settings.section("config_groups")
-    return [groups.section(name) for name in groups.values]
-
-
-def _stated_sizes(settings: Settings) -> list[int]:
-    stated = []
-    for each in (settings, *(group.section("weights") for group in _groups(settings))):
-        for key in ("group_size", "q_group_size", "block_structure", "weight_block_size"):
-            stated += sizes if isinstance(sizes := each.get(key), list) else [sizes]
-    return [size for size in stated if type(size) is int and 0 < size <= WIDEST_MLP]
-
-
 def _by_input(module: _Module) -> tuple[Weight, int, tuple[int, ...]]:
     """GPTQ's and AWQ's scales, which are stored by input; how many a row has; and their block."""
     scales = module.take("scales")
     if scales.shape[1:] != module.shape[:1]:
         raise module.misshapen(scales)
-    block = module.block(scales, scales.shape[::-1], _stated_sizes(module.settings))
+    block = module.block(scales, scales.shape[::-1], stated_sizes(module.settings))
     return scales.floats.transpose(), scales.shape[0], block
 
 
@@ -161,7 +116,7 @@ def _gptq(module: _Module) -> Weight | None:
     (outputs, inputs), settings = module.shape, module.settings
     bits, (scales, groups, block) = module.bits_in("qweight", 0, inputs), _by_input(module)
     # The first format stores each zero point less one.
-    is_first = "gptq_v2" not in (settings.get("checkpoint_format"), settings.get("format"))
+    is_first = settings.get("format") != "gptq_v2"
     codes = module.unpacked("qweight", (inputs, outputs), 0, bits).transpose()
     zeros = module.unpacked("qzeros", (groups, outputs), 1, bits, int(is_first)).transpose()
     order = module.groups("g_idx")
@@ -188,7 +143,7 @@ def _scaled(module: _Module) -> Weight | None:
         return None
     scales = module.take("weight_scale_inv" if module.find("weight_scale_inv") else "weight_scale")
     counts = (*scales.shape, 1, 1)[:2]
-    block = module.block(scales, counts, _stated_sizes(module.settings))
+    block = module.block(scales, counts, stated_sizes(module.settings))
     zeros: Weight | int = 0
     if is_packed:
         # Packing made the codes unsigned, by adding half their range.
@@ -197,7 +152,8 @@ def _scaled(module: _Module) -> Weight | None:
         format = f"{bits}-bit compressed-tensors"
         module.places.pop(f"{module.path}.weight_shape", None)
     else:
-        place = module.take("weight", module.shape)
+        if (place := module.take("weight", module.shape)).type == "U8":
+            raise module.settings.error(f"{place.name} has the type U8, not I8 or FP8", REMEDY)
         codes, format = place.codes, "8-bit compressed-tensors" if place.type == "I8" else "FP8"
     if (given := module.find("weight_zero_point")) and is_packed and given.type == "I32":
         zeros = module.unpacked("weight_zero_point", counts, 0, bits)
@@ -207,9 +163,52 @@ def _scaled(module: _Module) -> Weight | None:
     return Weight("from_codes", (format, *arguments))
 
 
+def _bitsandbytes(module: _Module) -> Weight | None:
+    for kind in ("nf4", "fp4"):
+        if module.find(role := f"weight.quant_state.bitsandbytes__{kind}"):
+            return _by_table(module, kind, module.take(role))
+    if not module.find("SCB"):
+        return None
+    if module.find("weight_format") and (order := module.take("weight_format")).codes.read().any():
+        raise module.settings.error(f"{order.name} says that it is in a GPU's own order", REMEDY)
+    if (place := module.take("weight", module.shape)).type != "I8":
+        raise module.settings.error(f"{place.name} has the type {place.type}, not I8", REMEDY)
+    scales = module.take("SCB", module.shape[:1]).floats.reshape([-1, 1]) * (1 / 127)
+    block = 1, module.shape[1]
+    return Weight("from_codes", ("8-bit bitsandbytes", place.codes, 0, scales, block))
+
+
+def _by_table(module: _Module, kind: str, described: Place) -> Weight:
+    """bitsandbytes' 4-bit codes. Under double quantization, their scales are codes too."""
+    try:
+        state = Settings(dict(json.loads(described.codes.read().tobytes())), described.file)
+    except (ValueError, TypeError, RecursionError):
+        raise module.settings.error(f"the tensor {described.name} is damaged") from None
+    known = ("shape", "dtype", "blocksize", "nested_blocksize", "nested_dtype", "nested_offset")
+    state.only(known, REMEDY, {"quant_type": [kind]})
+    if state.get("shape") != [*module.shape]:
+        raise state.wrong("shape", f"in {described.name} is not the model's {[*module.shape]}")
+    format, count = f"{kind.upper()} bitsandbytes", math.prod(module.shape)
+
+    def looked_up(codes: Place, count: int, prefix: str, entries: int) -> Weight:
+        block = state.count(f"{prefix}blocksize", _LARGEST_BLOCK)
+        table = module.take(f"weight.{prefix}quant_map", (entries,)).floats
+        stored = module.take(f"weight.{prefix}absmax", (blocks := -(-count // block),))
+        if prefix or not module.find("weight.nested_absmax"):
+            scales = stored.floats
+        elif type(offset := state.get("nested_offset")) in (int, float):
+            scales = looked_up(stored, blocks, "nested_", 256) + float(offset)
+        else:
+            raise state.wrong("nested_offset", f"in {described.name} must be a number")
+        return Weight("from_table", (format, codes.bytes, table, scales, block, count))
+
+    return looked_up(module.take("weight"), count, "", 16).reshape(module.shape)
+
+
 _METHODS: dict[str, Callable[[_Module], Weight | None]] = {
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _scaled,
     "fp8": _scaled,
+    "bitsandbytes": _bitsandbytes,
 }

@@ -6,7 +6,7 @@ import attrs
 
 from npuc.importers.settings import Settings
 from npuc.importers.tokenizers.tokenizer import Tokenizer
-from npuc.importers.tokenizers.vocabulary import SPLITTINGS, Kind, Vocabulary
+from npuc.importers.tokenizers.vocabulary import SPLITTINGS, Kind, SpacePrefix, Vocabulary
 from npuc.ir import remarks
 
 _PREFIX = "tokenizer.ggml"
@@ -14,6 +14,13 @@ _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 # A file has room for one end token, so llama.cpp also stops at these wherever it finds them.
 _ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>")
 _ENDINGS_OF_GEMMA = ("<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>")
+_KNOWN = (
+    *("model", "pre", "tokens", "token_type", "scores", "merges", "*_token_id", "*_token_ids"),
+    *("add_bos_token", "add_eos_token", "add_space_prefix", "normalizer.nfc"),
+    # These bear only on other kinds of tokenizer, on pairs of texts, or on what a reply may say.
+    *("remove_extra_whitespaces", "precompiled_charsmap", "token_type_count", "add_sep_token"),
+    *("add_padding_token", "add_unknown_token", "added_tokens", "clean_spaces", "suppress_tokens"),
+)
 
 
 def read_tokenizer(settings: Settings) -> Tokenizer | None:
@@ -23,8 +30,20 @@ def read_tokenizer(settings: Settings) -> Tokenizer | None:
     if model not in ("gpt2", "llama", "gemma4"):
         remedy = 'npuc implements "gpt2" (byte-level BPE), "llama" (SentencePiece) and "gemma4"'
         raise settings.wrong(f"{_PREFIX}.model", "is not implemented", remedy)
+    own = {key: value for key, value in settings.values.items() if key.startswith(_PREFIX)}
+    scheme = f"{_PREFIX}.metaspace.prepend_scheme"
+    Settings(own, settings.source).only(
+        (f"{_PREFIX}.{name}" for name in _KNOWN),
+        "use the original checkpoint",
+        {scheme: ("never", "always", "first") if model == "llama" else ["never"]},
+    )
     tokens = _list(settings, "tokens", str)
-    kinds = _list(settings, "token_type", int, [Kind.NORMAL] * len(tokens))
+    listed = _list(settings, "token_type", int, [Kind.NORMAL] * len(tokens))
+    # Some converters left the ends of turns as plain text, which llama.cpp overrules too.
+    kinds = [
+        Kind.CONTROL if kind == Kind.NORMAL and token in (*_ENDINGS, "<end_of_turn>") else kind
+        for token, kind in zip(tokens, listed, strict=True)
+    ]
     defaults = {"unknown": 0, "bos": 1, "eos": 2} if model == "llama" else {}
     ids = {
         role: number
@@ -36,12 +55,14 @@ def read_tokenizer(settings: Settings) -> Tokenizer | None:
         starts = settings.flag(f"{_PREFIX}.add_bos_token", usually_starts)
         ends = settings.flag(f"{_PREFIX}.add_eos_token")
         start, end = (ids.get("bos") if starts else None), (ids.get("eos") if ends else None)
-        return Vocabulary(tokens, kinds, start, end)
+        nfc = settings.flag(f"{_PREFIX}.normalizer.nfc")
+        return Vocabulary(tokens, kinds, start, end, nfc, _stripping(settings, tokens))
 
     if model == "llama":
         scores = _list(settings, "scores", float, [0.0] * len(tokens))
+        prefix: SpacePrefix = "first" if settings.get(scheme) == "first" else "always"
         prefixed = settings.flag(f"{_PREFIX}.add_space_prefix", True)
-        definition = vocabulary(True).sentencepiece(scores, "always" if prefixed else "never")
+        definition = vocabulary(True).sentencepiece(scores, prefix if prefixed else "never")
     elif model == "gemma4":
         # Its first files said not to add a start token, which llama.cpp overrules too.
         start = attrs.evolve(vocabulary(True), start=ids.get("bos"))
@@ -61,6 +82,13 @@ def read_tokenizer(settings: Settings) -> Tokenizer | None:
         end_tokens=tuple(sorted(endings)),
         source=f"in {settings.source}",
     )
+
+
+def _stripping(settings: Settings, tokens: list[str]) -> set[str]:
+    """GGUF cannot say which tokens take in whitespace, so llama.cpp knows Phi-3 by its name."""
+    name = str(settings.get("general.name", "")).lower()
+    is_phi3 = "phi-3" in name or "phi3" in name
+    return {*tokens} - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()
 
 
 def _splitting_name(settings: Settings) -> str:

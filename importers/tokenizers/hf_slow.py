@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+import attrs
+
 from npuc.importers.config import LARGEST_VOCABULARY
 from npuc.importers.settings import Settings, read_json_object, read_limited_text
 from npuc.importers.tokenizers.tokenizer import LARGEST_DEFINITION
@@ -37,7 +39,8 @@ def _byte_level(source: Path, settings: Settings, special_tokens: dict[str, str]
     merges = [line for line in lines if line and not line.startswith("#version")]
     is_qwen = family == "Qwen2Tokenizer"
     vocabulary = _vocabulary(entries, settings, special_tokens, usually_starts=False)
-    return vocabulary.byte_level(merges, SPLITTINGS["qwen2" if is_qwen else "gpt-2"], nfc=is_qwen)
+    vocabulary = attrs.evolve(vocabulary, nfc=is_qwen)
+    return vocabulary.byte_level(merges, SPLITTINGS["qwen2" if is_qwen else "gpt-2"])
 
 
 def _sentencepiece(source: Path, settings: Settings, special_tokens: dict[str, str]) -> str:
@@ -65,7 +68,13 @@ def _vocabulary(
     """The model's own tokens, with those added to it since."""
     listed = Settings.read_if_present(settings.source.with_name("added_tokens.json"))
     entries = entries | {n: (token, Kind.USER_DEFINED) for token, n in listed.values.items()}
+    stripping = set()
     for number, added in settings.section("added_tokens_decoder").values.items():
+        if added.get("lstrip") or added.get("single_word"):
+            message = f"the added token {added['content']} has lstrip or single_word"
+            raise settings.error(f"{message}, which npuc reads only in tokenizer.json", _REMEDY)
+        if added.get("rstrip"):
+            stripping.add(added["content"])
         kind = Kind.CONTROL if added.get("special") else Kind.USER_DEFINED
         if entries.get(int(number)) != (added["content"], Kind.UNKNOWN):
             entries[int(number)] = (added["content"], kind)
@@ -77,7 +86,7 @@ def _vocabulary(
     starts, ends = settings.flag("add_bos_token", usually_starts), settings.flag("add_eos_token")
     start = tokens.index(special_tokens.get("bos_token", "<s>")) if starts else None
     end = tokens.index(special_tokens.get("eos_token", "</s>")) if ends else None
-    return Vocabulary(tokens, kinds, start, end)
+    return Vocabulary(tokens, kinds, start, end, stripping=stripping)
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:

@@ -2,31 +2,35 @@
 
 import enum
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _LONGEST_PIECE = 256
+_CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 SpacePrefix = Literal["always", "first", "never"]
 """Which of the stretches between special tokens gain a space."""
 
 
 def _words(digits: str, letters: str = r"\p{L}") -> str:
-    contractions = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
     return (
-        rf"{contractions}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
+        rf"{_CONTRACTIONS}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
         rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+
+
+def _words_by_case(digits: str, ending: str = "") -> str:
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    return (
+        rf"{lead}{_UPPER}*{_LOWER}+{ending}|{lead}{_UPPER}+{_LOWER}*{ending}|{digits}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
 
 
 @attrs.frozen
@@ -41,11 +45,13 @@ class Splitting:
 
 
 _LLAMA3 = Splitting((_words(r"\p{N}{1,3}"),), whole_words=True, usually_starts=True)
+_TEKKEN = Splitting((_words_by_case(r"\p{N}"),), whole_words=True, usually_starts=True)
 # By the names that llama.cpp's converter gives them.
 SPLITTINGS = {
     "default": Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     "gpt-2": Splitting((_GPT2,)),
-    "tekken": Splitting((_TEKKEN,), whole_words=True, usually_starts=True),
+    **dict.fromkeys(("tekken", "pixtral"), _TEKKEN),
+    "gpt-4o": Splitting((_words_by_case(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"),)),
     "deepseek-coder": Splitting(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
     ),
@@ -76,8 +82,12 @@ class Vocabulary:
     kinds: Sequence[int]
     start: int | None = None
     end: int | None = None
+    nfc: bool = False
+    """A text's characters are composed first."""
+    stripping: Collection[str] = ()
+    """The added tokens that take in the whitespace after them."""
 
-    def byte_level(self, merges: Sequence[str], splitting: Splitting, nfc: bool = False) -> str:
+    def byte_level(self, merges: Sequence[str], splitting: Splitting) -> str:
         """`merges` are in order of priority, each two tokens with a space between them."""
         as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
         splits = [
@@ -87,7 +97,7 @@ class Vocabulary:
         steps = [*splits, as_bytes | {"use_regex": False}]
         return self._definition(
             {"merges": merges, "ignore_merges": splitting.whole_words},
-            normalizer={"type": "NFC"} if nfc else None,
+            [],
             pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
             decoder=as_bytes,
         )
@@ -120,7 +130,7 @@ class Vocabulary:
         only_first = space_prefix == "first"
         return self._definition(
             model,
-            normalizer=None if only_first else {"type": "Sequence", "normalizers": marks},
+            [] if only_first else marks,
             pre_tokenizer=at_start | {"split": False} if only_first else None,
             decoder={"type": "Sequence", "decoders": decoders},
         )
@@ -138,11 +148,13 @@ class Vocabulary:
         )
         return [(left, right) for _, _, left, right in ranked]
 
-    def _definition(self, model: dict[str, Any], **steps: Any) -> str:
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    def _definition(self, model: dict[str, Any], normalizers: list[Any], **steps: Any) -> str:
+        flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+        normalizers = [{"type": "NFC"}] * self.nfc + normalizers
         ids = {token: number for number, token in enumerate(self.tokens)}
         added = [
             {"id": number, "content": token, **flags, "special": kind != Kind.USER_DEFINED}
+            | {"rstrip": token in self.stripping}
             for token, number in ids.items()
             if token
             and (kind := self.kinds[number]) in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
@@ -150,6 +162,7 @@ class Vocabulary:
         definition = {
             "version": "1.0",
             "added_tokens": added,
+            "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
             **steps,
             "post_processor": surrounding(self.tokens, self.start, self.end),
             "model": {"type": "BPE", "vocab": ids, **model},

@@ -21,6 +21,7 @@ SPLITTINGS = [
     "tekken",
     "deepseek-coder",
     "dbrx",
+    "gpt-4o",
 ]
 TOKENIZERS = [*SPLITTINGS, "sentencepiece"]
 _MERGES = 100

@@ -51,8 +51,9 @@ def test_a_folder_and_the_flag_give_the_merged_weights(tmp_path, small_model):
 def test_a_bundle_has_the_adapter_and_is_scored_against_it(tmp_path, small_model):
     merged = write_adapter(adapter := tmp_path / "adapter", small_model)
     save_file(merged, write_checkpoint(tmp_path / "merged") / "model.safetensors")
-    succeeds("compile", small_model, "--lora", adapter, *ON_CPU, "-o", tmp_path / "flag")
-    succeeds("compile", adapter, *ON_CPU, "-o", tmp_path / "folder")
+    for bundle, model in {"flag": (small_model, "--lora", adapter), "folder": (adapter,)}.items():
+        summary = succeeds("compile", *model, *ON_CPU, "-o", tmp_path / bundle).out
+        assert "adapter, merged into the weights" in summary
     (text := tmp_path / "text.txt").write_text("A line to score. " * 8)
 
     def kl(bundle, *flags):
@@ -84,6 +85,8 @@ def _renaming(old, new):
         ({"peft_type": "IA3"}, '"IA3" is not LoRA'),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"init_lora_weights": "pissa_niter_4"}, "changed the base's weights too"),
+        ({"init_lora_weights": "loftq"}, '"loftq" may have changed the base'),
+        ({"use_next_years_method": True}, "use_next_years_method = true is not implemented"),
         ({"alpha_pattern": {"(.*)*x": 1}}, "too intricate"),
         ({"alpha_pattern": {"[": 1}}, "is not a pattern"),
         ({"lora_alpha": "6"}, "lora_alpha"),
@@ -99,6 +102,29 @@ def _renaming(old, new):
 def test_what_cannot_be_merged_is_refused_by_name(tmp_path, small_model, changes, named):
     write_adapter(tmp_path / "adapter", small_model, **changes)
     assert named in refusal("import", tmp_path / "adapter")
+
+
+def test_settings_that_are_off_or_only_for_training_pass(tmp_path, small_model):
+    harmless = {"use_next_years_method": False, "its_config": None, "loftq_config": {}}
+    harmless |= {"lora_dropout": 0.1, "qalora_group_size": 16, "init_lora_weights": "gaussian"}
+    bare = _renaming("model.model.", "model.")
+    merged = write_adapter(tmp_path / "adapter", small_model, bare, **harmless)
+    weight = open_checkpoint(tmp_path / "adapter").weights[f"{QUERY}.weight"]
+    np.testing.assert_allclose(weight.read(), merged[f"{QUERY}.weight"], atol=1e-6)
+
+
+def test_whole_weights_beside_an_adapter_are_ambiguous_until_one_is_named(tmp_path, small_model):
+    merged = write_adapter(both := tmp_path / "both", small_model)[name := f"{QUERY}.weight"]
+    whole = write_checkpoint(both) / "model.safetensors"
+    write_adapter(tmp_path / "other", both)
+    for model in (both, both / "config.json", tmp_path / "other"):
+        assert f"name {whole} for the weights alone" in refusal("import", model)
+    alone = open_model(whole)
+    assert (alone.path, alone.merged) == (whole, ())
+    np.testing.assert_array_equal(alone.weights[name].read(), load_file(whole)[name])
+    for named in (open_model(whole, [both]), open_model(both / "adapter_config.json")):
+        assert named.merged == ("both",)
+        np.testing.assert_allclose(named.weights[name].read(), merged, atol=1e-6)
 
 
 def test_the_flag_needs_an_adapter_in_safetensors(tmp_path, small_model):
@@ -122,6 +148,7 @@ def test_the_flag_needs_an_adapter_in_safetensors(tmp_path, small_model):
         ("mistral-window", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         ("qwen2-yarn-window", {"target_modules": ["q_proj"], "lora_bias": True, "bias": "all"}),
         ("qwen2-yarn-window", {"target_modules": ["embed_tokens"], "use_dora": True}),
+        *(("granite", {"init_lora_weights": how}) for how in ("orthogonal", "mica", "nora")),
     ],
 )
 def test_what_peft_saves_gives_pefts_logits(tmp_path, family, options):

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from npuc.dialects.step.simulate import logits_of
 from npuc.importers.checkpoint import open_checkpoint, read_config
+from npuc.importers.hf.hub import HubName, hub_name
 from npuc.importers.model import import_model
 from npuc.importers.stored import read_stored
 from npuc.ir.diagnostics import InputError
@@ -175,13 +176,30 @@ def test_a_bad_tensor_is_refused_by_name(folder, edit, named):
         lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].copy()}),
         lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")}),
         lambda t: t.update({"model.layers.0.self_attn.rotary_emb.inv_freq": t[UP][0]}),
+        lambda t: t.update({name.removeprefix("model."): t.pop(name) for name in [*t]}),
     ],
-    ids=["both tied tensors", "only the head", "stored frequencies"],
+    ids=["both tied tensors", "only the head", "stored frequencies", "no prefix"],
 )
 def test_harmless_variations_give_the_same_logits(folder, edit):
     edit_tensors(folder, edit)
+    edit_config(folder, architectures=["LlamaModel"])
     expected = recorded_logits("transformers")["llama"]
     np.testing.assert_allclose(logits_of(import_model(folder), TOKENS)[ROWS], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "reader", [{"auto_map": {"AutoModel": "own.Model"}}, {"transformers_version": "9.0.0.dev0"}]
+)
+def test_an_unknown_setting_is_refused_where_something_may_read_it(folder, reader):
+    usual = read_config(folder)
+    edit_config(folder, scale_depth=1.4)
+    assert read_config(folder) == usual
+    edit_config(folder, **reader)
+    assert "scale_depth = 1.4 is not implemented" in refusal(folder)
+    edit_config(folder, "scale_depth", attention_dropout=0.1, torch_dtype="float32", new=None)
+    assert read_config(folder) == usual
+    edit_config(folder, rope_scaling={"type": "linear", "factor": 2, "alpha": 8})
+    assert "alpha = 8 is not implemented" in refusal(folder)
 
 
 def test_unused_layers_get_a_warning(folder, capsys):
@@ -246,7 +264,38 @@ def test_a_cached_hub_name_opens_offline(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     for name in ("acme/tiny", "https://huggingface.co/acme/tiny", f"acme/tiny@{'a' * 40}"):
         assert open_checkpoint(name).path == snapshot
+    for within in ("tree/main", "blob/main/config.json", "blob/main/README.md", "?library=x"):
+        assert open_checkpoint(f"https://huggingface.co/acme/tiny/{within}").path == snapshot
+    inner = shutil.copytree(folder, snapshot / "v1.5")
+    assert open_checkpoint("https://huggingface.co/acme/tiny/tree/main/v1.5").path == inner
     assert "did you mean 'acme/tiny'" in refusal("acme/tinny")
+
+
+@pytest.mark.parametrize(
+    ("given", "revision", "within"),
+    [
+        ("https://huggingface.co/o/n/blob/main/x.gguf", "main", "x.gguf"),
+        ("https://huggingface.co/o/n/resolve/v2/q/x%2By.gguf?download=true", "v2", "q/x+y.gguf"),
+        ("https://huggingface.co/o/n/tree/refs%2Fpr%2F3/", "refs/pr/3", ""),
+        ("https://huggingface.co/o/n?show_file_info=x.gguf#usage", "main", "x.gguf"),
+        ("huggingface.co/o/n/commit/0a1b", "0a1b", ""),
+        ("hf://o/n@main/x.gguf", "main", "x.gguf"),
+        ("hf://o/n/x.gguf@v2", "v2", "x.gguf"),
+        ("o/n@v2/x.gguf", "v2", "x.gguf"),
+        ("o/n/x.gguf@team/v2", "team/v2", "x.gguf"),
+        ("o/n@team/v2", "team/v2", ""),
+    ],
+)
+def test_a_hub_name_is_read_in_each_form(given, revision, within):
+    assert hub_name(given) == HubName("o/n", revision, within)
+
+
+@pytest.mark.parametrize(
+    "url", ["huggingface.co/datasets/o/n", "hf.co/o/n/blob/main/%2E%2E/x.gguf", "example.com/o/n"]
+)
+def test_another_address_is_refused(url):
+    with pytest.raises(InputError, match="is not the address of a model"):
+        hub_name(f"https://{url}")
 
 
 def test_reading_rows_takes_memory_for_those_rows_alone(tmp_path):

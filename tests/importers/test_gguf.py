@@ -14,7 +14,7 @@ from npuc.ir.diagnostics import InputError
 from npuc.ir.text import parse_module, print_module
 from tests.checkpoints import CHAT_TEMPLATE, FAMILIES, write_checkpoint
 from tests.importers.cases import ROWS, TEXTS, TOKENS, recorded_logits, recorded_tokens
-from tests.importers.gguf_files import TOKENIZERS, write_gguf
+from tests.importers.gguf_files import TOKENIZERS, tokenizer_settings, write_gguf
 from tests.importers.record import write_with_tokenizer
 
 UP = "blk.0.ffn_up.weight"
@@ -51,6 +51,39 @@ def test_token_ids_match_llama_cpp(tmp_path, name):
     assert [tokenizer.encode(text) for text in TEXTS] == recorded_tokens()[name]
     assert tokenizer.chat_template == CHAT_TEMPLATE
     assert tokenizer.stop_tokens == {2 if name == "sentencepiece" else 258}
+
+
+AFTER_SPECIAL_TOKENS = "<s> a<|user|>\n a<|end|>\n</s> a<|endoftext|>\n"
+
+
+def write_like_phi3(folder, name):
+    header = tokenizer_settings("sentencepiece", 512) | {"general.name": name}
+    header["tokenizer.ggml.tokens"][-3:] = ["<|endoftext|>", "<|user|>", "<|end|>"]
+    header["tokenizer.ggml.token_type"][-3:] = [3, 4, 1]
+    checkpoint = write_checkpoint(folder / "wide", vocab_size=512, num_hidden_layers=1)
+    return write_gguf(folder / f"{name}.gguf", checkpoint, "F32", "sentencepiece", header)
+
+
+@pytest.mark.parametrize(
+    ("name", "from_llama_cpp"),
+    [
+        ("Phi3", [1, 1, 259, 377, 510, 359, 377, 511, 2, 359, 377, 509, 359, 13]),
+        (
+            "Other",
+            [1, 1, 259, 377, 510, 359, 13, 359, 377, 511, 359, 13, 2, 259, 377, 509, 359, 13],
+        ),
+    ],
+)
+def test_phi3_drops_whitespace_after_special_tokens(tmp_path, name, from_llama_cpp):
+    tokenizer = open_checkpoint(write_like_phi3(tmp_path, name)).tokenizer
+    assert tokenizer.encode(AFTER_SPECIAL_TOKENS) == from_llama_cpp
+
+
+@pytest.mark.parametrize("nfc", [True, False])
+def test_a_file_may_ask_for_composed_characters(tmp_path, folder, nfc):
+    path = write_gguf(tmp_path / "m.gguf", folder, settings={"tokenizer.ggml.normalizer.nfc": nfc})
+    expected = [*("\xe9" if nfc else "e\u0301").encode()]
+    assert open_checkpoint(path).tokenizer.encode("e\u0301") == expected
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
@@ -106,6 +139,8 @@ def test_a_split_model_and_a_file_with_no_suffix_open(tmp_path, folder):
         ({"llama.logit_scale": 0.5}, "llama.logit_scale"),
         ({"tokenizer.ggml.model": "bert"}, '"bert" is not implemented'),
         ({"tokenizer.ggml.pre": "viking"}, '"viking"'),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, "normalizer.lowercase = true"),
+        ({"someone.note": "harmless", "fork.hadamard_size": 64}, "fork.hadamard_size = 64"),
         ({"tokenizer.ggml.eos_token_id": 9999}, "not one of the 288 tokens"),
         ({"tokenizer.ggml.token_type": [1, 1]}, "2 items for 288 tokens"),
     ],

@@ -1,5 +1,7 @@
 """Checkpoints that other tools quantized, laid out as each tool lays them out."""
 
+import json
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -42,7 +44,7 @@ def gptq(matrix, bits=4, group_size=GROUP, desc_act=False, checkpoint_format="gp
     codes, zeros, scales, floats = rounded(matrix, bits, groups)
     return floats, {
         "qweight": packed(codes.T, bits, 0),
-        "qzeros": packed(zeros.T - (checkpoint_format == "gptq"), bits, 1),
+        "qzeros": packed(zeros.T - (checkpoint_format.lower() == "gptq"), bits, 1),
         "scales": scales.T,
         "g_idx": groups.astype(np.int32),
         "bias": np.zeros(len(matrix), np.float16),
@@ -80,7 +82,32 @@ def fp8(matrix, weight_block_size=None):
     return codes.astype(np.float32) * steps, stored
 
 
+def bitsandbytes(matrix, load_in_8bit=False, bnb_4bit_use_double_quant=False):
+    random = np.random.RandomState(0)
+    if load_in_8bit:
+        largest = abs(matrix).max(1)
+        codes = np.rint(matrix / largest[:, None] * 127).astype(np.int8)
+        stored = {"weight": codes, "SCB": largest, "weight_format": np.uint8(0)}
+        return codes * largest[:, None] / 127, stored
+    table, codes = np.linspace(-1, 1, 16, dtype=np.float32), random.randint(16, size=matrix.size)
+    scales = random.uniform(0.1, 0.2, matrix.size // 64).astype(np.float32)
+    state = {"quant_type": "nf4", "blocksize": 64, "dtype": "float32", "shape": matrix.shape}
+    stored = {"absmax": scales, "quant_map": table}
+    if bnb_4bit_use_double_quant:
+        inner = {"absmax": scales[::48], "quant_map": np.linspace(-1, 1, 256, dtype=np.float32)}
+        stored |= {"absmax": random.randint(256, size=len(scales)).astype(np.uint8)}
+        stored |= {f"nested_{role}": part for role, part in inner.items()}
+        state |= {"nested_blocksize": 48, "nested_dtype": "float32", "nested_offset": 0.25}
+        steps = inner["absmax"][np.arange(len(scales)) // 48]
+        scales = inner["quant_map"][stored["absmax"]] * steps + 0.25
+    stored["quant_state.bitsandbytes__nf4"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
+    pairs = {"weight": (16 * codes[::2] + codes[1::2]).astype(np.uint8)[:, None]}
+    floats = (table[codes].reshape(-1, 64) * scales[:, None]).reshape(matrix.shape)
+    return floats, pairs | {f"weight.{role}": part for role, part in stored.items()}
+
+
 METHODS = {"gptq": gptq, "awq": awq, "compressed-tensors": compressed, "fp8": fp8}
+METHODS["bitsandbytes"] = bitsandbytes
 
 
 def write_quantized(folder, method, **options):
@@ -111,7 +138,11 @@ def assert_reads(folder, floats):
         ("gptq", {"bits": 8, "group_size": -1}),
         ("gptq", {"bits": 3, "desc_act": True}),
         ("gptq", {"bits": 2, "group_size": 48, "checkpoint_format": "gptq_v2"}),
+        ("gptq", {"checkpoint_format": "GPTQ_V2"}),
         ("awq", {"version": "GEMM"}),
+        ("bitsandbytes", {"load_in_8bit": True}),
+        ("bitsandbytes", {}),
+        ("bitsandbytes", {"bnb_4bit_use_double_quant": True}),
         ("compressed-tensors", {}),
         ("compressed-tensors", {"symmetric": False}),
         ("compressed-tensors", {"format": "int-quantized", "symmetric": False}),
@@ -137,10 +168,34 @@ def test_autogptqs_own_files_are_found(tmp_path):
     assert_reads(tmp_path, floats)
 
 
+def test_a_tools_own_file_is_checked_even_where_config_json_has_settings(tmp_path):
+    floats = write_quantized(tmp_path, "gptq")
+    usual = {"bits": 4, "sym": True, "lm_head": False, "pack_dtype": "int32", "rotation": None}
+    usual |= {
+        "meta": {"quantizer": ["gptqmodel:5"]},
+        "dynamic": {"-:.*gate": {}},
+        "damp_percent": 1,
+    }
+    write_json(tmp_path / "quantize_config.json", usual)
+    assert_reads(tmp_path, floats)
+    write_json(tmp_path / "quantize_config.json", usual | {"rotation": "random"})
+    assert "rotation" in refusal(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "bitsandbytes"}, '"bitsandbytes" in quantization_config is not one of'),
+        ({"quant_method": "hqq"}, '"hqq" in quantization_config is not one of'),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, 'rotation = "hadamard" is not impl'),
+        ({"quant_method": "gptq", "dynamic": {".*": {"adapter": {"rank": 8}}}}, "adapter = "),
+        ({"quant_method": "gptq", "format": "gptq", "checkpoint_format": "gptq_v2"}, "both gptq"),
+        ({"quant_method": "awq", "backend": "llm-awq"}, '"llm-awq" is not implemented'),
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
+        ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "af4"}, '"af4" is not impl'),
+        (
+            {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"lut": 1}}}},
+            "lut = 1 is not implemented",
+        ),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, '"marlin" is not implemented'),
         ({"quant_method": "awq", "version": "gemv"}, '"gemv" is not implemented'),
         ({"quant_method": "awq"}, "does not suit a quantized matrix"),
@@ -205,4 +260,31 @@ def test_what_compressed_tensors_saves(tmp_path, scheme):
     compressor.compress_model(model)
     model.save_pretrained(tmp_path / "saved")
     compressor.update_config(tmp_path / "saved")
+    assert_reads(tmp_path / "saved", expected)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"load_in_8bit": True},
+        {"load_in_4bit": True, "bnb_4bit_quant_storage": "bfloat16"},
+        {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    ],
+)
+def test_what_bitsandbytes_saves(tmp_path, options):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    source = write_checkpoint(tmp_path / "float", hidden_size=128, intermediate_size=200)
+    config = BitsAndBytesConfig(**options)
+    model = AutoModelForCausalLM.from_pretrained(source, quantization_config=config)
+    expected = {
+        name: functional.int8_vectorwise_dequant(weight.data, weight.SCB).numpy()
+        if config.load_in_8bit
+        else functional.dequantize_4bit(weight.data, weight.quant_state).numpy()
+        for name, weight in model.named_parameters()
+        if "_proj." in name
+    }
+    model.save_pretrained(tmp_path / "saved")
     assert_reads(tmp_path / "saved", expected)

@@ -9,6 +9,7 @@ from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
+import attrs
 import pytest
 from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
@@ -58,15 +59,17 @@ def byte_level(splitting, nfc=False):
         t for t in dict.fromkeys([*symbols, *map("".join, merges), "Ġnaive"]) if t not in ADDED
     ]
     kept = [" ".join(pair) for pair in merges if {*pair, "".join(pair)} <= {*tokens}]
-    return json.loads(with_added(tokens).byte_level(kept, SPLITTINGS[splitting], nfc))
+    vocabulary = attrs.evolve(with_added(tokens), nfc=nfc)
+    return json.loads(vocabulary.byte_level(kept, SPLITTINGS[splitting]))
 
 
-def sentencepiece(prefix, with_bytes=True):
+def sentencepiece(prefix, with_bytes=True, nfc=False):
     merges = learn_merges(lambda word: [*word.replace(" ", "▁")])
     pieces = dict.fromkeys(piece for pair in merges for piece in (*pair, "".join(pair)))
     fixed = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256 * with_bytes))]
     tokens = [*fixed, *(piece for piece in pieces if piece not in ADDED)]
     vocabulary = with_added(tokens, [Kind.UNKNOWN, *[Kind.BYTE] * (len(fixed) - 1)])
+    vocabulary = attrs.evolve(vocabulary, nfc=nfc)
     return json.loads(vocabulary.sentencepiece([-n for n in range(len(vocabulary.tokens))], prefix))
 
 
@@ -88,14 +91,14 @@ METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "alway
 DEFINITIONS = {
     "llama3": lambda: byte_level("llama3"),
     "qwen2": lambda: byte_level("qwen2", nfc=True),
-    "tekken": lambda: byte_level("tekken"),
+    "gpt-4o": lambda: byte_level("gpt-4o"),
     "smollm": lambda: split_by({"type": "Digits", "individual_digits": True}, use_regex=True),
     "prefixed": lambda: split_by(use_regex=True, add_prefix_space=True),
     "merged": lambda: split_by(split("MergedWithNext"), split("MergedWithPrevious", "e")),
     "removed": lambda: split_by(split("Contiguous"), split("Removed", r"\S++|\s+$", invert=True)),
     "llama2": lambda: flagged(sentencepiece("always"), normalized=True),
     "mistral": lambda: sentencepiece("first"),
-    "phi3": lambda: flagged(sentencepiece("always"), lstrip=True, rstrip=True),
+    "phi3": lambda: flagged(sentencepiece("always", nfc=True), lstrip=True, rstrip=True),
     "gemma": lambda: sentencepiece("never"),
     "no bytes": lambda: sentencepiece("first", False) | {"pre_tokenizer": METASPACE},
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from npuc.importers.contents import MERGED
 from npuc.ir.diagnostics import NpucError
 from npuc.ir.sizes import size_text
 from npuc.passes.quant.repairs import REPAIRS, repair_lines
@@ -50,6 +51,7 @@ def _text(bundle: Bundle, document: dict[str, Any]) -> str:
             for step in manifest.steps
         ],
         "runtime": _runtime_lines(manifest.sdk) if manifest.sdk else [],
+        "adapters": [f"{name}, merged into the weights" for name in document.get(MERGED, [])],
         "repairs": repair_lines(document.get(REPAIRS, [])),
         "gate": gate_lines(document["gate"]),
         "emulator": emulator_summary(document["emulator"]) if "emulator" in document else [],
