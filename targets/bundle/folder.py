@@ -18,10 +18,11 @@ import attrs
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import FileCheck, file_lock, is_locked, replacing
-from npuc.targets.bundle.manifest import FORMAT_VERSION, MANIFEST, has_manifest
+from npuc.targets.bundle.manifest import MANIFEST, VERSIONS, has_manifest
 
 RECEIPT = ".npuc-added.json"
 """Lists what later commands added, such as `deploy.sh`. A run needs none of it."""
+_RECEIPT_VERSION = 1
 _MOVE_IT = "move that away, or name a new or an empty folder"
 
 
@@ -88,7 +89,7 @@ def add_files(bundle: Path, files: Mapping[str, bytes | Path]) -> None:
                 partial.write_bytes(contents)
     checks = {name: attrs.asdict(FileCheck.of(bundle / name)) for name in files}
     with replacing(bundle / RECEIPT) as partial:
-        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, "files": checks}))
+        partial.write_text(json.dumps({"format_version": _RECEIPT_VERSION, "files": checks}))
 
 
 def _holds(path: Path, contents: bytes | Path) -> bool:
@@ -195,7 +196,7 @@ def _listed_in(path: Path) -> dict[str, FileCheck] | None:
     """The rest of a manifest may be damaged: each entry is borne out by its file, or not."""
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         document = json.loads(path.read_bytes())
-        if document["format_version"] == FORMAT_VERSION:
+        if document["format_version"] in VERSIONS:
             return {name: FileCheck(**check) for name, check in document["files"].items()}
     return None
 

@@ -45,7 +45,7 @@ def test_so_does_a_link(output, tmp_path):
     assert_refused(output, "holds graphs/more")
 
 
-@pytest.mark.parametrize(("old", "new"), [('version": 1', 'version": 2'), ('"files": {', "")])
+@pytest.mark.parametrize(("old", "new"), [('t_version": ', 't_version": 9'), ('"files": {', "")])
 def test_so_does_a_manifest_that_cannot_be_read(output, old, new):
     write(output / "adapter.bin")
     write(manifest := output / "manifest.json", manifest.read_text().replace(old, new))
