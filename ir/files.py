@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import secrets
 import zlib
@@ -69,6 +70,12 @@ def replacing(path: Path) -> Iterator[Path]:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def numbered(path: Path) -> Iterator[Path]:
+    """`a.b`, `a.2.b`, and so on: places for a file that the user didn't name, so replaces none."""
+    yield path
+    yield from (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(2))
 
 
 def file_lock(path: Path) -> BaseFileLock:

@@ -4,6 +4,7 @@ The names here and in `npuc.plugin` are the public API. Everything else may chan
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from npuc.tools.running.evaluate import Evaluation, evaluate
     from npuc.tools.running.model import Model, Reply, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Evaluation",
     "Explanation",
@@ -28,6 +29,10 @@ __all__ = [
     "explain",
     "load",
 ]
+
+# ONNX Runtime and Hugging Face's clients report on their use, unless told not to before they start.
+for _switch in ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
+    os.environ.setdefault(_switch, "1")
 
 # Imported on first use, so that running a bundle never loads the compiler.
 _HOMES = {

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import filecmp
+import os
 import shlex
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -15,7 +17,7 @@ from onnx import ModelProto, ValueInfoProto, external_data_helper, version_conve
 
 from npuc.dialects.qnn.builder import Names
 from npuc.ir.diagnostics import InputError, unknown_name
-from npuc.ir.files import replacing
+from npuc.ir.files import numbered, replacing
 
 Dims = Mapping[str, int | Sequence[int]]
 _OLDEST_OPSET = 13
@@ -107,7 +109,10 @@ def read_model(path: Path, dims: Dims) -> ModelProto:
 
 
 def write_model(model: ModelProto, path: Path, external: bool = False) -> None:
-    """With `external`, or if it is too large for one file, its weights go in `PATH.data`."""
+    """With `external`, or if it is too large for one file, its weights go in `PATH.data`.
+
+    If other contents have that name, they may be another model's weights, so it takes a number.
+    """
     size = sum(len(tensor.raw_data) for tensor in model.graph.initializer)
     with replacing(path) as partial:
         if not external and size < _LARGEST_FILE:
@@ -120,9 +125,20 @@ def write_model(model: ModelProto, path: Path, external: bool = False) -> None:
                 if len(tensor.raw_data) >= _SMALLEST_EXTERNAL:
                     external_data_helper.set_external_data(tensor, data.name)
             external_data_helper.write_external_data_tensors(copy, folder)
-            partial.write_bytes(copy.SerializeToString())
             if (written := Path(folder, data.name)).exists():
+                data = next(place for place in numbered(data) if _is_free_for(written, place))
+                entries = (e for tensor in copy.graph.initializer for e in tensor.external_data)
+                for entry in (entry for entry in entries if entry.key == "location"):
+                    entry.value = data.name
+            partial.write_bytes(copy.SerializeToString())
+            if written.exists() and not data.exists():
                 written.replace(data)
+
+
+def _is_free_for(file: Path, place: Path) -> bool:
+    if not os.path.lexists(place):
+        return True
+    return not place.is_symlink() and filecmp.cmp(file, place, shallow=False)
 
 
 def runtime_errors() -> tuple[type[Exception], ...]:
@@ -137,6 +153,7 @@ def cpu_session(path: Path, optimized: Path | None = None) -> Any:
     """ONNX Runtime on the CPU. It changes the graph only if it is to save it, `optimized`."""
     import onnxruntime
 
+    onnxruntime.disable_telemetry_events()  # for Windows, where no variable does it
     options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
     options.log_severity_level = _QUIET
     options.graph_optimization_level = levels.ORT_DISABLE_ALL

@@ -123,7 +123,9 @@ def _summary(answer: Explanation) -> str:
     else:
         verdict = {
             True: f"{answer.verb}s",
-            None: "has no known fault, but unchecked ops,",
+            None: "may or may not load"
+            if answer.verb == "load"
+            else "has no known fault, but unchecked ops,",
             False: f"does not {answer.verb}",
         }[answer.ok]
         errors = f": {len(codes)} error{'s' * (len(codes) > 1)}" if codes else ""

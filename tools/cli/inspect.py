@@ -38,4 +38,4 @@ def run(args: argparse.Namespace) -> int:
         print_json(found.to_json() | {"estimates": report})
     else:
         print(*found.lines(), *(["", *breakdown_lines(report)] if report else []), sep="\n")
-    return int(not found.ok)
+    return int(found.ok is False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from npuc.dialects.qnn.graph import STOCK_PACKAGE, Graph, Node, Role
 from npuc.dialects.qnn.subgraphs import subgraph
 from npuc.ir import progress
 from npuc.ir.diagnostics import Diagnostic
+from npuc.ir.files import cache_root, numbered
 from npuc.targets.htp import vendor_log
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.explain.causes import Cause
@@ -131,8 +133,13 @@ class Hearing:
         from npuc.importers.qnn_json import save_as_ir
 
         small = reduce_failure(self.backend, graph, verdict)
-        stem = f"{Path(graph.name).name}.{self.backend.soc.name}.reduced"
-        reduction = Reduction(small, self.folder / f"{stem}.mlir", self.folder / f"{stem}.json")
+        is_ours = self.folder.absolute().is_relative_to(cache_root())
+        for ir in numbered(
+            self.folder / f"{Path(graph.name).name}.{self.backend.soc.name}.reduced.mlir"
+        ):
+            reduction = Reduction(small, ir, ir.with_suffix(".json"))
+            if is_ours or not any(map(os.path.lexists, (reduction.ir, reduction.json))):
+                break
         self.folder.mkdir(parents=True, exist_ok=True)
         json_format.save_graph(small, reduction.json)
         save_as_ir([small], reduction.ir)

@@ -35,10 +35,14 @@ class Inspection:
     binaries: dict[str, BinaryInfo]
     soc: Soc | None
     diagnostics: list[Diagnostic]
+    is_in_doubt: bool = False
 
     @property
-    def ok(self) -> bool:
-        return all(diagnostic.severity != "error" for diagnostic in self.diagnostics)
+    def ok(self) -> bool | None:
+        """None if the metadata cannot tell."""
+        if any(diagnostic.severity == "error" for diagnostic in self.diagnostics):
+            return False
+        return None if self.is_in_doubt else True
 
     def steps(self) -> list[dict[str, Any]]:
         if self.bundle is None:
@@ -82,7 +86,8 @@ class Inspection:
                 yield from _graph_lines(graph)
         yield from (f"\n{diagnostic.render()}" for diagnostic in self.diagnostics)
         if self.soc:
-            yield f"\nit {'will' if self.ok else 'will not'} load on {self.soc}, by its metadata"
+            verdict = {True: "will", None: "may or may not", False: "will not"}[self.ok]
+            yield f"\nit {verdict} load on {self.soc}, by its metadata"
 
 
 def _tensor_json(tensor: Tensor) -> dict[str, Any]:
@@ -165,10 +170,11 @@ def inspect(path: str | Path, soc: str | Soc | None = None) -> Inspection:
         }
     found = (loadability.obstacles(info, chip, name) for name, info in binaries.items() if chip)
     diagnostics = [each for some in found for each in some]
+    is_in_doubt = bool(diagnostics)
     if target := chip or (find_soc(str(bundle.manifest.soc)) if bundle and binaries else None):
         sizes = [*map(loadability.memory_needed, binaries.values())]
         diagnostics += limits.session_warnings(sizes, target)
     if held.on_cpu:
         message = f"some ops are outside the binaries, and run on the CPU: {', '.join(held.on_cpu)}"
         diagnostics.append(Diagnostic(message, "warning", "H005", path.name))
-    return Inspection(path, bundle, binaries, chip, diagnostics)
+    return Inspection(path, bundle, binaries, chip, diagnostics, is_in_doubt)

@@ -112,7 +112,12 @@ def test_a_failure_in_finalize_is_reduced(tmp_path):
         node("MatMul", [turned, keys], scores),
         node("Gelu", [scores], output("u16", scores.dims)),
     )
-    (reduced,) = answer(path, "--soc", "SM8650", "--reduced", tmp_path / "small")["reduced"]
+    (mine := tmp_path / "graph.SM8650.reduced.mlir").write_text("// edited")
+    (reduced,) = answer(path, "--soc", "SM8650", "--reduced", tmp_path)["reduced"]
+    assert (mine.read_text(), Path(reduced["ir"]).name) == (
+        "// edited",
+        "graph.SM8650.reduced.2.mlir",
+    )
     small = json_format.read_graph(Path(reduced["json"]))
     assert [each.type for each in small.nodes] == ["HadamardTransform", "MatMul"]
     assert answer(reduced["ir"], "--soc", "SM8650", "--offline")["ok"] is False

@@ -1,9 +1,11 @@
 """`explain` and `inspect` on other tools' files: ONNX, converters' JSON, and containers."""
 
 import json
+import os
 import struct
 import zipfile
 
+import attrs
 import flatbuffers
 import numpy as np
 import onnx
@@ -14,7 +16,7 @@ from npuc.dialects.qnn.builder import make_node as node
 from npuc.targets.htp import provider
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.socs import find_soc
-from tests.commands import npuc, refusal, succeeds
+from tests.commands import files_of, npuc, refusal, start_npuc, succeeds
 from tests.targets.htp.graphs import graph, output, tensor
 from tests.tools.cli.test_explain import answer, saved
 
@@ -71,6 +73,42 @@ def test_the_provider_takes_a_repaired_file_whole(tmp_path, external):
     words = ("--soc", "SM8450", "--dim", "x=8x64", "--offline", "--fix", "-o", fixed)
     assert 0 < answer(source, *words)["moved"]["y"]["relative"] < 0.01
     assert provider.ask_provider(fixed, find_soc("SM8450"), tmp_path).ok
+
+
+def test_a_repair_never_replaces_another_models_weights(tmp_path):
+    model = onnx.load(write_wide(tmp_path / "model.onnx"))
+    onnx.save(
+        model, tmp_path / "model.onnx", save_as_external_data=True, location="model.onnx.data"
+    )
+    original = (tmp_path / "model.onnx").rename(tmp_path / "original.onnx")
+    before = files_of(tmp_path)
+    words = (
+        "--soc",
+        "SM8450",
+        "--dim",
+        "x=8x64",
+        "--offline",
+        "--fix",
+        "-o",
+        tmp_path / "model.onnx",
+    )
+    for _ in range(2):
+        assert answer(original, *words)["moved"]["y"]["relative"] < 0.01
+    after = files_of(tmp_path)
+    assert before.items() < after.items()
+    assert after.keys() - before.keys() == {"model.onnx", "model.onnx.2.data"}
+
+
+@pytest.mark.extended
+def test_no_dependency_starts_its_telemetry(tmp_path):
+    """ONNX Runtime's leaves a device id and a queue of events in the home folder."""
+    (home := tmp_path / "home").mkdir()
+    bare = {"HOME": str(home), "PATH": os.environ["PATH"], "NPUC_CACHE": str(tmp_path / "cache")}
+    prelude = "import npuc, huggingface_hub.constants as hub; assert hub.HF_HUB_DISABLE_TELEMETRY"
+    words = (write_wide(tmp_path / "model.onnx"), "--soc", "SM8650", "--dim", "batch=8")
+    with start_npuc("explain", *words, prelude=prelude, env=bare) as process:
+        assert "this lowers" in process.communicate()[0]
+    assert files_of(home) == {}
 
 
 def test_an_op_that_only_the_cpu_has_is_not_written(tmp_path):
@@ -158,6 +196,17 @@ def test_a_binary_is_read_inside_its_container(tmp_path, binary, wrap):
     assert [code for code, _ in errors(answer(path, "--soc", "SM8450"))] == ["H070"]
     path.write_bytes(path.read_bytes()[:-40])
     assert path.name in refusal("inspect", path)
+
+
+def test_a_binary_that_records_no_chip_is_not_promised_to_load(tmp_path, binary, monkeypatch):
+    (path := tmp_path / "old.bin").write_bytes(binary)
+    read = Backend.read_metadata
+    # Older SDKs left these out, and this one cannot be made to.
+    forgetful = lambda *given: attrs.evolve(read(*given), soc_model=None, arch=None)  # noqa: E731
+    monkeypatch.setattr(Backend, "read_metadata", forgetful)
+    for command in ("inspect", "explain"):
+        assert "may or may not load" in succeeds(command, path, "--soc", "SM8650").out
+    assert answer(path, "--soc", "SM8650")["ok"] is None
 
 
 def test_other_files_are_told_the_way_on(tmp_path):
