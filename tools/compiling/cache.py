@@ -17,10 +17,11 @@ PARTS = {
     "estimates": "the vendor's cycle estimates",
     "reduced": "graphs that `npuc explain` cut down",
     "digests": "hashes of checkpoint files",
+    "receipts": "which bundles' files were checked",
     "reproducers": "IR on which a pass failed",
 }
-# Files whose paths an error gave to the user. They have readable names, and stay until cleared.
-_SHOWN = re.compile(r".+(-[0-9a-f]{8}|\.reduced)\.(mlir|json|weights)")
+# These stay until cleared: files whose paths an error gave to the user, and libnpuc's receipts.
+_KEPT = re.compile(r".+(-[0-9a-f]{8}|\.reduced)\.(mlir|json|weights)|[0-9a-f]{8}\.receipt")
 
 
 @attrs.frozen
@@ -49,9 +50,8 @@ def clear() -> list[Part]:
 
 def _entries(part: str) -> list[Entry]:
     folder = cache_root() / part
-    if part in eviction.PARTS:
-        return eviction.entries(folder)
-    return [Entry.of(path.name, [path]) for path in folder.iterdir() if _SHOWN.fullmatch(path.name)]
+    kept = [Entry.of(path.name, [path]) for path in folder.iterdir() if _KEPT.fullmatch(path.name)]
+    return [*kept, *(eviction.entries(folder) if part in eviction.PARTS else ())]
 
 
 def _part(name: str, entries: list[Entry]) -> Part:

@@ -16,6 +16,8 @@ from npuc.targets.bundle.binaries import BinaryJob, Builder, build_here, sdk_dig
 from npuc.targets.htp.records import Compiled
 
 _CONNECT_SECONDS = 10
+_TRIES = 3
+_RESTART_SECONDS = 60
 
 
 @contextmanager
@@ -23,6 +25,7 @@ def cluster_builder(address: str) -> Iterator[tuple[Builder, int]]:
     """A builder that sends each job to the cluster, and the number of its workers."""
     try:
         from distributed import Client, KilledWorker
+        from distributed.client import FutureCancelledError
     except ImportError:
         raise InputError("--cluster needs Dask", help="install npuc's `cluster` extra") from None
     try:
@@ -32,19 +35,26 @@ def cluster_builder(address: str) -> Iterator[tuple[Builder, int]]:
 
     def build(job: BinaryJob, path: Path) -> Compiled:
         files = [*job.graphs, *map(blobs.find, job.blobs)]
-        (parcel,) = client.scatter([_Parcel({f.name: f.read_bytes() for f in files})], hash=False)
-        try:
-            task = client.submit(_build_from, job, parcel, sdk_digest(), pure=False)
-            compiled, contents = task.result()
-        except KilledWorker:
-            message = f"the cluster's workers died while compiling {job.output.name}"
-            raise InputError(
-                message, help="give them more memory, or lower --max-shard-size"
-            ) from None
-        with replacing(path) as partial:
-            partial.write_bytes(contents)
-        assert isinstance(compiled, Compiled)
-        return compiled
+        parcel = _Parcel({file.name: file.read_bytes() for file in files})
+        # The parcel dies with the worker that holds it, so Dask cannot try again by itself.
+        for _ in range(_TRIES):
+            try:
+                (sent,) = client.scatter([parcel], hash=False, timeout=_RESTART_SECONDS)
+                task = client.submit(_build_from, job, sent, sdk_digest(), pure=False)
+                compiled, contents = task.result()
+            except (KilledWorker, FutureCancelledError, OSError) as error:
+                if client.status != "running":
+                    raise InputError(f"the Dask scheduler at {address} has gone") from None
+                cause = str(error).strip().partition("\n")[0]
+                continue
+            with replacing(path) as partial:
+                partial.write_bytes(contents)
+            assert isinstance(compiled, Compiled)
+            return compiled
+        raise InputError(
+            f"the cluster's workers failed {_TRIES} times to compile {job.output.name}: {cause}",
+            help="if they died, give them more memory, or lower --max-shard-size",
+        )
 
     with client:
         if not (workers := len(client.nthreads())):

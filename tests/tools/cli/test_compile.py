@@ -6,9 +6,11 @@ import signal
 
 import pytest
 
+from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.htp.backend import read_metadata
 from tests.checkpoints import write_checkpoint
 from tests.commands import SMALL, files_of, npuc, refusal, start_npuc, succeeds
+from tests.importers.families import write_case
 
 # Stops the process with a signal as a stage starts, and lists the stages that it ran.
 STOP_AT = """
@@ -136,6 +138,44 @@ def test_shards_are_built_on_a_dask_cluster(small_model, tmp_path, monkeypatch):
             )
     run = ("run", tmp_path / "bundle", "--prompt", "a", "--max-tokens", "4", "--format", "json")
     assert npuc(*run, "--on", "emulator").json["tokens"] == npuc(*run).json["tokens"]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("deaths", [1, 3])
+def test_a_job_whose_worker_dies_is_tried_again(small_model, tmp_path, monkeypatch, deaths):
+    from distributed import Client, LocalCluster, WorkerPlugin
+
+    class Dying(WorkerPlugin):
+        def transition(self, key, start, finish, **others):
+            if finish == "executing" and len(list(tmp_path.glob("died-*"))) < deaths:
+                (tmp_path / f"died-{os.getpid()}").touch()
+                os._exit(1)
+
+    monkeypatch.setenv("NPUC_CACHE", str(tmp_path / "cache"))
+    settings = {"n_workers": 1, "dashboard_address": None, "host": "127.0.0.1"}
+    with LocalCluster(**settings) as cluster, Client(cluster) as client:
+        client.register_plugin(Dying())
+        flags = ("--no-gate", "--cluster", cluster.scheduler_address, "-o", tmp_path / "bundle")
+        result = npuc("compile", small_model, *SMALL, *flags)
+    assert len(list(tmp_path.glob("died-*"))) == deaths
+    assert result.status == (0 if deaths == 1 else 2), result.err
+    assert ("failed 3 times" in result.err) == (deaths == 3) != (tmp_path / "bundle").exists()
+
+
+def test_receipts_are_cleared_with_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("NPUC_CACHE", str(tmp_path))
+    for part in ("receipts", "digests"):
+        (tmp_path / part).mkdir()
+        (tmp_path / part / "0123abcd.receipt").write_text("checked")
+    assert npuc("cache", "clear", "--format", "json").json["bytes"] == 14
+    assert not list(tmp_path.rglob("*.receipt"))
+
+
+def test_a_model_with_state_is_compiled_twice_to_one_folder(tmp_path):
+    words = ("compile", write_case(tmp_path / "model", "lfm2"), "--mode", "cpu", "--no-gate")
+    for context in (32, 64):
+        succeeds(*words, "--context", context, "--chunk", 8, "-o", tmp_path / "bundle")
+    assert Bundle.open(tmp_path / "bundle").manifest.context == 64
 
 
 @pytest.mark.extended
