@@ -13,9 +13,11 @@ import sys
 import tarfile
 from pathlib import Path
 
+from npuc.targets.htp.library import find_libraries
 from tests.checkpoints import PlainModel, write_checkpoint, write_json
 from tests.compatibility.surface import surface_of
 from tests.examples.test_lora import write_adapter
+from tests.importers.families import write_case
 
 HERE = Path(__file__).parent
 # Bundles remember where their checkpoint was, so the place says nothing of who recorded them.
@@ -38,6 +40,15 @@ BUNDLES = {
     "w4a16": (*NPU, "--quant", "w4a16", "--calibration-tokens", "512"),
     "genie": (*NPU, "--runtime", "genie"),
 }
+# Models with windows, with recurrent state, and with LongRoPE, in the release that first took them.
+OTHER_MODELS = {
+    "windows": ("gemma3", NPU),
+    "windows-cpu": ("gemma3", BUNDLES["cpu"]),
+    "state": ("lfm2", NPU),
+    "state-cpu": ("qwen3_5", BUNDLES["cpu"]),
+    "longrope-cpu": ("phi3", BUNDLES["cpu"]),
+}
+WITH_SAVED_CACHES = ("cpu", "hybrid", "windows-cpu", "state", "state-cpu")
 # Each stage ends before the first run of this pass.
 STAGES = {
     "imported": "expand-ops",
@@ -67,10 +78,45 @@ class Release:
 
 
 def record_bundles(release, prompt):
-    replies = {}
     for name, flags in BUNDLES.items():
         release.run("npuc", "compile", "model", *flags, "-o", f"bundles/{name}")
-        replies[name] = release.reply(f"bundles/{name}", prompt)["tokens"]
+    for name, (case, flags) in OTHER_MODELS.items():
+        model = write_case(PLACE / "other", case, hidden_size=64, intermediate_size=64)
+        release.run("npuc", "compile", model, *flags, "-o", f"bundles/{name}")
+        shutil.rmtree(model)
+    return {n: release.reply(f"bundles/{n}", prompt)["tokens"] for n in BUNDLES | OTHER_MODELS}
+
+
+def built_app(app):
+    """`app.c`, built with the project that `npuc deploy --app` wrote in `app`/llm."""
+    shutil.copy(HERE / "app.c", app)
+    (app / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.18)\nproject(app C)\nadd_subdirectory(llm)\n"
+        "add_executable(app app.c)\ntarget_link_libraries(app PRIVATE npuc)\n"
+    )
+    subprocess.run(["cmake", "-S", app, "-B", app / "build"], check=True)
+    subprocess.run(["cmake", "--build", app / "build", "--target", "app"], check=True)
+    return app / "build" / "app"
+
+
+def run_app(program, bundle, action, cache):
+    """How many tokens of the prompt the cache held, and then the reply's."""
+    variables = os.environ | {"LD_LIBRARY_PATH": str(find_libraries())}
+    command = [program, bundle, action, cache]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return [*map(int, done.stdout.splitlines()[-1].split())]
+
+
+def record_caches(release):
+    (PLACE / "caches").mkdir()
+    replies, app = {}, PLACE / "app"
+    for name in WITH_SAVED_CACHES:
+        release.run("npuc", "deploy", f"bundles/{name}", "--app", app / "llm")
+        given = (built_app(app), app / "llm" / "bundle")
+        run_app(*given, "save", PLACE / "caches" / name)
+        replies[name] = run_app(*given, "restore", PLACE / "caches" / name)
+    shutil.rmtree(app)
     return replies
 
 
@@ -121,6 +167,7 @@ def record(release):
         "stages": record_stages(release),
         "program": json.loads(release.run("python", "program.py", "model", "scratch", prompt)),
         "bundles": record_bundles(release, prompt),
+        "caches": record_caches(release),
         "plugin": record_plugin(release),
         "names": json.loads(release.run("python", "-c", names)),
         "surface": surface_of(
@@ -137,7 +184,9 @@ def record(release):
     shutil.rmtree(PLACE / "scratch")
     write_json(PLACE / "facts.json", facts)
     version = release.run("npuc", "--version").split()[-1]
-    with tarfile.open(HERE / f"npuc-{version}.tar.xz", "x:xz") as archive:
+    git = ["git", "-C", release.checkout, "rev-parse", "--short=7", "HEAD"]
+    commit = subprocess.check_output(git, text=True).strip()
+    with tarfile.open(HERE / f"npuc-{version}-{commit}.tar.xz", "x:xz") as archive:
         for path in sorted(PLACE.iterdir()):
             archive.add(path, path.name, filter=anonymous)
 

@@ -14,7 +14,7 @@ import npuc
 from npuc import plugin
 from npuc.tools.cli import main, opt
 from tests.commands import succeeds
-from tests.compatibility.record import BUNDLES, STAGES
+from tests.compatibility.record import BUNDLES, OTHER_MODELS, STAGES, built_app, run_app
 from tests.compatibility.surface import surface_of
 
 ARCHIVES = sorted(Path(__file__).parent.glob("npuc-*.tar.xz"))
@@ -66,8 +66,10 @@ def test_no_json_field_has_gone(release):
     assert set(fields["inspect"]) <= set(succeeds("inspect", bundle, "--format", "json").json)
 
 
-@pytest.mark.parametrize("name", BUNDLES)
+@pytest.mark.parametrize("name", BUNDLES | OTHER_MODELS)
 def test_a_bundle_gives_the_same_tokens(release, name):
+    if name not in release.facts["bundles"]:
+        pytest.skip("this release could not compile such a model")
     reply = release.reply(release.folder / "bundles" / name)
     assert reply["tokens"] == release.facts["bundles"][name]
 
@@ -80,6 +82,18 @@ def test_the_native_runner_gives_the_same_tokens(release, name):
     bundle = release.folder / "bundles" / name
     reply = succeeds("deploy", bundle, *flags, "--max-tokens", len(expected)).json
     assert reply["tokens"] == expected
+
+
+@pytest.mark.extended
+def test_a_c_program_restores_the_saved_caches(release, tmp_path):
+    if "caches" not in release.facts:
+        pytest.skip("this release saved no caches")
+    program = None
+    for name, expected in release.facts["caches"].items():
+        succeeds("deploy", release.folder / "bundles" / name, "--app", tmp_path / "llm")
+        program = program or built_app(tmp_path)
+        cache = release.folder / "caches" / name
+        assert run_app(program, tmp_path / "llm" / "bundle", "restore", cache) == expected, name
 
 
 @pytest.mark.parametrize("stage", STAGES)
