@@ -25,7 +25,7 @@ from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, StringLiteral
 from xdsl.utils.mlir_lexer import MLIRTokenKind as Kind
 
 from npuc.ir.diagnostics import nearest
-from npuc.ir.verify import positions
+from npuc.ir.locations import positions
 
 DEEPEST_NESTING = 64
 MOST_AXES = 16

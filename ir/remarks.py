@@ -46,6 +46,6 @@ def warn(message: str, help: str | None = None) -> None:
 
 def remark(op: Operation, message: str) -> None:
     """Say what a pass did to an op, or why it declined. `npuc-opt --remarks` shows these."""
-    from npuc.ir.verify import at_op  # xDSL is slow to import, and the runtime never needs it
+    from npuc.ir.locations import at_op  # xDSL is slow to import, and the runtime never needs it
 
     report(at_op(op, message, "remark"))

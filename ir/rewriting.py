@@ -19,8 +19,12 @@ from xdsl.pattern_rewriter import (
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
+from npuc.ir.diagnostics import InputError
+from npuc.ir.locations import at_op
 from npuc.ir.ops import TensorOp
+from npuc.ir.plugins import blaming
 
+_MOST_REWRITES_AN_OP = 10
 _Op = TypeVar("_Op", bound=Operation)
 
 
@@ -99,12 +103,16 @@ def erase_unused(function: FuncOp) -> None:
             Rewriter.erase_op(op)
 
 
-@attrs.frozen
-class _KeepingLocations(RewritePattern):
+@attrs.define
+class _Watched(RewritePattern):
+    """Keeps locations, and stops a pattern that never settles."""
+
     pattern: RewritePattern
+    most: int
+    rewrites: int = 0
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
-        location = op.location
+        location, name = op.location, getattr(self.pattern, "name", type(self.pattern).__name__)
 
         def locate(inserted: Operation) -> None:
             if isinstance(inserted.location, UnknownLoc):
@@ -113,11 +121,30 @@ class _KeepingLocations(RewritePattern):
         rewriter.operation_insertion_handler.append(locate)
         try:
             self.pattern.match_and_rewrite(op, rewriter)
+        except Exception as error:
+            raise _Stopped(name, error) from None
         finally:
             rewriter.operation_insertion_handler.remove(locate)
+        self.rewrites += rewriter.has_done_action
+        if self.rewrites > self.most:
+            message = f"the pattern {name} never settles: it has rewritten {self.most:,} times"
+            remedy = "make sure that it doesn't match what it builds, or undo another pattern"
+            raise _Stopped(name, InputError(attrs.evolve(at_op(op, message), help=(remedy,))))
 
 
-def apply_patterns(module: ModuleOp, patterns: Sequence[RewritePattern]) -> None:
+class _Stopped(BaseException):
+    """Carries an error past xDSL's walker, which would print the whole module into it."""
+
+
+def apply_patterns(
+    module: ModuleOp, patterns: Sequence[RewritePattern], from_the_end: bool = False
+) -> None:
     """Rewrite until nothing matches. New ops take the location of the op that matched."""
-    applier = GreedyRewritePatternApplier(list(patterns))
-    PatternRewriteWalker(_KeepingLocations(applier)).rewrite_module(module)
+    most = _MOST_REWRITES_AN_OP * sum(1 for _ in module.walk()) + 1000
+    applier = GreedyRewritePatternApplier([_Watched(pattern, most) for pattern in patterns])
+    try:
+        PatternRewriteWalker(applier, walk_reverse=from_the_end).rewrite_module(module)
+    except _Stopped as stopped:
+        name, error = stopped.args
+        with blaming(f"the pattern {name} failed"):
+            raise error from None

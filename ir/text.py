@@ -25,9 +25,10 @@ from xdsl.utils.exceptions import ParseError
 from npuc.ir import blobs, registry
 from npuc.ir.diagnostics import InputError, NpucError
 from npuc.ir.files import read_text, replacing
+from npuc.ir.locations import at_span
 from npuc.ir.parser import ModuleParser
 from npuc.ir.syntax import AliasingPrinter
-from npuc.ir.verify import at_span, verify
+from npuc.ir.verify import verify
 from npuc.ir.weights import Weight
 
 _ONLY_COMMENTS = re.compile(r"(?:\s++|//[^\n]*+)*+")

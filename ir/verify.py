@@ -2,53 +2,21 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 from itertools import chain, islice
 
-import attrs
 from xdsl.dialects.builtin import ModuleOp, UnregisteredOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, ErasedSSAValue, Operation, SSAValue
 from xdsl.traits import IsolatedFromAbove
 from xdsl.utils.exceptions import VerifyException
-from xdsl.utils.lexer import Span
 
-from npuc.ir.diagnostics import Diagnostic, Excerpt, InputError, NpucError, Severity
-from npuc.ir.locations import module_path, source_of
+from npuc.ir.diagnostics import InputError, NpucError
+from npuc.ir.locations import at_op as at_op
 from npuc.ir.ops import PlainOp
 from npuc.ir.symbols import symbol_name
 
 _MOST_ERRORS = 20
-
-positions: weakref.WeakKeyDictionary[Operation, tuple[Span[str], int]] = weakref.WeakKeyDictionary()
-"""Where each parsed op stands in its text, and on which line."""
-
-
-def at_span(span: Span[str], message: str, line: int | None = None) -> Diagnostic:
-    """An error that shows a place in a text. Further lines of `message` are its remedies."""
-    text = span.input.content
-    position = min(span.start, len(text.rstrip()) if span.start >= len(text) else span.start)
-    start, stop = text.rfind("\n", 0, position) + 1, text.find("\n", position)
-    line = line or text.count("\n", 0, start) + 1
-    headline, *remedies = message.split("\n")
-    return Diagnostic(
-        headline,
-        place=f"{span.input.name}:{line}:{position - start + 1}",
-        excerpt=Excerpt(
-            text[start : stop if stop >= 0 else None].rstrip(), position - start, span.len
-        ),
-        help=tuple(remedies),
-    )
-
-
-def at_op(op: Operation, message: str, severity: Severity = "error") -> Diagnostic:
-    """A diagnostic that points at the op: in its text if it was parsed, or else at its source."""
-    if op not in positions:
-        return Diagnostic(message, severity, place=source_of(op))
-    span, line = positions[op]
-    notes = (f"the op comes from {path}",) if (path := module_path(op)) else ()
-    return attrs.evolve(at_span(span, "", line), message=message, severity=severity, notes=notes)
 
 
 def verify(module: ModuleOp, is_input: bool = False) -> None:

@@ -31,7 +31,7 @@ from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError
 from npuc.ir.graphs import users
 from npuc.ir.interpreter import run_function
-from npuc.ir.locations import module_path
+from npuc.ir.locations import at_op, module_path
 from npuc.ir.ops import TensorOp, require
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.plugins import Importer, NamedPipeline
@@ -39,8 +39,8 @@ from npuc.ir.remarks import remark, warn
 from npuc.ir.rewriting import Build, apply_patterns, erase_unused, functions, replace
 from npuc.ir.tensors import element_of, shape_of
 from npuc.ir.text import parse_module, print_module
-from npuc.ir.verify import at_op
 from npuc.ir.weights import Weight, concat, from_array, stored
+from npuc.passes.patterns.rewrite import Match, Rewrite, apply_rewrites
 from npuc.runtime.drafters.drafter import Draft, Drafter
 from npuc.targets.lowering import lowering
 from npuc.tools.opt.testing import assert_same_results, check_file
@@ -63,6 +63,7 @@ __all__ = [
     "HeadWise",
     "Importer",
     "InputError",
+    "Match",
     "ModelConfig",
     "ModuleOp",
     "ModulePass",
@@ -72,6 +73,7 @@ __all__ = [
     "OperandRole",
     "PassesRotation",
     "PassesScale",
+    "Rewrite",
     "RowWise",
     "SSAValue",
     "Settings",
@@ -79,6 +81,7 @@ __all__ = [
     "Tokenizer",
     "Weight",
     "apply_patterns",
+    "apply_rewrites",
     "assert_same_results",
     "at_op",
     "attr_def",

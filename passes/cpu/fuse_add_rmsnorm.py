@@ -1,22 +1,23 @@
 """`fuse-add-rmsnorm`: a residual sum and the norm after it become one CPU kernel call."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint
 
 from npuc.dialects import cpu, llm
-from npuc.ir.remarks import remark
-from npuc.ir.rewriting import Build, replace
+from npuc.ir.rewriting import Build
 from npuc.ir.tensors import shape_of
-from npuc.passes.cpu.fusing import candidates, is_plain
+from npuc.passes.cpu.fusing import CpuFusion, is_plain
+from npuc.passes.patterns.rewrite import Match
+from npuc.passes.patterns.terms import Ops, Term
 from npuc.passes.steps.marks import marks_of
 
 
 @dataclass(frozen=True)
-class FuseAddRmsNormPass(ModulePass):
+class FuseAddRmsNormPass(CpuFusion, ModulePass):
     """In CPU functions, joins RMSNorm with the sum that feeds it. It is exact.
 
     ```mlir
@@ -29,31 +30,30 @@ class FuseAddRmsNormPass(ModulePass):
     """
 
     name = "fuse-add-rmsnorm"
+    allows_other_users = True
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for norm in candidates(op, llm.RmsNormOp):
-            if not isinstance(add := norm.input.owner, llm.AddOp) or not is_plain(add):
-                continue
-            if shape_of(add.left) != shape_of(add.right) or len(shape_of(add.left)) != 2:
-                remark(norm, "not fused: the sum is not of two matrices of one shape")
-            elif norm.weight is not None and llm.weight_of(norm.weight) is None:
-                remark(norm, "not fused: its weight is not a constant")
-            else:
-                _fuse(add, norm)
+    def pattern(self, op: Ops, x: Any, y: Any, weight: Any) -> Term:
+        total = op(llm.AddOp, x, y)
+        return op(llm.RmsNormOp, total, weight) | op(llm.RmsNormOp, total)
 
+    def check(self, match: Match) -> str | None:
+        is_of_matrices = shape_of(match.x) == shape_of(match.y) and len(shape_of(match.x)) == 2
+        if len(match.ops) > 2 or not is_plain(match.ops[1]) or not is_of_matrices:
+            return "the sum is not of two matrices of one shape"
+        if match.weight is not None and llm.weight_of(match.weight) is None:
+            return "its weight is not a constant"
+        return None
 
-def _fuse(add: llm.AddOp, norm: llm.RmsNormOp) -> None:
-    # It stands where the sum did, since other ops may read that before the norm.
-    build, weight = Build(InsertPoint.before(add), norm.location), []
-    if norm.weight is not None and isinstance(constant := norm.weight.owner, llm.WeightOp):
-        weight.append(build.insert(constant.clone()).result)
-        if norm.weight.has_one_use():
-            replace(constant, weight[0])
-    fused = cpu.AddRmsNormOp.create(
-        operands=[*add.operands, *weight],
-        result_types=[add.result.type, norm.result.type],
-        attributes={"epsilon": norm.epsilon, **marks_of(norm)},
-    )
-    build.insert(fused)
-    replace(norm, fused.normal)
-    replace(add, fused.sum)
+    def replacement(self, build: Build, match: Match) -> SSAValue:
+        norm, add = match.ops
+        # It stands where the sum did, since other ops may read that before the norm.
+        build = Build(InsertPoint.before(add), norm.location)
+        weight = [build.insert(match.weight.owner.clone()).result] if match.weight else []
+        fused = cpu.AddRmsNormOp.create(
+            operands=[*add.operands, *weight],
+            result_types=[*add.result_types, *norm.result_types],
+            attributes={"epsilon": norm.attributes["epsilon"], **marks_of(norm)},
+        )
+        build.insert(fused).sum.name_hint = add.results[0].name_hint
+        add.results[0].replace_all_uses_with(fused.sum)
+        return fused.normal

@@ -1,23 +1,23 @@
 """`fuse-swiglu`: the gate and up projections, and their SwiGLU, become one CPU kernel call."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
 
 from npuc.dialects import cpu, llm
 from npuc.dialects.cpu.products import format_of
-from npuc.ir.remarks import remark
-from npuc.ir.rewriting import replace
+from npuc.ir.rewriting import Build
 from npuc.ir.tensors import shape_of
-from npuc.passes.cpu.fusing import candidates, is_plain
+from npuc.passes.cpu.fusing import CpuFusion, is_plain
 from npuc.passes.cpu.lowering.rewriter import CpuRewriter
+from npuc.passes.patterns.rewrite import Match
+from npuc.passes.patterns.terms import Ops, Term
 
 
 @dataclass(frozen=True)
-class FuseSwiGluPass(ModulePass):
+class FuseSwiGluPass(CpuFusion, ModulePass):
     """In CPU functions, joins SwiGLU with the two projections that feed it.
 
     Neither product is then stored, and the threads meet once instead of three times. The result
@@ -34,31 +34,20 @@ class FuseSwiGluPass(ModulePass):
 
     name = "fuse-swiglu"
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for swiglu in candidates(op, llm.SwiGluOp):
-            gate, up = swiglu.gate.owner, swiglu.up.owner
-            if not isinstance(gate, llm.LinearOp) or not isinstance(up, llm.LinearOp):
-                remark(swiglu, "not fused: its operands do not both come from projections")
-            elif obstacle := _obstacle(gate, up):
-                remark(swiglu, f"not fused: {obstacle}")
-            else:
-                calls = CpuRewriter(swiglu)
-                x = calls.operand_for(gate.input, gate.weight)
-                fused = calls(cpu.MatMulSwiGluOp, x, gate.weight, up.weight)
-                replace(swiglu, calls.view(fused, shape_of(swiglu.result)))
-                Rewriter.erase_op(gate)
-                Rewriter.erase_op(up)
+    def pattern(self, op: Ops, x: Any, gate: Any, up: Any) -> Term:
+        return op(llm.SwiGluOp, op(llm.LinearOp, x, gate, ...), op(llm.LinearOp, x, up, ...))
 
+    def check(self, match: Match) -> str | None:
+        if any(isinstance(op, llm.LinearOp) and op.bias is not None for op in match.ops):
+            return "a projection has a bias"
+        if not all(map(is_plain, match.ops)) or not all(map(llm.weight_of, (match.gate, match.up))):
+            return "a projection's weight is not a float constant"
+        if format_of(match.gate) != format_of(match.up):
+            return "the weights have different formats"
+        return None
 
-def _obstacle(gate: llm.LinearOp, up: llm.LinearOp) -> str | None:
-    if gate.input is not up.input:
-        return "the projections have different inputs"
-    if gate.bias is not None or up.bias is not None:
-        return "a projection has a bias"
-    if not all(llm.weight_of(each.weight) and is_plain(each) for each in (gate, up)):
-        return "a projection's weight is not a float constant"
-    if format_of(gate.weight) != format_of(up.weight):
-        return "the weights have different formats"
-    if not (gate.result.has_one_use() and up.result.has_one_use()):
-        return "a projection's result is needed elsewhere too"
-    return None
+    def replacement(self, build: Build, match: Match) -> SSAValue:
+        calls = CpuRewriter(match.root)
+        x = calls.operand_for(match.x, match.gate)
+        fused = calls(cpu.MatMulSwiGluOp, x, match.gate, match.up)
+        return calls.view(fused, shape_of(match.result))

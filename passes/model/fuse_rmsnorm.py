@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import math
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
-from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
+from npuc.dialects import llm, qdq
 from npuc.ir import remarks
-from npuc.ir.graphs import producers
-from npuc.ir.rewriting import functions, replace
-from npuc.passes.model.rmsnorm.in_llm import LlmReading
-from npuc.passes.model.rmsnorm.matching import DeclinedError, match_norm
-
-if TYPE_CHECKING:
-    from npuc.passes.model.rmsnorm.in_qnn import QnnReading
+from npuc.ir.graphs import producers, users
+from npuc.ir.rewriting import Build, set_name
+from npuc.ir.syntax import to_attribute
+from npuc.ir.tensors import dtype_of, element_of, is_quantized, shape_of, tensor
+from npuc.ir.weights import from_array
+from npuc.passes.patterns.reading import lineage, producer
+from npuc.passes.patterns.rewrite import Match, Rewrite, apply_rewrites
+from npuc.passes.patterns.terms import Ops, Term
 
 _USUAL_EPSILON = 1e-6
-_REDUCTIONS = ("llm.mean", "llm.sum", "qnn.reduce_mean", "qnn.reduce_sum")
 
 
 @dataclass(frozen=True)
@@ -57,45 +58,103 @@ class FuseRmsNormPass(ModulePass):
             raise ValueError("epsilon must be from 0 to 1")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        starts = [o for f in functions(op) for o in f.body.ops if o.name in _REDUCTIONS]
-        guessed = sum(self._fuse(start) for start in starts if start.parent is not None)
-        if guessed and self.epsilon is None:
+        if not any(producer(value, "mean", "sum") for each in op.walk() for value in each.results):
+            return
+        rewrite = FuseRmsNorm(_USUAL_EPSILON if self.epsilon is None else self.epsilon)
+        apply_rewrites(op, [rewrite])
+        if (guessed := rewrite.guessed) and self.epsilon is None:
             remarks.warn(
                 f"the graph leaves out the constants of {guessed} fused "
                 f"norm{'s' * (guessed > 1)}, so the usual ones were assumed",
                 help="give the model's own epsilon, as in fuse-rmsnorm{epsilon=1e-5}",
             )
 
-    def _fuse(self, reduction: Operation) -> bool:
-        """Returns whether it fused on a guess."""
-        reading = _reading_for(reduction)
-        try:
-            usual = _USUAL_EPSILON if self.epsilon is None else self.epsilon
-            norm = match_norm(reduction, reading, usual)
-        except DeclinedError as reason:
-            remarks.remark(reduction, f"not fused: {reason}")
-            return False
-        if norm is None:
-            return False
-        last = norm.ops[-1]
-        feeding = list(producers(last))
-        replace(last, reading.fuse(norm))
-        _erase_unused(feeding)
-        return getattr(reading, "guessed", False)
+
+@dataclass
+class FuseRmsNorm(Rewrite):
+    tolerance = 6e-4  # wide enough for 1/width rounded to float16
+    usual_epsilon: float = _USUAL_EPSILON
+    guessed: int = field(default=0, init=False)
+
+    def pattern(self, op: Ops, x: Any, weight: Any, epsilon: Any, outside: Any) -> Term:
+        root = op.sqrt(op.mean(x**2) + op.number(epsilon))
+        return x / root * weight | x / root | x / (root + op.number(outside))
+
+    def check(self, match: Match) -> str | None:
+        shape = shape_of(match.x)
+        if match.outside is not None:
+            return "epsilon is added after the root, which is another function"
+        if match.epsilon < 0:
+            return "epsilon is negative"
+        if match.weight is not None:
+            own = shape_of(match.weight)
+            if own[-1:] != shape[-1:] or set(own[:-1]) - {1} or shape[-1] < 0:
+                return "the weight is not one row"
+        return None if shape_of(match.result) == shape else "the result has another shape than x"
+
+    def replacement(self, build: Build, match: Match) -> SSAValue:
+        constants = (op for each in match.ops for op in producers(each) if not op.operands)
+        self.guessed += any("value" not in op.attributes for op in constants)
+        epsilon = self.usual_epsilon if math.isnan(match.epsilon) else match.epsilon
+        weight = [] if match.weight is None else [_as_vector(match.weight, build)]
+        if match.root.dialect_name() == "llm":
+            return build(llm.RmsNormOp, match.x, *weight, epsilon=epsilon)
+        x, result = match.x, match.result
+        if is_quantized(x) != is_quantized(result):
+            x = next(
+                value
+                for value in (each for user in users(x) for each in user.results)
+                if producer(value, "cast") and is_quantized(value) == is_quantized(result)
+            )
+        gamma = weight or [_ones(result, shape_of(x)[-1], build)]
+        options = {"axes": [len(shape_of(x)) - 1], "epsilon": epsilon}
+        attributes = {name: to_attribute(value) for name, value in options.items()}
+        return _add_qnn(build, "qnn.rms_norm", [x, *gamma], result.type, attributes)
 
 
-def _reading_for(reduction: Operation) -> LlmReading | QnnReading:
-    if reduction.dialect_name() == "llm":
-        return LlmReading()
-    from npuc.passes.model.rmsnorm.in_qnn import QnnReading  # that dialect is slow to import
+def _as_vector(value: SSAValue, build: Build) -> SSAValue:
+    value = lineage(value)[-1] if isinstance(value.owner, llm.CastOp) else value
+    while (op := producer(value, "reshape")) and shape_of(op.operands[0])[-1:] == shape_of(value)[
+        -1:
+    ]:
+        value = op.operands[0]
+    if len(shape := shape_of(value)) == 1:
+        return value
+    vector, op = tensor(shape[-1:], element_of(value)), value.owner
+    if (
+        not isinstance(op, Operation)
+        or op.operands
+        or (llm.weight_of(value) and is_quantized(value))
+    ):
+        if (last := build.point.insert_before) and last.dialect_name() == "qnn":
+            return _add_qnn(build, "qnn.reshape", [value], vector, {})
+        return build(llm.ReshapeOp, value, shape=shape[-1:])
+    attributes = dict(op.attributes)
+    if isinstance(data := attributes.get("value"), llm.WeightAttr):
+        fills = data.data.function == "values" and not isinstance(data.data.arguments[1], tuple)
+        attributes["value"] = data if fills else llm.WeightAttr(data.data.reshape(shape[-1:]))
+    made = build.insert(type(op).create(result_types=[vector], attributes=attributes)).results[0]
+    set_name(made, value.name_hint)
+    return made
 
-    return QnnReading()
+
+def _ones(result: SSAValue, width: int, build: Build) -> SSAValue:
+    """QNN calls gamma optional, but the HTP backend needs it."""
+    element = element_of(result)
+    ones = np.ones(width, dtype_of(element))
+    if is_quantized(result):
+        element, ones = qdq.per_tensor("u8", 1 / 255), np.full(width, 255, np.uint8)
+    attributes: dict[str, Attribute] = {"value": llm.WeightAttr(from_array(ones))}
+    gamma = _add_qnn(build, "qnn.constant", [], tensor([width], element), attributes)
+    set_name(gamma, f"{result.name_hint or 'norm'}.gamma")
+    return gamma
 
 
-def _erase_unused(ops: list[Operation]) -> None:
-    """Erase these if nothing uses them now, and so on with what they used."""
-    while ops:
-        op = ops.pop()
-        if op.parent and is_trivially_dead(op):
-            ops += producers(op)
-            Rewriter.erase_op(op)
+def _add_qnn(
+    build: Build, name: str, operands: list[SSAValue], type_: Attribute, more: dict[str, Attribute]
+) -> SSAValue:
+    from npuc.dialects.qnn.ops import DIALECT  # slow to import
+
+    (kind,) = (kind for kind in DIALECT.operations if kind.name == name)
+    made = kind.create(operands=operands, result_types=[type_], attributes=more)
+    return build.insert(made).results[0]

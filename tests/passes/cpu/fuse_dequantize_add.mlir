@@ -23,7 +23,7 @@ func.func @bias(%x: tensor<4x8x!codes>) -> tensor<4x8xf32> {
 // CHECK-NOT:   dequantize_add
 func.func @declined(%x: tensor<4x8x!codes>, %b: tensor<8xf32>) -> tensor<4x8xf32> {
   %real = qdq.dequantize %x : tensor<4x8xf32>
-  // expected-remark@+1 {{not fused: the values without the bias are needed too}}
+  // expected-remark@+1 {{not fused: %real has another user}}
   %y = llm.add %real, %b : tensor<4x8xf32>
   // expected-remark@+1 {{not fused: the other operand is not a bias along the last axis}}
   %z = llm.add %real, %y : tensor<4x8xf32>

@@ -71,84 +71,84 @@ func.func @weight_left_outside(%x: !rows, %w: tensor<8xf32>, %by_row: !column) -
 // CHECK-NOT: llm.rms_norm
 func.func @wrong_axis(%x: tensor<8x8xf32>) -> tensor<8x8xf32> {
   %square = llm.mul %x, %x : tensor<8x8xf32>
-  // expected-remark@+1 {{not fused: the mean is along axis 0, not the last axis}}
   %mean = llm.mean %square {axis = 0} : tensor<1x8xf32>
   %scale = llm.rsqrt %mean : tensor<1x8xf32>
+  // expected-remark@+1 {{not fused: the mean is along axis 0, not the last axis}}
   %y = llm.mul %x, %scale : tensor<8x8xf32>
   return %y : tensor<8x8xf32>
 }
 
 func.func @turned_sideways(%x: tensor<8x8xf32>) -> tensor<8x8xf32> {
   %square = llm.mul %x, %x : tensor<8x8xf32>
-  // expected-remark@+1 {{not fused: the mean does not line up with its own row}}
   %mean = llm.mean %square {axis = 1} : tensor<8x1xf32>
   %row = llm.reshape %mean : tensor<1x8xf32>
   %scale = llm.rsqrt %row : tensor<1x8xf32>
+  // expected-remark@+1 {{not fused: the mean does not line up with its own row}}
   %y = llm.mul %x, %scale : tensor<8x8xf32>
   return %y : tensor<8x8xf32>
 }
 
 func.func @shared_mean(%x: !rows) -> (!rows, !column) {
   %square = llm.mul %x, %x : !rows
-  // expected-remark@+1 {{not fused: the mean has another user}}
   %mean = llm.mean %square {axis = 1} : !column
   %scale = llm.rsqrt %mean : !column
+  // expected-remark@+1 {{not fused: %mean has another user}}
   %y = llm.mul %x, %scale : !rows
   return %y, %mean : !rows, !column
 }
 
 func.func @shared_square(%x: !rows) -> (!rows, !rows) {
   %square = llm.mul %x, %x : !rows
-  // expected-remark@+1 {{not fused: the square has another user}}
   %mean = llm.mean %square {axis = 1} : !column
   %scale = llm.rsqrt %mean : !column
+  // expected-remark@+1 {{not fused: %square has another user}}
   %y = llm.mul %x, %scale : !rows
   return %y, %square : !rows, !rows
 }
 
 func.func @shared_scale(%x: !rows) -> (!rows, !column) {
   %square = llm.mul %x, %x : !rows
-  // expected-remark@+1 {{not fused: the reciprocal root has another user}}
   %mean = llm.mean %square {axis = 1} : !column
   %scale = llm.rsqrt %mean : !column
+  // expected-remark@+1 {{not fused: %scale has another user}}
   %y = llm.mul %x, %scale : !rows
   return %y, %scale : !rows, !column
 }
 
 func.func @another_tensor(%x: !rows, %other: !rows) -> !rows {
   %square = llm.mul %x, %x : !rows
-  // expected-remark@+1 {{not fused: the reciprocal root goes to llm.mul, not to its input}}
   %mean = llm.mean %square {axis = 1} : !column
   %scale = llm.rsqrt %mean : !column
+  // expected-remark@+1 {{not fused: x is %other in one place, and %x in another}}
   %y = llm.mul %other, %scale : !rows
   return %y : !rows
 }
 
 func.func @epsilon_outside_the_root(%x: !rows) -> !rows {
   %square = llm.mul %x, %x : !rows
-  // expected-remark@+1 {{not fused: epsilon is added after the root}}
   %mean = llm.mean %square {axis = 1} : !column
   %root = llm.sqrt %mean : !column
   %epsilon = llm.weight 0.5 : tensor<f32>
   %sum = llm.add %root, %epsilon : !column
+  // expected-remark@+1 {{not fused: epsilon is added after the root}}
   %y = llm.div %x, %sum : !rows
   return %y : !rows
 }
 
 func.func @sum_for_mean(%x: !rows) -> !rows {
   %square = llm.mul %x, %x : !rows
-  // expected-remark@+1 {{not fused: the result is 0.3536 times the norm}}
   %total = llm.sum %square {axis = 1} : !column
   %scale = llm.rsqrt %total : !column
+  // expected-remark@+1 {{not fused: the result is 0.3536 times what it should be}}
   %y = llm.mul %x, %scale : !rows
   return %y : !rows
 }
 
 func.func @times_the_root(%x: !rows) -> !rows {
   %square = llm.mul %x, %x : !rows
-  // expected-remark@+1 {{not fused: the input is not divided by the root of the mean}}
   %mean = llm.mean %square {axis = 1} : !column
   %root = llm.sqrt %mean : !column
+  // expected-remark@+1 {{not fused: %mean has the power 0.5, not -0.5}}
   %y = llm.mul %x, %root : !rows
   return %y : !rows
 }
@@ -158,6 +158,7 @@ func.func @fourth_power(%x: !rows) -> !rows {
   %power = llm.pow %x, %four : !rows
   %mean = llm.mean %power {axis = 1} : !column
   %scale = llm.rsqrt %mean : !column
+  // expected-remark@+1 {{not fused: %x has the power 4, not 2}}
   %y = llm.mul %x, %scale : !rows
   return %y : !rows
 }

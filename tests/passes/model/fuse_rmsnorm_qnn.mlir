@@ -41,9 +41,9 @@ func.func @quantized(%x: !signed) -> !signed {
 // CHECK-NOT: qnn.rms_norm
 func.func @two_axes(%x: !rows) -> !rows {
   %square = qnn.mul %x, %x : !rows
-  // expected-remark@+1 {{not fused: the mean is along axis 1, 2, not the last axis}}
   %mean = qnn.reduce_mean %square {axes = [1, 2], keep_dims = true} : tensor<1x1x1xf32>
   %scale = qnn.rsqrt %mean : tensor<1x1x1xf32>
+  // expected-remark@+1 {{not fused: the mean is along axis 1, 2, not the last axis}}
   %y = qnn.mul %x, %scale : !rows
   return %y : !rows
 }
