@@ -76,7 +76,7 @@ class FuseRmsNorm(Rewrite):
     usual_epsilon: float = _USUAL_EPSILON
     guessed: int = field(default=0, init=False)
 
-    def pattern(self, op: Ops, x: Any, weight: Any, epsilon: Any, outside: Any) -> Term:
+    def pattern(self, op: Ops, x: Term, weight: Term, epsilon: Any, outside: Any) -> Term:
         root = op.sqrt(op.mean(x**2) + op.number(epsilon))
         return x / root * weight | x / root | x / (root + op.number(outside))
 
@@ -114,10 +114,10 @@ class FuseRmsNorm(Rewrite):
 
 def _as_vector(value: SSAValue, build: Build) -> SSAValue:
     value = lineage(value)[-1] if isinstance(value.owner, llm.CastOp) else value
-    while (op := producer(value, "reshape")) and shape_of(op.operands[0])[-1:] == shape_of(value)[
-        -1:
-    ]:
-        value = op.operands[0]
+    while (view := producer(value, "reshape")) and shape_of(view.operands[0])[-1:] == shape_of(
+        value
+    )[-1:]:
+        value = view.operands[0]
     if len(shape := shape_of(value)) == 1:
         return value
     vector, op = tensor(shape[-1:], element_of(value)), value.owner

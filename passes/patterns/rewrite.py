@@ -115,7 +115,7 @@ class _Attempt(RewritePattern):
     def _matches(self, root: Operation) -> Iterator[tuple[Match, str | None]]:
         element = element_of(root.results[0])
         for found in matches(self._term, root.results[0], Found(self.rewrite.tolerance)):
-            bound = {name: found.bound.get(name) for name in self._names}
+            bound: dict[str, Any] = {name: found.bound.get(name) for name in self._names}
             # Of a value and its casts, the rewrite gets the one that is most like the result.
             values = {n: lineage(v) for n, v in bound.items() if isinstance(v, SSAValue)}
             for name, casts in values.items():
