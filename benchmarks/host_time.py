@@ -111,7 +111,7 @@ def main() -> None:
             *("-O2", "-shared", "-fPIC", "-I", SOURCES, Path(__file__).with_name("npu_stub.c")),
             *(f'-DREAL_BACKEND="{require_libraries()}/libQnnHtp.so"', "-lm"),
         )
-        runners = [(build_runner(bundle, compiler), REPEATS)] + [(args.peer, 1)] * bool(args.peer)
+        runners = [(build_runner(compiler), REPEATS)] + [(args.peer, 1)] * bool(args.peer)
         print("Mean ms of host time a step, with the NPU stubbed out; any peer's in brackets.\n")
         print("| sampler | decode, peaked | decode, flat | verify, peaked | verify, flat |")
         print("|---|---|---|---|---|")

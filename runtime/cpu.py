@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import json
 import math
 import mmap
 import os
@@ -16,31 +17,14 @@ import numpy as np
 
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError, unknown_name
-from npuc.targets.cpu import build, folder
+from npuc.runtime.device.build import build_library
+from npuc.targets.cpu import folder
+from npuc.targets.cpu.build import Compiler
 
 MOST_THREADS = 256
 VARIANT_VARIABLE = "NPUC_CPU_KERNELS"
 # Decoding is bound by memory long before this, and spare threads only add waiting.
 _MOST_DEFAULT_THREADS = 8
-_COMPILE_AGAIN = "copy the bundle's whole folder, or compile the model again"
-_FAILURES = {
-    1: "there is not enough memory",
-    2: "a token, a position or a wanted row is out of range",
-    3: "it was given more rows or cached tokens than it has room for",
-    4: "a row's parent does not come before it",
-}
-
-
-class _Entry(ctypes.Structure):
-    """`npuc_entry`."""
-
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("call", ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)),
-        ("arena_bytes", ctypes.c_size_t),
-        ("inputs", ctypes.c_int),
-        ("outputs", ctypes.c_int),
-    )
 
 
 def default_threads() -> int:
@@ -60,31 +44,19 @@ def _aligned(shape: tuple[int, ...], dtype: str) -> Array:
     return np.frombuffer(memory, dtype, count).reshape(shape)
 
 
-def _map_weights(path: Path, size: int) -> Array:
-    found = path.stat().st_size if path.is_file() else None
-    if found != size:
-        state = "is missing" if found is None else f"has {found} bytes, not {size}"
-        raise InputError(f"{path} {state}", help=_COMPILE_AGAIN)
-    if size == 0:
-        return np.zeros(0, np.uint8)
-    with path.open("rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-
-
 class _Function:
     """A function's buffers. Their addresses are found again only when an input is another array."""
 
-    def __init__(self, entry: _Entry, signature: Mapping[str, Any]) -> None:
-        self.call = entry.call
-        self._ports = signature["inputs"]
+    def __init__(self, number: int, signature: Mapping[str, Any]) -> None:
+        self.number, self._ports = number, signature["inputs"]
         self._names = [port["name"] for port in self._ports]
-        self._given: list[Array | None] = [None] * entry.inputs
+        self._given: list[Array | None] = [None] * len(self._ports)
         self._held = list(self._given)
         self.outputs = {
             p["name"]: _aligned(tuple(p["shape"]), p["dtype"]) for p in signature["outputs"]
         }
-        self.buffers = (ctypes.c_void_p * (entry.inputs + entry.outputs))()
-        for index, array in enumerate(self.outputs.values(), entry.inputs):
+        self.buffers = (ctypes.c_void_p * (len(self._ports) + len(self.outputs)))()
+        for index, array in enumerate(self.outputs.values(), len(self._ports)):
             self.buffers[index] = array.ctypes.data
 
     def bind(self, inputs: Mapping[str, Array]) -> None:
@@ -102,7 +74,7 @@ class _Function:
 
 
 class CpuExecutor:
-    """Builds the bundle's C for this machine, maps its weights, and calls it.
+    """Calls a bundle's CPU functions one at a time, through libnpuc.
 
     `variant` names an instruction set, and is by default the fastest that this CPU has.
     """
@@ -110,56 +82,45 @@ class CpuExecutor:
     def __init__(
         self,
         bundle: Path,
-        description: Mapping[str, Any],
+        table: Path | None = None,
         threads: int | None = None,
         variant: str | None = None,
     ) -> None:
         self.threads = default_threads() if threads is None else threads
         check_threads(threads)
-        code = bundle / folder.NAME
-        for part in (code / folder.MODEL, code / folder.KERNELS):
-            if not part.exists():
-                raise InputError(f"{part} is missing", help=_COMPILE_AGAIN)
-        library = _load(build.shared_library(code))
-        size = ctypes.c_uint64.in_dll(library, "npuc_weight_bytes").value
-        self._weights = _map_weights(code / folder.WEIGHTS, size)
-        self._signatures = {each["name"]: each for each in description["functions"]}
-        self._entries = _entries(library)
-        self._functions: dict[str, _Function] = {}
-        largest = max((entry.arena_bytes for entry in self._entries.values()), default=0)
-        self._arena = _aligned((largest,), "uint8")
-
-        names = map(library.npuc_variant_name, itertools.count())
+        self._library = library = load_library(build_library(Compiler.of_host()))
+        library.npuc_direct_create.restype = ctypes.c_void_p
+        for name in ("variant", "open", "call"):
+            getattr(library, f"npuc_direct_{name}").restype = ctypes.c_char_p
+        names = map(library.npuc_direct_variant, itertools.count())
         self.variants = [name.decode() for name in itertools.takewhile(bool, names)]
         self.variant = variant or os.environ.get(VARIANT_VARIABLE) or self.variants[0]
         if self.variant not in self.variants:
             raise unknown_name("kernels for this CPU", self.variant, self.variants)
-        context = library.npuc_context_create(self.threads, self.variant.encode())
-        if not context:
-            raise InputError(f"cannot start {self.threads} threads", help="lower --threads")
-        self._stop = weakref.finalize(self, library.npuc_context_destroy, context)
-        self._shared = (context, self._weights.ctypes.data, self._arena.ctypes.data)
+        self._direct = ctypes.c_void_p(library.npuc_direct_create())
+        self._stop = weakref.finalize(self, library.npuc_direct_destroy, self._direct)
+        table = table or bundle / folder.TABLE
+        files = map(os.fsencode, (table, bundle / folder.WEIGHTS))
+        _check(library.npuc_direct_open(self._direct, *files, self.threads, self.variant.encode()))
+        listed = enumerate(json.loads(table.read_bytes())["functions"])
+        self._functions = {each["name"]: _Function(number, each) for number, each in listed}
 
     def run(self, graph: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """The outputs, in arrays that the next call of this function writes over."""
-        function = self._functions.get(graph) or self._prepare(graph)
         if not self._stop.alive:
             raise ValueError("the executor is closed")
+        function = self._functions[graph]
         function.bind(inputs)
-        if status := function.call(*self._shared, function.buffers):
-            raise InputError(f"the CPU function {graph} cannot run: {_FAILURES[status]}")
+        _check(self._library.npuc_direct_call(self._direct, function.number, function.buffers))
         return function.outputs
 
     def close(self) -> None:
         self._stop()
 
-    def _prepare(self, graph: str) -> _Function:
-        entry, signature = self._entries.get(graph), self._signatures.get(graph)
-        counts = signature and (len(signature["inputs"]), len(signature["outputs"]))
-        if entry is None or signature is None or counts != (entry.inputs, entry.outputs):
-            message = f"the bundle's manifest and its C disagree about the function {graph}"
-            raise InputError(message, help=_COMPILE_AGAIN)
-        return self._functions.setdefault(graph, _Function(entry, signature))
+
+def _check(failure: bytes | None) -> None:
+    if failure:
+        raise InputError(failure.decode(errors="replace"))
 
 
 def load_library(path: Path) -> ctypes.CDLL:
@@ -167,18 +128,4 @@ def load_library(path: Path) -> ctypes.CDLL:
         return ctypes.CDLL(str(path))
     except OSError as error:
         remedy = f"check that CC builds for this machine, and delete {path.parent}"
-        raise InputError(f"cannot load the model's CPU code: {error}", help=remedy) from None
-
-
-def _load(path: Path) -> ctypes.CDLL:
-    library = load_library(path)
-    library.npuc_variant_name.restype = ctypes.c_char_p
-    library.npuc_context_create.restype = ctypes.c_void_p
-    library.npuc_context_destroy.argtypes = (ctypes.c_void_p,)
-    return library
-
-
-def _entries(library: ctypes.CDLL) -> dict[str, _Entry]:
-    table = ctypes.pointer(_Entry.in_dll(library, "npuc_functions"))
-    entries = (table[index] for index in itertools.count())
-    return {entry.name.decode(): entry for entry in itertools.takewhile(lambda e: e.name, entries)}
+        raise InputError(f"cannot load libnpuc: {error}", help=remedy) from None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from typing import Any, Protocol
+from typing import Protocol
 
 from npuc.dialects.qnn.graph import Graph
 from npuc.dialects.qnn.json_format import read_graph
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import unknown_name
 from npuc.targets.bundle.manifest import GRAPHS, WEIGHTS, Bundle
+from npuc.targets.bundle.released_cpu import table_for
 from npuc.targets.htp.socs import find_soc
 
 NPU_EXECUTORS = ("twin", "emulator")
@@ -32,7 +33,7 @@ def open_executors(
     if bundle.manifest.binaries:
         executors["npu"] = _twin(bundle) if on == "twin" else _emulator(bundle, stack)
     if bundle.manifest.cpu:
-        executors["cpu"] = _cpu(bundle, bundle.manifest.cpu, threads, stack)
+        executors["cpu"] = _cpu(bundle, threads, stack)
     return executors
 
 
@@ -62,10 +63,8 @@ def _emulator(bundle: Bundle, stack: ExitStack) -> Executor:
     return stack.enter_context(Emulator(str(bundle.manifest.soc), binaries, graph_loader(bundle)))
 
 
-def _cpu(
-    bundle: Bundle, description: dict[str, Any], threads: int | None, stack: ExitStack
-) -> Executor:
+def _cpu(bundle: Bundle, threads: int | None, stack: ExitStack) -> Executor:
     from npuc.runtime.cpu import CpuExecutor
 
     bundle.check(bundle.files_under("cpu"))
-    return stack.enter_context(closing(CpuExecutor(bundle.path, description, threads)))
+    return stack.enter_context(closing(CpuExecutor(bundle.path, table_for(bundle), threads)))

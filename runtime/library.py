@@ -23,6 +23,7 @@ from npuc.runtime.drafters.lookahead import Lookahead
 from npuc.runtime.drafters.retrieval import Retrieval
 from npuc.runtime.sampling import Mask, Sampler
 from npuc.targets.bundle.manifest import Bundle, damaged
+from npuc.targets.bundle.released_cpu import table_for
 from npuc.targets.cpu.build import Compiler
 
 DRAFTERS: dict[type, int] = {type(None): 1, Lookahead: 2, Retrieval: 3}
@@ -48,6 +49,7 @@ class _Options(ctypes.Structure):
         ("progress", _Progress),
         ("log", _Log),
         ("user", ctypes.py_object),
+        ("cpu_table", c_char_p),
     )
 
 
@@ -88,7 +90,7 @@ class LibraryDecoder:
         check_threads(threads)
         bundle.check(bundle.manifest.files, contents=False)
         self._bundle, self._record = bundle, Record()
-        self._library = load_library(build_library(bundle, Compiler.of_host()))
+        self._library = load_library(build_library(Compiler.of_host()))
         self._library.npuc_error.restype = c_char_p
         self._model, self._log = c_void_p(), list[bytes]()
         self._failure: Exception | None = None
@@ -102,6 +104,7 @@ class LibraryDecoder:
             progress=_Progress(self._guarded(lambda _, done, total: progress.advance(done, total))),
             log=_Log(list.append),  # it runs no Python code, in which Ctrl-C would be lost
             user=self._log,
+            cpu_table=os.fsencode(table_for(bundle) or "") or None,
         )
         folder = os.fsencode(bundle.path)
         self._call("npuc_open", folder, byref(self._options), byref(self._model))

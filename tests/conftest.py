@@ -22,12 +22,17 @@ settings.load_profile("npuc")
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_cache(tmp_path_factory):
-    """Tests never touch the user's cache. Workers share one, as two compiles may."""
+def private_cache(tmp_path_factory, pytestconfig):
+    """Tests never touch the user's cache. Workers share one, as two compiles may.
+
+    Compiled C is named by its sources, so it is kept from run to run.
+    """
     base = tmp_path_factory.getbasetemp()
     root = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NPUC_CACHE", str(root / "npuc-cache"))
+        kept = pytestconfig.cache.mkdir("builds") if hasattr(pytestconfig, "cache") else root
+        patch.setenv("NPUC_BUILD_CACHE", os.environ.get("NPUC_BUILD_CACHE") or str(kept))
         yield
 
 

@@ -81,7 +81,7 @@ def bandwidth_meter(weights: Path, threads: int, scratch: Path) -> Any:
 
 
 def compare_speed(engines: dict[str, Engine], bundle: Bundle, args: Any, scratch: Path) -> None:
-    weights = bundle.path / folder.NAME / folder.WEIGHTS
+    weights = bundle.path / folder.WEIGHTS
     meter, bandwidths = bandwidth_meter(weights, args.threads, scratch), []
     speeds: dict[tuple[str, str], list[float]] = {}
 

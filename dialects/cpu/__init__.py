@@ -1,4 +1,4 @@
-"""Calls of the CPU's kernels. Each op but `cpu.view` is one call in the emitted C.
+"""Calls of the CPU's kernels. Each op but `cpu.view` is one call in a bundle's table.
 
 Operands and results are float32 unless an op says otherwise. `plan-buffers` gives each result its
 place in the function's arena, `at`. `skip-spare-rows` marks with `live` the ops that compute only

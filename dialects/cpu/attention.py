@@ -35,6 +35,7 @@ class CacheEntriesOp(RowOp, TensorOp):
 
     name = "cpu.cache_entries"
     STRIDED: ClassVar = (0,)
+    NAMED_BY: ClassVar = "holds"
     ORDERS: ClassVar = {"key": (1, 2, 0), "value": (1, 0, 2)}
     input = operand_def()
     holds = attr_def(StringAttr)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from xdsl.dialects.builtin import IntegerAttr, StringAttr, f16, f32
@@ -26,7 +26,26 @@ class KernelOp(PlainOp):
     STRIDED: ClassVar[tuple[int, ...]] = ()
     """The operands whose rows need not be adjacent in memory."""
 
+    MATRICES: ClassVar[tuple[int, ...]] = ()
+    """The constant operands that it reads as one packed matrix."""
+
+    PACKED_FIRST: ClassVar[tuple[int, ...]] = ()
+    """The operands that come before its others in the file of weights, if they are constants."""
+
+    NAMED_BY: ClassVar[str | None] = None
+    """An attribute that chooses among kernels, and so is part of the kernel's name."""
+
     at = opt_attr_def()
+
+    @property
+    def kernel(self) -> str:
+        name = self.name.partition(".")[2]
+        return f"{name}.{self.option(self.NAMED_BY)}" if self.NAMED_BY else name
+
+    @property
+    def kernel_options(self) -> dict[str, Any]:
+        declared = self.get_irdl_definition().attributes.keys() - {"at", "live", self.NAMED_BY}
+        return {name: self.option(name) for name in self.attributes if name in declared}
 
 
 class RowOp(KernelOp):

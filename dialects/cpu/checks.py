@@ -1,9 +1,10 @@
-"""What a whole CPU function must satisfy before it becomes C, where a slip would corrupt memory."""
+"""What a whole CPU function must satisfy to be emitted, since its IR may have been edited."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from xdsl.dialects.builtin import f32
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, OpResult, SSAValue
 
@@ -11,10 +12,10 @@ from npuc.dialects import cpu, llm
 from npuc.dialects.cpu.base import LIVE, is_dense, storage_of
 from npuc.dialects.cpu.buffers import ALIGNMENT, ARENA, AT, bytes_of, lifetimes
 from npuc.ir.diagnostics import InputError
+from npuc.ir.locations import at_op
 from npuc.ir.rewriting import returned
 from npuc.ir.syntax import to_python
 from npuc.ir.tensors import element_of, is_static, shape_of
-from npuc.ir.verify import at_op
 
 _MOST_ERRORS = 10
 _Faults = Iterator[tuple[Operation, str]]
@@ -62,6 +63,13 @@ def check_function(function: FuncOp) -> None:
         raise InputError(*(at_op(op, message) for op, message in faults[:_MOST_ERRORS]))
 
 
+def _floats_of(op: cpu.KernelOp) -> list[SSAValue]:
+    """The tensors to which `bind-cpu-steps` may leave another type, for a later pass to mend."""
+    if isinstance(op, cpu.AttentionOp | cpu.WantedRowsOp):
+        return [op.operands[0], op.result]
+    return [op.input] if isinstance(op, cpu.CacheEntriesOp) else []
+
+
 def _op_faults(function: FuncOp) -> _Faults:
     ports = [*function.args, *returned(function).operands]
     if not all(is_static(port) and element_of(port) != cpu.BlocksType() for port in ports):
@@ -76,6 +84,8 @@ def _op_faults(function: FuncOp) -> _Faults:
             yield op, f"{op.name} needs adjacent rows: run lower-to-cpu, which copies them"
         if isinstance(op, cpu.ViewOp | llm.WeightOp) and element_of(op.result) == cpu.BlocksType():
             yield op, "only cpu.quantize_rows can make blocks"
+        if isinstance(op, cpu.KernelOp) and any(element_of(v) != f32 for v in _floats_of(op)):
+            yield op, f"{op.name} works on f32: run dequantize-cpu before lower-to-cpu"
         if isinstance(op, cpu.RowOp) and op.live is not None:
             rows = shape_of(op.operands[op.BY_ROW[0]])[:1]
             if op.live.data not in LIVE or extent is None or rows != extent[1:]:

@@ -86,6 +86,7 @@ class EmbeddingOp(RowOp, TensorOp):
     """
 
     name = "cpu.embedding"
+    MATRICES: ClassVar = (0,)
     BY_ROW: ClassVar = (1,)
     table = operand_def()
     tokens = operand_def()
@@ -133,6 +134,7 @@ class MatMulOp(RowOp, TensorOp):
     """
 
     name = "cpu.matmul"
+    MATRICES: ClassVar = (1,)
     input = operand_def()
     matrix = operand_def()
     bias = opt_operand_def()
@@ -158,6 +160,7 @@ class MatMulSwiGluOp(RowOp, TensorOp):
     """
 
     name = "cpu.matmul_swiglu"
+    MATRICES: ClassVar = (1, 2)
     input = operand_def()
     gate = operand_def()
     up = operand_def()

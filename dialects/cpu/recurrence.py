@@ -29,6 +29,7 @@ class ConvOp(RowOp, Carrying):
     """
 
     name = "cpu.conv"
+    PACKED_FIRST: ClassVar = (2, 3)
     STRIDED: ClassVar = (0,)
     input = operand_def()
     taps = operand_def()

@@ -66,6 +66,7 @@ class RmsNormOp(RowOp, TensorOp):
     """
 
     name = "cpu.rms_norm"
+    PACKED_FIRST: ClassVar = (1,)
     STRIDED: ClassVar = (0,)
     input = operand_def()
     weight = opt_operand_def()
@@ -115,6 +116,7 @@ class ActivationOp(RowOp, TensorOp):
     """
 
     name = "cpu.activation"
+    NAMED_BY: ClassVar = "function"
     STRIDED: ClassVar = (0,)
     input = operand_def()
     function = attr_def(StringAttr)
@@ -186,6 +188,7 @@ class AddRmsNormOp(RowOp, Runnable):
     """
 
     name = "cpu.add_rms_norm"
+    PACKED_FIRST: ClassVar = (2,)
     BY_ROW: ClassVar = (0, 1)
     left = operand_def()
     right = operand_def()

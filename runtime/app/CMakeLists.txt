@@ -17,7 +17,7 @@ if(ANDROID)
   add_link_options(-Wl,-z,max-page-size=16384)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS src/*/*.c cpu/kernels/*.c)
+file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
 add_library(npuc SHARED ${sources})
 target_include_directories(npuc PUBLIC include PRIVATE src)
 target_compile_definitions(npuc PRIVATE NPUC_BUILD_SHARED)
@@ -25,18 +25,6 @@ if(NOT WIN32)
   find_package(Threads REQUIRED)
   target_link_libraries(npuc PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
 endif()
-
-# Each bundle's CPU code, under the names that src/core/cpu.c describes. It is only a list of calls.
-file(GLOB models CONFIGURE_DEPENDS cpu/model_*.c)
-foreach(model IN LISTS models)
-  string(REGEX REPLACE ".*model_([0-9]+)\\.c$" "\\1" sum "${model}")
-  target_sources(npuc PRIVATE "${model}")
-  set_source_files_properties("${model}" PROPERTIES COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS
-    "npuc_functions=npuc_functions_${sum};npuc_weight_bytes=npuc_weight_bytes_${sum}")
-  string(APPEND linked "MODEL(${sum})")
-  set_source_files_properties(src/core/cpu.c PROPERTIES
-    COMPILE_DEFINITIONS "NPUC_MODELS=${linked}" INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/cpu")
-endforeach()
 
 add_executable(npuc-chat chat.c)
 target_link_libraries(npuc-chat PRIVATE npuc)

@@ -1,17 +1,14 @@
-"""Building the native library and its runner, with a bundle's CPU code linked in."""
+"""Building libnpuc and its programs. One build runs every bundle."""
 
 from __future__ import annotations
 
 import os
 import re
-import subprocess
 from pathlib import Path
 
-from npuc.ir import cache, progress
+from npuc.ir import cache
 from npuc.ir.diagnostics import InputError
-from npuc.targets.bundle.manifest import Bundle
-from npuc.targets.cpu import folder
-from npuc.targets.cpu.build import SHARED_FLAGS, Compiler
+from npuc.targets.cpu.build import KERNEL_SOURCES, Compiler
 
 RUNNER = "npuc-runner"
 SOURCES = Path(__file__).parent.parent / "native"
@@ -20,11 +17,9 @@ ANDROID_FLAGS = ("--target=aarch64-linux-android26", "-Wl,-z,max-page-size=16384
 NDK_VARIABLES = ("ANDROID_NDK_HOME", "ANDROID_NDK_ROOT")
 NDK_CLANG = "toolchains/llvm/prebuilt/*/bin/clang"
 POSIX_LIBRARIES = ("-pthread", "-ldl", "-lm")
-CPU_MODEL = f"{folder.NAME}/{folder.MODEL}"
 RUNNER_MAIN = "programs/runner.c"
-_CPU_CALLER = SOURCES / "core/cpu.c"
-_HIDDEN = "-fvisibility=hidden"
-_INCLUDE = f"-I{SOURCES}"
+INCLUDED_FOLDERS = (SOURCES, KERNEL_SOURCES.parent)
+_FLAGS = ("-fvisibility=hidden", *(f"-I{folder}" for folder in INCLUDED_FOLDERS))
 _GET_NDK = (
     "install NDK r26 or later from https://developer.android.com/ndk/downloads and set "
     "ANDROID_NDK_HOME, or compile with --runtime genie, which needs no NDK"
@@ -49,71 +44,37 @@ def _find_ndk() -> Path:
     raise InputError("building the runner for a phone needs the Android NDK", help=_GET_NDK)
 
 
-def cpu_sources(bundle: Bundle) -> list[str]:
-    """The bundle's C files and headers, by their names in it."""
-    return [name for name in bundle.files_under(folder.NAME) if not name.endswith(folder.WEIGHTS)]
+def library_sources(with_host: bool = True) -> dict[str, Path]:
+    """The library's files, by the names that they include each other by.
+
+    The `host` folder serves npuc itself, so apps do without it.
+    """
+    left_out = {"programs"} if with_host else {"programs", "host"}
+    paths = (path for path in SOURCES.rglob("*.[ch]") if path.parent.name not in left_out)
+    files = {path.relative_to(SOURCES).as_posix(): path for path in paths}
+    files |= {f"{KERNEL_SOURCES.name}/{path.name}": path for path in KERNEL_SOURCES.glob("*.*")}
+    return dict(sorted(files.items()))
 
 
-def library_sources() -> list[str]:
-    """The library's C files and headers, by their names in `SOURCES`."""
-    paths = (path for path in SOURCES.rglob("*.[ch]") if path.parent.name != "programs")
-    return sorted(path.relative_to(SOURCES).as_posix() for path in paths)
+def build_runner(compiler: Compiler) -> Path:
+    return build_program(compiler, SOURCES / RUNNER_MAIN, RUNNER)
 
 
-def model_checksum(bundle: Bundle) -> int:
-    """By this the library later knows the bundle whose code it holds."""
-    bundle.check([CPU_MODEL], contents=False)
-    return bundle.manifest.files[CPU_MODEL].crc32
+def build_program(compiler: Compiler, main: Path, name: str, *flags: str) -> Path:
+    """A program that has the library within it, from the cache if it is there."""
+    name += ".exe" if compiler.builds_for_windows else ""
+    return _link(compiler, name, [main, *library_sources().values()], flags)
 
 
-def model_definitions(bundle: Bundle) -> list[str]:
-    """The flags that `cpu.c` describes."""
-    checksum = model_checksum(bundle)
-    renamed = (f"-D{name}={name}_{checksum}" for name in ("npuc_functions", "npuc_weight_bytes"))
-    return [f"-DNPUC_MODELS=MODEL({checksum})", *renamed]
+def build_library(compiler: Compiler) -> Path:
+    name = "npuc.dll" if compiler.builds_for_windows else "libnpuc.so"
+    return _link(compiler, name, [*library_sources().values()], ("-shared",))
 
 
-def build_runner(bundle: Bundle | None, compiler: Compiler) -> Path:
-    """The runner, from the cache if it is there. One serves all bundles that have no CPU code."""
-    return build_program(bundle, compiler, SOURCES / RUNNER_MAIN, RUNNER)
-
-
-def build_program(bundle: Bundle | None, compiler: Compiler, main: Path, name: str) -> Path:
-    """A program that has the library within it."""
-    name += ".exe" if _builds_for_windows(compiler) else ""
-    return _link(bundle, compiler, name, [main], [])
-
-
-def build_library(bundle: Bundle, compiler: Compiler) -> Path:
-    name = "npuc.dll" if _builds_for_windows(compiler) else "libnpuc.so"
-    return _link(bundle, compiler, name, [], ["-shared", *SHARED_FLAGS, _HIDDEN])
-
-
-def _link(
-    bundle: Bundle | None, compiler: Compiler, name: str, own: list[Path], flags: list[str | Path]
-) -> Path:
-    with_code = bundle if bundle and bundle.manifest.cpu else None
-    library = [SOURCES / source for source in library_sources()]
-    sources = [*library, *own]
-    if with_code:
-        with_code.check(cpu_sources(with_code))
-        sources += [with_code.path / source for source in cpu_sources(with_code)]
-    output = compiler.place_for(sources) / name
+def _link(compiler: Compiler, name: str, files: list[Path], flags: tuple[str, ...]) -> Path:
+    output = compiler.place_for(files, *flags) / name
     if not cache.has(output):
-        with progress.stage(f"build {name}"):
-            shared = [source for source in library if source != _CPU_CALLER]
-            objects = compiler.objects(shared, "libnpuc", _HIDDEN, _INCLUDE)
-            system = () if output.suffix in (".exe", ".dll") else POSIX_LIBRARIES
-            parts = [*flags, _INCLUDE, *own, _CPU_CALLER, *objects, *system]
-            if with_code:
-                code = with_code.path.absolute() / folder.NAME
-                compiler.link(output, code, [*model_definitions(with_code), "-I", code, *parts])
-            else:
-                compiler.write(output, *parts)
-        cache.seal(output)
+        objects = compiler.objects(files, "libnpuc", *_FLAGS)
+        system = () if compiler.builds_for_windows else POSIX_LIBRARIES
+        compiler.make({output: (*flags, *objects, *system)}, name)
     return output
-
-
-def _builds_for_windows(compiler: Compiler) -> bool:
-    asked = subprocess.run([*compiler.command, "-dumpmachine"], capture_output=True, text=True)
-    return bool(re.search("windows|mingw", asked.stdout))

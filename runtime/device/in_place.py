@@ -68,11 +68,11 @@ def site_here(bundle: Bundle, emulated: bool) -> Here:
         variables = _searching("LD_LIBRARY_PATH", [require_libraries()])
     elif manifest.binaries:
         variables = npu_environment(find_soc(str(manifest.soc)).arch)
-    runner = build_runner(bundle, Compiler.of_host())
+    runner = build_runner(Compiler.of_host())
     return Here((str(runner),), bundle.path, os.environ | variables)
 
 
 def probe_here() -> Here:
     """The runner and QNN alone, which is enough to find out whether the NPU opens."""
     variables = os.environ | npu_environment(None)
-    return Here((str(build_runner(None, Compiler.of_host())),), Path(), variables)
+    return Here((str(build_runner(Compiler.of_host())),), Path(), variables)

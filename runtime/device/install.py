@@ -11,21 +11,16 @@ from npuc.runtime.device.adb import Phone
 from npuc.runtime.device.build import RUNNER, android_compiler, build_runner
 from npuc.runtime.device.layout import ROOT, Layout
 from npuc.runtime.device.sites import OnPhone
-from npuc.targets.bundle.manifest import MANIFEST, Bundle
+from npuc.targets.bundle.manifest import Bundle
 
 
 def program_of(layout: Layout) -> str:
     return f"{ROOT}/{layout.libraries}/{sdk.GENIE_PROGRAM}" if layout.uses_genie else f"./{RUNNER}"
 
 
-def listed_files(layout: Layout) -> list[str]:
-    """Those that the manifest has a checksum for."""
-    return [name for name in layout.bundle_files if name != MANIFEST]
-
-
 def install(bundle: Bundle, phone: Phone) -> OnPhone:
     layout, manifest, root = Layout.of(bundle), bundle.manifest, Path()
-    bundle.check(listed_files(layout), contents=False)
+    bundle.check(layout.listed_files, contents=False)
     if manifest.binaries:
         compatibility.check_chip(manifest, phone.soc())
         root = sdk.require_root(layout.sdk_files)
@@ -47,8 +42,8 @@ def _update(
     phone: Phone, layout: Layout, sources: dict[str, Path], bundle: Bundle | None
 ) -> OnPhone:
     if not layout.uses_genie:
-        sources[f"{layout.folder}/{RUNNER}"] = build_runner(bundle, android_compiler())
-    listed = {f"{layout.folder}/{name}": name for name in listed_files(layout)}
+        sources[f"{layout.folder}/{RUNNER}"] = build_runner(android_compiler())
+    listed = {f"{layout.folder}/{name}": name for name in layout.listed_files}
     checks = (
         {place: bundle.manifest.files[name] for place, name in listed.items()} if bundle else {}
     )

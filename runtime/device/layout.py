@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import attrs
@@ -12,6 +12,7 @@ import attrs
 from npuc.runtime.device import sdk
 from npuc.targets import genie
 from npuc.targets.bundle.manifest import MANIFEST, Bundle
+from npuc.targets.bundle.shipping import upgraded_files
 from npuc.targets.cpu import folder as cpu_folder
 from npuc.targets.htp.socs import find_soc
 
@@ -28,12 +29,14 @@ class Layout:
     bundle_files: tuple[str, ...]
     sdk_files: tuple[sdk.SdkFile, ...]
     uses_genie: bool = False
+    upgraded: Mapping[str, Path] = attrs.Factory(dict)
+    """Those of the `bundle_files` that come from the cache, and not from the bundle."""
 
     @staticmethod
     def of(bundle: Bundle) -> Layout:
         manifest, uses_genie = bundle.manifest, genie.is_for_genie(bundle.manifest)
-        weights = [f"{cpu_folder.NAME}/{cpu_folder.WEIGHTS}"] if manifest.cpu else []
-        own = [MANIFEST, *manifest.binaries, *weights]
+        for_cpu = [cpu_folder.TABLE, cpu_folder.WEIGHTS] if manifest.cpu else []
+        own = [MANIFEST, *manifest.binaries, *for_cpu]
         arch = find_soc(str(manifest.soc)).arch if manifest.binaries else None
         name = re.sub(r"[^\w.-]", "_", bundle.path.resolve().name, flags=re.ASCII)
         return Layout(
@@ -41,6 +44,7 @@ class Layout:
             tuple(genie.files_for_genie(manifest) if uses_genie else own),
             tuple(sdk.needed_files(sdk.ANDROID, arch, uses_genie) if arch else ()),
             uses_genie,
+            upgraded_files(bundle),
         )
 
     @staticmethod
@@ -52,11 +56,17 @@ class Layout:
     def libraries(self) -> str:
         return "genie" if self.uses_genie else "qnn"
 
+    @property
+    def listed_files(self) -> list[str]:
+        """Those that the bundle's manifest has a checksum for."""
+        return [name for name in self.bundle_files if name not in (MANIFEST, *self.upgraded)]
+
     def sources(self, bundle: Path, sdk_root: Path) -> dict[str, Path]:
         """Each file but the runner, by its place within `ROOT`."""
         return {
             **{f"{self.libraries}/{file.name}": sdk_root / file.path for file in self.sdk_files},
             **{f"{self.folder}/{name}": bundle / name for name in self.bundle_files},
+            **{f"{self.folder}/{name}": path for name, path in self.upgraded.items()},
         }
 
     def line(self, words: Sequence[str]) -> str:

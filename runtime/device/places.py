@@ -15,6 +15,7 @@ from npuc.runtime.device.in_place import site_here
 from npuc.runtime.device.install import install
 from npuc.runtime.device.runner import RunnerDecoder
 from npuc.targets.bundle.manifest import Bundle
+from npuc.targets.bundle.released_cpu import table_for
 from npuc.targets.htp.backend import read_metadata
 from npuc.targets.htp.socs import find_soc
 
@@ -51,6 +52,8 @@ def open_decoder(
     if on == "emulator" and manifest.binaries:
         _check_emulable(bundle)
         options += ["--emulate", str(find_soc(str(manifest.soc)).model)]
+    if table := table_for(bundle):
+        options += ["--cpu-table", str(table)]
     options += ["--receipts", str(cache.folder("digests").absolute())]
     return closing(RunnerDecoder(manifest, site_here(bundle, on == "emulator"), options))
 

@@ -74,10 +74,11 @@ typedef struct {
     /* Lines such as "fact threads 4" and "warning ...". Without it, warnings go to stderr. */
     void (*log)(void *user, const char *line);
     void *user;
+    const char *cpu_table; /* a file to take for cpu/calls.json: how npuc opens older bundles */
 } npuc_options;
 
 static inline npuc_options npuc_default_options(void) {
-    npuc_options options = {sizeof options, 0, NULL, NULL, 0, NULL, NULL, NULL, NULL};
+    npuc_options options = {sizeof options, 0, NULL, NULL, 0, NULL, NULL, NULL, NULL, NULL};
     return options;
 }
 

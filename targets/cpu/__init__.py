@@ -1,1 +1,1 @@
-"""The CPU target: kernels in C, and the emitter that calls them."""
+"""The CPU target: kernels in C, and the emitter that lists a model's calls of them."""

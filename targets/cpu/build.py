@@ -1,15 +1,17 @@
-"""Compiling a bundle's C with the user's compiler. Objects are cached by their content."""
+"""Compiling npuc's own C with the user's compiler. What it makes is cached by its sources."""
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,9 +19,10 @@ import attrs
 
 from npuc.ir import cache, eviction, progress
 from npuc.ir.diagnostics import Diagnostic, InputError
-from npuc.ir.files import locked, replacing
-from npuc.targets.cpu import folder
+from npuc.ir.files import file_lock, replacing
 
+KERNEL_SOURCES = Path(__file__).parent / "kernels"
+CACHE_VARIABLE = "NPUC_BUILD_CACHE"
 KERNEL_FLAGS = (
     "-std=gnu11",
     "-O2",
@@ -29,14 +32,12 @@ KERNEL_FLAGS = (
     "-w",  # Clang warns that it has no such scheduler
 )
 SHARED_FLAGS = ("-fPIC", "-DNPUC_BUILD_SHARED")
-# The model is a list of calls: optimizing it would take seconds, and gain nothing.
-_MODEL_FLAGS = ("-std=gnu11", "-O0")
-_ON_WINDOWS = sys.platform == "win32"
 _INSTALL = (
     "install one (Debian: apt install gcc; macOS: xcode-select --install; anywhere: pip install "
     'ziglang, with CC="python -m ziglang cc"), or name yours in CC. It must be GCC or Clang'
 )
 _SHOWN_LINES = 12
+_INCLUDED = re.compile(rb'^\s*#\s*include\s*"(?:[^"]*/)?([^"/]+)"', re.MULTILINE)
 
 
 @attrs.frozen
@@ -47,7 +48,7 @@ class Compiler:
 
     @staticmethod
     def of_host() -> Compiler:
-        if named := shlex.split(os.environ.get("CC", ""), posix=not _ON_WINDOWS):
+        if named := shlex.split(os.environ.get("CC", ""), posix=sys.platform != "win32"):
             if not shutil.which(named[0]):
                 message = f"the C compiler '{named[0]}', which CC names, was not found"
                 raise InputError(message, help=_INSTALL)
@@ -55,8 +56,12 @@ class Compiler:
         for name in ("cc", "gcc", "clang"):
             if shutil.which(name):
                 return Compiler((name,))
-        message = "running on the CPU needs a C compiler, and none of cc, gcc and clang is on PATH"
+        message = "running a model needs a C compiler, and none of cc, gcc and clang is on PATH"
         raise InputError(message, help=_INSTALL)
+
+    @property
+    def builds_for_windows(self) -> bool:
+        return bool(re.search("windows|mingw", _machine_of(self.command)))
 
     def write(self, output: Path, *arguments: str | Path) -> None:
         """Run the compiler to make `output`, whole or not at all."""
@@ -68,60 +73,66 @@ class Compiler:
                     Diagnostic(
                         f"the C compiler '{shlex.join(self.command)}' could not make {output.name}",
                         notes=tuple((done.stderr or done.stdout).splitlines()[:_SHOWN_LINES]),
-                        help=("the kernels need GCC 10 or Clang 16, or later: name one in CC",),
+                        help=("npuc's C needs GCC 10 or Clang 16, or later: name one in CC",),
                     )
                 )
 
-    def place_for(self, sources: Iterable[Path]) -> Path:
+    def place_for(self, sources: Iterable[Path], *flags: str) -> Path:
         """The cache's folder for what this compiler makes of these files."""
         program = Path(shutil.which(self.command[0]) or self.command[0])
         version = program.stat().st_mtime_ns if program.exists() else 0
-        digest = hashlib.sha256(repr((self, version, platform.machine(), KERNEL_FLAGS)).encode())
-        for source in sorted(sources):
-            digest.update(source.name.encode() + hashlib.sha256(source.read_bytes()).digest())
-        place = cache.folder("cpu") / digest.hexdigest()[:24]
+        # The sources count by their contents, so it doesn't matter where they are.
+        flags = tuple(flag for flag in (*KERNEL_FLAGS, *flags) if not flag.startswith("-I"))
+        contents = sorted((s.name, hashlib.sha256(s.read_bytes()).digest()) for s in sources)
+        key = repr((self, version, platform.machine(), flags, contents))
+        place = _builds() / hashlib.sha256(key.encode()).hexdigest()[:24]
         eviction.hold(place)
         place.mkdir(exist_ok=True)
         return place
 
-    def kernel_objects(self, kernels: Path = folder.KERNEL_SOURCES) -> list[Path]:
-        """The kernel library, compiled once for each compiler."""
-        return self.objects(
-            [path for path in kernels.iterdir() if path.is_file()], "the CPU kernels"
-        )
-
     def objects(self, files: Sequence[Path], what: str, *flags: str) -> list[Path]:
         """One for each C file among `files`, which also hold the headers."""
-        place = self.place_for(files)
-        objects = {place / f"{path.stem}.o": path for path in sorted(files) if path.suffix == ".c"}
+        commands: dict[Path, Sequence[str | Path]] = {}
+        for source in (path for path in files if path.suffix == ".c"):
+            output = self.place_for(_with_headers(source, files), *flags) / f"{source.stem}.o"
+            commands[output] = (*KERNEL_FLAGS, *SHARED_FLAGS, *flags, "-c", source)
+        self.make(commands, what)
+        return list(commands)
 
-        def compile_one(output: Path) -> None:
-            self.write(output, *KERNEL_FLAGS, *SHARED_FLAGS, *flags, "-c", objects[output])
-            cache.seal(output)
+    def make(self, commands: Mapping[Path, Sequence[str | Path]], what: str) -> None:
+        """Write those of these cached files that are missing. Other processes may be at it too."""
 
-        with locked(place.name):
-            if missing := [output for output in objects if not cache.has(output)]:
-                with (
-                    progress.stage(f"build {what} (once)"),
-                    ThreadPoolExecutor(os.cpu_count()) as pool,
-                ):
-                    list(pool.map(compile_one, missing))
-        return list(objects)
+        def make_one(output: Path) -> None:
+            with file_lock(output.with_name("lock")):
+                if not cache.has(output):
+                    self.write(output, *commands[output])
+                    cache.seal(output)
 
-    def link(self, output: Path, code: Path, extra: Sequence[str | Path]) -> None:
-        """Link a bundle's `cpu` folder, `code`, with more sources, flags and libraries."""
-        objects = self.kernel_objects(code / folder.KERNELS)
-        self.write(output, *_MODEL_FLAGS, code / folder.MODEL, *objects, *extra)
+        if missing := [output for output in commands if not cache.has(output)]:
+            with progress.stage(f"build {what} (once)"), ThreadPoolExecutor(os.cpu_count()) as pool:
+                for done, _ in enumerate(pool.map(make_one, missing), 1):
+                    progress.advance(done, len(missing))
 
 
-def shared_library(code: Path, compiler: Compiler | None = None) -> Path:
-    """A library for this machine that holds the functions of a bundle's `cpu` folder."""
-    compiler = compiler or Compiler.of_host()
-    sources = [code / folder.MODEL, *(code / folder.KERNELS).glob("*.*")]
-    library = compiler.place_for(sources) / ("model.dll" if _ON_WINDOWS else "model.so")
-    if not cache.has(library):
-        system = ["-DNPUC_BUILD_SHARED"] if _ON_WINDOWS else ["-fPIC", "-pthread", "-lm"]
-        with progress.stage("build the model's CPU code"):
-            compiler.link(library, code.absolute(), ["-shared", *system])
-        cache.seal(library)
-    return library
+def _builds() -> Path:
+    if not (named := os.environ.get(CACHE_VARIABLE)):
+        return cache.folder("cpu")
+    try:
+        (path := Path(named).expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make {named}, which {CACHE_VARIABLE} names: {error}") from None
+    return path
+
+
+def _with_headers(source: Path, files: Sequence[Path]) -> list[Path]:
+    """It, and all among `files` that have the name of something that it includes."""
+    found = [source]
+    for path in found:
+        names = {name.decode() for name in _INCLUDED.findall(path.read_bytes())}
+        found += [file for file in files if file.name in names and file not in found]
+    return found
+
+
+@functools.cache
+def _machine_of(command: tuple[str, ...]) -> str:
+    return subprocess.run([*command, "-dumpmachine"], capture_output=True, text=True).stdout

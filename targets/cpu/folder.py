@@ -1,11 +1,5 @@
-"""The names within a bundle's `cpu` folder."""
-
-from pathlib import Path
+"""The files of a bundle's `cpu` folder, by their names in the bundle."""
 
 NAME = "cpu"
-MODEL = "model.c"
-WEIGHTS = "weights.pack"
-KERNELS = "kernels"
-"""A copy of `KERNEL_SOURCES`, so that a bundle always meets the kernels that it was packed for."""
-
-KERNEL_SOURCES = Path(__file__).parent / KERNELS
+TABLE = "cpu/calls.json"
+WEIGHTS = "cpu/weights.pack"

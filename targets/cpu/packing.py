@@ -9,15 +9,19 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from typing import BinaryIO
 
+import attrs
 import numpy as np
+from xdsl.ir import SSAValue
 
 from npuc.dialects import blocks
 from npuc.dialects.cpu.buffers import ALIGNMENT
+from npuc.dialects.cpu.products import format_of
 from npuc.dialects.llm import WeightOp
+from npuc.ir import progress
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
-from npuc.ir.tensors import describe, shape_of
-from npuc.ir.verify import at_op
+from npuc.ir.locations import at_op
+from npuc.ir.tensors import Shape, describe, shape_of, size_in_bytes
 
 PANEL = 32
 _GROUP = 4  # the inputs that one lane of a dot-product instruction takes
@@ -77,31 +81,67 @@ def _rows(op: WeightOp, format: str) -> Array:
     return packed
 
 
-class WeightFile:
-    """Gives each constant an offset. Functions that name a constant alike share it."""
+def matrix_shape(matrices: Sequence[SSAValue]) -> Shape:
+    """Of one matrix, or of a gate and an up matrix once they are interleaved."""
+    outputs, inputs = shape_of(matrices[0])
+    return (outputs if len(matrices) == 1 else -(-2 * outputs // PANEL) * PANEL, inputs)
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._offsets: dict[Hashable, int] = {}
-        self.formats: set[str] = set()
+
+def _matrix_bytes(shape: Shape, format: str) -> int:
+    outputs, inputs = shape
+    if format == "f32":
+        return -(-outputs // PANEL) * PANEL * inputs * 4
+    tiles = -(-outputs // PANEL) * -(-inputs // blocks.BLOCK)
+    return tiles * PANEL * blocks.FORMATS[format].block_bytes
+
+
+@attrs.frozen
+class _Piece:
+    offset: int
+    ops: Sequence[WeightOp]
+    format: str | None
+    """Of a matrix."""
+
+    def parts(self) -> Iterator[bytes | memoryview]:
+        if self.format is None:
+            yield _stored(self.ops[0]).tobytes()
+            return
+        rows = [_rows(op, self.format) for op in self.ops]
+        for part in panels(rows[0] if len(rows) == 1 else interleaved(*rows), self.format):
+            yield part.data
+
+
+class WeightLayout:
+    """Gives each constant an offset, in order of first use. Those named alike share one.
+
+    Bundles of formats 1 and 2 don't record their offsets, and are opened by finding them again.
+    """
+
+    def __init__(self) -> None:
+        self._pieces: dict[Hashable, _Piece] = {}
+        self.size = 0
+
+    @property
+    def formats(self) -> list[str]:
+        return sorted({piece.format for piece in self._pieces.values() if piece.format})
 
     def constant(self, op: WeightOp) -> int:
-        if self._is_new(key := (op.weight, op.result.type)):
-            self._file.write(_stored(op).tobytes())
-        return self._offsets[key]
+        return self._place([op], None, size_in_bytes(op.result))
 
-    def matrix(self, ops: Sequence[WeightOp], format: str) -> int:
+    def matrix(self, values: Sequence[SSAValue]) -> int:
         """One matrix, or a gate and an up matrix to be interleaved."""
-        if self._is_new(key := tuple((op.weight, op.result.type) for op in ops)):
-            self.formats.add(format)
-            rows = [_rows(op, format) for op in ops]
-            for part in panels(rows[0] if len(rows) == 1 else interleaved(*rows), format):
-                self._file.write(part.data)
-        return self._offsets[key]
+        ops = [value.owner for value in values if isinstance(value.owner, WeightOp)]
+        format = format_of(values[0])
+        return self._place(ops, format, _matrix_bytes(matrix_shape(values), format))
 
-    def _is_new(self, key: Hashable) -> bool:
-        if key in self._offsets:
-            return False
-        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
-        self._offsets[key] = self._file.tell()
-        return True
+    def write(self, file: BinaryIO) -> None:
+        for piece in progress.track(self._pieces.values()):
+            file.write(bytes(piece.offset - file.tell()))
+            file.writelines(piece.parts())
+
+    def _place(self, ops: Sequence[WeightOp], format: str | None, size: int) -> int:
+        key = (format, *((op.weight, op.result.type) for op in ops))
+        if key not in self._pieces:
+            self._pieces[key] = piece = _Piece(self.size + -self.size % ALIGNMENT, ops, format)
+            self.size = piece.offset + size
+        return self._pieces[key].offset

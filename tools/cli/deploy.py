@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
             path = write_script(bundle, steps)
             _say(args, {"path": str(path)}, str(path))
     elif args.write_runner:
-        built = build_runner(bundle, android_compiler() if args.on == "adb" else Compiler.of_host())
+        built = build_runner(android_compiler() if args.on == "adb" else Compiler.of_host())
         with replacing(args.write_runner) as partial:
             shutil.copy(built, partial)
         _say(args, {"path": str(args.write_runner)}, str(args.write_runner))

@@ -12,10 +12,10 @@ from npuc.importers.tokenizers.tokenizer import FILES as TOKENIZER_FILES
 from npuc.ir import progress, remarks
 from npuc.ir.diagnostics import InputError
 from npuc.runtime.device import build
-from npuc.runtime.device.install import listed_files
 from npuc.runtime.device.layout import Layout
 from npuc.targets.bundle.folder import add_files
-from npuc.targets.bundle.manifest import Bundle, bundles_within, is_bundle
+from npuc.targets.bundle.manifest import MANIFEST, Bundle, bundles_within, is_bundle
+from npuc.targets.bundle.shipping import shipped_manifest
 from npuc.targets.htp.socs import find_soc
 from npuc.targets.text.tables import TEXT_TABLES, text_tables
 from npuc.targets.text.words import NotReproducibleError
@@ -63,28 +63,12 @@ def _project(bundles: Sequence[Bundle]) -> _Files:
     for path in PROJECT.rglob("*"):
         if path.is_file():
             yield path.relative_to(PROJECT).as_posix(), path
-    for name in build.library_sources():
-        yield f"{'include' if name == _HEADER else 'src'}/{name}", build.SOURCES / name
+    for name, path in build.library_sources(with_host=False).items():
+        yield f"{'include' if name == _HEADER else 'src'}/{name}", path
     gradle, version = (PROJECT / _GRADLE).read_text(encoding="utf-8"), runtime_version(bundles)
     if version is None:
         gradle = re.sub(r".*\n.*@QNN_VERSION@.*\n", "", gradle)
     yield _GRADLE, gradle.replace("@QNN_VERSION@", str(version)).encode()
-    yield from _cpu_code([bundle for bundle in bundles if bundle.manifest.cpu])
-
-
-def _cpu_code(bundles: Sequence[Bundle]) -> _Files:
-    for bundle in bundles:
-        bundle.check(names := build.cpu_sources(bundle))
-        for name in names:
-            if name == build.CPU_MODEL:
-                yield f"cpu/model_{build.model_checksum(bundle)}.c", bundle.path / name
-            elif bundle.manifest.files[name] == bundles[0].manifest.files.get(name):
-                yield name, bundle.path / name
-            else:
-                raise InputError(
-                    f"{bundle.path} and {bundles[0].path} have different CPU kernels",
-                    help="compile them again, with one version of npuc",
-                )
 
 
 def _device_files(bundle: Bundle, ids_only: bool) -> _Files:
@@ -94,8 +78,9 @@ def _device_files(bundle: Bundle, ids_only: bool) -> _Files:
         raise InputError(
             f"the bundle {bundle.path} {cause}", help="compile the model without --runtime genie"
         )
-    bundle.check(listed_files(layout))
-    yield from ((name, bundle.path / name) for name in layout.bundle_files)
+    bundle.check(layout.listed_files)
+    yield from ((name, bundle.path / name) for name in layout.listed_files)
+    yield from (dict(layout.upgraded) | {MANIFEST: shipped_manifest(bundle)}).items()
     if (tokenizer := load_tokenizer(bundle)) is None:
         if not ids_only:
             remarks.warn("the model has no tokenizer, so the app takes only token ids")

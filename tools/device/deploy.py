@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import attrs
 
 from npuc.runtime.device import build, genie, sdk
 from npuc.runtime.device.adb import SOC_PROPERTY, SOC_VARIABLE
-from npuc.runtime.device.install import listed_files, program_of
+from npuc.runtime.device.install import program_of
 from npuc.runtime.device.layout import ROOT, Layout
 from npuc.runtime.device.places import runner_options
 from npuc.runtime.device.runner import request_line
 from npuc.runtime.sampling import Sampler
 from npuc.targets.bundle.folder import add_files
 from npuc.targets.bundle.manifest import Bundle
-from npuc.targets.cpu import folder as cpu_folder
 from npuc.targets.cpu.build import KERNEL_FLAGS
 from npuc.targets.genie import CONFIGURATION
 from npuc.tools.running.model import choose_drafter
@@ -26,6 +25,7 @@ from npuc.tools.running.settings import Settings
 
 SCRIPT = "deploy.sh"
 RUNNER_SOURCES = "runner"
+UPGRADED = "upgraded"
 
 
 @attrs.frozen
@@ -39,25 +39,29 @@ class Run:
 
 
 @attrs.frozen
-class _Folder:
-    """A folder as the script names it: by its full path, or by a variable."""
+class _Places:
+    """Where the script finds its files, as words for the shell."""
 
-    path: Path = Path()
-    variable: str | None = None
+    pushed: Mapping[str, str]
+    """By their places on the phone."""
+    sources: Sequence[str]
+    """The runner's C files, and the flags that find their headers."""
 
-    def __truediv__(self, name: str) -> str:
-        if self.variable:
-            return f'"${self.variable}"/{shlex.quote(name)}'
-        return shlex.quote(str(self.path / name))
+
+def _runner_sources() -> dict[str, Path]:
+    return build.library_sources() | {build.RUNNER_MAIN: build.SOURCES / build.RUNNER_MAIN}
 
 
 def describe_steps(bundle: Bundle, run: Run) -> str:
     """The steps for this machine, with full paths. It needs no device and no NDK."""
     layout = Layout.of(bundle)
-    bundle.check(listed_files(layout), contents=False)
+    bundle.check(layout.listed_files, contents=False)
     root = sdk.require_root(layout.sdk_files) if layout.sdk_files else Path()
-    folders = map(_Folder, (bundle.path.absolute(), root, build.SOURCES.resolve()))
-    return _script(bundle, run, [], *folders)
+    pushed = layout.sources(bundle.path.absolute(), root)
+    sources = [f"-I{folder.resolve()}" for folder in build.INCLUDED_FOLDERS]
+    sources += [str(path.resolve()) for path in _runner_sources().values() if path.suffix == ".c"]
+    quoted = {place: shlex.quote(str(path)) for place, path in pushed.items()}
+    return _script(bundle, layout, run, [], _Places(quoted, [*map(shlex.quote, sources)]))
 
 
 def write_script(bundle: Bundle, run: Run) -> Path:
@@ -66,27 +70,31 @@ def write_script(bundle: Bundle, run: Run) -> Path:
     opening = ['bundle=$(cd "$(dirname "$0")" && pwd)']
     if layout.sdk_files:
         opening.append(f': "${{{sdk.ROOT_VARIABLE}:?set it to the folder of the QAIRT SDK}}"')
+    added = {f"{UPGRADED}/{name}": path for name, path in layout.upgraded.items()}
     if not layout.uses_genie:
-        opening.append(f'sources="$bundle"/{RUNNER_SOURCES}')
-    folders = (_Folder(variable=name) for name in ("bundle", sdk.ROOT_VARIABLE, "sources"))
-    text = _script(bundle, run, opening, *folders)
-    sources = [] if layout.uses_genie else [*build.library_sources(), build.RUNNER_MAIN]
-    files = {f"{RUNNER_SOURCES}/{name}": (build.SOURCES / name).read_bytes() for name in sources}
-    add_files(bundle.path, {SCRIPT: text.encode(), **files})
+        added |= {f"{RUNNER_SOURCES}/{name}": path for name, path in _runner_sources().items()}
+
+    def own(name: str) -> str:
+        return f'"$bundle"/{shlex.quote(name)}'
+
+    pushed = {
+        f"{layout.libraries}/{file.name}": f'"${sdk.ROOT_VARIABLE}"/{shlex.quote(file.path)}'
+        for file in layout.sdk_files
+    }
+    for name in layout.bundle_files:
+        is_upgraded = name in layout.upgraded
+        pushed[f"{layout.folder}/{name}"] = own(f"{UPGRADED}/{name}" if is_upgraded else name)
+    sources = [f"-I {own(RUNNER_SOURCES)}", *(own(name) for name in added if name.endswith(".c"))]
+    text = _script(bundle, layout, run, opening, _Places(pushed, sources))
+    add_files(bundle.path, {SCRIPT: text.encode(), **added})
     (bundle.path / SCRIPT).chmod(0o755)
     return bundle.path / SCRIPT
 
 
-def _script(
-    bundle: Bundle, run: Run, opening: list[str], own: _Folder, root: _Folder, sources: _Folder
-) -> str:
-    layout = Layout.of(bundle)
+def _script(bundle: Bundle, layout: Layout, run: Run, opening: list[str], places: _Places) -> str:
     if run.serial:
         opening = [*opening, f"export ANDROID_SERIAL={shlex.quote(run.serial)}"]
-    files = {
-        **{f"{layout.libraries}/{file.name}": root / file.path for file in layout.sdk_files},
-        **{f"{layout.folder}/{name}": own / name for name in layout.bundle_files},
-    }
+    files = dict(places.pushed)
     if not layout.uses_genie:
         files[f"{layout.folder}/{build.RUNNER}"] = f'"$work"/{build.RUNNER}'
     arguments = "TEXT, in the model's chat template" if layout.uses_genie else "TOKEN_ID..."
@@ -99,7 +107,7 @@ def _script(
         ],
         [*(usage if run.prompt is None else []), *opening],
         [*_check_soc(bundle)],
-        [] if layout.uses_genie else [*_build(bundle, own, sources)],
+        [] if layout.uses_genie else [*_build(places.sources)],
         [*_push(layout, files)],
         [*(_run_genie if layout.uses_genie else _run_runner)(bundle, layout, run)],
     ]
@@ -120,13 +128,8 @@ def _check_soc(bundle: Bundle) -> Iterator[str]:
         yield "esac"
 
 
-def _build(bundle: Bundle, own: _Folder, sources: _Folder) -> Iterator[str]:
+def _build(sources: Sequence[str]) -> Iterator[str]:
     first, second = build.NDK_VARIABLES
-    names = [*build.library_sources(), build.RUNNER_MAIN]
-    parts = [f"-I {sources / '.'}", *(sources / name for name in names if name.endswith(".c"))]
-    if bundle.manifest.cpu:
-        parts += [own / name for name in build.cpu_sources(bundle) if name.endswith(".c")]
-        parts.append(f"{shlex.join(build.model_definitions(bundle))} -I {own / cpu_folder.NAME}")
     yield "# Build the runner."
     yield f"ndk=${{{first}:-${{{second}:?set {first} to the folder of the Android NDK}}}}"
     yield "work=$(mktemp -d)"
@@ -135,7 +138,7 @@ def _build(bundle: Bundle, own: _Folder, sources: _Folder) -> Iterator[str]:
         [
             f'"$ndk"/{build.NDK_CLANG} {" ".join(build.ANDROID_FLAGS)}',
             " ".join(KERNEL_FLAGS),
-            *parts,
+            *sources,
             f'{" ".join(build.POSIX_LIBRARIES)} -o "$work"/{build.RUNNER}',
         ]
     )

@@ -191,7 +191,8 @@ Bundle *bundle_open(const char *folder, const char *receipts) {
             "the bundle has format version %g, and this library reads up to %d", version,
             LAST_VERSION);
     check_manifest(&bundle->manifest, text);
-    bundle->identity = checksum(0, text.data, text.size);
+    const Json *kept = json_find(&bundle->manifest, "identity"); /* by a copy for a device */
+    bundle->identity = kept ? json_integer(kept, 0, UINT32_MAX) : checksum(0, text.data, text.size);
     unmap_file(text);
     read_graphs(bundle);
     read_caches(bundle);

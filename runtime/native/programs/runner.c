@@ -175,6 +175,7 @@ static void run(int count, char **words, Heap *heap) {
     options.log = say;
     for (int at = 2; at < count; at += 2) {
         if (strcmp(words[at], "--receipts") == 0 && (options.receipts = words[at + 1])) continue;
+        if (strcmp(words[at], "--cpu-table") == 0 && (options.cpu_table = words[at + 1])) continue;
         bool is_threads = strcmp(words[at], "--threads") == 0;
         require(is_threads || strcmp(words[at], "--emulate") == 0, "request", USAGE);
         *(is_threads ? &options.threads : &options.emulated_soc) = option_value(words[at + 1]);

@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "core/chips.h"
-#include "core/cpu.h"
 #include "core/npu.h"
 #include "core/placement.h"
+#include "cpu/executor.h"
 #include "system/checksum.h"
 
 enum { MOST_THREADS = 256, MOST_BYTES_A_CALL = 512 << 20 };
@@ -89,7 +89,7 @@ static void load(npuc_model *model, const char *folder, const npuc_options *give
     require(folder, "request", "the folder is NULL");
     Npu *npu = NULL;
     Bundle *bundle = bundle_open(choose_bundle(folder, &options, &npu), options.receipts);
-    if (json_find(&bundle->manifest, "cpu")) cpu_load(bundle, options.threads, options.kernels);
+    if (json_find(&bundle->manifest, "cpu")) cpu_load(bundle, &options);
     if (json_list(&bundle->manifest, "binaries")->count) {
         bundle->npu = npu ? npu : npu_open(options.emulated_soc);
         npu_describe(bundle);

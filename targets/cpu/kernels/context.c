@@ -55,6 +55,8 @@ void npuc_context_destroy(npuc_context *context) {
     free(context);
 }
 
+size_t npuc_storage_bytes(npuc_storage storage) { return storage_bytes(storage); }
+
 void npuc_fail(npuc_context *context, npuc_status status) {
     if (context->status == NPUC_OK) context->status = status;
 }

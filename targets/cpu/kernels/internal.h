@@ -16,7 +16,7 @@
 enum {
     CACHE_LINE = 64,
     BLOCK = 32, /* inputs that share a scale */
-    PANEL = 32, /* outputs whose weights are stored together */
+    PANEL = NPUC_PANEL, /* outputs whose weights are stored together */
     /* One block of one panel: a float16 scale for each output, and then the codes. */
     SCALE_BYTES = PANEL * 2,
     Q8_TILE_BYTES = SCALE_BYTES + PANEL * BLOCK,
@@ -114,8 +114,6 @@ struct npuc_context {
     void *workspace;
     size_t workspace_bytes;
 };
-
-void npuc_fail(npuc_context *context, npuc_status status);
 
 /* Memory aligned to a cache line, good until the next call. NULL, with the status set, if none. */
 void *npuc_workspace(npuc_context *context, size_t bytes);

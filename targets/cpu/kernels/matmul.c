@@ -1,6 +1,14 @@
 /* The kernels that read packed weights. */
 #include "internal.h"
 
+uint64_t npuc_matrix_bytes(npuc_matrix matrix) {
+    return (uint64_t)divide_up(matrix.outputs, PANEL) * panel_bytes(matrix);
+}
+
+uint64_t npuc_blocks_bytes(int rows, int width) {
+    return (uint64_t)divide_up(rows, 2) * divide_up(width, BLOCK) * sizeof(block_pair);
+}
+
 static void multiply(npuc_context *context, matmul_job job) {
     if (job.rows > 0)
         npuc_pool_run(context->pool, context->variant->matmul_panel, &job,

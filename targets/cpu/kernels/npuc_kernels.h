@@ -1,11 +1,12 @@
-/* The CPU kernels that npuc's emitted code calls, and the context that they run in.
+/* The CPU's kernels, and the context that they run in.
  *
  * Every kernel keeps three promises. A row's result does not depend on the other rows of the call,
  * on the number of threads, or on the instruction set: all give the same bits. That needs
  * -ffp-contract=off, and no -ffast-math.
  *
  * Matrices are row-major. A `stride` is the distance between rows, in elements; results are dense.
- * Results may not overlap operands. No pointer needs more than its element's alignment.
+ * Results may not overlap operands. No pointer needs more than its element's alignment. A kernel
+ * trusts its sizes, which libnpuc checks first, and checks the indices that it reads from memory.
  */
 #ifndef NPUC_KERNELS_H
 #define NPUC_KERNELS_H
@@ -13,12 +14,6 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
-
-#if defined(_WIN32) && defined(NPUC_BUILD_SHARED)
-#define NPUC_API __declspec(dllexport)
-#else
-#define NPUC_API
-#endif
 
 /* ---- Contexts ---- */
 
@@ -36,35 +31,17 @@ typedef enum {
 enum { NPUC_MAX_THREADS = 256 };
 
 /* The name of the index-th instruction set that this CPU can run, fastest first; NULL past them. */
-NPUC_API const char *npuc_variant_name(int index);
+const char *npuc_variant_name(int index);
 
 /* `threads` counts the caller's. A NULL `variant` is the fastest. Returns NULL if this CPU cannot
  * run the variant, or the threads cannot be started. */
-NPUC_API npuc_context *npuc_context_create(int threads, const char *variant);
-NPUC_API void npuc_context_destroy(npuc_context *context);
+npuc_context *npuc_context_create(int threads, const char *variant);
+void npuc_context_destroy(npuc_context *context);
 
 /* A kernel that is given bad values does nothing and records why. This returns the first such
  * status since the last call, and clears it. */
-NPUC_API npuc_status npuc_take_status(npuc_context *context);
-
-/* ---- Emitted functions ---- */
-
-/* `weights` is the mapped weights.pack. `arena` has the function's `arena_bytes`, and holds nothing
- * between calls. `buffers` lists its inputs and then its outputs, in the manifest's order. */
-typedef npuc_status npuc_function(npuc_context *context, const uint8_t *weights, uint8_t *arena,
-                                  void *const *buffers);
-
-typedef struct {
-    const char *name;
-    npuc_function *call;
-    size_t arena_bytes;
-    int inputs, outputs;
-} npuc_entry;
-
-/* A bundle's model.c defines these: its functions, ending with a NULL name, and the size that its
- * weights.pack must have. */
-extern NPUC_API const npuc_entry npuc_functions[];
-extern NPUC_API const uint64_t npuc_weight_bytes;
+npuc_status npuc_take_status(npuc_context *context);
+void npuc_fail(npuc_context *context, npuc_status status);
 
 /* ---- Stored numbers ---- */
 
@@ -76,12 +53,14 @@ typedef struct {
     float scale, offset;
 } npuc_encoding;
 
-NPUC_API void npuc_encode(npuc_context *context, void *codes, npuc_encoding encoding,
-                          const float *x, int stride, int rows, int width);
+size_t npuc_storage_bytes(npuc_storage storage);
+
+void npuc_encode(npuc_context *context, void *codes, npuc_encoding encoding,
+                 const float *x, int stride, int rows, int width);
 
 /* y = the real values of `codes`, plus `bias[width]` unless that is NULL. */
-NPUC_API void npuc_decode(npuc_context *context, float *y, const void *codes,
-                          npuc_encoding encoding, const float *bias, int rows, int width);
+void npuc_decode(npuc_context *context, float *y, const void *codes,
+                 npuc_encoding encoding, const float *bias, int rows, int width);
 
 /* ---- Matrix products ---- */
 
@@ -94,70 +73,74 @@ typedef struct {
     int outputs, inputs;
 } npuc_matrix;
 
-/* Rounds rows to 8-bit blocks, the operand of a Q8_0 or Q4_0 product. `blocks` has 80 bytes for
- * each 32 columns of each pair of rows, both rounded up. */
-NPUC_API void npuc_quantize_rows(npuc_context *context, void *blocks, const float *x, int stride,
-                                 int rows, int width);
+enum { NPUC_PANEL = 32 };
+
+uint64_t npuc_matrix_bytes(npuc_matrix matrix);
+uint64_t npuc_blocks_bytes(int rows, int width);
+
+/* Rounds rows to 8-bit blocks, the operand of a Q8_0 or Q4_0 product. */
+void npuc_quantize_rows(npuc_context *context, void *blocks, const float *x, int stride,
+                        int rows, int width);
 
 /* y[rows, outputs] = x * matrix^T, plus `bias` unless that is NULL. `x` is blocks, or dense floats
  * for an F32 matrix. */
-NPUC_API void npuc_matmul(npuc_context *context, float *y, const void *x, npuc_matrix matrix,
-                          const float *bias, int rows);
+void npuc_matmul(npuc_context *context, float *y, const void *x, npuc_matrix matrix,
+                 const float *bias, int rows);
 
 /* y[rows, width] = silu(x * gate^T) * (x * up^T). The matrix's rows are 16 of gate, 16 of up, and
  * so on in turn. */
-NPUC_API void npuc_matmul_swiglu(npuc_context *context, float *y, const void *x,
-                                 npuc_matrix matrix, int rows, int width);
+void npuc_matmul_swiglu(npuc_context *context, float *y, const void *x,
+                        npuc_matrix matrix, int rows, int width);
 
 /* y[rows, inputs] = the rows of the matrix that `tokens` names. */
-NPUC_API void npuc_embedding(npuc_context *context, float *y, npuc_matrix table,
-                             const int32_t *tokens, int rows);
+void npuc_embedding(npuc_context *context, float *y, npuc_matrix table,
+                    const int32_t *tokens, int rows);
 
 /* ---- Rows ---- */
 
 /* Normalizes each of a row's `groups` runs of `width`. `gamma[width]` may be NULL. */
-NPUC_API void npuc_rms_norm(npuc_context *context, float *y, const float *x, int stride,
-                            const float *gamma, float epsilon, int rows, int groups, int width);
+void npuc_rms_norm(npuc_context *context, float *y, const float *x, int stride,
+                   const float *gamma, float epsilon, int rows, int groups, int width);
 
 /* The same, less each run's mean, and then plus `beta[width]`, which may be NULL. */
-NPUC_API void npuc_layer_norm(npuc_context *context, float *y, const float *x, int stride,
-                              const float *gamma, const float *beta, float epsilon, int rows,
-                              int groups, int width);
+void npuc_layer_norm(npuc_context *context, float *y, const float *x, int stride,
+                     const float *gamma, const float *beta, float epsilon, int rows,
+                     int groups, int width);
 
 /* GELU, its approximation by tanh, and tanh itself, of each element. */
-NPUC_API void npuc_gelu(npuc_context *context, float *y, const float *x, int stride, int rows,
-                        int width);
-NPUC_API void npuc_gelu_tanh(npuc_context *context, float *y, const float *x, int stride, int rows,
-                             int width);
-NPUC_API void npuc_tanh(npuc_context *context, float *y, const float *x, int stride, int rows,
-                        int width);
+void npuc_gelu(npuc_context *context, float *y, const float *x, int stride, int rows,
+               int width);
+void npuc_gelu_tanh(npuc_context *context, float *y, const float *x, int stride, int rows,
+                    int width);
+void npuc_tanh(npuc_context *context, float *y, const float *x, int stride, int rows,
+               int width);
 
-NPUC_API void npuc_add(npuc_context *context, float *sum, const float *a, const float *b, int rows,
-                       int width);
+void npuc_add(npuc_context *context, float *sum, const float *a, const float *b, int rows,
+              int width);
 
-NPUC_API void npuc_sigmoid(npuc_context *context, float *y, const float *x, int stride, int rows,
-                           int width);
+void npuc_sigmoid(npuc_context *context, float *y, const float *x, int stride, int rows,
+                  int width);
 
 /* With a `b_stride` of 0, one row of b serves for all. */
-NPUC_API void npuc_mul(npuc_context *context, float *y, const float *a, int a_stride,
-                       const float *b, int b_stride, int rows, int width);
+void npuc_mul(npuc_context *context, float *y, const float *a, int a_stride,
+              const float *b, int b_stride, int rows, int width);
 
 /* sum = a + b, and y = rms_norm(sum). */
-NPUC_API void npuc_add_rms_norm(npuc_context *context, float *sum, float *y, const float *a,
-                                const float *b, const float *gamma, float epsilon, int rows,
-                                int width);
+void npuc_add_rms_norm(npuc_context *context, float *sum, float *y, const float *a,
+                       const float *b, const float *gamma, float epsilon, int rows,
+                       int width);
 
 /* Turns each head's pairs (i, i + size / 2) by the angles in cosines and sines [rows, size / 2]. */
-NPUC_API void npuc_rope(npuc_context *context, float *y, const float *x, int stride,
-                        const float *cosines, const float *sines, int rows, int heads, int size);
+void npuc_rope(npuc_context *context, float *y, const float *x, int stride,
+               const float *cosines, const float *sines, int rows, int heads, int size);
 
 /* y = silu(gate) * up. */
-NPUC_API void npuc_swiglu(npuc_context *context, float *y, const float *gate, int gate_stride,
-                          const float *up, int up_stride, int rows, int width);
+void npuc_swiglu(npuc_context *context, float *y, const float *gate, int gate_stride,
+                 const float *up, int up_stride, int rows, int width);
 
 /* y[row] = table[indices[row]], for a table of `table_rows` rows. */
-NPUC_API void npuc_gather_rows(npuc_context *context, float *y, const float *table, int stride,
-                               int table_rows, const int32_t *indices, int rows, int width);
+void npuc_gather_rows(npuc_context *context, float *y, const float *table, int stride,
+                      int table_rows, const int32_t *indices, int rows, int width);
 
 /* ---- Attention ---- */
 
@@ -177,24 +160,24 @@ typedef struct {
 } npuc_heads;
 
 /* Encodes x[rows, heads, size] as the cache holds keys, or values. */
-NPUC_API void npuc_cache_entries(npuc_context *context, void *entries, int capacity,
-                                 npuc_encoding encoding, bool are_keys, const float *x, int stride,
-                                 int rows, int heads, int size);
+void npuc_cache_entries(npuc_context *context, void *entries, int capacity,
+                        npuc_encoding encoding, bool are_keys, const float *x, int stride,
+                        int rows, int heads, int size);
 
 /* y[rows, heads, size]. Each row attends to the first `past` entries of the cache, and then to its
  * ancestors and itself among `fresh`. A root's parent is -1. The result has the same bits whether
  * an ancestor is in `fresh` or already in the cache. */
-NPUC_API void npuc_attention(npuc_context *context, float *y, const float *queries, int stride,
-                             npuc_entries cache, npuc_entries fresh, const int32_t *parents,
-                             npuc_heads heads, int rows, int past);
+void npuc_attention(npuc_context *context, float *y, const float *queries, int stride,
+                    npuc_entries cache, npuc_entries fresh, const int32_t *parents,
+                    npuc_heads heads, int rows, int past);
 
 /* ---- State ----
  * Each computes y for all its rows, and writes to `next` the state after the first `kept`. */
 
 /* y[row] is the sum over taps[history + 1, width], on the rows of past[history, width] and then x. */
-NPUC_API void npuc_conv(npuc_context *context, float *y, float *next, const float *x, int stride,
-                        const float *taps, const float *past, int kept, int rows, int history,
-                        int width);
+void npuc_conv(npuc_context *context, float *y, float *next, const float *x, int stride,
+               const float *taps, const float *past, int kept, int rows, int history,
+               int width);
 
 typedef struct {
     const float *first;
@@ -210,8 +193,8 @@ typedef struct {
 } npuc_delta;
 
 /* y[rows, heads, size], from the state past[heads, key_size, size]. */
-NPUC_API void npuc_delta_rule(npuc_context *context, float *y, float *next, const npuc_delta *rule,
-                              const float *past, int kept, int rows);
+void npuc_delta_rule(npuc_context *context, float *y, float *next, const npuc_delta *rule,
+                     const float *past, int kept, int rows);
 
 /* ---- Anything else ----
  * Plain loops on one thread, for the rare op that the NPU refuses. POW, EXP and SIGMOID use the C
@@ -232,11 +215,11 @@ typedef struct {
     size_t sizes[NPUC_MAX_RANK + 1], a_strides[NPUC_MAX_RANK + 1], b_strides[NPUC_MAX_RANK + 1];
 } npuc_loops;
 
-NPUC_API void npuc_strided(npuc_operation operation, float *y, const float *a, const float *b,
-                           const npuc_loops *loops);
+void npuc_strided(npuc_operation operation, float *y, const float *a, const float *b,
+                  const npuc_loops *loops);
 
 /* Each row of y is a's row, and then b's. */
-NPUC_API void npuc_concat(float *y, const float *a, size_t a_width, const float *b, size_t b_width,
-                          size_t rows);
+void npuc_concat(float *y, const float *a, size_t a_width, const float *b, size_t b_width,
+                 size_t rows);
 
 #endif

@@ -72,6 +72,7 @@ def test_a_cpu_bundle_needs_no_sdk_and_no_snapdragon_and_a_chat_loads_once(
     chat = npuc(*words, "--on=adb", stdin="hi\nand\n")
     assert (chat.status, chat.out) == (0, npuc(*words, stdin="hi\nand\n").out)
     assert [name.removeprefix("bundles/cpu/") for name in phone.files()] == [
+        "cpu/calls.json",
         "cpu/weights.pack",
         "manifest.json",
         "npuc-runner",

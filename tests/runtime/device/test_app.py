@@ -9,17 +9,18 @@ from pathlib import Path
 import pytest
 
 import npuc
-from npuc.runtime.device.build import SOURCES, _link, build_program
+from npuc.runtime.device.build import build_program
 from npuc.targets.cpu.build import Compiler
 from npuc.targets.htp.library import find_libraries
 from npuc.tools.device.app import PROJECT
 from tests.assistants import write_assistant
+from tests.checkpoints import write_checkpoint
 from tests.commands import files_of, refusal, succeeds
 from tests.commands import npuc as command
 from tests.runtime.device.stand_ins import SOC
+from tests.targets.cpu.native import SANITIZED
 
 HERE = Path(__file__).parent
-SANITIZED = Compiler(("cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"))
 TURNS = "\ufeffHello\r\n\n  Où? 😀 <|end|>\xa0\n/clear\n" + "Tell me more\n" * 9
 
 
@@ -39,8 +40,8 @@ def written(source, folder, *flags):
     return folder
 
 
-def chat_program(bundle, compiler=None):
-    return build_program(bundle, compiler or Compiler.of_host(), PROJECT / "chat.c", "npuc-chat")
+def chat_program(compiler=None):
+    return build_program(compiler or Compiler.of_host(), PROJECT / "chat.c", "npuc-chat")
 
 
 @pytest.fixture(scope="module")
@@ -65,12 +66,32 @@ def test_npuc_chat_gives_the_replies_of_run(app, model, flags):
     flags += ("--max-tokens", "40", "--drop-turns", "--threads", "1")
     expected = command("run", model.bundle.path, *flags, stdin=TURNS[1:]).out
     assert len(expected) > 11
-    assert run(chat_program(model.bundle), app / "bundle", *flags, stdin=TURNS) == expected
+    assert run(chat_program(), app / "bundle", *flags, stdin=TURNS) == expected
+
+
+def test_one_build_of_npuc_chat_runs_two_families(app, model, tmp_path):
+    source = write_checkpoint(tmp_path / "model", "qwen3")
+    other = npuc.compile(source, tmp_path / "b", mode="cpu", quant="q4_0", context=64, gate=False)
+    other_app, program = written(other.path, tmp_path / "app"), chat_program()
+    assert files_of(other_app / "src") == files_of(app / "src")
+    for bundle, folder in ((model.bundle, app), (other, other_app)):
+        flags = ("--max-tokens", "8", "--threads", "1")
+        expected = succeeds("run", bundle.path, "--prompt", "Hi", *flags).out
+        assert run(program, folder / "bundle", *flags, stdin="Hi") == expected
 
 
 def test_the_bundle_has_only_what_a_device_needs(app):
-    assert {*files_of(app / "bundle")} == {"manifest.json", "cpu/weights.pack", "text.tables"}
+    needed = {"manifest.json", "cpu/calls.json", "cpu/weights.pack", "text.tables"}
+    assert {*files_of(app / "bundle")} == needed
     assert "qnn-runtime" not in (app / "android/build.gradle.kts").read_text()
+
+
+@pytest.mark.parametrize("kind", ["cpu", "hybrid"])
+def test_an_app_names_none_of_the_hosts_files(bundles, kind, tmp_path):
+    assert bundles(kind).manifest.model == str(bundles.model)
+    private = [os.fsencode(path) for path in (tmp_path.parent, Path(npuc.__file__).parents[1])]
+    for path in written(bundles(kind).path, tmp_path).rglob("*"):
+        assert path.is_dir() or not any(each in path.read_bytes() for each in private), path
 
 
 def test_writing_again_keeps_what_the_user_added_or_changed(assistant, tmp_path):
@@ -90,11 +111,11 @@ def test_what_the_library_cannot_do_is_named_and_ids_still_work(tmp_path, app, m
     bundle = npuc.compile(source, tmp_path / "b", mode="cpu", context=512, chunk=16, gate=False)
     assert "the filter 'wordwrap'" in refusal("deploy", bundle.path, "--app", tmp_path / "app")
     assert not (tmp_path / "app").exists()
-    folder, program = written(bundle.path, tmp_path / "app", "--ids-only"), chat_program(bundle)
+    folder, program = written(bundle.path, tmp_path / "app", "--ids-only"), chat_program()
     assert "takes only token ids" in run(program, folder / "bundle", stdin="Hi", status=2)
 
     keeping = ("--system", "Be brief.", "--cache", tmp_path / "cache")
-    run(chat_program(model.bundle), app / "bundle", *keeping)
+    run(chat_program(), app / "bundle", *keeping)
     assert "from another bundle" in run(program, folder / "bundle", *keeping, status=2)
 
 
@@ -107,7 +128,7 @@ def test_of_several_bundles_it_opens_the_chips_own(bundles, tmp_path):
     gradle = (tmp_path / "app/android/build.gradle.kts").read_text()
     assert f'"com.qualcomm.qti:qnn-runtime:{facts["qnn_runtime"]}"' in gradle
 
-    opener = build_program(None, Compiler.of_host(), HERE / "opener.c", "opener")
+    opener = build_program(Compiler.of_host(), HERE / "opener.c", "opener")
     # The other bundle is never looked at.
     shutil.rmtree(tmp_path / "app/bundle/SM8650")
     assert run(opener, tmp_path / "app/bundle").splitlines()[-1] == "64"
@@ -118,13 +139,13 @@ def test_of_several_bundles_it_opens_the_chips_own(bundles, tmp_path):
     flags = ("--max-tokens", "3")
     with npuc.Model(bundles("lookahead"), "emulator") as emulated:
         expected = emulated.generate("Hi", max_tokens=3).text
-    assert run(chat_program(None), tmp_path / "other/bundle", *flags, stdin="Hi") == f"{expected}\n"
+    assert run(chat_program(), tmp_path / "other/bundle", *flags, stdin="Hi") == f"{expected}\n"
 
 
 @pytest.mark.extended
 def test_the_whole_header_is_clean_under_the_sanitizers(app, model, tmp_path):
-    flags = ["-I", SOURCES, "-Wl,--wrap=calloc,--wrap=realloc"]
-    program = _link(model.bundle, SANITIZED, "checks", [HERE / "library_checks.c"], flags)
+    wrapped = "-Wl,--wrap=calloc,--wrap=realloc"
+    program = build_program(SANITIZED, HERE / "library_checks.c", "checks", wrapped)
     chat = [
         {"role": "system", "content": "You answer in few words, and never in verse."},
         {"role": "user", "content": "Où? 😀"},
@@ -132,7 +153,7 @@ def test_the_whole_header_is_clean_under_the_sanitizers(app, model, tmp_path):
     tokens = run(program, app / "bundle", tmp_path).split()
     assert [*map(int, tokens)] == model.generate(chat, max_tokens=12).tokens
     flags = ("--system", "Hm.", "--cache", tmp_path / "cache", "--drop-turns", "--threads", "2")
-    assert run(chat_program(model.bundle, SANITIZED), app / "bundle", *flags, stdin=TURNS)
+    assert run(chat_program(SANITIZED), app / "bundle", *flags, stdin=TURNS)
 
 
 @pytest.mark.extended

@@ -9,11 +9,12 @@ import subprocess
 import pytest
 
 from npuc.runtime.device.build import build_runner
-from npuc.targets.cpu.build import Compiler
+from npuc.targets.cpu import folder as cpu_folder
 from npuc.targets.htp.library import find_libraries
 from npuc.tools.running.model import Model
+from tests.targets.cpu import cases
+from tests.targets.cpu.native import LIMITS, SANITIZED
 
-SANITIZED = Compiler(("cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"))
 PROMPT = list(b"a rose is a rose is a")
 REQUEST = json.dumps({"prompt": PROMPT, "max_tokens": 4, "drafter": "retrieval"})
 KINDS = ["hybrid", pytest.param("cpu", marks=pytest.mark.extended)]
@@ -21,7 +22,7 @@ KINDS = ["hybrid", pytest.param("cpu", marks=pytest.mark.extended)]
 
 class Copy:
     def __init__(self, bundle, folder):
-        self.bundle, self.runner = bundle, build_runner(bundle, SANITIZED)
+        self.bundle, self.runner = bundle, build_runner(SANITIZED)
         self.folder = shutil.copytree(bundle.path, folder)
         self.manifest = self.folder / "manifest.json"
 
@@ -33,7 +34,7 @@ class Copy:
             capture_output=True,
             text=True,
             errors="replace",
-            env=os.environ | {"LD_LIBRARY_PATH": str(find_libraries())},
+            env=os.environ | LIMITS | {"LD_LIBRARY_PATH": str(find_libraries())},
         )
         self.lines = done.stdout.splitlines()
         assert "Sanitizer" not in done.stderr
@@ -142,7 +143,14 @@ def test_a_bad_request_is_refused(copy):
         assert cause in last
 
 
-def test_a_runner_knows_another_bundles_code(bundles, tmp_path):
-    other = Copy(bundles("hybrid"), tmp_path / "bundle")
-    other.folder = bundles("cpu").path
-    assert other.run() == "error damaged this program was not built with this bundle's CPU code"
+@pytest.mark.extended
+def test_no_change_to_the_kernel_table_crashes_it(bundles, tmp_path):
+    copy, ends = Copy(bundles("cpu"), tmp_path / "bundle"), []
+    text = (copy.folder / cpu_folder.TABLE).read_text()
+    for seed in range(int(os.environ.get("NPUC_TEST_DAMAGES", 100))):
+        table = cases.damaged(json.loads(text), random.Random(seed))
+        (copy.folder / cpu_folder.TABLE).write_text(json.dumps(table))
+        copy.bundle.manifest.write(copy.folder)
+        ends.append(copy.run())
+    assert not any("checksum" in end for end in ends)
+    assert sum(end.startswith("error damaged") for end in ends) > len(ends) // 2

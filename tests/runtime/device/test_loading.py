@@ -45,7 +45,7 @@ def shim(tmp_path_factory):
 def run(bundle, libraries, *options, folder=None, request=REQUEST, **settings):
     settings["LD_LIBRARY_PATH"] = f"{libraries}:{require_libraries()}"
     return subprocess.run(
-        [build_runner(bundle, Compiler.of_host()), folder or bundle.path, *options],
+        [build_runner(Compiler.of_host()), folder or bundle.path, *options],
         input=request,
         capture_output=True,
         text=True,

@@ -10,7 +10,7 @@ import pytest
 from npuc.ir.diagnostics import InputError
 from npuc.runtime.decoding import Record
 from npuc.runtime.device import in_place
-from npuc.runtime.device.build import SOURCES, build_runner
+from npuc.runtime.device.build import INCLUDED_FOLDERS, SOURCES, build_library, build_runner
 from npuc.runtime.device.runner import RunnerDecoder
 from npuc.runtime.device.sites import Here
 from npuc.runtime.drafters.retrieval import Retrieval
@@ -88,7 +88,7 @@ def test_a_machine_with_no_npu_says_so(bundles, monkeypatch):
 @pytest.mark.exhaustive
 def test_the_arm_build_gives_the_same_tokens_under_qemu(bundles):
     bundle, prompt = bundles("cpu"), list(b"a rose is a rose is a")
-    runner = str(build_runner(bundle, zig("aarch64-linux-musl")))
+    runner = str(build_runner(zig("aarch64-linux-musl")))
     settings = {"temperature": 0.8, "top_k": 20, "seed": 3}
     with Model(bundle) as python:
         expected = python.generate(prompt, max_tokens=20, **settings).tokens
@@ -115,10 +115,19 @@ def test_the_runner_and_the_kernels_build_for_windows_on_arm(bundles, tmp_path, 
     (header,) = struct.unpack_from("<I", image, 0x3C)
     assert struct.unpack_from("<4sH", image, header) == (b"PE\0\0", 0xAA64)
     assert b"LoadLibraryA" in image
-    assert b"npuc_matmul" in image
+    assert b"neon-i8mm" in image
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("target", "magic"), [("aarch64-windows-gnu", b"MZ"), ("aarch64-macos", b"\xcf\xfa\xed\xfe")]
+)
+def test_the_library_builds_for_other_systems(target, magic):
+    assert build_library(zig(target)).read_bytes().startswith(magic)
 
 
 def test_the_sources_draw_no_warnings():
-    flags = ("-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-I", SOURCES)
+    flags = ("-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fsyntax-only")
+    flags += tuple(f"-I{folder}" for folder in INCLUDED_FOLDERS)
     done = subprocess.run(["cc", *flags, *SOURCES.rglob("*.c")], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

@@ -82,7 +82,7 @@ def test_drafts_save_about_as_many_steps_as_in_python(on_cpu, drafter):
 
 def test_a_stop_token_ends_the_reply_even_within_a_draft(bundles, on_cpu):
     tokens = on_cpu[0].generate(PROMPT, max_tokens=12).tokens
-    site = Here((str(build_runner(bundles("cpu"), Compiler.of_host())),), bundles("cpu").path, {})
+    site = Here((str(build_runner(Compiler.of_host())),), bundles("cpu").path, {})
     decoder, record = RunnerDecoder(bundles("cpu").manifest, site), Record()
     got = decoder.generate(
         PROMPT, record, max_tokens=40, sample=Sampler(Sampling()), stop_tokens=[tokens[-1]]

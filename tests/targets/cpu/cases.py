@@ -1,5 +1,7 @@
 """Small functions that between them reach every kernel, at sizes that fill no tile or vector."""
 
+import copy
+
 import numpy as np
 
 from npuc.ir.rewriting import functions
@@ -124,6 +126,9 @@ def by_row():
             f"%y8 = llm.gelu %y0 : {both}",
             f'%y9 = llm.gelu %gate {{approximate = "tanh"}} : {both}',
             f"%y10 = llm.tanh %a : {both}",
+            f'%y11 = cpu.activation %a {{function = "sigmoid"}} : {both}',
+            f"%y12 = cpu.mul %a, %b : {both}",
+            f"%y13 = cpu.mul %a, %w : {both}",
         )
     for name, element in CODES.items():
         codes = t(3, 37, element=element)
@@ -167,6 +172,13 @@ def primitives():
         vector("b", 4),
         f"%ylinear = llm.linear %x, %matrix, %b : {t(2, 3, 4)}",
         f"%ysame = llm.reshape %x : {t(6, 5)}",
+    )
+    yield function(
+        "wanted",
+        {"x": t(3, 5)},
+        f"%rows = llm.weight [2, 0, 2] : {t(3, element='i32')}",
+        f"%extent = llm.weight [3, 0, 3] : {t(3, element='i32')}",
+        f"%y = cpu.wanted_rows %x, %rows, %extent : {t(3, 5)}",
     )
     yield function(
         "causal",
@@ -277,3 +289,31 @@ def rows_in_use(name, inputs, outputs):
         return outputs
     rows, (keys, values, result) = inputs[4][0], outputs
     return [keys[:, :, :rows], values[:, :rows], result[:rows]]
+
+
+def places_in(value):
+    """Each list or dictionary within it, with each of its keys."""
+    for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+        yield value, key
+        if isinstance(child, dict | list):
+            yield from places_in(child)
+
+
+def damaged(table, chance):
+    """Changes a table of kernel calls. A size changes wherever it stands, so shapes still agree."""
+    function = chance.choice(table["functions"])
+    places = [*places_in(function)]
+    if chance.random() < 0.3:
+        shapes = [holder[key] for holder, key in places if key == "shape" and holder[key]]
+        old = chance.choice(chance.choice(shapes))
+        new = chance.choice([1, old - 1, old + 1, old // 2, old * 2])
+        for shape in shapes:
+            shape[:] = [new if size == old else size for size in shape]
+        return table
+    for holder, key in chance.sample(places, chance.choice([1, 1, 2])):
+        value = holder[key]
+        alike = [h[k] for h, k in places if k == key and type(h[k]) is type(value)]
+        near = [value + 1, value - 1, value * 2, value // 2] * 3 if type(value) is int else []
+        wild = [0, -1, 2**24, 2**29, 2**31, 2**40, 1e300, "", None, [], {}]
+        holder[key] = copy.deepcopy(chance.choice([*near, *chance.choices(alike, k=6), *wild]))
+    return table

@@ -1,5 +1,7 @@
 """Lowers textual IR for the CPU, and runs it natively: in this process, or by `driver.c`."""
 
+import io
+import os
 import subprocess
 from contextlib import closing
 from pathlib import Path
@@ -14,7 +16,17 @@ from npuc.ir.tensors import dtype_of, element_of, shape_of, size_in_bytes
 from npuc.ir.text import parse_module
 from npuc.passes.stages.placement import cpu_lowering
 from npuc.runtime.cpu import CpuExecutor
-from npuc.targets.cpu import build, emitter, folder
+from npuc.runtime.device.build import build_program
+from npuc.targets.cpu import emitter, folder
+from npuc.targets.cpu.build import Compiler
+
+SANITIZED = Compiler(("cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"))
+# A damaged table may ask for any amount of memory, and is then told that there is none.
+LIMITS = {"ASAN_OPTIONS": "allocator_may_return_null=1:max_allocation_size_mb=256"}
+
+
+def build_driver(compiler, *flags):
+    return build_program(compiler, Path(__file__).with_name("driver.c"), "driver", *flags)
 
 
 class Native:
@@ -22,11 +34,11 @@ class Native:
         self.source, module = parse_module(text), parse_module(text)
         run_pipeline(module, ",".join(["place-on-cpu", *(pipeline or cpu_lowering())]))
         self.functions = {f.sym_name.data: f for f in functions(module)}
-        self.place, self.code = place, place / folder.NAME
-        self.description = emitter.emit(list(self.functions.values()), place)
+        self.place = place
+        emitter.emit(list(self.functions.values()), place)
 
     def executor(self, threads=1, variant=None):
-        return closing(CpuExecutor(self.place, self.description, threads, variant))
+        return closing(CpuExecutor(self.place, None, threads, variant))
 
     def run(self, executor, name, inputs):
         named = dict(zip(io_names(self.functions[name])[0], inputs, strict=True))
@@ -36,28 +48,38 @@ class Native:
         (source,) = (f for f in functions(self.source) if f.sym_name.data == name)
         return run_function(self.functions[name] if lowered else source, inputs)
 
-    def build_driver(self, command, output, *flags):
-        extra = [Path(__file__).with_name("driver.c"), "-I", self.code / folder.KERNELS]
-        build.Compiler(command).link(output, self.code, [*extra, "-pthread", "-lm", *flags])
-        return output
+    def replies(self, launch, variant, threads, calls, tables=()):
+        """A failure or the outputs' bytes, for each pair of a function's name and its inputs."""
+        tables = iter(tables or [(self.place / folder.TABLE).read_text()])
+        texts = []
+        for name, inputs in calls:
+            given = b"".join(x.tobytes() for x in inputs)
+            texts += [next(tables, "").encode(), f"{name}\0".encode(), given]
+        done = subprocess.run(
+            [*launch, self.place / folder.WEIGHTS, variant, str(threads)],
+            input=b"".join(np.uint64(len(text)).tobytes() + text for text in texts),
+            capture_output=True,
+            env=os.environ | LIMITS,
+        )
+        assert done.returncode == 0, done.stderr.decode()
+        reply = io.BytesIO(done.stdout)
+
+        def text():
+            return reply.read(int.from_bytes(reply.read(8), "little"))
+
+        return [(failure := text().decode(), None if failure else text()) for _ in calls]
 
     def drive(self, launch, variant, threads, calls):
-        """The outputs of each of `calls`, which are pairs of a function's name and its inputs."""
-        request, results = [], [returned(self.functions[name]).operands for name, _ in calls]
-        for (name, inputs), values in zip(calls, results, strict=True):
-            request.append(np.uint64(list(self.functions).index(name)))
-            request += [part for x in inputs for part in (np.uint64(x.nbytes), x)]
-            request += [np.uint64(size_in_bytes(value)) for value in values]
-        command = [*launch, self.code / folder.WEIGHTS, variant, str(threads)]
-        given = b"".join(part.tobytes() for part in request)
-        done = subprocess.run(command, input=given, capture_output=True)
-        if done.returncode:
-            raise RuntimeError(f"status {done.returncode}\n{done.stderr.decode()}")
-        reply = memoryview(done.stdout)
+        """The outputs of each of `calls`."""
 
-        def take(value):
-            nonlocal reply
-            mine, reply = reply[: size_in_bytes(value)], reply[size_in_bytes(value) :]
-            return np.frombuffer(mine, dtype_of(element_of(value))).reshape(shape_of(value))
+        def outputs(call, reply):
+            if reply[0]:
+                raise RuntimeError(reply[0])
+            held = io.BytesIO(reply[1])
+            for value in returned(self.functions[call[0]]).operands:
+                flat = np.frombuffer(held.read(size_in_bytes(value)), dtype_of(element_of(value)))
+                yield flat.reshape(shape_of(value))
 
-        return [[take(value) for value in values] for values in results]
+        return [
+            [*each] for each in map(outputs, calls, self.replies(launch, variant, threads, calls))
+        ]

@@ -1,5 +1,5 @@
 import re
-import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import gguf
 import numpy as np
@@ -7,9 +7,8 @@ import pytest
 
 from npuc.ir.diagnostics import InputError
 from npuc.ir.weights import from_array
-from npuc.runtime.cpu import CpuExecutor
 from npuc.targets.cpu import folder
-from npuc.targets.cpu.build import Compiler
+from npuc.targets.cpu.build import CACHE_VARIABLE, Compiler
 from tests.targets.cpu.cases import function, t
 from tests.targets.cpu.native import Native
 
@@ -83,10 +82,27 @@ def test_a_missing_compiler_is_named_with_the_way_out(tmp_path, monkeypatch):
 
 
 def test_the_compilers_own_complaint_is_shown(tmp_path):
-    native = Native(CHAIN, tmp_path, AS_WRITTEN)
-    (native.code / folder.MODEL).write_text("#error cut short\n")
+    (source := tmp_path / "main.c").write_text("#error cut short\n")
     with pytest.raises(InputError, match=r"(?s)could not make.*cut short"):
-        native.executor()
+        Compiler.of_host().objects([source], "it")
+
+
+def test_an_object_is_built_again_only_if_what_it_includes_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "builds"))
+    texts = {"a.c": '#include "a.h"', "a.h": '#include "deep.h"', "deep.h": "", "b.c": "int b;"}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+
+    def build(*flags):
+        objects = Compiler.of_host().objects([tmp_path / name for name in texts], "it", *flags)
+        return [(path, path.stat().st_mtime_ns) for path in objects]
+
+    with ThreadPoolExecutor(3) as pool:
+        a, b = first = next(together := pool.map(lambda _: build(), range(3)))
+    assert [*together] == [first, first]
+    (tmp_path / "deep.h").write_text("int deep;")
+    assert [each == before for each, before in zip(build(), first, strict=True)] == [False, True]
+    assert not {a, b} & {*build("-DOTHER")}
 
 
 def test_the_executor_refuses_what_would_crash_it(tmp_path):
@@ -99,9 +115,9 @@ def test_the_executor_refuses_what_would_crash_it(tmp_path):
         native.executor(threads=0)
     with pytest.raises(InputError, match="did you mean 'portable'"):
         native.executor(variant="portible")
-    (native.code / folder.WEIGHTS).write_bytes(b"extra")
-    with pytest.raises(InputError, match="has 5 bytes, not 0"):
-        CpuExecutor(tmp_path, native.description)
+    (tmp_path / folder.WEIGHTS).write_bytes(b"extra")
+    with pytest.raises(InputError, match="is for 0 bytes of weights, not 5"):
+        native.executor()
 
 
 def test_an_input_with_gaps_is_read_afresh_each_time(tmp_path):
@@ -111,14 +127,3 @@ def test_an_input_with_gaps_is_read_afresh_each_time(tmp_path):
         for value in (1, 2):
             gapped[:] = value
             np.testing.assert_array_equal(native.run(executor, "f", [gapped])[0], 6 * value)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("target", "magic"), [("aarch64-windows-gnu", b"MZ"), ("aarch64-macos", b"\xcf\xfa\xed\xfe")]
-)
-def test_the_code_builds_for_other_systems(tmp_path, target, magic):
-    native = Native(CHAIN, tmp_path, AS_WRITTEN)
-    compiler = Compiler((sys.executable, "-m", "ziglang", "cc", "-target", target))
-    compiler.link(tmp_path / "library", native.code, ["-shared", "-DNPUC_BUILD_SHARED"])
-    assert (tmp_path / "library").read_bytes().startswith(magic)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from npuc.ir.diagnostics import InputError
 from npuc.targets.cpu.build import Compiler
 from tests.targets.cpu import cases
+from tests.targets.cpu.native import build_driver
 
 CALLS = cases.calls()
 ARM_COMPILER = "aarch64-linux-gnu-gcc"
@@ -118,9 +119,9 @@ def test_a_token_outside_the_table_is_refused(native, token):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_the_kernels_under_sanitizers(native, tmp_path, sanitizers):
+def test_the_kernels_under_sanitizers(native, sanitizers):
     flags = (f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all")
-    driver = native.build_driver((*Compiler.of_host().command, *flags), tmp_path / "driver")
+    driver = build_driver(Compiler((*Compiler.of_host().command, *flags)))
     # The sanitizers of older compilers cannot start in a widely randomized address space.
     launch = ["setarch", "-R", driver]
     with native.executor() as executor:
@@ -140,8 +141,8 @@ def test_the_kernels_under_sanitizers(native, tmp_path, sanitizers):
     ],
     ids=["gcc", "clang"],
 )
-def test_the_arm_variants_under_qemu(native, tmp_path, compiler):
-    driver = native.build_driver(compiler, tmp_path / "driver", "-static")
+def test_the_arm_variants_under_qemu(native, compiler):
+    driver = build_driver(Compiler(compiler), "-static")
     for variant in ("neon-i8mm", "neon-dot", "portable"):
         results = used(native.drive(["qemu-aarch64", "-cpu", "max", driver], variant, 2, CALLS))
         # These call the C library's exp and pow, whose last bit is its own.
@@ -157,5 +158,5 @@ def test_the_arm_variants_under_qemu(native, tmp_path, compiler):
     ):
         launch = ["qemu-aarch64", "-cpu", core, driver]
         assert len(native.drive(launch, has, 1, CALLS[:10])) == 10
-        with pytest.raises(RuntimeError, match="status 4"):
-            native.drive(launch, lacks, 1, [])
+        with pytest.raises(RuntimeError, match="unknown kernels for this CPU"):
+            native.drive(launch, lacks, 1, CALLS[:1])
