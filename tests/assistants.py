@@ -2,6 +2,12 @@
 
 import json
 
+import attrs
+
+from npuc.runtime.decoding import Record
+from npuc.tools.running.prompts import encode_prompt
+from npuc.tools.running.reply import Reply
+from npuc.tools.running.settings import Settings
 from tests.checkpoints import write_checkpoint, write_json
 
 _CHAT = (
@@ -40,6 +46,7 @@ _CALLS = {
 }
 TEMPLATES = {name: _CHAT.replace("CALLS", calls) for name, calls in _CALLS.items()}
 
+QUESTION = {"role": "user", "content": "Rain?"}
 WEATHER = {
     "type": "object",
     "properties": {
@@ -61,3 +68,25 @@ def write_assistant(folder, template=TEMPLATES["hermes"]):
     settings = write_checkpoint(folder) / "tokenizer_config.json"
     write_json(settings, json.loads(settings.read_text()) | {"chat_template": template})
     return folder
+
+
+def speaking(loaded, template):
+    model, tokenizer = loaded
+    model.tokenizer = attrs.evolve(tokenizer, chat_template=template)
+    return model
+
+
+def written(model, calls, text=""):
+    """The tokens of a reply with these calls, as the model's template writes it."""
+    made = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
+    answer = {"role": "assistant", "content": text, "tool_calls": made}
+    before = model.tokenizer.encode_chat([QUESTION])
+    return model.tokenizer.encode_chat([QUESTION, answer], reply=False)[len(before) : -1]
+
+
+def reply_of(model, tokens, **settings):
+    """What a model's reply would be, if it chose these tokens and then stopped."""
+    settings, tokens = Settings(**settings), [*tokens, min(model.tokenizer.stop_tokens)]
+    prompt = encode_prompt([QUESTION], model.tokenizer, settings, 512)
+    source, record = (token for token in tokens), Record(tokens, "stop_token")
+    return Reply(source, record, model.tokenizer, prompt, settings, model._constraints)

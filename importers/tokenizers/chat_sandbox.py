@@ -1,4 +1,4 @@
-"""The process that renders chat templates: for each line of standard input, the texts or an error.
+"""What runs in the process that renders chat templates.
 
 Jinja's sandbox keeps a template away from Python's objects and from files. The limits on this
 process keep it from looping or filling memory. It imports nothing of npuc, to start quickly.
@@ -6,9 +6,6 @@ process keep it from looping or filling memory. It imports nothing of npuc, to s
 
 import functools
 import json
-import math
-import sys
-import time
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -60,45 +57,24 @@ def _compiled(template: str) -> Template:
     return environment().from_string(template)
 
 
-def _render(request: dict[str, Any]) -> list[str]:
-    now = datetime.fromisoformat(request["date"]) if request["date"] else datetime.now()
-    usual = {"tools": None, "documents": None, "strftime_now": now.strftime}
-    texts = []
-    for variables in request["each"]:
-        text = _compiled(request["template"]).render(usual | variables)
-        if len(text) > 2 * len(json.dumps(variables)) + _MOST_ADDED_CHARACTERS:
-            _refuse(f"it adds more than the limit of {_MOST_ADDED_CHARACTERS} characters")
-        texts.append(text)
-    return texts
-
-
-def _limit_resources(cpu_seconds: int, memory: int) -> None:
-    if sys.platform == "win32":
-        return
-    import resource
-
-    deadline = math.ceil(time.process_time()) + cpu_seconds
-    limits = {resource.RLIMIT_CPU: deadline, resource.RLIMIT_CORE: 0}
-    if sys.platform == "linux":
-        limits[resource.RLIMIT_AS] = memory
-    for kind, wanted in limits.items():
-        _, ceiling = resource.getrlimit(kind)
-        limit = wanted if ceiling == resource.RLIM_INFINITY else min(wanted, ceiling)
-        resource.setrlimit(kind, (limit, ceiling))
-
-
-def _answer(request: dict[str, Any]) -> list[str] | str:
-    _limit_resources(request["cpu_seconds"], request["memory"])
+def render(
+    template: str, each: list[dict[str, Any]], date: str | None, memory: int
+) -> list[str] | str:
+    """The texts, or why there are none."""
     try:
-        return _render(request)
+        return [_render(template, variables, date) for variables in each]
     except TemplateSyntaxError as error:
         return f"line {error.lineno}: {error.message}"
     except MemoryError:
-        return f"it needs more than the limit of {request['memory'] >> 20} MiB"
+        return f"it needs more than the limit of {memory >> 20} MiB"
     except Exception as error:
         return " ".join(str(error).split())[:500] or type(error).__name__
 
 
-if __name__ == "__main__":
-    for line in sys.stdin:
-        print(json.dumps(_answer(json.loads(line))), flush=True)
+def _render(template: str, variables: dict[str, Any], date: str | None) -> str:
+    now = datetime.fromisoformat(date) if date else datetime.now()
+    usual = {"tools": None, "documents": None, "strftime_now": now.strftime}
+    text = _compiled(template).render(usual | variables)
+    if len(text) > 2 * len(json.dumps(variables)) + _MOST_ADDED_CHARACTERS:
+        _refuse(f"it adds more than the limit of {_MOST_ADDED_CHARACTERS} characters")
+    return text

@@ -171,6 +171,17 @@ def test_a_reply_keeps_to_its_response_format(client):
     )
 
 
+def test_a_reply_that_does_not_fit_is_never_a_success(client):
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": "a;" * 20}}}
+    assert chat(client, max_tokens=5, response_format=form).choices[0].finish_reason == "length"
+    with pytest.raises(openai.BadRequestError, match="does not fit its schema"):
+        chat(client, stop=";", response_format=form)
+    with pytest.raises(openai.APIError, match="cut short at a stop string"):
+        list(chat(client, stop=";", response_format=form, stream=True))
+    whole = client.completions.create(model="", prompt="?", extra_body={"response_format": form})
+    assert json.loads(whole.choices[0].text) == "a;" * 20
+
+
 def test_content_stays_text_and_variables_reach_the_template(client):
     usual = chat(client).usage.prompt_tokens
     assert (
@@ -200,6 +211,11 @@ def test_content_stays_text_and_variables_reach_the_template(client):
         ({"n": 2}, 400, "'n' is not supported"),
         ({"logit_bias": {"1": 5}}, 400, "'logit_bias' is not supported"),
         ({"tool_choice": "required"}, 400, "needs tools"),
+        (
+            {"tools": [{"name": "f", "parameters": {"properties": dict.fromkeys(range(999))}}]},
+            400,
+            "limit of 500 properties",
+        ),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}},
             400,

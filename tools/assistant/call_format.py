@@ -6,12 +6,14 @@ import functools
 import re
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError
+
+if TYPE_CHECKING:
+    from npuc.importers.tokenizers.tokenizer import Tokenizer
 
 PIECE = re.compile(r"<[^<>\n]*>|\[/?[A-Z_]+\]|.", re.DOTALL)
 """A character, or a tag that may be one token."""
@@ -40,6 +42,7 @@ class Pairs:
     """Around a string."""
     none: str
     """In place of all that, for a call with no arguments."""
+    null: str = "null"
 
 
 @attrs.frozen
@@ -138,7 +141,8 @@ class _Probe:
         closing = _shared_text(ending, bare[1], from_end=True)
         after, none = (part.removesuffix(closing) for part in (ending, bare[1]))
         separator = others[1].removeprefix(after_value)
-        pairs = Pairs(before, after_key, after_value, separator, after, quotes, none)
+        null = "None" if "None" in self.written({_FIRST: None}) else "null"
+        pairs = Pairs(before, after_key, after_value, separator, after, quotes, none, null)
         next_call = two[1].removeprefix(after_value + after) if two else None
         return CallFormat(opening, "", closing, next_call, pairs)
 

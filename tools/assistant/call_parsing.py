@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
+import math
 import re
 import secrets
 import string
@@ -17,6 +18,10 @@ from npuc.tools.assistant.call_format import CALL_ID, CallFormat, Pairs
 Schemas: TypeAlias = Mapping[str, Mapping[str, Any]]
 """The schema of each tool's arguments, by its name."""
 _WORD = r"[\w.\-]+"
+
+
+class Bare(str):
+    """A value that was written with no quotes. Only its schema can tell whether it is a string."""
 
 
 class ToolCall(TypedDict):
@@ -53,7 +58,13 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
-_JSON = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)
+def _finite(number: str) -> float:
+    if math.isinf(value := float(number)):
+        raise ValueError(f"{number[:20]} is too large")
+    return value
+
+
+_JSON = json.JSONDecoder(strict=False, parse_constant=_refuse_constant, parse_float=_finite)
 
 
 class _Reader:
@@ -92,35 +103,32 @@ class _Reader:
         self._expect(_loosely(form.closing))
 
     def _pairs(self, name: str, pairs: Pairs) -> dict[str, Any]:
-        key = f"(?={_WORD}{_loosely(pairs.after_key)})"
-        if not self._take(_loosely(pairs.before) + key):
-            self._expect(_loosely(pairs.none))
-            return {}
+        odd = (re.escape(key) for key in _names(self._schemas.get(name)) if re.search(r"\W", key))
+        parameter = f"(?:{'|'.join([*odd, _WORD])})(?={_loosely(pairs.after_key)})"
+        key = f"(?={parameter})"
         ends = "|".join(_loosely(end) for end in (self._form.closing, self._form.between) if end)
+        if not self._take(_loosely(pairs.before) + key):
+            self._expect(f"{_loosely(pairs.none)}(?={ends})")
+            return {}
         more, last = _loosely(pairs.separator) + key, f"{_loosely(pairs.after)}(?={ends})"
         after_value = re.compile(f"{_loosely(pairs.after_value)}(?={more}|{last})")
-        arguments, properties = {}, self._schemas.get(name, {}).get("properties", {})
+        arguments = {}
         while True:
-            parameter = self._expect(_WORD)
+            named = self._expect(parameter)
             self._expect(_loosely(pairs.after_key))
-            arguments[parameter] = self._value(after_value, pairs, properties.get(parameter))
+            arguments[named] = self._value(after_value, pairs.quotes)
             if not self._take(more):
                 self._expect(last)
                 return arguments
 
-    def _value(self, ending: re.Pattern[str], pairs: Pairs, schema: Any) -> Any:
+    def _value(self, ending: re.Pattern[str], quotes: tuple[str, str]) -> Any:
         """What looks like the value's end may lie inside it, so the first that parses is taken."""
         for end in ending.finditer(self.rest):
             written = self.rest[: end.start()]
-            try:
-                is_bare = not pairs.quotes[0] and is_string(schema)
-                value = written if is_bare else _literal(written, pairs.quotes)
-            except ValueError:
-                if pairs.quotes[0]:
-                    continue
-                value = written
-            self.rest = self.rest[end.end() :]
-            return value
+            with suppress(ValueError):
+                value = literal(written, quotes) if quotes[0] else Bare(written)
+                self.rest = self.rest[end.end() :]
+                return value
         raise ValueError("a value never ends")
 
     def _json(self) -> Any:
@@ -140,14 +148,16 @@ class _Reader:
         return found[0]
 
 
-def is_string(schema: Any) -> bool:
-    if not isinstance(schema, Mapping):
-        return False
-    choices = schema.get("enum", [schema.get("const")])
-    return schema.get("type") == "string" or all(isinstance(choice, str) for choice in choices)
+def _names(schema: Any) -> Iterator[str]:
+    """Of the properties, anywhere in it."""
+    if isinstance(schema, Mapping) and isinstance(schema.get("properties"), Mapping):
+        yield from map(str, schema["properties"])
+    if isinstance(schema, Mapping | list):
+        for each in schema.values() if isinstance(schema, Mapping) else schema:
+            yield from _names(each)
 
 
-def _literal(written: str, quotes: tuple[str, str]) -> Any:
+def literal(written: str, quotes: tuple[str, str] = ("", "")) -> Any:
     """A value in JSON, in Python, or with tags for quotes and keys that have none."""
     if len(quotes[0]) > 1:
         tagged = rf"{re.escape(quotes[0])}(.*?){re.escape(quotes[1])}"
@@ -164,6 +174,9 @@ def _literal(written: str, quotes: tuple[str, str]) -> Any:
         pass
     try:
         with warnings.catch_warnings(action="ignore"):
-            return json.loads(json.dumps(ast.literal_eval(written.strip()), allow_nan=False))
-    except (SyntaxError, TypeError, MemoryError) as error:
+            value = ast.literal_eval(written.strip())
+        if isinstance(value, tuple) and not written.lstrip().startswith("("):
+            raise ValueError("a comma makes no list")
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
         raise ValueError(error) from None

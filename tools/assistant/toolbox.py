@@ -16,6 +16,7 @@ from npuc.tools.assistant.call_parsing import Schemas
 
 _NAME = re.compile(r"[\w.\-]{1,128}", re.ASCII)
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_OTHER_NAMES = {"input_schema", "inputSchema", "schema", "properties"}
 _SHAPE = 'give {"type": "function", "function": {"name": …, "description": …, "parameters": …}}'
 
 
@@ -33,6 +34,8 @@ def read_tools(tools: Any) -> tuple[dict[str, Any], ...]:
             raise InputError(f"the tool's name {name!r} must be letters, digits, '_', '-' or '.'")
         if name in functions:
             raise InputError(f"two tools are named '{name}'")
+        if unread := sorted(function.keys() & _OTHER_NAMES):
+            raise InputError(f"the tool '{name}' has '{unread[0]}'", help="call it 'parameters'")
         schema = function.get("parameters") or {}
         is_object = isinstance(schema, Mapping) and schema.get("type", "object") == "object"
         if not is_object or not isinstance(schema.get("properties", {}), Mapping):
@@ -58,6 +61,11 @@ def chosen_names(choice: Any, functions: Sequence[Mapping[str, Any]]) -> list[st
     return [str(name)]
 
 
+def are_enforced(choice: Any, functions: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether calls are kept to their schemas."""
+    return choice != "none" and (choice != "auto" or any(f.get("strict") for f in functions))
+
+
 @attrs.frozen
 class Toolbox:
     functions: Sequence[Mapping[str, Any]]
@@ -77,10 +85,6 @@ class Toolbox:
     @property
     def is_required(self) -> bool:
         return bool(self.choice != "auto")
-
-    @property
-    def is_enforced(self) -> bool:
-        return self.is_required or any(function.get("strict") for function in self.functions)
 
     def listed(self) -> list[dict[str, Any]]:
         """As chat templates take them. Some of those fail on a member that is left out."""

@@ -94,6 +94,8 @@ def respond(model: Model, args: argparse.Namespace, settings: dict[str, Any]) ->
     else:
         _show(reply)
         print(_speed(model, reply, args.on), file=sys.stderr)
+    if reply.fault:
+        raise reply.failure()
     if reply.stop == "context":
         remarks.warn(f"the context of {model.context} tokens is full, so the reply ends here")
 
@@ -174,6 +176,11 @@ def _take_turn(
         needs = f"this turn needs {error.needed} tokens"
         return f"the context is full: {needs}, and it holds {model.context}"
     _show(reply)
+    if reply.fault:
+        if not sys.stdin.isatty():
+            raise reply.failure()
+        print(reply.failure(), file=sys.stderr)
+        return None
     messages += [turn, reply.message]
     opening = messages[0]["role"] == "system"
     del messages[opening : opening + reply.dropped]

@@ -26,6 +26,7 @@ from npuc.runtime.sampling import Mask, Sampler
 from npuc.runtime.stepper import Stepper
 from npuc.targets.bundle.manifest import Bundle, bundles_within, is_bundle
 from npuc.targets.htp.socs import find_soc
+from npuc.tools.assistant.constraints import Constraints
 from npuc.tools.assistant.toolbox import Toolbox
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
 from npuc.tools.running.reply import Reply as Reply
@@ -51,6 +52,7 @@ class Model:
         started = time.perf_counter()
         self.bundle, self.tokenizer = bundle, load_tokenizer(bundle)
         self._on, self._threads, self._resources = on, threads, ExitStack()
+        self._constraints = self._resources.enter_context(closing(Constraints()))
         self._active: Generator[int, None, None] | None = None
         self._on_device = bool(native or serial or on in DEVICES)
         manifest, is_here = bundle.manifest, on in NPU_EXECUTORS and native is None
@@ -97,12 +99,12 @@ class Model:
         chosen = Settings.of(settings)
         encoded = encode_prompt(prompt, self.tokenizer, chosen, self.context)
         check_prompt(encoded.tokens, self.context, self.bundle.manifest.vocabulary)
-        sample = Sampler(chosen.sampling(), self._mask(chosen, encoded.toolbox))
         decoder, drafter, record = self._decoder, choose_drafter(self.bundle, chosen), Record()
         if isinstance(decoder, LibraryDecoder) and type(drafter) not in DRAFTERS:
             decoder = self._reference
         if self._active:
             self._active.close()
+        sample = Sampler(chosen.sampling(), self._mask(chosen, encoded.toolbox))
         self._active = decoder.generate(
             encoded.tokens,
             record,
@@ -111,16 +113,14 @@ class Model:
             stop_tokens=self.tokenizer.stop_tokens if self.tokenizer else (),
             drafter=drafter,
         )
-        return Reply(self._active, record, self.tokenizer, encoded, chosen.stop)
+        return Reply(self._active, record, self.tokenizer, encoded, chosen, self._constraints)
 
     def _mask(self, settings: Settings, toolbox: Toolbox | None) -> Mask | None:
-        if settings.json_schema is None and not (toolbox and toolbox.is_enforced):
+        if not settings.is_constrained:
             return None
-        from npuc.tools.assistant.grammar import Constraint  # llguidance is seldom needed
-
         assert self.tokenizer is not None
         vocabulary = self.bundle.manifest.vocabulary
-        return Constraint(self.tokenizer, vocabulary, settings.json_schema, toolbox)
+        return self._constraints.mask(self.tokenizer, vocabulary, settings.json_schema, toolbox)
 
     def generate(self, prompt: str | Sequence[Message] | Sequence[int], **settings: Any) -> Reply:
         """A whole reply."""

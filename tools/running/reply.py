@@ -6,10 +6,26 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Self
 
 from npuc.importers.tokenizers.tokenizer import Tokenizer
+from npuc.ir.diagnostics import RefusalError
 from npuc.runtime.decoding import Record
 from npuc.tools.assistant.call_parsing import ToolCall, parse_calls
+from npuc.tools.assistant.constraints import Constraints
 from npuc.tools.assistant.toolbox import Toolbox
 from npuc.tools.running.prompts import Prompt
+from npuc.tools.running.settings import Settings
+
+_SHORTER = "or give the schema's strings and arrays a greatest length"
+_CUT_SHORT: dict[str | None, tuple[str, str | None]] = {
+    "max_tokens": ("at its limit of tokens", f"raise --max-tokens, {_SHORTER}"),
+    "context": ("by a full context", f"compile with a larger --context, {_SHORTER}"),
+    "cancelled": ("by its caller", None),
+    None: ("by the next reply", None),
+}
+"""The endings that tell a caller that the reply is not whole."""
+
+
+class InvalidReplyError(RefusalError):
+    """A reply does not fit the schema that it was to be kept to."""
 
 
 class Reply:
@@ -21,17 +37,21 @@ class Reply:
         record: Record,
         tokenizer: Tokenizer | None,
         prompt: Prompt,
-        stops: Sequence[str],
+        settings: Settings,
+        constraints: Constraints,
     ) -> None:
+        self._settings, self._constraints = settings, constraints
         self._source, self._toolbox = tokens, prompt.toolbox
         marks = self._toolbox.form.tags() if self._toolbox else ()
         continued = () if prompt.is_chat else prompt.tokens
         self._stream = tokenizer.stream(continued, marks) if tokenizer else None
-        self._stops = _Watch(stops)
+        self._stops = _Watch(settings.stop)
         self._calls = _CallWatch(self._toolbox) if self._toolbox else None
         self.record, self._text, self._seen = record, "", 0
         self.prompt_tokens, self.dropped = len(prompt.tokens), prompt.dropped
         self.tool_calls: list[ToolCall] = []
+        self.fault: str | None = None
+        """Once it has ended: why it does not fit its schema, if it had one."""
 
     def __iter__(self) -> Iterator[str]:
         shown = len(self._text)
@@ -62,11 +82,38 @@ class Reply:
             return
         self._add(self._stops.push(self._stream.finish()))
         self._add("" if self._stops.has_found else self._stops.held)
-        if self._calls and self._toolbox:
-            calls, rest = parse_calls(self._calls.held, self._toolbox.form, self._toolbox.allowed)
-            self.tool_calls = calls if self._toolbox.in_parallel else calls[:1]
+        self._stream, rest = None, ""
+        if self._calls and (toolbox := self._toolbox):
+            calls, rest = parse_calls(self._calls.held, toolbox.form, toolbox.allowed)
+            calls = calls if toolbox.in_parallel else calls[:1]
+            self.tool_calls = [self._constraints.read(call, toolbox) for call in calls]
             self._text += rest
-        self._stream = None
+        if self._settings.is_constrained:
+            self.fault = next(filter(None, self._faults(rest)), None)
+        if self.fault and self.stop not in _CUT_SHORT:
+            self.tool_calls = []
+            raise self.failure()
+
+    def _faults(self, unread: str) -> Iterator[str | None]:
+        toolbox, schema = self._toolbox, self._settings.json_schema
+        if toolbox and (self.tool_calls or toolbox.is_required or schema is None):
+            is_begun = unread.lstrip().startswith(toolbox.form.marker or toolbox.form.opening)
+            if is_begun or (unread if self.tool_calls else toolbox.is_required):
+                yield "a tool call is unfinished or malformed"
+            for call in self.tool_calls:
+                fault = self._constraints.fault(toolbox.allowed[call["name"]], call["arguments"])
+                yield fault and f"in the call of '{call['name']}', {fault}"
+        else:
+            yield self._constraints.fault(schema, self._text)
+
+    def failure(self) -> InvalidReplyError:
+        """The error for its `fault`."""
+        if self.stop in _CUT_SHORT or self.stop == "stop_string":
+            cause, remedy = _CUT_SHORT.get(self.stop, ("at a stop string", "leave that out"))
+            return InvalidReplyError(
+                f"the reply was cut short {cause}, so it does not fit its schema", help=remedy
+            )
+        return InvalidReplyError(f"the reply does not fit its schema: {self.fault}")
 
     def finish(self) -> Self:
         """Generate the rest."""

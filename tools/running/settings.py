@@ -13,9 +13,11 @@ import attrs
 from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.runtime.drafters.drafter import Drafter
 from npuc.runtime.sampling import Sampling
-from npuc.tools.assistant.toolbox import chosen_names, read_tools
+from npuc.tools.assistant.schemas import check_limits, read_schema
+from npuc.tools.assistant.toolbox import are_enforced, chosen_names, read_tools
 
 DEFAULT_MAX_TOKENS = 256
+_UNLIMITED = 2**31 - 1
 MOST_STOPS, LONGEST_STOP = 64, 1024
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
@@ -37,7 +39,6 @@ def _functions(tools: Any) -> tuple[dict[str, Any], ...]:
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    max_tokens: int = DEFAULT_MAX_TOKENS
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -53,7 +54,10 @@ class Settings:
     tools: tuple[dict[str, Any], ...] = attrs.field(default=None, converter=_functions)
     tool_choice: str | Mapping[str, Any] = "auto"
     parallel_tool_calls: bool = True
-    json_schema: Mapping[str, Any] | None = None
+    json_schema: Mapping[str, Any] | None = attrs.field(default=None, converter=read_schema)
+    max_tokens: int = attrs.Factory(
+        lambda self: _UNLIMITED if self.is_constrained else DEFAULT_MAX_TOKENS, takes_self=True
+    )
     speculate: str | Drafter | None = None
     ngram: int | None = None
     window: int | None = None
@@ -80,9 +84,14 @@ class Settings:
             raise InputError(
                 f"template variables, tools and schemas must be JSON: {error}"
             ) from None
+        check_limits(self.json_schema, *(tool.get("parameters") for tool in self.tools))
         for name in _OWN_VARIABLES:
             if name in (self.template_variables or ()):
                 raise InputError(f"npuc sets the template variable '{name}' itself")
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.json_schema is not None or are_enforced(self.tool_choice, self.tools)
 
     def sampling(self) -> Sampling:
         return Sampling(**{name: getattr(self, name) for name in attrs.fields_dict(Sampling)})

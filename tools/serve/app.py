@@ -17,7 +17,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from npuc.ir.diagnostics import InputError
 from npuc.tools.running.model import Model
+from npuc.tools.running.settings import Settings
 from npuc.tools.serve.answers import ChatAnswer, CompletionAnswer, Document
 from npuc.tools.serve.errors import ApiError
 from npuc.tools.serve.queue import Job, Queue
@@ -104,7 +106,12 @@ class Server:
         return bytes(body)
 
     async def _answer(self, request: Request, body: Body, answer: CompletionAnswer) -> Response:
-        job = self._queue.submit(body.given_prompt(), body.settings(self._context, self._defaults))
+        settings = body.settings(self._context, self._defaults)
+        try:
+            Settings.of(settings)  # so that a bad request does not wait for its turn
+        except InputError as error:
+            raise ApiError.of(error, is_clients=True) from None
+        job = self._queue.submit(body.given_prompt(), settings)
         watcher = asyncio.create_task(_cancel_on_leaving(request, job))
         self._watchers.add(watcher)  # the loop holds a task only weakly
         watcher.add_done_callback(self._watchers.discard)

@@ -8,8 +8,15 @@ from starlette.exceptions import HTTPException
 
 from npuc.ir.diagnostics import InputError, NpucError
 from npuc.runtime.decoding import ContextError
+from npuc.tools.assistant.constraints import SchemaError
+from npuc.tools.running.reply import InvalidReplyError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_CODES: dict[type, str] = {
+    ContextError: "context_length_exceeded",
+    SchemaError: "invalid_schema",
+    InvalidReplyError: "schema_not_met",
+}
 
 
 class ApiError(Exception):
@@ -29,8 +36,8 @@ class ApiError(Exception):
         if not isinstance(error, NpucError):
             return ApiError(500, "the server failed; its log has the cause")
         cause = error.diagnostics[0]
-        status = 400 if is_clients and isinstance(error, InputError) else 500
-        code = "context_length_exceeded" if isinstance(error, ContextError) else None
+        code = _CODES.get(type(error))
+        status = 400 if code or (is_clients and isinstance(error, InputError)) else 500
         return ApiError(status, "; ".join([cause.message, *cause.help]), code=code)
 
     def document(self) -> dict[str, Any]:

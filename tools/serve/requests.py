@@ -120,11 +120,13 @@ class Body(pydantic.BaseModel):
         raise NotImplementedError
 
     def settings(self, context: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        schema = self.response_format and self.response_format.wanted()
+        usual = self.usual_tokens if schema is None else None
         settings = {name: getattr(self, name) for name in _SAME_NAMES} | {
-            "max_tokens": self.max_tokens or self.usual_tokens or context,
+            "max_tokens": self.max_tokens or usual or context,
             "seed": None if self.seed is None else self.seed % 2**64,
             "stop": self.stop or None,
-            "json_schema": self.response_format and self.response_format.wanted(),
+            "json_schema": schema,
         }
         if self.top_k == -1:  # how other servers turn it off
             settings["top_k"] = 0

@@ -2,7 +2,6 @@
 
 import json
 
-import attrs
 import jsonschema
 import pytest
 from hypothesis import given
@@ -10,16 +9,13 @@ from hypothesis import strategies as st
 
 import npuc
 from npuc.ir import remarks
-from npuc.runtime.decoding import Record
 from npuc.tools.assistant.call_format import call_format
 from npuc.tools.running.prompts import encode_prompt
-from npuc.tools.running.reply import Reply
 from npuc.tools.running.settings import Settings
-from tests.assistants import TEMPLATES, TOOLS, WEATHER
+from tests.assistants import QUESTION, TEMPLATES, TOOLS, WEATHER, reply_of, speaking, written
 from tests.checkpoints import CHAT_TEMPLATE
 from tests.commands import refusal, succeeds
 
-QUESTION = {"role": "user", "content": "Rain?"}
 CITIES = st.lists(st.sampled_from([*"a1 ,)}]\"'\\é", ", b=", "\n."]), max_size=6).map("".join)
 ARGUMENTS = st.fixed_dictionaries(
     {"city": CITIES, "days": st.integers(1, 9)}, optional={"hourly": st.lists(st.booleans())}
@@ -27,38 +23,15 @@ ARGUMENTS = st.fixed_dictionaries(
 CALLS = st.builds(lambda a: ("weather", a), ARGUMENTS) | st.just(("time", {}))
 
 
-@pytest.fixture(scope="module")
-def loaded(assistant):
-    with npuc.load(assistant, threads=1) as model:
-        yield model, model.tokenizer
-
-
-def speaking(loaded, template):
-    model, tokenizer = loaded
-    model.tokenizer = attrs.evolve(tokenizer, chat_template=template)
-    return model
-
-
-def reply_of(tokenizer, tokens, **settings):
-    """What a model's reply would be, if it chose these tokens."""
-    prompt = encode_prompt([QUESTION], tokenizer, Settings(tools=TOOLS, **settings), 512)
-    return Reply((token for token in tokens), Record([*tokens]), tokenizer, prompt, ())
-
-
 @pytest.mark.parametrize("style", TEMPLATES)
 def test_calls_are_read_as_the_template_writes_them(loaded, style):
-    tokenizer = speaking(loaded, TEMPLATES[style]).tokenizer
-    assert call_format(tokenizer).is_in_template
+    model = speaking(loaded, TEMPLATES[style])
+    assert call_format(model.tokenizer).is_in_template
 
     @given(st.lists(CALLS, min_size=1, max_size=1 if style == "bare" else 3))
     def check(calls):
         text = "" if style == "bare" else "Let me see."
-        made = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
-        answer = {"role": "assistant", "content": text, "tool_calls": made}
-        before = tokenizer.encode_chat([QUESTION])
-        reply = reply_of(
-            tokenizer, tokenizer.encode_chat([QUESTION, answer], reply=False)[len(before) : -1]
-        )
+        reply = reply_of(model, written(model, calls, text), tools=TOOLS)
         assert "".join(reply) == text
         assert [(call["name"], call["arguments"]) for call in reply.tool_calls] == calls
 
@@ -74,10 +47,11 @@ def test_calls_are_read_as_the_template_writes_them(loaded, style):
         ("bare", ' {"answer": 4}\n'),
         ("bare", 'Try {"name": "time", "parameters": {}}'),
         ("xml", "<call>\n<function=weather>\n<parameter=city>\nOslo"),
+        ("xml", "<call>\n<function=weather>\n<param"),
     ],
 )
 def test_what_is_no_call_stays_text(loaded, style, text):
-    reply = reply_of(speaking(loaded, TEMPLATES[style]).tokenizer, text.encode()).finish()
+    reply = reply_of(speaking(loaded, TEMPLATES[style]), text.encode(), tools=TOOLS).finish()
     assert (reply.text, reply.tool_calls) == (text, [])
 
 
