@@ -3,7 +3,8 @@
 import secrets
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import attrs
@@ -15,6 +16,7 @@ from npuc.ir.diagnostics import Diagnostic, InputError, NpucError
 from npuc.ir.files import cache_root
 from npuc.ir.pipeline import parse_pipeline, pipeline_text
 from npuc.ir.plugins import crash_error
+from npuc.ir.rewriting import Rewritten, watching_rewrites
 from npuc.ir.text import save_module
 from npuc.ir.verify import verify
 
@@ -27,8 +29,14 @@ class Observer:
     def before(self, index: int, step: ModulePass, module: ModuleOp) -> None:
         """The pass is about to run."""
 
+    def rewritten(self, rewrite: Rewritten) -> None:
+        """The pass has made one rewrite."""
+
     def after(self, index: int, step: ModulePass, module: ModuleOp, seconds: float) -> None:
         """The pass has run, and its result has been verified."""
+
+    def failed(self, index: int, step: ModulePass, module: ModuleOp) -> None:
+        """The pass has failed, and this is what it left, which may not be valid."""
 
 
 @attrs.frozen
@@ -57,9 +65,16 @@ def run_pipeline(
         assert history is not None
         for observer in observers:
             observer.before(index, step, module)
-        with progress.stage(step.name):
-            history.about_to_run(step, module)
-            seconds = _run(step, module, verify_each or index == len(passes) - 1, history)
+        try:
+            with progress.stage(step.name), ExitStack() as stack:
+                history.about_to_run(step, module)
+                for observer in observers:
+                    stack.enter_context(watching_rewrites(observer.rewritten))
+                seconds = _run(step, module, verify_each or index == len(passes) - 1, history)
+        except NpucError:
+            for observer in observers:
+                observer.failed(index, step, module)
+            raise
         history.seconds += seconds
         for observer in observers:
             observer.after(index, step, module, seconds)
@@ -87,6 +102,17 @@ def _run(step: ModulePass, module: ModuleOp, verifying: bool, history: "_History
         _annotate(invalid, None, history.save(crashed=True))
         raise invalid from None
     return seconds
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For running a pass again: its remarks, progress and rewrites have been shown already."""
+    with (
+        remarks.receiving(lambda _: None),
+        progress.listening(progress.Listener()),
+        watching_rewrites(lambda _: None, alone=True),
+    ):
+        yield
 
 
 def _annotate(error: NpucError, *notes: str | None) -> None:
@@ -133,7 +159,7 @@ class _History:
     def _replay(self, copy: ModuleOp) -> tuple[ModuleOp, list[ModulePass]]:
         module = copy.clone()
         try:
-            with remarks.receiving(lambda _: None), progress.listening(progress.Listener()):
+            with unobserved():
                 for step in self._since[:-1]:
                     step.apply(registry.current().context(), module)
             verify(module)

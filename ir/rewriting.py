@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import attrs
@@ -72,12 +74,40 @@ class Build:
         return result
 
 
+@attrs.frozen
+class Rewritten:
+    """One rewrite: the op that was there, and what stands for its results, if that is known."""
+
+    op: Operation
+    values: Sequence[SSAValue] = ()
+    pattern: str | None = None
+
+
+_watchers = ContextVar[tuple[Callable[[Rewritten], None], ...]]("watchers", default=())
+
+
+@contextmanager
+def watching_rewrites(watcher: Callable[[Rewritten], None], alone: bool = False) -> Iterator[None]:
+    """Tell `watcher` of each `replace`, and of each pattern that applies, once it is done."""
+    token = _watchers.set((*(() if alone else _watchers.get()), watcher))
+    try:
+        yield
+    finally:
+        _watchers.reset(token)
+
+
+def _announce(rewritten: Rewritten) -> None:
+    for watcher in _watchers.get():
+        watcher(rewritten)
+
+
 def replace(op: Operation, *values: SSAValue) -> None:
     """Erase `op`, and give its uses to `values`. Those with no name take its results' names."""
     for old, new in zip(op.results, values, strict=True):
         new.name_hint = new.name_hint or old.name_hint
         old.replace_all_uses_with(new)
     Rewriter.erase_op(op)
+    _announce(Rewritten(op, values))
 
 
 def retype(value: SSAValue, type_: Attribute) -> SSAValue:
@@ -119,13 +149,18 @@ class _Watched(RewritePattern):
                 inserted.location = location
 
         rewriter.operation_insertion_handler.append(locate)
+        within: list[Rewritten] = []
+        token = _watchers.set((within.append,))
         try:
             self.pattern.match_and_rewrite(op, rewriter)
         except Exception as error:
             raise _Stopped(name, error) from None
         finally:
+            _watchers.reset(token)
             rewriter.operation_insertion_handler.remove(locate)
-        self.rewrites += rewriter.has_done_action
+        if rewriter.has_done_action:
+            self.rewrites += 1
+            _announce(Rewritten(op, within[-1].values if within else (), name))
         if self.rewrites > self.most:
             message = f"the pattern {name} never settles: it has rewritten {self.most:,} times"
             remedy = "make sure that it doesn't match what it builds, or undo another pattern"

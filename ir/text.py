@@ -7,7 +7,9 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import attrs
 from xdsl.context import Context
@@ -28,11 +30,16 @@ from npuc.ir.files import read_text, replacing
 from npuc.ir.locations import at_span
 from npuc.ir.parser import ModuleParser
 from npuc.ir.syntax import AliasingPrinter
+from npuc.ir.tensors import QuantizedElement
 from npuc.ir.verify import verify
 from npuc.ir.weights import Weight
 
 _ONLY_COMMENTS = re.compile(r"(?:\s++|//[^\n]*+)*+")
 _NEEDS_NO_ESCAPE = re.compile(r"[ !#-\[\]-~]*")
+_MOST_OPS_IN_FULL = 200
+_WIDEST_HEADING = 160
+_HEADING = re.compile(r"^ *(?:builtin\.module|func\.func) .*", re.MULTILINE)
+_UP_TO_A_COMMA = re.compile(r'(?:"(?:[^"\\]|\\.)*+"|[^",]|,(?! ))++(?:, )?')
 _REWORDED = {"Could not parse entire input!": "expected an op, such as func.func"}
 
 
@@ -55,6 +62,36 @@ class _GenericPrinter(Printer):
 
 class _CustomPrinter(_GenericPrinter, AliasingPrinter):
     """Also gives each checkpoint's file a short name."""
+
+
+class _BriefPrinter(_CustomPrinter):
+    """For a long module: also gives each quantized type a short name, such as `!u16_7`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.types: dict[Attribute, tuple[str, str]] = {}
+
+    def print_attribute(self, attribute: Attribute) -> None:
+        if not isinstance(attribute, QuantizedElement):
+            super().print_attribute(attribute)
+            return
+        if attribute not in self.types:
+            spelling = _CustomPrinter(text := io.StringIO())
+            spelling.files = self.files
+            spelling.print_attribute(attribute)
+            storage = re.split(r"\W", text.getvalue().partition("<")[2])[0]
+            self.types[attribute] = (f"!{storage}_{len(self.types)}", text.getvalue())
+        self.print_string(self.types[attribute][0])
+
+
+def _wrapped(heading: re.Match[str]) -> str:
+    """A module's or a function's first line, broken after commas."""
+    lines = [""]
+    for piece in _UP_TO_A_COMMA.findall(heading[0]):
+        if lines[-1] and len(lines[-1]) + len(piece) > _WIDEST_HEADING:
+            lines.append(" " * 6)
+        lines[-1] += piece
+    return "\n".join(line.rstrip() for line in lines)
 
 
 @contextmanager
@@ -100,12 +137,16 @@ def parse_module(
 def print_module(module: Operation, generic: bool = False, locations: bool = False) -> str:
     body, head = io.StringIO(), io.StringIO()
     # MLIR keeps our attributes as text, and would drop the aliases that they use.
-    kind = _GenericPrinter if generic else _CustomPrinter
+    is_long = not generic and next(islice(module.walk(), _MOST_OPS_IN_FULL, None), None) is not None
+    kind = _GenericPrinter if generic else _BriefPrinter if is_long else _CustomPrinter
     printer = kind(body, print_generic_format=generic, print_debuginfo=locations)
     printer.print_op(module)
     for path, alias in getattr(printer, "files", {}).items():
         head.write(f"{alias} = {StringAttr(str(path))}\n")
-    return f"{head.getvalue()}{body.getvalue()}\n"
+    for alias, spelling in getattr(printer, "types", {}).values():
+        head.write(f"{alias} = {spelling}\n")
+    text = _HEADING.sub(_wrapped, body.getvalue()) if is_long else body.getvalue()
+    return f"{head.getvalue()}{text}\n"
 
 
 def load_module(path: Path, context: Context | None = None) -> ModuleOp:

@@ -4,12 +4,16 @@ python -m npuc.tools.manual.pages docs/reference
 """
 
 import inspect
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from xdsl.ir import Dialect, TypeAttribute
+import attrs
+from xdsl.ir import Dialect, Operation, TypeAttribute
+from xdsl.irdl import IRDLOperation
 
+from npuc import plugin
 from npuc.ir import registry
 from npuc.ir.plugins import NamedPipeline, step_options
 from npuc.tools.explain.support import support_page
@@ -25,6 +29,7 @@ def pages() -> dict[str, str]:
     sections = {
         "passes.md": _passes(known.step_names()),
         "ops.md": _ops(dialects),
+        "signatures.md": _signatures(),
         "support.md": iter(["# What each HTP takes", _NOTICE, *support_page()]),
     }
     return {name: "\n\n".join(parts) + "\n" for name, parts in sections.items()}
@@ -45,6 +50,61 @@ def _passes(names: list[str]) -> Iterator[str]:
             yield "\n".join(["| option | takes | default |", "|---|---|---|", *rows])
 
 
+def _class_line(dialect: Dialect, op: type[Operation]) -> str:
+    assert issubclass(op, IRDLOperation)
+    definition = op.get_irdl_definition()
+    parts = {"operands": dict(definition.operands), "attributes": definition.attributes}
+    lists = (f"{kind} `{'`, `'.join(names)}`" for kind, names in parts.items() if names)
+    return f"In Python, {'; '.join([f'`{dialect.name}.{op.__name__}`', *lists])}."
+
+
+def _signatures() -> Iterator[str]:
+    yield f"# Signatures\n\n{_NOTICE}\n[Plugins](plugins.md) says what these names are for."
+    exported = {name: getattr(plugin, name) for name in plugin.__all__}
+    exported |= {f"qnn.{name}": getattr(plugin.qnn, name) for name in plugin.qnn.__all__}
+    ours = {n: v for n, v in exported.items() if getattr(v, "__module__", "").startswith("npuc.")}
+    for name, kind in ours.items():
+        if inspect.isclass(kind):
+            yield f"## {name}"
+            yield inspect.cleandoc(vars(kind).get("__doc__") or "").partition("\n\n")[0]
+            if lines := [*_members(kind)]:
+                yield "\n".join(["```python", *lines, "```"])
+    functions = (_signature(n, value) for n, value in ours.items() if inspect.isfunction(value))
+    yield "\n".join(["## Functions\n\n```python", *functions, "```"])
+
+
+def _members(kind: type) -> Iterator[str]:
+    for field in attrs.fields(kind) if attrs.has(kind) else ():
+        if not field.name.startswith("_"):
+            is_plain = isinstance(field.default, int | float | str | tuple | None)
+            default = (
+                ""
+                if field.default is attrs.NOTHING
+                else f" = {repr(field.default) if is_plain else '...'}"
+            )
+            yield f"{field.name}: {_plain(field.type)}{default}"
+    for name, member in vars(kind).items():
+        if name.startswith("_") and name != "__call__":
+            continue
+        if isinstance(member, property) and member.fget:
+            yield f"{name}: {_plain(inspect.signature(member.fget).return_annotation)}"
+        elif inspect.isfunction(function := getattr(member, "__func__", member)):
+            yield _signature(name, function)
+
+
+def _signature(name: str, function: Callable[..., object]) -> str:
+    text = re.sub(r"^\((self|cls)(, )?", "(", str(inspect.signature(function)))
+    # Annotations are quoted where they were never evaluated, and defaults may show addresses.
+    text = re.sub(r"(: |-> )(['\"])(.*?)\2", r"\1\3", text)
+    return f"def {name}{_plain(re.sub(r'<[^<>]* at 0x[0-9a-f]+>', '...', text))}"
+
+
+def _plain(annotation: object) -> str:
+    """Without the modules that its names come from."""
+    text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+    return re.sub(r"\b(?:[a-z_]+\.)+(?=[A-Za-z])", "", text)
+
+
 def _ops(dialects: list[Dialect]) -> Iterator[str]:
     yield f"# Ops and types\n\n{_NOTICE}\n[Writing IR](../guides/writing-ir.md) has the syntax."
     yield " · ".join(f"[`{dialect.name}`](#{dialect.name})" for dialect in dialects)
@@ -55,6 +115,8 @@ def _ops(dialects: list[Dialect]) -> Iterator[str]:
             yield inspect.cleandoc(attribute.__doc__ or "")
         for op in sorted(dialect.operations, key=lambda op: op.name):
             yield f"### `{op.name}`"
+            if getattr(getattr(plugin, dialect.name, None), op.__name__, None) is op:
+                yield _class_line(dialect, op)
             yield inspect.cleandoc(op.__doc__ or "")
 
 

@@ -1,15 +1,22 @@
 """Watching a pipeline: the IR around each pass, and each pass's time and ops."""
 
 import difflib
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection
+from pathlib import Path
 
 import attrs
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
+from npuc.ir.locations import source_of
 from npuc.ir.pass_manager import Observer
+from npuc.ir.rewriting import Rewritten
+from npuc.ir.text import print_module
+from npuc.targets.bundle.folder import add_files
 
 EVERY_PASS = "*"
 _MOST_KINDS_SHOWN = 6
@@ -47,6 +54,63 @@ def _among(step: ModulePass, names: Collection[str]) -> bool:
 
 def _dump(when: str, step: ModulePass, text: str) -> None:
     print(f"// -----// IR Dump {when} {step.name} //----- //\n{text}", file=sys.stderr)
+
+
+class FailurePrinter(Observer):
+    def failed(self, index: int, step: ModulePass, module: ModuleOp) -> None:
+        # An op's own syntax may rely on rules that no longer hold.
+        _dump("After Failed", step, print_module(module, generic=True))
+
+
+@attrs.define
+class Dumper(Observer):
+    """Writes the input, and the IR after each pass that changes it, to numbered files."""
+
+    render: Callable[[ModuleOp], str]
+    folder: Path
+    _files: dict[str, bytes | Path] = attrs.Factory(dict)
+    _latest: bytes = b""
+
+    def before(self, index: int, step: ModulePass, module: ModuleOp) -> None:
+        if index == 0:
+            self._add("00-input", self.render(module))
+
+    def after(self, index: int, step: ModulePass, module: ModuleOp, seconds: float) -> None:
+        self._add(f"{index + 1:02}-{step.name}", self.render(module))
+
+    def failed(self, index: int, step: ModulePass, module: ModuleOp) -> None:
+        self._add(f"{index + 1:02}-{step.name}.failed", print_module(module, generic=True))
+
+    def _add(self, stem: str, text: str) -> None:
+        if (contents := text.encode()) != self._latest:
+            self._latest, name = contents, re.sub(r"[^\w.-]", "_", stem) + ".mlir"
+            # It takes an earlier run's dumps away, and refuses to replace any other file.
+            add_files(self.folder, self._files | {name: contents})
+            self._files[name] = self.folder / name
+
+
+def described(rewrite: Rewritten) -> str:
+    op = rewrite.op
+    name = next((f"%{value.name_hint} = " for value in op.results if value.name_hint), "")
+    makers = (value.owner for value in rewrite.values)
+    new = ", ".join(each.name if isinstance(each, Operation) else "an argument" for each in makers)
+    by, place = rewrite.pattern and f"by {rewrite.pattern}", source_of(op) and f"at {source_of(op)}"
+    return " ".join(filter(None, [f"{name}{op.name}", new and f"-> {new}", by, place]))
+
+
+@attrs.define
+class RewriteTracer(Observer):
+    """A line for each rewrite, numbered within its pass."""
+
+    _name: str = ""
+    _count: int = 0
+
+    def before(self, index: int, step: ModulePass, module: ModuleOp) -> None:
+        self._name, self._count = step.name, 0
+
+    def rewritten(self, rewrite: Rewritten) -> None:
+        self._count += 1
+        print(f"{self._name} #{self._count}: {described(rewrite)}", file=sys.stderr)
 
 
 @attrs.define
