@@ -13,6 +13,7 @@ from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 
 SHORTEST_WINDOW = 4
+_ROWS_AT_ONCE = 32  # a row may be a megabyte
 
 
 def windows(text: str, tokenizer: Tokenizer, size: int) -> list[list[int]]:
@@ -38,6 +39,16 @@ def log_softmax(logits: Array) -> Array:
     shifted = logits - logits.max(-1, keepdims=True)
     totals = np.exp(shifted).sum(-1, keepdims=True, dtype=np.float64)
     return np.asarray(shifted - np.log(totals).astype(np.float32))
+
+
+def divergences(logits: Array, float_logits: Array) -> Array:
+    """KL(float ‖ model) for each row, in nats."""
+    found = np.empty(len(logits))
+    for first in range(0, len(logits), _ROWS_AT_ONCE):
+        rows = slice(first, first + _ROWS_AT_ONCE)
+        ours, exact = log_softmax(logits[rows]), log_softmax(float_logits[rows])
+        found[rows] = (np.exp(exact) * (exact - ours)).sum(-1, dtype=np.float64)
+    return found
 
 
 @attrs.define

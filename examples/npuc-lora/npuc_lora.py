@@ -38,6 +38,7 @@ class MergeLora(ModulePass):
 
     name = "merge-lora"
     run_after = "expand-ops"  # while the weights are still the checkpoint's own
+    changes_model = True  # so the gate scores the bundle against the merged model
 
     adapter: Path
     strength: float = 1.0

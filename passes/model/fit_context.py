@@ -27,6 +27,7 @@ class FitContextPass(ModulePass):
     """
 
     name = "fit-context"
+    changes_model = True
     context: int = 1024
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:

@@ -1,11 +1,15 @@
 """A plugin that plants faults, for the gate and `npuc diff` to find."""
 
+from dataclasses import dataclass
+
 import attrs
+from xdsl.ir import Dialect
+from xdsl.irdl import irdl_op_definition, operand_def
 
 from npuc.passes.quant.channels import change
 from npuc.passes.quant.constants import set_constant
 from npuc.passes.quant.ranges import FULL, Range
-from npuc.plugin import ModulePass, element_of, llm, module_path, qdq
+from npuc.plugin import Build, ModulePass, TensorOp, element_of, functions, llm, module_path, qdq
 
 
 def projection(module, path):
@@ -39,3 +43,44 @@ class WrongRewrite(ModulePass):
 
     def apply(self, ctx, module):
         change(projection(module, "model.layers.0.mlp.up_proj"), 1, lambda weight: weight * 3.0)
+
+
+class SwapOperands(ModulePass):
+    name = "swap-operands"
+
+    def apply(self, ctx, module):
+        for op in module.walk():
+            if isinstance(op, llm.SwiGluOp):
+                op.operands = tuple(op.operands)[::-1]
+
+
+class SwapOnPurpose(SwapOperands):
+    name = "swap-on-purpose"
+    changes_model = True
+
+
+@irdl_op_definition
+class TimesOp(TensorOp):
+    name = "faulty.times"
+    input = operand_def()
+
+    def evaluate(self, x):
+        return x * self.option("factor")
+
+    def expand(self, build):
+        """Right only for a factor of 2."""
+        return build(llm.AddOp, self.input, self.input)
+
+
+FAULTY = Dialect("faulty", [TimesOp])
+
+
+@dataclass(frozen=True)
+class ScaleLogits(ModulePass):
+    name = "scale-logits"
+    changes_model = True
+    factor: float
+
+    def apply(self, ctx, module):
+        end = next(functions(module)).get_return_op()
+        end.operands[0] = Build.before(end)(TimesOp, end.operands[0], factor=self.factor)

@@ -209,6 +209,10 @@ def _transform(
     module = _parse(text, name, args)
     statistics = Statistics()
     observers = [*_observers(args), *([statistics] if args.timing else [])]
+    if passes and any(op.dialect_name() == "llm" for op in module.walk()):
+        from npuc.tools.gate.history import Recorder
+
+        observers.append(Recorder())
     keep = not args.verify_diagnostics
     reproducing = Reproducing(crashes=keep, refusals=keep, path=args.reproducer)
     shown = functools.cache(_show if args.remarks else remarks.show_warnings)

@@ -40,6 +40,7 @@ from npuc.tools.compiling.staging import content_key, run_cached
 from npuc.tools.compiling.typed_flags import CompileFlags
 from npuc.tools.explain.sketch import check_early
 from npuc.tools.gate.gate import GateOptions, run_gate
+from npuc.tools.gate.history import take_history
 
 
 @attrs.frozen
@@ -265,15 +266,16 @@ def _emit(
     with ExitStack() as stack:
         folders = [stack.enter_context(replacing_folder(output)) for output in sorted(modules)]
         stack.enter_context(_collecting_rarely())
-        begun = [
-            begin_bundle(modules[output](), folder)
-            for output, folder in zip(sorted(modules), folders, strict=True)
-        ]
+        begun, histories = [], []
+        for output, folder in zip(sorted(modules), folders, strict=True):
+            histories.append(take_history(module := modules[output]()))
+            begun.append(begin_bundle(module, folder))
+            del module
         previews = [each.preview() for each in begun]
 
         def check() -> None:
             for at, (each, preview) in enumerate(zip(begun, previews, strict=True)):
-                begun[at] = each.reporting(run_gate(preview, each.jobs, gate))
+                begun[at] = each.reporting(run_gate(preview, each.jobs, gate, histories[at]))
 
         gc.collect()
         # The gate needs no binary, so it runs beside the longest stage, and ends it by failing.

@@ -18,6 +18,7 @@ from npuc.ir.pass_manager import Observer, run_pipeline
 from npuc.ir.pipeline import fingerprints
 from npuc.ir.text import blob_names, parse_module, print_module, weights_in
 from npuc.passes.model.fit_context import FitContextPass
+from npuc.tools.gate.history import Recorder
 
 # Parsing takes about this long for each op, so a result is kept only if redoing it is slower.
 _PARSE_SECONDS_AN_OP = 4e-4
@@ -39,7 +40,7 @@ def run_cached(module: ModuleOp, passes: Sequence[ModulePass], key: str) -> Modu
     """The pipeline's result, from the latest cached stage on. `key` is the module's content key."""
     if passes and isinstance(passes[0], FitContextPass):
         # It seldom changes anything, and the contexts that it treats alike share the rest.
-        run_pipeline(module, passes[:1], verify_each=False)
+        run_pipeline(module, passes[:1], [Recorder()], verify_each=False)
         passes, key = passes[1:], content_key(module)
     folder = cache.folder("stages")
     paths = [folder / f"{cache.key_of(key, each)}.json" for each in fingerprints(passes)[1:]]
@@ -61,7 +62,7 @@ def run_cached(module: ModuleOp, passes: Sequence[ModulePass], key: str) -> Modu
         # The result is always verified. Doing so after each pass is to tell which plugin broke it.
         has_plugins = any(registry.current().origin(step.name) for step in passes)
         keeper = _Keeper(paths[done:], warnings)
-        run_pipeline(module, passes[done:], [keeper], verify_each=has_plugins)
+        run_pipeline(module, passes[done:], [Recorder(), keeper], verify_each=has_plugins)
     return module
 
 

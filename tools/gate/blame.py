@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import attrs
 import numpy as np
 
+from npuc.ir import registry
 from npuc.ir.diagnostics import Diagnostic
+from npuc.passes.model.expand_ops import ExpandOpsPass
 from npuc.passes.stages.quantization import FIRST_WITH_WIDE_CACHE
 from npuc.runtime.scoring import Score
 from npuc.targets.bundle.manifest import Bundle
@@ -17,8 +19,10 @@ from npuc.tools.diff.against_float import ON_THE_CPU
 from npuc.tools.diff.compare import compare
 from npuc.tools.diff.findings import Divergence
 from npuc.tools.diff.visits import Visit
+from npuc.tools.gate.history import EDIT, HISTORY, UNTRACKED
 
 _MOST_BLAMED = 4
+_LAST_RESORT = "to keep the model as it is, add --no-gate, or raise --max-kl"
 
 
 @attrs.frozen
@@ -65,8 +69,31 @@ def failure(
         help=(
             *remedies,
             "`npuc diff` with the same model and options plots every op's error",
-            "to keep the model as it is, add --no-gate, or raise --max-kl",
+            _LAST_RESORT,
         ),
+    )
+
+
+def moved_by(culprit: str, kl: float, limit: float) -> Diagnostic:
+    """For a model that had changed before the compile's own rounding could be to blame."""
+    if culprit == EDIT:
+        cause = "an edit to the IR between two passes"
+        remedies = [f"if you meant to change the model, delete the module's {HISTORY} attribute"]
+    elif culprit == UNTRACKED:
+        cause, remedies = "rounding", ["run the pass that says changes_model before `calibrate`"]
+    else:
+        cause, known = f"the pass '{culprit}'", registry.current()
+        remedies = [f"to see what it did: npuc-opt --print-ir-diff --print-ir-after={culprit}"]
+        if culprit == ExpandOpsPass.name:
+            remedies.insert(0, "a plugin's op must `expand` to what its `evaluate` computes")
+        elif known.find_step(culprit) and not known.origin(culprit):
+            remedies.append("this is a fault in npuc: please report it")
+        else:
+            remedies.insert(0, "if it is meant to, give its class `changes_model = True`")
+    return Diagnostic(
+        f"{cause} changed what the model computes: KL {kl:.3g} from the model as imported is over "
+        f"the limit of {limit}",
+        help=(*remedies, _LAST_RESORT),
     )
 
 

@@ -28,8 +28,10 @@ from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.diff.compare import kl_limit
 from npuc.tools.diff.tracing import open_stepper
 from npuc.tools.diff.visits import in_turn, run_visits
-from npuc.tools.gate.blame import Trial, failure
+from npuc.tools.gate.blame import Trial, failure, moved_by
 from npuc.tools.gate.emulation import EXTENTS, EmulatorCheck
+from npuc.tools.gate.floats import distance_from
+from npuc.tools.gate.history import History
 from npuc.tools.running.prompts import load_tokenizer
 
 _TOKENS = 128
@@ -59,11 +61,15 @@ class GateOptions:
             raise InputError(f"--max-kl must be above 0 and below 1000, not {self.max_kl}")
 
 
-def run_gate(bundle: Bundle, jobs: Sequence[BinaryJob], options: GateOptions) -> dict[str, Any]:
+def run_gate(
+    bundle: Bundle, jobs: Sequence[BinaryJob], options: GateOptions, history: History | None
+) -> dict[str, Any]:
     """The reports for the manifest, by name. The jobs need not have made their binaries yet."""
     if not bundle.manifest.steps:
         return {"gate": {"skipped": "the bundle holds no language model"}}
-    reference = reference_of(bundle) if options.gate else None
+    reference = None
+    if options.gate:
+        reference = history.model() if history else reference_of(bundle)
     extent = options.emulator_check or ("sample" if options.gate else "none")
     why = (
         "the IR records no float model to score against" if options.gate else "--no-gate was given"
@@ -75,7 +81,7 @@ def run_gate(bundle: Bundle, jobs: Sequence[BinaryJob], options: GateOptions) ->
             with progress.stage("gate"):
                 stepper = open_stepper(bundle, "twin", check.record, stack, check.load)
                 if reference:
-                    reports["gate"] = _hold_to_limit(bundle, stepper, reference, options)
+                    reports["gate"] = _hold_to_limit(bundle, stepper, history, reference, options)
                 else:
                     _score(bundle, stepper, None, 0)
     return reports | ({"emulator": check.run()} if jobs else {})
@@ -95,7 +101,12 @@ def gate_summary(report: Mapping[str, Any]) -> str:
 
 def gate_lines(report: Mapping[str, Any]) -> list[str]:
     steps = ", ".join(f"{name} {each['kl']:.4f}" for name, each in report.get("steps", {}).items())
-    return [gate_summary(report), *([f"by step: {steps}"] if steps else [])]
+    changers = ", ".join(report.get("changed_by", ()))
+    return [
+        gate_summary(report),
+        *([f"against the model as changed by {changers}"] if changers else []),
+        *([f"by step: {steps}"] if steps else []),
+    ]
 
 
 def held_out_tokens(bundle: Bundle) -> list[list[int]]:
@@ -122,23 +133,38 @@ class _Scores:
 
 
 def _hold_to_limit(
-    bundle: Bundle, stepper: Stepper, reference: ModuleOp, options: GateOptions
+    bundle: Bundle,
+    stepper: Stepper,
+    history: History | None,
+    reference: ModuleOp,
+    options: GateOptions,
 ) -> dict[str, Any]:
     if missing := sorted(f for w in weights_in(reference) for f in w.files() if not f.exists()):
         raise InputError(
             f"the gate needs the float model's weights, and {missing[0]} is missing",
             help="put the checkpoint back, or add --no-gate",
         )
-    limit = options.max_kl or kl_limit(bundle, reference)
+    limit = options.max_kl or kl_limit(bundle, reference_of(bundle))
+    earlier = dict(history.moved if history else ())
+    if (moved := sum(earlier.values())) > limit:
+        raise RefusalError(moved_by(max(earlier, key=earlier.__getitem__), moved, limit))
     scores = _score(bundle, stepper, reference, limit)
-    if any(not score.kl <= limit for score in scores.by_step.values()):
-        raise RefusalError(failure(bundle, scores.by_step, scores.trials, limit))
+    if not (worst := np.max([score.kl for score in scores.by_step.values()]) + moved) <= limit:
+        early = history.before_rounding() if history else None
+        if early and (culprit := early.culprit(distance_from(reference), limit / 2)):
+            raise RefusalError(moved_by(culprit, worst, limit))
+        raise RefusalError(failure(bundle, scores.by_step, scores.trials, limit - moved))
 
     def figures(score: Score) -> dict[str, Any]:
-        return {"kl": round(score.kl, 6), "top1": round(score.top1, 4), "tokens": score.tokens}
+        return {
+            "kl": round(score.kl + moved, 6),
+            "top1": round(score.top1, 4),
+            "tokens": score.tokens,
+        }
 
     return figures(scores.whole) | {
         "max_kl": limit,
+        "changed_by": list(history.changed_by if history else ()),
         "text": "held-out" if load_tokenizer(bundle) else "random",
         "requantized_from": [
             kind
