@@ -121,9 +121,12 @@ def test_ir_goes_on_to_a_bundle(release, stage, tmp_path):
 
 def test_the_printed_pipeline_and_the_example_plugin(release, tmp_path):
     folder, expected = release.folder, release.facts["plugin"]
+    # The changelog's one upgrade step for a pass that changes the model.
+    source = (folder / "npuc_lora.py").read_text()
+    (tmp_path / "npuc_lora.py").write_text(f"{source}\nMergeLora.changes_model = True\n")
     succeeds(
         *("compile", folder / "model", "--pipeline", f"@{folder / 'pipeline.txt'}"),
-        *("--load", folder / "npuc_lora.py", "-o", tmp_path / "bundle"),
+        *("--load", tmp_path / "npuc_lora.py", "-o", tmp_path / "bundle"),
         *("--add-pass", f'merge-lora{{adapter="{folder / "adapter"}"}}'),
     )
     reply = release.reply(tmp_path / "bundle", prompt=expected["prompt"])
