@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import secrets
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
 from npuc.ir.arrays import Array
-from npuc.ir.diagnostics import InputError, RefusalError
+from npuc.ir.diagnostics import RefusalError
+from npuc.ir.options import option
 
 _HARSHEST = 100
+_PENALTY: dict[str, Any] = {"metavar": "X", "least": -_HARSHEST, "most": _HARSHEST}
 Mask: TypeAlias = Callable[[Sequence[int]], bytes | None]
 """Given a reply so far, a bit for each token that may come next, lowest first. None allows all."""
 
@@ -23,32 +25,31 @@ class Sampling:
     """Penalties, temperature, top-k, top-p and min-p, in that order. By default each does nothing,
     and temperature 0 is greedy."""
 
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int | None = None
-
-    def __attrs_post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise InputError(f"the temperature must be 0 or more, not {self.temperature}")
-        if self.top_k < 0:
-            raise InputError(f"top-k must be 0 or more, not {self.top_k}")
-        if not 0 < self.top_p <= 1:
-            raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}")
-        if self.seed is not None and self.seed < 0:
-            raise InputError(f"the seed must be 0 or more, not {self.seed}")
-        for name, value, least, most in (
-            ("min-p", self.min_p, 0, 1),
-            ("the repetition penalty", self.repetition_penalty, 1 / _HARSHEST, _HARSHEST),
-            ("the presence penalty", self.presence_penalty, -_HARSHEST, _HARSHEST),
-            ("the frequency penalty", self.frequency_penalty, -_HARSHEST, _HARSHEST),
-        ):
-            if not least <= value <= most:
-                raise InputError(f"{name} must be from {least} to {most}, not {value}")
+    temperature: float = option(
+        0.0, "above 0, tokens are drawn at random, the more so the higher", metavar="T", least=0
+    )
+    top_k: int = option(0, "draw among the K likeliest tokens; 0 for all", metavar="K", least=0)
+    top_p: float = option(
+        1.0, "draw among the likeliest tokens, up to a total of P", metavar="P", above=0, most=1
+    )
+    min_p: float = option(
+        0.0, "draw among those at least P times as likely as the best", metavar="P", least=0, most=1
+    )
+    repetition_penalty: float = option(
+        1.0,
+        "as in transformers: divides the positive logits, and multiplies the negative, of tokens "
+        "in the prompt or the reply",
+        metavar="X",
+        least=1 / _HARSHEST,
+        most=_HARSHEST,
+    )
+    presence_penalty: float = option(
+        0.0, "as at OpenAI: is taken from the logit of each token in the reply", **_PENALTY
+    )
+    frequency_penalty: float = option(
+        0.0, "as at OpenAI: is taken from a token's logit for each time that it came", **_PENALTY
+    )
+    seed: int | None = option(None, "makes the draws repeatable", metavar="N", least=0)
 
     @property
     def has_penalties(self) -> bool:

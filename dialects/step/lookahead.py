@@ -3,6 +3,7 @@
 import attrs
 
 from npuc.ir.diagnostics import InputError
+from npuc.ir.options import declared, option
 
 NEEDS_TREES = "lookahead checks a tree of guesses, and recurrent state can follow only one line"
 
@@ -30,3 +31,17 @@ class LookaheadShape:
 
     def __str__(self) -> str:
         return f"(window {self.window} + gcap {self.gcap}) × (ngram {self.ngram} − 1) = {self.rows}"
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class LookaheadOptions:
+    """What a compile, or a reply, changes of the shape."""
+
+    ngram: int | None = option(None, "lookahead: tokens in a guess (default 3)", metavar="N")
+    window: int | None = option(None, "lookahead: guesses grown at once (default 2)", metavar="N")
+    gcap: int | None = option(None, "lookahead: guesses checked at once (default 2)", metavar="N")
+
+    @property
+    def given_shape(self) -> dict[str, int]:
+        values = {name: getattr(self, name) for name in declared(LookaheadOptions)}
+        return {name: value for name, value in values.items() if value is not None}

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from typing import Literal
 
 import attrs
 
+from npuc.ir.options import option
 from npuc.ir.pipeline import pipeline_text
-from npuc.passes.flags import flag
 from npuc.passes.htp.lower_to_qnn import LowerToQnnPass
 from npuc.passes.htp.lowering.choices import FEW_ROWS, Choices
 from npuc.targets.htp.socs import Soc
@@ -18,10 +19,9 @@ _WIDEST_CHUNK = 256  # more rows cost as much a token
 
 @attrs.frozen
 class LoweringOptions:
-    lowering: str = flag(
+    lowering: Literal["tuned", "baseline"] = option(
         "tuned",
         "how to write the graphs: as `npuc tune` found fastest, or the usual way, to compare with",
-        choices=("tuned", "baseline"),
     )
 
 

@@ -1,37 +1,38 @@
 """The placement stage: what each mode puts on the CPU, and how that is lowered."""
 
+from typing import Literal, get_args
+
 import attrs
 
 from npuc.ir.diagnostics import InputError, unknown_name
+from npuc.ir.options import option
 from npuc.ir.pipeline import pass_text
 from npuc.passes.cpu.place_on_cpu import COPY_SUFFIX
-from npuc.passes.flags import flag
 from npuc.passes.stages.quantization import QuantizationOptions, cpu_compensation
 from npuc.passes.steps.pins import parse_pin
 
-CPU_FORMATS = ("q8_0", "q4_0", "f32")
+CpuFormat = Literal["q8_0", "q4_0", "f32"]
+CPU_FORMATS = get_args(CpuFormat)
 CPU_FUNCTION = f"forward{COPY_SUFFIX}"
 """In npu-prefill mode, the float function to specialize for decoding."""
 
 
 @attrs.frozen
 class PlacementOptions:
-    cpu_quant: str | None = flag(
+    cpu_quant: CpuFormat | None = option(
         None,
         "the CPU's weights under --mode npu-prefill (default: q8_0, or a GGUF file's own blocks)",
-        choices=CPU_FORMATS,
     )
-    attention_on: str = flag(
+    attention_on: Literal["npu", "cpu"] = option(
         "npu",
         "cpu makes two NPU graphs of each layer, with RoPE and attention on the CPU between them",
-        choices=("npu", "cpu"),
     )
-    pin: tuple[str, ...] = flag(
+    pin: tuple[str, ...] = option(
         (),
         "run ops of a kind (rms_norm=cpu) or of some modules (layers.3.mlp=cpu) on that target",
         metavar="WHAT=TARGET",
     )
-    strict: bool = flag(False, "stop at an op that the NPU cannot run, rather than move it")
+    strict: bool = option(False, "stop at an op that the NPU cannot run, rather than move it")
 
     def check(self, mode: str, quant: str | None) -> None:
         """Refuse options that the mode would have to ignore."""

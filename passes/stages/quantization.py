@@ -1,13 +1,13 @@
 """The quantization stage: exact rewrites that make a model easier to round, then the rounding."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
 from npuc.ir.diagnostics import InputError
+from npuc.ir.options import as_text, option
 from npuc.ir.pipeline import pass_text
-from npuc.passes.flags import flag
 from npuc.passes.quant.precision import DEFAULT
 from npuc.passes.quant.recipes import AUTO, FAST, NAMES, Recipe, find_recipe
 from npuc.passes.quant.samples import USUAL_CONTEXT
@@ -20,38 +20,41 @@ _LEAST_RATIO = 30.0
 
 @attrs.frozen
 class QuantizationOptions:
-    quant: str | None = flag(
+    quant: str | None = option(
         None,
         f"the recipe: {', '.join(NAMES)}, or a TOML file (default w8a16)",
         metavar="RECIPE",
+        converter=as_text,
     )
-    kv_bits: int | None = flag(None, "bits in the KV cache (default 8)", choices=(8, 16))
-    calibration: Path | None = flag(
+    kv_bits: Literal[8, 16] | None = option(None, "bits in the KV cache (default 8)")
+    calibration: Path | None = option(
         None, "text to calibrate on, in place of the built-in prose, chat and code", metavar="FILE"
     )
-    calibration_tokens: int | None = flag(
+    calibration_tokens: int | None = option(
         None,
         "tokens to calibrate on (default 1024; 4096 of a FILE or for w8a8; 8192 to compensate)",
         metavar="N",
         least=1,
     )
-    probe_token: tuple[int, ...] = flag((), "calibrate on the token with this id too", metavar="ID")
-    repair: bool = flag(True, "leave as they are the ops that calibration finds too noisy")
-    size_budget: str | None = flag(
+    probe_token: tuple[int, ...] = option(
+        (), "calibrate on the token with this id too", metavar="ID"
+    )
+    repair: bool = option(True, "leave as they are the ops that calibration finds too noisy")
+    size_budget: str | None = option(
         None,
         "for --quant auto, the weights' size, such as 110MB (default 5.25 bits each)",
         metavar="SIZE",
+        converter=as_text,
     )
-    speed_budget: float | None = flag(
+    speed_budget: float | None = option(
         None,
         "for --quant fast, the time that a token waits for the weights, as a share of w8a16's, "
         f"from 0.5 to 1 (default {USUAL_SHARE})",
         metavar="SHARE",
     )
-    rounding: str | None = flag(
+    rounding: Literal["nearest", "compensated"] | None = option(
         None,
         "how weights are rounded (default: all compensated if any has 4 bits, else a few)",
-        choices=("nearest", "compensated"),
     )
 
     @property

@@ -171,6 +171,7 @@ def test_a_reply_keeps_to_its_response_format(client):
     )
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_a_reply_that_does_not_fit_is_never_a_success(client):
     form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": "a;" * 20}}}
     assert chat(client, max_tokens=5, response_format=form).choices[0].finish_reason == "length"

@@ -63,7 +63,7 @@ def chosen_names(choice: Any, functions: Sequence[Mapping[str, Any]]) -> list[st
 
 def are_enforced(choice: Any, functions: Sequence[Mapping[str, Any]]) -> bool:
     """Whether calls are kept to their schemas."""
-    return choice != "none" and (choice != "auto" or any(f.get("strict") for f in functions))
+    return bool(choice != "none") and (choice != "auto" or any(f.get("strict") for f in functions))
 
 
 @attrs.frozen

@@ -8,8 +8,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from npuc.dialects.step.lookahead import LookaheadOptions
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
+from npuc.ir.options import declared
 from npuc.runtime.decoding import ContextError
 from npuc.runtime.device import DEVICES
 from npuc.runtime.executors import NPU_EXECUTORS
@@ -19,7 +21,7 @@ from npuc.tools.cli.support.streams import read_input
 from npuc.tools.running.model import Model, bundle_for
 from npuc.tools.running.reply import Reply
 
-_LOOKAHEAD_FLAGS = ("ngram", "window", "gcap")
+_LOOKAHEAD_FLAGS = declared(LookaheadOptions)
 
 
 def add_arguments(parser: Parser) -> None:
@@ -41,7 +43,7 @@ def _add_compile_flags(parser: argparse.ArgumentParser) -> None:
         ALL_OPTIONS,  # running a bundle does without the compiler
     )
 
-    add_flags(parser, ALL_OPTIONS, "compile options, for a MODEL")
+    add_flags(parser, ALL_OPTIONS, "compile options, for a MODEL", skip=_LOOKAHEAD_FLAGS)
     parser.set_defaults(option_classes=ALL_OPTIONS)
 
 

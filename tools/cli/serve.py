@@ -11,11 +11,12 @@ from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
 from npuc.tools.cli.run import add_model_arguments, opened_model
 from npuc.tools.cli.support.arguments import Parser
-from npuc.tools.cli.support.generation import add_assistant_arguments, settings_of
+from npuc.tools.cli.support.generation import add_setting_arguments, settings_of
 from npuc.tools.running.model import choose_drafter
-from npuc.tools.running.settings import Settings
+from npuc.tools.running.settings import TOOL_FIELDS, Settings
 
 _KEY_VARIABLE = "NPUC_API_KEY"
+_OF_ONE_REPLY = {"seed", "raw", "stop", "max_tokens", "json_schema", "reuse_block", *TOOL_FIELDS}
 
 
 def add_arguments(parser: Parser) -> None:
@@ -36,7 +37,7 @@ def add_arguments(parser: Parser) -> None:
         metavar="N",
         help="the requests that may wait while another is answered (default %(default)s)",
     )
-    add_assistant_arguments(parser)
+    add_setting_arguments(parser, skip=_OF_ONE_REPLY)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -13,9 +13,9 @@ import psutil
 from threadpoolctl import threadpool_limits
 
 from npuc.ir import progress
+from npuc.ir.options import as_text, option
 from npuc.ir.parallel import cores
 from npuc.ir.sizes import parse_size
-from npuc.passes.flags import flag
 from npuc.targets.bundle.binaries import BinaryJob, Builder, build_with, run_job
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.records import Compiled
@@ -27,13 +27,14 @@ _MEMORY_BESIDE = 2 * 10**9
 class JobOptions:
     """How to use the host. Only its memory changes a bundle, by allowing larger shards."""
 
-    jobs: int = flag(1, "compile this many shards or SoCs side by side", metavar="N", least=1)
-    max_memory: str | None = flag(
+    jobs: int = option(1, "compile this many shards or SoCs side by side", metavar="N", least=1)
+    max_memory: str | None = option(
         None,
         "the host's memory to use, such as 8GB; more can give fewer shards (default: at most 3/4)",
         metavar="SIZE",
+        converter=as_text,
     )
-    cluster: str | None = flag(None, "run the jobs on this Dask scheduler", metavar="ADDRESS")
+    cluster: str | None = option(None, "run the jobs on this Dask scheduler", metavar="ADDRESS")
 
     def __attrs_post_init__(self) -> None:
         if self.max_memory is not None:

@@ -16,9 +16,9 @@ from npuc.importers.model import open_model
 from npuc.importers.qnn_json import export_qnn_json
 from npuc.ir import progress
 from npuc.ir.diagnostics import InputError
+from npuc.ir.options import flag_name
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.text import save_module
-from npuc.passes.flags import flag_name
 from npuc.passes.options import CompileOptions
 from npuc.targets.htp.socs import Soc
 from npuc.tools.explain.sketch import is_model, sketch, treats_layers_alike

@@ -14,7 +14,7 @@ import attrs
 from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.importers.tokenizers.chat import Message
 from npuc.ir.diagnostics import InputError, unknown_name
-from npuc.passes.flags import flag_name
+from npuc.ir.options import flag_name
 from npuc.runtime.decoding import Decoder, Record, check_prompt
 from npuc.runtime.device import DEVICES
 from npuc.runtime.drafters.drafter import Drafter
@@ -199,8 +199,7 @@ def _host_defaults(on: str, drafts: bool) -> dict[str, Any]:
 def choose_drafter(bundle: Bundle, settings: Settings) -> Drafter | None:
     manifest = bundle.manifest
     choice = settings.speculate or ("lookahead" if manifest.lookahead else "none")
-    given = {"ngram": settings.ngram, "window": settings.window, "gcap": settings.gcap}
-    given_shape = {name: value for name, value in given.items() if value is not None}
+    given_shape = settings.given_shape
     if given_shape and choice != "lookahead":
         raise InputError(f"--{next(iter(given_shape))} needs --speculate lookahead")
     if choice == "none":

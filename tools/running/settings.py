@@ -1,16 +1,16 @@
-"""How to generate. docs/guides/running.md and assistant.md describe each setting."""
+"""How to generate. Each field is a keyword in Python, and a flag of `npuc run`."""
 
 from __future__ import annotations
 
 import json
-import numbers
 from collections.abc import Mapping, Sequence
-from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any
 
 import attrs
 
-from npuc.ir.diagnostics import InputError, unknown_name
+from npuc.dialects.step.lookahead import LookaheadOptions
+from npuc.ir.diagnostics import InputError
+from npuc.ir.options import declared, option, sort_options
 from npuc.runtime.drafters.drafter import Drafter
 from npuc.runtime.sampling import Sampling
 from npuc.tools.assistant.schemas import check_limits, read_schema
@@ -19,6 +19,7 @@ from npuc.tools.assistant.toolbox import are_enforced, chosen_names, read_tools
 DEFAULT_MAX_TOKENS = 256
 _UNLIMITED = 2**31 - 1
 MOST_STOPS, LONGEST_STOP = 64, 1024
+TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
@@ -33,50 +34,63 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
     return tuple(strings)
 
 
-def _functions(tools: Any) -> tuple[dict[str, Any], ...]:
-    return () if tools is None else read_tools(tools)
-
-
 @attrs.frozen(kw_only=True)
-class Settings:
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int | None = None
-    stop: tuple[str, ...] = attrs.field(default=(), converter=_stop_strings)
-    raw: bool = False
-    template_variables: Mapping[str, Any] | None = None
-    drop_turns: bool = False
-    tools: tuple[dict[str, Any], ...] = attrs.field(default=None, converter=_functions)
-    tool_choice: str | Mapping[str, Any] = "auto"
-    parallel_tool_calls: bool = True
-    json_schema: Mapping[str, Any] | None = attrs.field(default=None, converter=read_schema)
-    max_tokens: int = attrs.Factory(
-        lambda self: _UNLIMITED if self.is_constrained else DEFAULT_MAX_TOKENS, takes_self=True
+class Settings(Sampling, LookaheadOptions):
+    stop: tuple[str, ...] = option(
+        (),
+        f"ends the reply, and is left out of it; up to {MOST_STOPS} may be given",
+        metavar="TEXT",
+        converter=_stop_strings,
     )
-    speculate: str | Drafter | None = None
-    ngram: int | None = None
-    window: int | None = None
-    gcap: int | None = None
+    raw: bool = option(False, "continue the prompt as it is, with no chat template")
+    template_variables: Mapping[str, Any] | None = option(
+        None,
+        "a variable of the chat template, as in enable_thinking=false; the value is JSON if it "
+        "can be, or else text",
+        metavar="NAME=VALUE",
+        flag="--template-var",
+    )
+    drop_turns: bool = option(False, "drop a chat's oldest turns as the context fills")
+    tools: tuple[Mapping[str, Any], ...] = option(
+        (), "functions to call, in OpenAI's form", metavar="FILE|JSON", converter=read_tools
+    )
+    tool_choice: str | Mapping[str, Any] = option(
+        "auto", "auto, none, required, or a tool's name", metavar="CHOICE"
+    )
+    parallel_tool_calls: bool = option(True, "allow only one tool call in a reply")
+    json_schema: Mapping[str, Any] | None = option(
+        None, "keep the reply to this schema", metavar="FILE|JSON", converter=read_schema
+    )
+    max_tokens: int = option(
+        attrs.Factory(
+            lambda self: _UNLIMITED if self.is_constrained else DEFAULT_MAX_TOKENS, takes_self=True
+        ),
+        f"the most tokens in the reply (default {DEFAULT_MAX_TOKENS}, or the rest of the context "
+        "for a reply that is kept to a schema)",
+        metavar="N",
+        least=0,
+    )
+    speculate: str | Drafter | None = option(
+        None,
+        "what guesses tokens ahead: none, lookahead, retrieval, or a plugin's drafter (default: "
+        "lookahead if the bundle was compiled for it, or else none)",
+        metavar="DRAFTER",
+    )
+    reuse_block: int = option(
+        0,
+        "reuse the last prompt only by whole messages and blocks of N tokens, so that one user "
+        "cannot guess another's; 0 reuses every token that they share",
+        metavar="N",
+        least=0,
+        most=_UNLIMITED,
+    )
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Settings:
         """From a caller's keywords, which may be anything."""
-        for name, value in given.items():
-            if name not in _KINDS:
-                raise unknown_name("setting", name, _KINDS)
-            if not _can_be(value, _KINDS[name]):
-                raise InputError(f"the setting {name} cannot be {value!r}")
-        return Settings(**given)
+        return Settings(**sort_options(given, "setting", Settings)[0])
 
     def __attrs_post_init__(self) -> None:
-        if self.max_tokens < 0:
-            raise InputError(f"--max-tokens must be 0 or more, not {self.max_tokens}")
-        self.sampling()
         chosen_names(self.tool_choice, self.tools)
         try:
             json.dumps([self.template_variables, self.json_schema, self.tools], allow_nan=False)
@@ -94,17 +108,4 @@ class Settings:
         return self.json_schema is not None or are_enforced(self.tool_choice, self.tools)
 
     def sampling(self) -> Sampling:
-        return Sampling(**{name: getattr(self, name) for name in attrs.fields_dict(Sampling)})
-
-
-_KINDS = get_type_hints(Settings)
-
-
-def _can_be(value: object, kind: Any) -> bool:
-    if isinstance(kind, UnionType):
-        return any(_can_be(value, each) for each in get_args(kind))
-    if get_origin(kind) is Mapping:
-        return isinstance(value, Mapping)
-    # NumPy's numbers will do, and 0 or 1 for a truth value.
-    wider = {int: numbers.Integral, float: numbers.Real, bool: object}
-    return not isinstance(kind, type) or isinstance(value, wider.get(kind, kind))
+        return Sampling(**{name: getattr(self, name) for name in declared(Sampling)})

@@ -7,6 +7,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from npuc.ir.diagnostics import InputError, NpucError
+from npuc.ir.options import OptionError, flag_name
 from npuc.runtime.decoding import ContextError
 from npuc.tools.assistant.constraints import SchemaError
 from npuc.tools.running.reply import InvalidReplyError
@@ -38,7 +39,10 @@ class ApiError(Exception):
         cause = error.diagnostics[0]
         code = _CODES.get(type(error))
         status = 400 if code or (is_clients and isinstance(error, InputError)) else 500
-        return ApiError(status, "; ".join([cause.message, *cause.help]), code=code)
+        message, param = "; ".join([cause.message, *cause.help]), None
+        if isinstance(error, OptionError):
+            message, param = message.replace(flag_name(error.field), error.field), error.field
+        return ApiError(status, message, param, code)
 
     def document(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")

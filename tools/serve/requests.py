@@ -8,6 +8,9 @@ from typing import Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field
 
+from npuc.ir.options import declared
+from npuc.runtime.sampling import Sampling
+from npuc.tools.running.settings import TOOL_FIELDS
 from npuc.tools.serve.errors import ApiError
 
 # These tell OpenAI how to bill, store or speed up a request, and never change its answer.
@@ -32,15 +35,8 @@ _NEUTRAL: dict[str, Any] = {
     "suffix": "",
     "modalities": ["text"],
 }
-_SAME_NAMES = [
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-]
+_REUSE_BLOCK = 32
+"""Too many tokens to guess at once. A client sees how much of another's prompt it matched."""
 
 
 class _Strict(pydantic.BaseModel):
@@ -76,20 +72,13 @@ class Body(pydantic.BaseModel):
 
     model_config = _Strict.model_config | {"extra": "allow"}
     usual_tokens: ClassVar[int | None] = None
+    setting_names: ClassVar[tuple[str, ...]] = (*declared(Sampling), "stop")
+    """The fields that are settings of the same name. `Settings` checks them."""
 
     model: str | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     max_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    repetition_penalty: float | None = Field(None, gt=0)
-    seed: int | None = None
-    stop: str | list[str] | None = None
     response_format: _ResponseFormat | None = None
 
     @classmethod
@@ -105,7 +94,7 @@ class Body(pydantic.BaseModel):
             neutral = _NEUTRAL.get(name)
             if (
                 value is not None
-                and name not in _IGNORED
+                and name not in (*_IGNORED, *cls.setting_names)
                 and (type(value), value) != (type(neutral), neutral)
             ):
                 message = f"'{name}' is not supported, and could change the answer: leave it out"
@@ -122,17 +111,20 @@ class Body(pydantic.BaseModel):
     def settings(self, context: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
         schema = self.response_format and self.response_format.wanted()
         usual = self.usual_tokens if schema is None else None
-        settings = {name: getattr(self, name) for name in _SAME_NAMES} | {
-            "max_tokens": self.max_tokens or usual or context,
-            "seed": None if self.seed is None else self.seed % 2**64,
-            "stop": self.stop or None,
-            "json_schema": schema,
-        }
-        if self.top_k == -1:  # how other servers turn it off
+        given = self.model_extra or {}
+        settings = {name: given.get(name) for name in self.setting_names}
+        settings["max_tokens"], settings["json_schema"] = (
+            self.max_tokens or usual or context,
+            schema,
+        )
+        settings["stop"] = given.get("stop") or None
+        if type(seed := given.get("seed")) is int:
+            settings["seed"] = seed % 2**64
+        if given.get("top_k") == -1:  # how other servers turn it off
             settings["top_k"] = 0
-        if self.top_p == 0:  # only the likeliest token is left
+        if given.get("top_p") == 0:  # only the likeliest token is left
             settings |= {"top_p": 1, "top_k": 1}
-        return {**defaults, **_without_nulls(settings)}
+        return {**defaults, **_without_nulls(settings), "reuse_block": _REUSE_BLOCK}
 
 
 class Completion(Body):
@@ -187,23 +179,19 @@ def _text_of(part: dict[str, Any]) -> str:
 
 
 class Chat(Body):
+    setting_names = (*Body.setting_names, *TOOL_FIELDS)
+
     messages: list[_Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
-    parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     def given_prompt(self) -> Any:
         return [message.for_template() for message in self.messages]
 
     def settings(self, context: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        own = {
-            name: getattr(self, name) for name in ("tools", "tool_choice", "parallel_tool_calls")
-        }
         variables = defaults.get("template_variables", {}) | (self.chat_template_kwargs or {})
         renamed = {"max_tokens": self.max_completion_tokens, "template_variables": variables}
-        return super().settings(context, defaults) | _without_nulls(own | renamed)
+        return super().settings(context, defaults) | _without_nulls(renamed)
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,10 +23,10 @@ from npuc.importers.model import open_model
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import progress, registry, remarks
 from npuc.ir.diagnostics import InputError, RefusalError, unknown_name
+from npuc.ir.options import option
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.pipeline import pipeline_text
 from npuc.ir.tensors import shape_of
-from npuc.passes.flags import flag
 from npuc.passes.htp.lower_to_qnn import LowerToQnnPass
 from npuc.passes.htp.lowering.choices import FEW_ROWS, Choices
 from npuc.passes.htp.lowering.function import context_of, rows_of
@@ -71,16 +70,16 @@ _CHECKED_TOKENS = 96
 
 @attrs.frozen
 class TuneOptions:
-    layers: int = flag(4, "how many of the model's layers to search on", metavar="N", least=1)
-    rounds: int = flag(2, "the most times to go through all the choices", metavar="N", least=1)
-    max_kl: float = flag(
+    layers: int = option(4, "how many of the model's layers to search on", metavar="N", least=1)
+    rounds: int = option(2, "the most times to go through all the choices", metavar="N", least=1)
+    max_kl: float = option(
         0.001, "reject a choice that moves the logits by more than this KL", metavar="KL", least=0
     )
-    vary: tuple[str, ...] = flag((), "try only this choice, such as mask or height", metavar="NAME")
+    vary: tuple[str, ...] = option(
+        (), "try only this choice, such as mask or height", metavar="NAME"
+    )
 
     def __attrs_post_init__(self) -> None:
-        if math.isnan(self.max_kl):
-            raise InputError("--max-kl must be a number")
         for name in self.varied - _ALL_CHOICES:
             raise unknown_name("choice", name.replace("_", "-"), _CHOICE_FLAGS)
 

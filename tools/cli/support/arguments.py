@@ -3,13 +3,11 @@
 import argparse
 import json
 import re
-import types
-import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
 from npuc.ir.diagnostics import InputError, nearest
-from npuc.passes.flags import flag_name, flags_of
+from npuc.ir.options import declared
 
 
 class Parser(argparse.ArgumentParser):
@@ -52,40 +50,35 @@ def print_json(document: Mapping[str, Any]) -> None:
 
 
 def add_flags(
-    parser: argparse.ArgumentParser, kinds: Iterable[type], title: str, skip: Iterable[str] = ()
+    parser: argparse.ArgumentParser,
+    kinds: Iterable[type],
+    title: str,
+    skip: Collection[str] = (),
+    **own: Mapping[str, Any],
 ) -> None:
-    """A flag for each field of these options classes. Those not given stay out of the namespace."""
-    group = parser.add_argument_group(title)
-    fields = {name: field for kind in kinds for name, field in flags_of(kind).items()}
-    for name, field in fields.items():
-        if name in skip:
-            continue
-        kind, about = _without_none(field.type), field.metadata["help"].replace("%", "%%")
-        settings: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "help": about}
-        if kind is bool and field.default is True:
-            group.add_argument(flag_name(f"no_{name}"), action="store_false", **settings)
-        elif kind is bool:
-            action = argparse.BooleanOptionalAction if field.default is None else "store_true"
-            group.add_argument(flag_name(name), action=action, **settings)
+    """A flag for each option of these classes. Those not given stay out of the namespace.
+
+    `own` has arguments for `add_argument`, by an option's name, where its type is not enough.
+    """
+    group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
+    for name, option in declared(*kinds).items():
+        settings: dict[str, Any] = {"dest": name, "help": option.help.replace("%", "%%")}
+        if option.is_flag:
+            actions = {True: "store_false", False: "store_true"}
+            settings["action"] = actions.get(option.default, argparse.BooleanOptionalAction)
         else:
-            if typing.get_origin(kind) is tuple:
-                kind, settings["action"] = typing.get_args(kind)[0], "append"
-            elif field.default is not None:
-                settings["help"] += f" (default {field.default})"
-            choices, metavar = field.metadata["choices"], field.metadata["metavar"]
-            group.add_argument(
-                flag_name(name), type=kind, choices=choices, metavar=metavar, **settings
-            )
+            settings |= {"type": option.word_type, "choices": option.choices}
+            settings |= {
+                "metavar": option.metavar,
+                "action": "append" if option.is_repeated else None,
+            }
+            if option.default not in (None, ()):
+                settings["help"] += f" (default {option.default})"
+        if name not in skip:
+            group.add_argument(option.flag, **settings | own.get(name, {}))
 
 
 def given_flags(args: argparse.Namespace, kinds: Iterable[type]) -> dict[str, Any]:
     """The flags of `add_flags` that the user gave."""
-    names = {name for kind in kinds for name in flags_of(kind)}
-    given = {name: value for name, value in vars(args).items() if name in names}
+    given = {name: value for name, value in vars(args).items() if name in declared(*kinds)}
     return {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
-
-
-def _without_none(annotation: Any) -> Any:
-    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
-        return next(kind for kind in typing.get_args(annotation) if kind is not types.NoneType)
-    return annotation

@@ -1,89 +1,45 @@
 """The flags that say how to generate, which `run`, `deploy` and `serve` share."""
 
 import argparse
+import functools
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import read_text
+from npuc.tools.cli.support.arguments import add_flags, given_flags
 from npuc.tools.cli.support.streams import text_argument
-from npuc.tools.running.settings import DEFAULT_MAX_TOKENS, Settings
+from npuc.tools.running.settings import Settings
 
 
-def add_assistant_arguments(parser: argparse.ArgumentParser) -> None:
-    """Those that make sense for every reply of a server."""
-    add = parser.add_argument
-    add("--serial", help="the phone for --on adb, if adb sees several")
-    add("--threads", type=int, metavar="N", help="for the CPU's kernels")
-    add = parser.add_argument_group("generating", argument_default=argparse.SUPPRESS).add_argument
-    add("--temperature", type=float, metavar="T", help="default 0, which is greedy")
-    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="sample among the likeliest up to P")
-    add("--min-p", type=float, metavar="P", help="and those at least P times as likely as the best")
-    add(
-        "--repetition-penalty",
-        type=float,
-        metavar="X",
-        help="on tokens already in the text; default 1",
+def add_setting_arguments(parser: argparse.ArgumentParser, skip: Collection[str]) -> None:
+    parser.add_argument("--serial", help="the phone for --on adb, if adb sees several")
+    parser.add_argument("--threads", type=int, metavar="N", help="for the CPU's kernels")
+    add_flags(
+        parser,
+        [Settings],
+        "generating",
+        skip,
+        stop={"type": text_argument},
+        template_variables={"type": _variable, "action": "append"},
+        tools={"type": _json, "action": None},
+        json_schema={"type": _json},
     )
-    add("--presence-penalty", type=float, metavar="X", help="on tokens already in the reply")
-    add(
-        "--frequency-penalty", type=float, metavar="X", help="on them, for each time that they came"
-    )
-    add(
-        "--template-var",
-        dest="template_variables",
-        type=_variable,
-        action="append",
-        metavar="NAME=VALUE",
-        help="a variable of the chat template, as in enable_thinking=false",
-    )
-    add("--drop-turns", action="store_true", help="drop a chat's oldest turns as the context fills")
-    add("--speculate", metavar="DRAFTER", help="none, lookahead, retrieval, or a plugin's drafter")
 
 
 def add_reply_arguments(parser: argparse.ArgumentParser, prompt_help: str) -> None:
-    add = parser.add_argument
-    add("--prompt", type=text_argument, metavar="TEXT", help=prompt_help)
-    add(
-        "--system",
-        type=text_argument,
-        metavar="TEXT",
-        help="a system message, in place of the template's own",
-    )
-    add_assistant_arguments(parser)
-    add = parser.add_argument_group("the reply", argument_default=argparse.SUPPRESS).add_argument
-    add(
-        "--raw",
-        action="store_true",
-        default=False,
-        help="continue the prompt as it is, with no chat template",
-    )
-    add("--max-tokens", type=int, metavar="N", help=f"default {DEFAULT_MAX_TOKENS}")
-    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    add(
-        "--stop",
-        type=text_argument,
-        action="append",
-        metavar="TEXT",
-        help="ends the reply; repeatable",
-    )
-    add("--json-schema", type=_json, metavar="FILE|JSON", help="keep the reply to this schema")
-    add("--tools", type=_json, metavar="FILE|JSON", help="functions to call, in OpenAI's form")
-    add(
-        "--tool-choice",
-        metavar="CHOICE",
-        help="auto (the default), none, required, or a tool's name",
-    )
+    add = functools.partial(parser.add_argument, type=text_argument, metavar="TEXT")
+    add("--prompt", help=prompt_help)
+    add("--system", help="a system message, in place of the template's own")
+    add_setting_arguments(parser, skip=["reuse_block"])
+    parser.set_defaults(raw=False)
 
 
 def settings_of(args: argparse.Namespace) -> dict[str, Any]:
     """The fields of `Settings` that the flags give, checked."""
-    names = attrs.fields_dict(Settings)
-    settings = {name: value for name, value in vars(args).items() if name in names}
+    settings = given_flags(args, [Settings])
     if "template_variables" in settings:
         settings["template_variables"] = dict(settings["template_variables"])
     if Settings.of(settings).raw and args.system is not None:
