@@ -7,9 +7,9 @@ from typing import Any
 
 from npuc.importers.settings import Settings, read_limited_text
 from npuc.importers.tokenizers.tokenizer import LARGEST_DEFINITION, Tokenizer
-from npuc.importers.tokenizers.vocabulary import surrounding
+from npuc.importers.tokenizers.vocabulary import bert_normalizing, surrounding
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "merges.txt")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "merges.txt", "vocab.txt")
 FILES = (
     *VOCABULARY_FILES,
     "vocab.json",
@@ -30,6 +30,8 @@ def read_tokenizer(folder: Path, model: Settings | None = None) -> Tokenizer | N
         return None
     settings = Settings.read_if_present(folder / "tokenizer_config.json")
     generation = Settings.read_if_present(folder / "generation_config.json")
+    if settings.get("split_special_tokens"):
+        raise settings.wrong("split_special_tokens", "is not implemented")
     special_tokens = _special_tokens(Settings.read_if_present(folder / "special_tokens_map.json"))
     special_tokens |= _special_tokens(settings)
     return Tokenizer(
@@ -43,7 +45,7 @@ def read_tokenizer(folder: Path, model: Settings | None = None) -> Tokenizer | N
 
 def _definition(source: Path, settings: Settings, special_tokens: dict[str, str]) -> str:
     if source.name == "tokenizer.json":
-        definition = read_limited_text(source, LARGEST_DEFINITION)
+        definition = _with_steps_as_set(read_limited_text(source, LARGEST_DEFINITION), settings)
         starts = bool(_ADDS_A_START.search(definition))
         if settings.flag("add_bos_token", starts) == starts or "bos_token" not in special_tokens:
             return definition
@@ -51,6 +53,25 @@ def _definition(source: Path, settings: Settings, special_tokens: dict[str, str]
     from npuc.importers.tokenizers import hf_slow  # seldom needed
 
     return hf_slow.definition(source, settings, special_tokens)
+
+
+def _with_steps_as_set(definition: str, settings: Settings) -> str:
+    """transformers' classes for BERT and RoBERTa go by their settings, where the file differs."""
+    kind = settings.text("tokenizer_class", "")
+    if kind.startswith(("Roberta", "GPT2")) and settings.flag("add_prefix_space"):
+        key, changes = "pre_tokenizer", {"add_prefix_space": True}
+    elif '"BertNormalizer"' in definition and not kind.startswith(("PreTrained", "Tokenizers")):
+        key, changes = "normalizer", bert_normalizing(settings)
+    else:
+        return definition
+    try:
+        document = json.loads(definition)
+        step = document[key]
+        if all(step[name] == value for name, value in changes.items()):
+            return definition
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return definition
+    return json.dumps(document | {key: step | changes}, ensure_ascii=False)
 
 
 def _with_start_as_set(definition: str, settings: Settings, special_tokens: dict[str, str]) -> str:

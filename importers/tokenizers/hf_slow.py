@@ -10,7 +10,7 @@ import attrs
 from npuc.importers.config import LARGEST_VOCABULARY
 from npuc.importers.settings import Settings, read_json_object, read_limited_text
 from npuc.importers.tokenizers.tokenizer import LARGEST_DEFINITION
-from npuc.importers.tokenizers.vocabulary import SPLITTINGS, Kind, Vocabulary
+from npuc.importers.tokenizers.vocabulary import SPLITTINGS, Kind, Vocabulary, bert_normalizing
 from npuc.ir.diagnostics import InputError
 
 _REMEDY = "load the tokenizer in transformers and call save_pretrained, to get a tokenizer.json"
@@ -20,8 +20,10 @@ _Entries = dict[int, tuple[str, int]]
 
 
 def definition(source: Path, settings: Settings, special_tokens: dict[str, str]) -> str:
-    """The `tokenizer.json` for a `tokenizer.model`, or for a `merges.txt` and its `vocab.json`."""
+    """The `tokenizer.json` for `tokenizer.model`, `vocab.txt`, or `merges.txt` and `vocab.json`."""
     try:
+        if source.name == "vocab.txt":
+            return _wordpiece(source, settings, special_tokens)
         if source.name == "merges.txt":
             return _byte_level(source, settings, special_tokens)
         return _sentencepiece(source, settings, special_tokens)
@@ -41,6 +43,21 @@ def _byte_level(source: Path, settings: Settings, special_tokens: dict[str, str]
     vocabulary = _vocabulary(entries, settings, special_tokens, usually_starts=False)
     vocabulary = attrs.evolve(vocabulary, nfc=is_qwen)
     return vocabulary.byte_level(merges, SPLITTINGS["qwen2" if is_qwen else "gpt-2"])
+
+
+def _wordpiece(source: Path, settings: Settings, special_tokens: dict[str, str]) -> str:
+    if not settings.text("tokenizer_class", "BertTokenizer").startswith("BertTokenizer"):
+        raise settings.wrong("tokenizer_class", "cannot be read from vocab.txt", _REMEDY)
+    if settings.get("never_split") or not settings.flag("do_basic_tokenize", True):
+        raise settings.error("never_split and do_basic_tokenize are not implemented", _REMEDY)
+    lines = read_limited_text(source, LARGEST_DEFINITION).removesuffix("\n").split("\n")
+    named = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "cls", "sep", "pad", "mask")}
+    named |= special_tokens
+    entries: _Entries = {n: (line.removesuffix("\r"), Kind.NORMAL) for n, line in enumerate(lines)}
+    bare = _vocabulary(entries, settings, named, usually_starts=False)
+    start, end = (bare.tokens.index(named[role]) for role in ("cls_token", "sep_token"))
+    framed = attrs.evolve(bare, start=start, end=end)
+    return framed.wordpiece(named["unk_token"], **bert_normalizing(settings))
 
 
 def _sentencepiece(source: Path, settings: Settings, special_tokens: dict[str, str]) -> str:

@@ -15,6 +15,7 @@ import tokenizers
 from npuc.importers.settings import Settings, read_limited_text
 from npuc.importers.tokenizers.chat import Message, render_template
 from npuc.importers.tokenizers.controls import turn_marks
+from npuc.importers.tokenizers.frames import Frame
 from npuc.importers.tokenizers.pieces import Piece, PieceEncoder, render_pieces
 from npuc.ir import blobs
 from npuc.ir.diagnostics import InputError
@@ -44,6 +45,22 @@ class Tokenizer:
         except Exception as error:
             raise InputError(f"cannot tokenize the text: {error}") from None
         return encoding.ids
+
+    def frame(self, texts: int) -> Frame:
+        """What goes around one text, or around a pair."""
+        examples = ("a", "b")[:texts]
+        compiled: Any = self._compiled
+        is_older = not hasattr(tokenizers.Tokenizer, "compile")
+        whole = compiled.encode(*examples if is_older or texts == 1 else [examples])
+        bare = [self.encode(text, add_special_tokens=False) for text in examples]
+        return Frame.around(bare, whole.ids, whole.type_ids)
+
+    def lowercased(self) -> Tokenizer:
+        """One that lowercases a text first, as sentence-transformers' `do_lower_case` asks."""
+        document = json.loads(self.definition)
+        steps = [{"type": "Lowercase"}, *filter(None, [document.get("normalizer")])]
+        document["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        return attrs.evolve(self, definition=json.dumps(document, ensure_ascii=False))
 
     def render_chats(
         self, chats: Sequence[Sequence[Message]], *, reply: bool = True, date: str | None = None

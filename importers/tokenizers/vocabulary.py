@@ -1,4 +1,4 @@
-"""Building a `tokenizer.json` from a bare vocabulary: byte-level BPE, or SentencePiece's BPE."""
+"""Building a `tokenizer.json` from a bare vocabulary: BPE of bytes or characters, or WordPiece."""
 
 import enum
 import json
@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
+
+from npuc.importers.settings import Settings
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _LONGEST_PIECE = 256
@@ -102,6 +104,20 @@ class Vocabulary:
             decoder=as_bytes,
         )
 
+    def wordpiece(self, unknown: str, **normalizing: bool | None) -> str:
+        """As BERT does it. `start` and `end` are its [CLS] and [SEP]."""
+        usual = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None}
+        marks = {"cls": self.start, "sep": self.end}
+        return self._definition(
+            {"type": "WordPiece", "unk_token": unknown}
+            | {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
+            [{"type": "BertNormalizer", **usual, "lowercase": True, **normalizing}],
+            pre_tokenizer={"type": "BertPreTokenizer"},
+            post_processor={"type": "BertProcessing"}
+            | {role: [self.tokens[n], n] for role, n in marks.items() if n is not None},
+            decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
+        )
+
     def sentencepiece(self, scores: Sequence[float], space_prefix: SpacePrefix) -> str:
         return self.by_character(self._merges_by_score(scores), space_prefix)
 
@@ -163,11 +179,18 @@ class Vocabulary:
             "version": "1.0",
             "added_tokens": added,
             "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
-            **steps,
             "post_processor": surrounding(self.tokens, self.start, self.end),
+            **steps,
             "model": {"type": "BPE", "vocab": ids, **model},
         }
         return json.dumps(definition, ensure_ascii=False)
+
+
+def bert_normalizing(settings: Settings) -> dict[str, bool]:
+    """What tokenizer_config.json says of BERT's normalizer, by the normalizer's own names."""
+    names = {"do_lower_case": "lowercase", "strip_accents": "strip_accents"}
+    names["tokenize_chinese_chars"] = "handle_chinese_chars"
+    return {own: settings.flag(key) for key, own in names.items() if settings.get(key) is not None}
 
 
 def surrounding(

@@ -35,6 +35,12 @@ def compile_pattern(regex: str, words: Words) -> dict[str, list[int]]:
     return {"code": words.add([*steps, _Step(_Action.ACCEPT)]), "sets": words.add(compiler.sets)}
 
 
+def set_pattern(edges: tuple[int, ...], words: Words) -> dict[str, list[int]]:
+    """The pattern for any one character of a set."""
+    steps = [_Step(_Action.REPEAT, 0, 1, 1), _Step(_Action.ACCEPT)]
+    return {"code": words.add(steps), "sets": words.add([len(edges), *edges])}
+
+
 def literal_pattern(text: str) -> str:
     return "".join(
         character if character.isalnum() else f"\\x{{{ord(character):x}}}" for character in text

@@ -7,7 +7,7 @@ normalize a text, and reading the result back through a vocabulary of bytes.
 import functools
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,14 +35,23 @@ def _asked() -> Array:
     return np.concatenate([*(np.arange(*ends) for ends in ranges), private]).astype("<u4")
 
 
-def _normalized(text: str, **normalizer: Any) -> str:
+@functools.cache
+def characters() -> str:
+    return _asked().tobytes().decode("utf-32-le")
+
+
+def normalized(text: str, *splitters: dict[str, Any], **normalizer: Any) -> str:
+    """What a normalizer leaves of the text, and then any pre-tokenizers."""
     as_bytes = {"add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     ids = {symbol: byte for byte, symbol in enumerate(BYTE_SYMBOLS)}
     definition = {
         "version": "1.0",
         "added_tokens": [],
-        "normalizer": normalizer,
-        "pre_tokenizer": {"type": "ByteLevel", **as_bytes},
+        "normalizer": normalizer or None,
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [*splitters, {"type": "ByteLevel", **as_bytes}],
+        },
         "model": {"type": "BPE", "vocab": ids, "merges": []},
     }
     return bytes(Tokenizer(json.dumps(definition)).encode(text)).decode()
@@ -51,11 +60,33 @@ def _normalized(text: str, **normalizer: Any) -> str:
 @functools.cache
 def members(atom: str) -> tuple[int, ...]:
     """Where the characters that a one-character pattern matches alternately begin and end."""
-    text = _asked().tobytes().decode("utf-32-le")
-    others = _normalized(text, type="Replace", pattern={"Regex": atom}, content="")
+    return _all_but(normalized(characters(), type="Replace", pattern={"Regex": atom}, content=""))
+
+
+@functools.cache
+def punctuation() -> tuple[int, ...]:
+    return _all_but(normalized(characters(), {"type": "Punctuation", "behavior": "Removed"}))
+
+
+def edges(members: Collection[str]) -> tuple[int, ...]:
+    return _all_but("".join(each for each in characters() if each not in members))
+
+
+def _all_but(others: str) -> tuple[int, ...]:
     matches = np.ones(_END, bool)
     matches[np.frombuffer(others.encode("utf-32-le"), "<u4")] = False
     return tuple(_asked()[np.diff(matches[_asked()], prepend=False)].tolist())
+
+
+def each_normalized(texts: Sequence[str], **normalizer: Any) -> list[str]:
+    return normalized("\0".join(texts), **normalizer).split("\0")
+
+
+def each_character(**normalizer: Any) -> dict[str, str]:
+    """What a normalizer makes of each. It may remove NUL, so another mark parts them."""
+    between = "[~]"
+    results = normalized(between.join(characters()), **normalizer).split(between)
+    return dict(zip(characters(), results, strict=True))
 
 
 def nfc_tables(words: Words) -> dict[str, list[int]]:
@@ -63,12 +94,12 @@ def nfc_tables(words: Words) -> dict[str, list[int]]:
 
 
 def _each(form: str, texts: Sequence[str]) -> list[str]:
-    return _normalized("\0".join(texts), type=form).split("\0")
+    return each_normalized(texts, type=form)
 
 
 @functools.cache
 def _nfc_rows() -> dict[str, list[list[int]]]:
-    every = _asked()[1:].tobytes().decode("utf-32-le")
+    every = characters()[1:]
     spelt = dict(zip(every, _each("NFD", every), strict=True))
     parts = {whole: each for whole, each in spelt.items() if whole != each}
     again = zip(parts, _each("NFC", [*parts]), strict=True)
@@ -85,7 +116,7 @@ def _ranks(characters: Sequence[str]) -> list[list[int]]:
     """Normalizing sorts the marks on a letter, and leaves those of one rank as they came."""
     framed = [_HIGHEST_MARK + character + _LOWEST_MARK for character in characters]
     marks = [a[1] for a, b in zip(framed, _each("NFD", framed), strict=True) if a != b]
-    ordered = _normalized("".join(marks), type="NFD")
+    ordered = normalized("".join(marks), type="NFD")
     swapped = [later + earlier for earlier, later in itertools.pairwise(ordered)]
     rises = (a != b for a, b in zip(swapped, _each("NFD", swapped), strict=True))
     ranks = itertools.accumulate(rises, initial=1)

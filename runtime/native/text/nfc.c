@@ -39,7 +39,7 @@ static Part *decompose(Table decompositions, Table ranks, Chars text, int *total
     return parts;
 }
 
-Chars nfc(const Tables *tables, const Json *step, Chars text) {
+Chars canonical(const Tables *tables, const Json *step, Chars text, bool composes) {
     int count, letter = -1;
     Part *parts = decompose(table_at(tables, step, "decompositions"),
                             table_at(tables, step, "ranks"), text, &count);
@@ -48,7 +48,7 @@ Chars nfc(const Tables *tables, const Json *step, Chars text) {
     uint32_t last_rank = 0;
     for (int at = 0; at < count; at++) {
         Part part = parts[at];
-        if (letter >= 0 && (letter == result.count - 1 || last_rank < part.rank)) {
+        if (composes && letter >= 0 && (letter == result.count - 1 || last_rank < part.rank)) {
             uint32_t key[] = {char_at(result, letter), part.character & CODE_POINT};
             const uint32_t *pair = table_find(pairs, 3, key, 2);
             if (pair) {

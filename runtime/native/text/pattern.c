@@ -1,21 +1,31 @@
 #include "text/pattern.h"
 
+#include "system/report.h"
+
+enum { MOST_STEPS = 1001 };
+
 typedef enum { ACCEPT, REPEAT, REPEAT_ALL, TRY, JUMP, IF_AHEAD, UNLESS_AHEAD } Action;
 
-/* `target` is a set's place for the repeats, and for the rest a distance forwards in the code. */
+/* For the repeats, `target` is the place of a set, which starts with its length. For the rest it is
+ * a distance forwards in the code. */
 typedef struct {
     uint32_t action, target, least, most;
 } Step;
 
-/* A set is a count, and that many characters at which it alternately begins and ends. */
-static bool is_member(const uint32_t *set, uint32_t character) {
-    uint32_t low = 0, high = *set++;
-    while (low < high) {
-        uint32_t middle = (low + high) / 2;
-        if (set[middle] <= character) low = middle + 1;
-        else high = middle;
+Pattern pattern_open(const Tables *tables, const Json *entry) {
+    Pattern pattern = {table_at(tables, entry, "code"), table_at(tables, entry, "sets")};
+    const Step *steps = (const Step *)pattern.code.words;
+    uint32_t count = pattern.code.count / 4;
+    bool is_sound = count > 0 && count <= MOST_STEPS && steps[count - 1].action == ACCEPT;
+    for (uint32_t at = 0; is_sound && at < count; at++) {
+        uint32_t action = steps[at].action, target = steps[at].target;
+        if (action == REPEAT || action == REPEAT_ALL)
+            is_sound = table_holds(pattern.sets, target, 1) &&
+                       table_holds(pattern.sets, target + 1, pattern.sets.words[target]);
+        else is_sound = action == ACCEPT || (target > 0 && target < count - at);
     }
-    return low & 1;
+    require_sound(is_sound, "%s has a damaged pattern", TEXT_TABLES);
+    return pattern;
 }
 
 /* The code only ever goes forwards, so its length bounds the depth of this recursion. */
@@ -26,7 +36,7 @@ static int run(const Pattern *pattern, const Step *step, Chars text, int at) {
             const uint32_t *set = pattern->sets.words + step->target;
             uint32_t taken = 0;
             while (taken < step->most && at + (int)taken < text.count &&
-                   is_member(set, char_at(text, at + taken)))
+                   set_has((Table){set + 1, *set}, char_at(text, at + taken)))
                 taken++;
             if (taken < step->least) return -1;
             for (; step->action == REPEAT && taken > step->least; taken--)

@@ -9,6 +9,8 @@ typedef struct {
     Table code, sets;
 } Pattern;
 
+Pattern pattern_open(const Tables *tables, const Json *entry);
+
 /* Where a match that begins at `start` ends, or -1. */
 int pattern_match(const Pattern *pattern, Chars text, int start);
 

@@ -28,6 +28,16 @@ Table table_at(const Tables *tables, const Json *object, const char *key) {
     return (Table){tables->all.words + first, count};
 }
 
+bool set_has(Table set, uint32_t character) {
+    int low = 0;
+    for (int high = set.count; low < high;) {
+        int middle = low + (high - low) / 2;
+        if (set.words[middle] <= character) low = middle + 1;
+        else high = middle;
+    }
+    return low & 1;
+}
+
 const uint32_t *table_find(Table table, int width, const uint32_t *key, int key_width) {
     for (int low = 0, high = table.count / width; low < high;) {
         int middle = low + (high - low) / 2, same = 0;

@@ -21,6 +21,13 @@ typedef struct {
 Tables tables_open(const uint8_t *data, size_t size);
 Table table_at(const Tables *tables, const Json *object, const char *key);
 
+static inline bool table_holds(Table table, uint32_t first, uint32_t count) {
+    return (uint64_t)first + count <= (uint64_t)table.count;
+}
+
+/* A set is the characters at which it alternately begins and ends. */
+bool set_has(Table set, uint32_t character);
+
 /* In a table of sorted rows of `width` words, the row that begins with the key's words, or NULL. */
 const uint32_t *table_find(Table table, int width, const uint32_t *key, int key_width);
 

@@ -4,10 +4,13 @@
 
 #include "system/report.h"
 #include "text/nfc.h"
-#include "text/pattern.h"
+#include "text/normalizers.h"
 
-typedef enum { ADDED, COMPOSE, REPLACE, PREPEND, SPLIT } Kind;
-static const char *const KINDS[] = {"added", "nfc", "replace", "prepend", "split", NULL};
+typedef enum { ADDED, NFC, NFD, MAP, RULES, TRIM, REPLACE, SUBSTITUTE, PREPEND, SPLIT } Kind;
+static const char *const KINDS[] = {"added",   "nfc",        "nfd",     "map",   "rules", "trim",
+                                    "replace", "substitute", "prepend", "split", NULL};
+
+enum { MOST_STAGES = 256 };
 
 typedef enum { ALWAYS, IF_MISSING, IF_MISSING_AT_START } When;
 static const char *const WHENS[] = {"always", "missing", "first", NULL};
@@ -34,6 +37,9 @@ struct Stage {
     const Json *entry;
     AddedTokens added;
     Chars old, text;
+    CharacterMap map;
+    Rules rules;
+    bool at_start, at_end;
     When when;
     Pattern pattern;
     Behavior behavior;
@@ -53,9 +59,13 @@ static Chars chars_at(const Tables *tables, const Json *object, const char *key)
 /* Each is its id, its three flags, its length and its characters. */
 static AddedTokens read_added(Table table) {
     AddedTokens added = {0};
-    for (const uint32_t *row = table.words; row < table.words + table.count; row += 5 + row[4])
+    for (const uint32_t *row = table.words; row < table.words + table.count; row += 5 + row[4]) {
+        uint32_t at = row - table.words;
+        require_sound(table_holds(table, at, 5) && table_holds(table, at + 5, row[4]),
+                      "%s has a damaged added token", TEXT_TABLES);
         *APPEND(added.items, added.count) =
             (AddedToken){{(uint32_t *)row + 5, row[4]}, row[0], row[1], row[2], row[3]};
+    }
     return added;
 }
 
@@ -63,11 +73,17 @@ static Stage read_stage(const Tables *tables, const Json *entry) {
     Stage stage = {.kind = json_choice(json_member(entry, "kind"), KINDS), .entry = entry};
     if (stage.kind == ADDED) stage.added = read_added(table_at(tables, entry, "tokens"));
     if (stage.kind == REPLACE) stage.old = chars_at(tables, entry, "old");
-    if (stage.kind == REPLACE || stage.kind == PREPEND)
+    if (stage.kind == MAP) stage.map = map_open(tables, entry);
+    if (stage.kind == RULES) stage.rules = rules_open(tables, entry);
+    if (stage.kind == TRIM) {
+        stage.at_start = json_member(entry, "at_start")->number;
+        stage.at_end = json_member(entry, "at_end")->number;
+    }
+    if (stage.kind == SPLIT || stage.kind == SUBSTITUTE) stage.pattern = pattern_open(tables, entry);
+    if (stage.kind == REPLACE || stage.kind == SUBSTITUTE || stage.kind == PREPEND)
         stage.text = chars_at(tables, entry, "text");
     if (stage.kind == PREPEND) stage.when = json_choice(json_member(entry, "when"), WHENS);
     if (stage.kind == SPLIT) {
-        stage.pattern = (Pattern){table_at(tables, entry, "code"), table_at(tables, entry, "sets")};
         stage.behavior = json_choice(json_member(entry, "behavior"), BEHAVIORS);
         stage.inverts = json_member(entry, "invert")->number;
     }
@@ -77,6 +93,7 @@ static Stage read_stage(const Tables *tables, const Json *entry) {
 Tokenizer tokenizer_open(const Tables *tables) {
     const Json *entry = json_object(&tables->header, "tokenizer");
     const Json *stages = json_list(entry, "stages");
+    require_sound(stages->count <= MOST_STAGES, "%s has too many stages", TEXT_TABLES);
     Tokenizer tokenizer = {
         .tables = tables,
         .vocabulary = vocabulary_open(tables, json_object(entry, "vocabulary")),
@@ -183,7 +200,12 @@ static void encode(Encoder *encoder, const Stage *stage, Chars piece, bool is_fi
     switch (stage->kind) {
     case ADDED: find_added(encoder, stage, piece, is_first); return;
     case SPLIT: split(encoder, stage, piece, is_first); return;
-    case COMPOSE: piece = nfc(tokenizer->tables, stage->entry, piece); break;
+    case NFC:
+    case NFD: piece = canonical(tokenizer->tables, stage->entry, piece, stage->kind == NFC); break;
+    case MAP: piece = map_characters(stage->map, piece); break;
+    case RULES: piece = apply_rules(&stage->rules, piece); break;
+    case TRIM: piece = trimmed(piece, stage->at_start, stage->at_end); break;
+    case SUBSTITUTE: piece = replace_matches(&stage->pattern, piece, stage->text); break;
     case REPLACE: piece = chars_replace(piece, stage->old, stage->text, -1); break;
     case PREPEND:
         if (stage->when == ALWAYS ||
@@ -203,4 +225,25 @@ Tokens tokenizer_encode(const Tokenizer *tokenizer, Chars text, bool surrounded)
     encode(&encoder, tokenizer->stages, text, true);
     if (surrounded) add_all(&encoder.tokens, tokenizer->after);
     return encoder.tokens;
+}
+
+/* A frame has rows of a token and its type. Text number n stands in it as -1 - n. */
+Framed tokenizer_frame(const Tokenizer *tokenizer, const Tokens *texts, int count, int longest) {
+    const Json *entry = json_object(&tokenizer->tables->header, "tokenizer");
+    Table frame = table_at(tokenizer->tables, entry, count == 1 ? "single" : "pair");
+    int added = frame.count / 2 - count, room = MAX(longest - added, 0);
+    int first = texts[0].count, second = count > 1 ? texts[1].count : 0;
+    int share = first > second ? MAX(room - second, (room + 1) / 2) : room / 2;
+    int kept[] = {MIN(first, share), MIN(second, room - MIN(first, share))};
+    Framed framed = {.uncut = added + first + second};
+    for (int row = 0; row + 1 < frame.count; row += 2) {
+        int32_t token = frame.words[row];
+        require_sound(token >= -count, "%s has a damaged frame", TEXT_TABLES);
+        for (int at = 0; at < (token < 0 ? kept[-1 - token] : 1); at++) {
+            *APPEND(framed.tokens.items, framed.tokens.count) =
+                token < 0 ? texts[-1 - token].items[at] : token;
+            *APPEND(framed.types.items, framed.types.count) = frame.words[row + 1];
+        }
+    }
+    return framed;
 }

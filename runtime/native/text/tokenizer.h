@@ -20,4 +20,13 @@ Tokenizer tokenizer_open(const Tables *tables);
 /* With `surrounded`, a start token comes first, if the model's tokenizer adds one. */
 Tokens tokenizer_encode(const Tokenizer *tokenizer, Chars text, bool surrounded);
 
+typedef struct {
+    Tokens tokens, types;
+    int uncut; /* how many tokens there would have been */
+} Framed;
+
+/* One or two texts' bare tokens as an encoder takes them, such as [CLS] A [SEP] B [SEP]. If that is
+ * more than `longest`, the longer text loses its end, until the two are level. */
+Framed tokenizer_frame(const Tokenizer *tokenizer, const Tokens *texts, int count, int longest);
+
 #endif

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "system/report.h"
+#include "text/pieces.h"
 
 enum { NONE = -1 };
 
@@ -19,27 +20,59 @@ typedef struct {
     int waiting_count;
 } Word;
 
+static const char *const METHODS[] = {"BPE", "WordPiece", "Unigram", NULL};
+
+static Strings strings_at(const Tables *tables, const Json *model, const char *ends,
+                          const char *bytes) {
+    Strings strings = {table_at(tables, model, ends), table_at(tables, model, bytes)};
+    for (int at = 0; at < strings.ends.count; at++)
+        require_sound(strings.ends.words[at] >= (at ? strings.ends.words[at - 1] : 0) &&
+                          strings.ends.words[at] <= 4 * (uint32_t)strings.bytes.count,
+                      "%s has damaged %s", TEXT_TABLES, bytes);
+    return strings;
+}
+
+Bytes string_at(Strings strings, int number) {
+    if (number < 0 || number >= strings.ends.count) return (Bytes){"", 0};
+    uint32_t start = number ? strings.ends.words[number - 1] : 0;
+    return (Bytes){(char *)strings.bytes.words + start, strings.ends.words[number] - start};
+}
+
 Vocabulary vocabulary_open(const Tables *tables, const Json *model) {
+    const Json *method = json_find(model, "method");
     Vocabulary vocabulary = {
-        .ends = table_at(tables, model, "ends"),
-        .spellings = table_at(tables, model, "spellings"),
+        .method = method ? json_choice(method, METHODS) : BPE,
+        .spellings = strings_at(tables, model, "ends", "spellings"),
         .bytes = table_at(tables, model, "bytes"),
-        .characters = table_at(tables, model, "characters"),
-        .merges = table_at(tables, model, "merges"),
-        .whole_words = table_at(tables, model, "whole_words"),
         .unknown = json_integer(json_member(model, "unknown"), NONE, INT32_MAX),
-        .of_bytes = json_member(model, "of_bytes")->number,
-        .fuses_unknown = json_member(model, "fuses_unknown")->number,
     };
     require_sound(vocabulary.bytes.count == 256, "%s lacks the bytes' tokens", TEXT_TABLES);
+    if (vocabulary.method == BPE) {
+        vocabulary.characters = table_at(tables, model, "characters");
+        vocabulary.merges = table_at(tables, model, "merges");
+        vocabulary.whole_words = table_at(tables, model, "whole_words");
+        vocabulary.of_bytes = json_member(model, "of_bytes")->number;
+        vocabulary.fuses_unknown = json_member(model, "fuses_unknown")->number;
+        return vocabulary;
+    }
+    vocabulary.pieces = strings_at(tables, model, "piece_ends", "pieces");
+    vocabulary.ids = table_at(tables, model, "ids");
+    if (vocabulary.method == WORDPIECE) {
+        vocabulary.continuation = json_string(json_member(model, "continuation"));
+        vocabulary.longest_word = json_integer(json_member(model, "longest_word"), 0, INT32_MAX);
+    } else {
+        vocabulary.scores = table_at(tables, model, "scores");
+        vocabulary.unknown_score = json_number(json_member(model, "unknown_score"));
+    }
+    int count = vocabulary.pieces.ends.count;
+    require_sound(vocabulary.ids.count == count &&
+                      (vocabulary.method == WORDPIECE || vocabulary.scores.count == 2 * count),
+                  "%s has damaged pieces", TEXT_TABLES);
     return vocabulary;
 }
 
 Bytes vocabulary_spelling(const Vocabulary *vocabulary, int token) {
-    if (token < 0 || token >= vocabulary->ends.count) return (Bytes){"", 0};
-    uint32_t start = token ? vocabulary->ends.words[token - 1] : 0;
-    return (Bytes){(char *)vocabulary->spellings.words + start,
-                   vocabulary->ends.words[token] - start};
+    return string_at(vocabulary->spellings, token);
 }
 
 static int whole_word(const Vocabulary *vocabulary, Bytes word) {
@@ -126,7 +159,7 @@ static void merge_all(Word *word) {
     }
 }
 
-void vocabulary_encode(const Vocabulary *vocabulary, Chars text, Tokens *tokens) {
+static void bpe_encode(const Vocabulary *vocabulary, Chars text, Tokens *tokens) {
     Bytes bytes = chars_to_bytes(text);
     int whole = whole_word(vocabulary, bytes);
     /* Each merge takes one entry off the heap and offers at most two. */
@@ -140,4 +173,10 @@ void vocabulary_encode(const Vocabulary *vocabulary, Chars text, Tokens *tokens)
     release(word.symbols);
     release(word.waiting);
     release(bytes.items);
+}
+
+void vocabulary_encode(const Vocabulary *vocabulary, Chars word, Tokens *tokens) {
+    if (vocabulary->method == BPE) bpe_encode(vocabulary, word, tokens);
+    else if (vocabulary->method == WORDPIECE) wordpiece_encode(vocabulary, word, tokens);
+    else unigram_encode(vocabulary, word, tokens);
 }

@@ -1,4 +1,4 @@
-/* A BPE vocabulary: a word's tokens, and a token's bytes. */
+/* A vocabulary: a word's tokens, and a token's bytes. */
 #ifndef NPUC_TEXT_VOCABULARY_H
 #define NPUC_TEXT_VOCABULARY_H
 
@@ -11,13 +11,30 @@ typedef struct {
 } Tokens;
 
 typedef struct {
-    Table ends, spellings; /* each token's bytes, one after another */
-    Table bytes;           /* the token for each byte, or -1 */
-    Table characters;      /* rows of a character and its token */
-    Table merges;          /* rows of a left token, a right token, a rank and the result */
-    Table whole_words;     /* tokens that skip the merges, in the order of their bytes */
-    int unknown;           /* or -1, to leave out what has no token */
+    Table ends, bytes; /* one string after another */
+} Strings;
+
+/* An empty one for a number that it lacks. */
+Bytes string_at(Strings strings, int number);
+
+typedef enum { BPE, WORDPIECE, UNIGRAM } Method;
+
+typedef struct {
+    Method method;
+    Strings spellings; /* of each token, in a reply */
+    Table bytes;       /* the token for each byte, or -1 */
+    int unknown;       /* or -1, to leave out what has no token */
+    /* For BPE. */
+    Table characters;  /* rows of a character and its token */
+    Table merges;      /* rows of a left token, a right token, a rank and the result */
+    Table whole_words; /* tokens that skip the merges, in the order of their bytes */
     bool of_bytes, fuses_unknown;
+    /* For the others. */
+    Strings pieces;           /* in the order of their bytes */
+    Table ids, scores;        /* of each piece; a score is a double */
+    double unknown_score;     /* of a character that is no piece */
+    const char *continuation; /* begins each piece of a word but the first */
+    int longest_word;
 } Vocabulary;
 
 Vocabulary vocabulary_open(const Tables *tables, const Json *model);

@@ -48,6 +48,13 @@ def native_text(tmp_path_factory):
             )
             return ids.tokens()
 
+        def frame(self, texts, longest):
+            arrays = [(ctypes.c_int32 * len(text))(*text) for text in texts]
+            spans = (Span * len(texts))(*(Span(ctypes.addressof(a), len(a)) for a in arrays))
+            ids, types = Span(), Span()
+            self.call(library.frame, spans, len(texts), longest, *map(ctypes.byref, (ids, types)))
+            return ids.tokens(), types.tokens()
+
         def decode(self, tokens):
             array = (ctypes.c_int * len(tokens))(*tokens)
             self.call(library.decode, array, len(tokens), ctypes.byref(text := Span()))

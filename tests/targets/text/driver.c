@@ -45,3 +45,9 @@ const char *render(const uint8_t *data, int size, const char *given, Bytes *text
     ATTEMPT(Chars chars = rendered(given); *text = chars_to_bytes(chars);
             *tokens = tokenizer_encode(&tokenizer, chars, false));
 }
+
+const char *frame(const uint8_t *data, int size, const Tokens *texts, int count, int longest,
+                  Tokens *tokens, Tokens *types) {
+    ATTEMPT(Framed framed = tokenizer_frame(&tokenizer, texts, count, longest);
+            *tokens = framed.tokens; *types = framed.types);
+}

@@ -152,9 +152,9 @@ def test_stray_bytes_become_the_same_replacement_characters(native_text):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"normalizer": {"type": "NFKC"}}, "the normalizer NFKC"),
+        ({"normalizer": {"type": "ByteLevel"}}, "the normalizer ByteLevel"),
         ({"pre_tokenizer": {"type": "Whitespace"}}, "the pre-tokenizer Whitespace"),
-        ({"decoder": {"type": "WordPiece", "prefix": "#", "cleanup": True}}, "decoder WordPiece"),
+        ({"decoder": {"type": "BPEDecoder", "suffix": "#"}}, "decoder BPEDecoder"),
         ({"pre_tokenizer": split("Isolated", r"(?<=a)b")}, r"'\(\?<' in the tokenizer's pattern"),
         ({"pre_tokenizer": split("Isolated", r"(ab)+")}, r"a group followed by '\+'"),
         ({"pre_tokenizer": split("Isolated", r"a|b*")}, "a match of no characters"),
