@@ -26,7 +26,7 @@ from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.bundle.step_costs import host_microseconds, sampling_microseconds
 from npuc.targets.cpu.build import Compiler
 from npuc.targets.htp.library import require_libraries
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 
 SOC, TOKENS, REPEATS = "SM8650", 80, 3
 THIN = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 8}

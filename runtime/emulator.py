@@ -10,7 +10,7 @@ from npuc.ir.arrays import Array
 from npuc.ir.remarks import warn
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.records import GraphInfo, GraphOptions
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 
 
 class Emulator:

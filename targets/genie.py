@@ -16,7 +16,7 @@ from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError, RefusalError
 from npuc.targets.bundle.manifest import Manifest
 from npuc.targets.htp.limits import FIRST_TO_SHARE_WEIGHTS
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 
 CONFIGURATION = "genie_config.json"
 EXTENSIONS = "htp_backend_ext_config.json"

@@ -12,8 +12,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from npuc.ir import registry
 from npuc.ir.diagnostics import unknown_name
-
-_BUILT_IN = {"npu": "npuc.passes.htp.lowering", "cpu": "npuc.passes.cpu.lowering"}
+from npuc.targets.parts import NAMES, module_name
 
 Write: TypeAlias = Callable[[Any, Any], Any]
 """From the target's rewriter and an op to what stands for the op's result, or None to decline."""
@@ -59,15 +58,15 @@ def lowering(
 
     `unless(op)` gives the reason, if there is one, why it does not take that op.
     """
-    if target not in _BUILT_IN:
-        raise unknown_name("target", str(target), _BUILT_IN)
+    if target not in NAMES:
+        raise unknown_name("target", str(target), NAMES)
     return lambda write: Lowering(target, kinds, write, unless)
 
 
 def lowerings_of(op: Operation, target: str) -> list[Lowering]:
     """Those to try, in turn: the plugins', then npuc's own."""
     added = registry.current().plugins(Lowering.plugin_kind).values()
-    candidates = (*added, *registry.built_in(_BUILT_IN[target], Lowering))
+    candidates = (*added, *registry.built_in(module_name(target, "passes", "lowering"), Lowering))
     return [each for each in candidates if each.target == target and isinstance(op, each.kinds)]
 
 

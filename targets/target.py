@@ -1,8 +1,7 @@
-"""What the general passes may ask of the hardware. They import no target but through here."""
+"""What the general passes may ask of the hardware."""
 
 from __future__ import annotations
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
@@ -13,10 +12,8 @@ from npuc.dialects.interfaces.quantization import OperandRole
 from npuc.dialects.qdq import QuantizedType
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic
-
-# A target is defined beside its passes, and imported when it is first asked for.
-_MODULES = {"cpu": "npuc.passes.cpu.target", "npu": "npuc.passes.htp.target"}
-NAMES = tuple(_MODULES)
+from npuc.targets.parts import NAMES as NAMES
+from npuc.targets.parts import part
 
 
 class Target(ABC):
@@ -24,8 +21,6 @@ class Target(ABC):
 
     name: ClassVar[str]
     """What an op's `target` attribute says to place it here."""
-    bytes_a_nanosecond: ClassVar[int]
-    """How fast it gets through a small op's tensors: a rough estimate for a recent phone."""
 
     @abstractmethod
     def refusal(self, op: Operation) -> Diagnostic | None:
@@ -64,11 +59,11 @@ class Accelerator(Target):
 
 
 def cpu() -> Target:
-    found: Target = importlib.import_module(_MODULES["cpu"]).Cpu()
+    found: Target = part("cpu", "passes", "target").Cpu()
     return found
 
 
 def npu(soc: str | None = None) -> Accelerator:
     """The NPU of a SoC. With none, it has only the rules that every SoC shares."""
-    found: Accelerator = importlib.import_module(_MODULES["npu"]).Htp(soc)
+    found: Accelerator = part("npu", "passes", "target").Htp(soc)
     return found

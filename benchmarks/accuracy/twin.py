@@ -20,7 +20,7 @@ from npuc.ir.arrays import Array
 from npuc.runtime.emulator import Emulator
 from npuc.runtime.executors import Executor, graph_loader
 from npuc.runtime.scoring import Score
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 from npuc.tools.compiling.jobs import JobOptions, run_jobs
 from npuc.tools.speed.layers import layer_of
 

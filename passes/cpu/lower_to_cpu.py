@@ -15,10 +15,10 @@ from npuc.dialects.cpu.checks import has_own_buffer, takes_strided
 from npuc.dialects.interfaces.structure import Conversion
 from npuc.dialects.step.variants import graphs
 from npuc.ir.diagnostics import Diagnostic, RefusalError
+from npuc.ir.locations import at_op
 from npuc.ir.rewriting import erase_unused, returned
 from npuc.ir.syntax import to_attribute
 from npuc.ir.tensors import element_of, is_integer, is_static
-from npuc.ir.verify import at_op
 from npuc.passes.cpu.lowering.rewriter import CpuRewriter, why_not_on_cpu
 from npuc.targets.lowering import lower
 

@@ -9,7 +9,6 @@ from npuc.targets.target import Target
 
 class Cpu(Target):
     name = "cpu"
-    bytes_a_nanosecond = 10
 
     def __str__(self) -> str:
         return "the CPU"

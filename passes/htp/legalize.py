@@ -14,7 +14,7 @@ from npuc.targets.htp.explain.report import Problems, judge_for
 from npuc.targets.htp.limits import with_vtcm
 from npuc.targets.htp.repair.graphs import repair
 from npuc.targets.htp.repair.search import Planner
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 
 
 @dataclass(frozen=True)

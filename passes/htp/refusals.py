@@ -18,7 +18,7 @@ from npuc.ir.tensors import OPEN, element_of, shape_of, tensor
 from npuc.passes.htp.legalize import LegalizePass
 from npuc.passes.htp.lower_to_qnn import LowerToQnnPass
 from npuc.passes.steps.marks import marks_of
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 
 
 def refusal(op: Operation, soc: Soc | None) -> Diagnostic | None:

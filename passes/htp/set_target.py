@@ -15,7 +15,7 @@ from npuc.ir import remarks
 from npuc.targets.bundle.settings import GRAPH_OPTIONS, TARGET, Target, read_setting, write_setting
 from npuc.targets.htp import limits
 from npuc.targets.htp.records import GraphOptions
-from npuc.targets.htp.socs import Soc, find_soc
+from npuc.targets.socs import Soc, find_soc
 
 WORTH_SHARING = 32 << 20
 

@@ -15,13 +15,12 @@ from npuc.dialects.qnn.graph import DataType
 from npuc.dialects.qnn.semantics.rounding import coarse_gain
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 from npuc.targets.target import Accelerator
 
 
 class Htp(Accelerator):
     name = "npu"
-    bytes_a_nanosecond = 40
     # A product needs it of its second operand, and a norm is quicker for it.
     centred_roles = frozenset({OperandRole.FACTOR, OperandRole.CACHED, OperandRole.SIGNED})
     largest_bias_code = 2**30

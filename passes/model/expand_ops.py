@@ -8,8 +8,8 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from npuc.ir.diagnostics import InputError
+from npuc.ir.locations import at_op
 from npuc.ir.rewriting import Build, functions, replace
-from npuc.ir.verify import at_op
 
 _MOST_ROUNDS = 32
 

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Callable
 
-# Bytes a cycle, by the vendor's estimate of a decode step, and the cycles that no bytes explain.
-_WEIGHT_STREAM, _CACHE_STREAM, _FIXED_CYCLES = 30, 22, 10**6
+from npuc.targets.htp.costs import decode_time
+
 _SHORTEST_TEXT, _LOWEST_RUNG = 128, 256
 _MOST_RUNGS = 3
 _LEAST_GAIN = 0.03
@@ -22,17 +22,13 @@ def ladders(
     """
     powers = (_LOWEST_RUNG << doubling for doubling in range(context.bit_length()))
     candidates = [rung for rung in powers if 2 * rung <= context]
-    cycles = {
-        length: _FIXED_CYCLES + weight_bytes / _WEIGHT_STREAM + cache_bytes(length) / _CACHE_STREAM
-        for length in (*candidates, context)
-    }
+    time = {each: decode_time(weight_bytes, cache_bytes(each)) for each in (*candidates, context)}
 
     def cost(rungs: tuple[int, ...]) -> float:
         spans = itertools.pairwise((_SHORTEST_TEXT, *rungs, context))
-        spent = sum(math.log(high / low) * cycles[high] for low, high in spans)
-        return spent / math.log(context / _SHORTEST_TEXT) / cycles[context] + _LEAST_GAIN * len(
-            rungs
-        )
+        spent = sum(math.log(high / low) * time[high] for low, high in spans)
+        usual = spent / math.log(context / _SHORTEST_TEXT)
+        return usual / time[context] + _LEAST_GAIN * len(rungs)
 
     counts = range(1, _MOST_RUNGS + 1)
     choices = (rungs for count in counts for rungs in itertools.combinations(candidates, count))

@@ -10,7 +10,7 @@ from npuc.ir.options import option
 from npuc.ir.pipeline import pipeline_text
 from npuc.passes.htp.lower_to_qnn import LowerToQnnPass
 from npuc.passes.htp.lowering.choices import FEW_ROWS, Choices
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 
 SHORT_CONTEXT = 128
 """With no more tokens than this to look at, attention is a small part of a layer."""

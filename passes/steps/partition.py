@@ -13,9 +13,9 @@ from npuc.dialects.interfaces.structure import Product
 from npuc.dialects.step.variants import TARGET, target_of
 from npuc.ir import remarks
 from npuc.ir.diagnostics import Diagnostic, InputError, RefusalError
+from npuc.ir.locations import at_op
 from npuc.ir.rewriting import functions
 from npuc.ir.syntax import to_python
-from npuc.ir.verify import at_op
 from npuc.passes.steps import placement_costs
 from npuc.passes.steps.marks import WHY, place, placeable_ops
 from npuc.passes.steps.pins import Pin, parse_pin

@@ -9,7 +9,7 @@ from xdsl.ir import Operation
 from npuc.dialects import llm
 from npuc.ir.diagnostics import InputError, nearest, unknown_name
 from npuc.ir.locations import module_path
-from npuc.targets.target import NAMES
+from npuc.targets.parts import NAMES
 
 
 def kind_of(op: Operation) -> str:

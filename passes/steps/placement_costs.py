@@ -15,7 +15,7 @@ from xdsl.ir import Operation, SSAValue
 from npuc.dialects import llm
 from npuc.ir.graphs import users
 from npuc.ir.tensors import size_in_bytes
-from npuc.targets.target import cpu, npu
+from npuc.targets.costs import costs_of
 
 # All costs are in nanoseconds.
 _CROSSING = 100_000  # ending one graph and starting another
@@ -29,7 +29,7 @@ def _bytes(value: SSAValue) -> int:
 def op_cost(op: Operation, target: str) -> int:
     if isinstance(op, llm.ReshapeOp):
         return 0
-    rate = (cpu() if target == "cpu" else npu()).bytes_a_nanosecond
+    rate = costs_of(target).TENSOR_RATE / 1000
     return math.ceil(sum(map(_bytes, (*op.operands, *op.results))) / rate)
 
 

@@ -18,11 +18,11 @@ from npuc.dialects.step.ops import HostOp
 from npuc.dialects.step.variants import target_of
 from npuc.ir.diagnostics import InputError
 from npuc.ir.graphs import producers
+from npuc.ir.locations import at_op
 from npuc.ir.remarks import remark
 from npuc.ir.rewriting import Build, erase_unused, replace
 from npuc.ir.sizes import size_text
 from npuc.ir.tensors import element_of, shape_of
-from npuc.ir.verify import at_op
 from npuc.ir.weights import Weight
 from npuc.passes.steps.shard_sizes import Size
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import attrs
 
 from npuc.ir.diagnostics import Diagnostic, InputError, NpucError
-from npuc.targets.htp.socs import Soc, find_soc
+from npuc.targets.socs import Soc, find_soc
 
 SOC_VARIABLE = "NPUC_DEVICE_SOC"
 SOC_PROPERTY = "ro.soc.model"

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from npuc.ir.diagnostics import RefusalError
 from npuc.targets.bundle.manifest import Manifest
-from npuc.targets.htp.socs import Soc, find_soc, soc_with_model
 from npuc.targets.htp.versions import numbers_of
+from npuc.targets.socs import Soc, find_soc, soc_with_model
 
 
 def check_chip(manifest: Manifest, chip: Soc) -> None:

@@ -16,7 +16,7 @@ from npuc.runtime.device.sites import Here
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.cpu.build import Compiler
 from npuc.targets.htp.library import require_libraries
-from npuc.targets.htp.socs import SOCS, find_soc
+from npuc.targets.socs import SOCS, find_soc
 
 _SYSTEMS = {"Linux": sdk.LINUX, "Windows": sdk.WINDOWS}
 _VERSIONS = sorted({soc.arch for soc in SOCS})

@@ -14,7 +14,7 @@ from npuc.targets import genie
 from npuc.targets.bundle.manifest import MANIFEST, Bundle
 from npuc.targets.bundle.shipping import upgraded_files
 from npuc.targets.cpu import folder as cpu_folder
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 
 ROOT = "/data/local/tmp/npuc"
 _SYSTEM_SKELS = ("/vendor/dsp/cdsp", "/vendor/lib/rfsa/adsp", "/system/lib/rfsa/adsp", "/dsp")

@@ -1,31 +1,30 @@
-"""The jobs that turn QNN JSON graphs into context binaries, with their results cached."""
+"""The jobs that turn a target's graphs into binaries, with their results cached."""
 
 from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 import cattrs
 
-from npuc.dialects.qnn.json_format import read_graph
 from npuc.ir import cache, eviction
 from npuc.ir.files import locked
-from npuc.targets.htp.backend import Backend
-from npuc.targets.htp.library import require_libraries
-from npuc.targets.htp.records import Compiled, GraphOptions
+from npuc.targets.parts import part
 
 
 @attrs.frozen
 class BinaryJob:
-    """One context binary to make. Its graphs' weights are the blobs that it names."""
+    """One binary to make, by `build` in its target's emitter. Its graphs' weights are `blobs`."""
 
+    target: str
     soc: str
     graphs: tuple[Path, ...]
-    options: tuple[GraphOptions, ...]
+    options: tuple[Any, ...]
     share_weights: bool
     blobs: tuple[str, ...]
     memory_bytes: int
@@ -34,28 +33,33 @@ class BinaryJob:
 
     def key(self) -> str:
         contents = (part for path in self.graphs for part in (path.name, path.read_bytes()))
-        return cache.key_of(sdk_digest(), self.soc, self.options, self.share_weights, *contents)
+        sdk = sdk_digest(self.target)
+        return cache.key_of(sdk, self.soc, self.options, self.share_weights, *contents)
 
 
-Builder: TypeAlias = Callable[[BinaryJob, Path], Compiled]
+@attrs.frozen
+class Built:
+    sdk: str
+    estimates: dict[str, dict[str, int]]
+    """The vendor's, for each graph that has one."""
 
 
-def sdk_digest() -> str:
-    """Tells one version of Qualcomm's libraries from another, without loading them."""
-    return cache.key_of(*map(cache.digest_of, sorted(require_libraries().glob("*QnnHtp.*"))))
+Builder: TypeAlias = Callable[[BinaryJob, Path], Built]
 
 
-def build_with(backend: Backend, job: BinaryJob, path: Path) -> Compiled:
-    with backend:
-        graphs = [read_graph(file) for file in job.graphs]
-        return backend.compile(graphs, path, job.options, job.share_weights)
+def sdk_digest(target: str = "npu") -> str:
+    """Tells one version of the vendor's libraries from another, without loading them."""
+    return str(part(target, "targets", "emitter").sdk_digest())
 
 
-def build_here(job: BinaryJob, path: Path) -> Compiled:
-    return build_with(Backend(job.soc), job, path)
+@contextmanager
+def local_builder() -> Iterator[Builder]:
+    """It may be called from several threads. Leaving the block ends the builds under way."""
+    with ExitStack() as workers:
+        yield lambda job, path: part(job.target, "targets", "emitter").build(job, path, workers)
 
 
-def run_job(job: BinaryJob, build: Builder = build_here) -> Compiled:
+def run_job(job: BinaryJob, build: Builder) -> Built:
     """Write the job's output, building it only if the cache has no sound copy."""
     key = job.key()
     binary, note = (cache.folder("binaries") / f"{key}.{end}" for end in ("bin", "json"))
@@ -65,4 +69,4 @@ def run_job(job: BinaryJob, build: Builder = build_here) -> Compiled:
             cache.seal(binary)
             cache.write(note, text)
         shutil.copyfile(binary, job.output)
-    return cattrs.structure(json.loads(text), Compiled)
+    return cattrs.structure(json.loads(text), Built)

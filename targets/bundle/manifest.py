@@ -20,7 +20,7 @@ from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.dialects.step.program import Buffer, CacheBuffer, Instruction, Program
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import FileCheck
-from npuc.targets.htp.socs import SOCS
+from npuc.targets.socs import SOCS
 
 FORMAT_VERSION = 3
 VERSIONS = (1, 2, FORMAT_VERSION)

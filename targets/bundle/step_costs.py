@@ -3,15 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from npuc.dialects.llm.delta_rule import MOST_ROWS_IN_TURN
 from npuc.dialects.step.program import CacheBuffer, Program
+from npuc.targets.costs import costs_of
 
-# Fitted to the vendor's estimates, and to timings of the CPU's kernels. Bytes a microsecond.
-_WEIGHT_STREAM = {"npu": 45_000, "cpu": 20_000}
-_NPU_CACHE_STREAM = 33_000
 _LEAST_PASS = 1000
-# Recurrent state is rewritten for each row of a short step, and a block at a time in a long one.
-_STATE_IN_TURN, _STATE_IN_BLOCKS = 3_200, 23_000
 # Fitted to benchmarks/host_time.py, on one x86 core.
 _A_STEP = 10
 _A_LOGIT_SCANNED = 3e-4
@@ -23,21 +18,12 @@ _A_TOKEN_DRAFTED_FROM = 3e-3
 
 def step_costs(step: Program, caches: Iterable[CacheBuffer], weight_bytes: int) -> tuple[int, ...]:
     """The step's time with 1, 2, ... rows in use, the host's share included."""
-    one_pass, caches = max(weight_bytes / _WEIGHT_STREAM[step.target], _LEAST_PASS), [*caches]
-    entries = sum(min(step.past, cache.entries) * cache.bytes_a_token for cache in caches)
-    states = sum(cache.bytes for cache in caches if cache.is_state) * (step.rows - 1)
-    recurring = states / (_STATE_IN_TURN if step.rows <= MOST_ROWS_IN_TURN else _STATE_IN_BLOCKS)
-    reading = entries / _NPU_CACHE_STREAM + recurring if step.target == "npu" else 0
-
-    def cost(rows: int) -> int:
-        # The NPU computes every row of its graph, and the CPU only those in use.
-        if step.target == "cpu":
-            passes = max(1 + 0.06 * (rows - 1), 0.75 + rows / 8)
-        else:
-            passes = 1 + step.rows * (0.0055 + 4e-6 * step.context)
-        return round(one_pass * passes + reading + host_microseconds(step, caches, rows))
-
-    return tuple(map(cost, range(1, step.rows + 1)))
+    costs, caches = costs_of(step.target), [*caches]
+    one_pass = max(weight_bytes / costs.WEIGHT_RATE, _LEAST_PASS)
+    return tuple(
+        round(costs.step_time(step, caches, one_pass, rows) + host_microseconds(step, caches, rows))
+        for rows in range(1, step.rows + 1)
+    )
 
 
 def host_microseconds(

@@ -1,4 +1,4 @@
-"""CPU functions as data: a table of kernel calls, and the weights that they read."""
+"""The CPU's `Emitter`: a table of kernel calls, and the weights that they read."""
 
 from __future__ import annotations
 
@@ -6,11 +6,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from npuc.ir import progress
+from npuc.targets.bundle.binaries import BinaryJob
+from npuc.targets.bundle.manifest import Manifest
 from npuc.targets.cpu import folder
 from npuc.targets.cpu.table import Table
+
+
+def check(module: ModuleOp, graphs: Sequence[FuncOp]) -> None:
+    """The table names any op that it cannot hold."""
+
+
+def add_to(
+    module: ModuleOp, functions: Sequence[FuncOp], bundle: Path, manifest: Manifest
+) -> tuple[Manifest, Sequence[BinaryJob]]:
+    return attrs.evolve(manifest, cpu=emit(functions, bundle)), ()
 
 
 def emit(functions: Sequence[FuncOp], bundle: Path) -> dict[str, Any]:

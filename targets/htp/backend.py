@@ -36,7 +36,7 @@ from npuc.targets.htp.records import (
     Stage,
     Verdict,
 )
-from npuc.targets.htp.socs import SOCS, Soc, find_soc
+from npuc.targets.socs import SOCS, Soc, find_soc
 
 _DEFAULT_OPTIONS = GraphOptions()
 _BATCH = 256

@@ -9,7 +9,7 @@ import attrs
 
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.sizes import size_text
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 
 SESSION_BYTES = 3_750_000_000
 """What one session of the NPU can address. A context binary and its buffers must fit in one."""

@@ -7,7 +7,7 @@ from npuc.ir.sizes import size_text
 from npuc.targets.htp.limits import FIRST_TO_SHARE_WEIGHTS, SESSION_BYTES
 from npuc.targets.htp.metadata import HTP_BACKEND
 from npuc.targets.htp.records import BinaryInfo
-from npuc.targets.htp.socs import Soc, soc_with_model
+from npuc.targets.socs import Soc, soc_with_model
 
 
 def built_for(info: BinaryInfo) -> str:

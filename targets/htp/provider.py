@@ -15,7 +15,7 @@ from pathlib import Path
 import attrs
 
 from npuc.ir.diagnostics import InputError
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 
 _VERDICT = re.compile(r"Validation (PASSED|FAILED) for \d+ nodes? in \w+ \((\w*)\)")
 _MEMBER = re.compile(r"\s*Operator type: (\w+) Node name: (.*) Node index: \d+")

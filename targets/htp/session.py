@@ -20,7 +20,7 @@ from npuc.targets.htp import capi, marshal, metadata
 from npuc.targets.htp.library import CallError, open_backend
 from npuc.targets.htp.marshal import CTensor
 from npuc.targets.htp.records import BinaryInfo, Compiled, Estimate, GraphOptions, Stage
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 
 Report = Callable[[int, Stage, int | None], None]
 """Told the index of the graph, the stage and the index of the node, before each is tried."""

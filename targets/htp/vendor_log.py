@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from npuc.dialects.qnn.graph import Graph
 from npuc.ir.diagnostics import Diagnostic
 from npuc.targets.htp.records import Verdict
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 
 _MOST_REASONS = 4
 _LONGEST_REASON = 300

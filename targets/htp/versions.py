@@ -7,7 +7,7 @@ from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import require_libraries
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 
 OLDEST_SDK = "2.28.0"
 """The first whose binaries record their SoC and each graph's memory in the form that we read."""

@@ -10,7 +10,7 @@ from npuc.importers.model import import_model
 from npuc.passes.options import CompileOptions
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import find_libraries
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 from npuc.tools.explain.sketch import sketch
 from npuc.tools.speed.breakdown import breakdown, breakdown_lines, bundle_breakdown
 from npuc.tools.speed.estimate import (

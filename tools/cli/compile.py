@@ -7,7 +7,7 @@ from pathlib import Path
 import attrs
 
 from npuc.ir.diagnostics import InputError, RefusalError
-from npuc.targets.htp.socs import version_caveat
+from npuc.targets.socs import version_caveat
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags
 from npuc.tools.cli.support.summary import print_bundles, print_plan
 from npuc.tools.compiling.compile import (

@@ -4,7 +4,7 @@ import argparse
 
 from npuc.ir.diagnostics import InputError
 from npuc.targets.htp.library import find_libraries
-from npuc.targets.htp.socs import version_caveat
+from npuc.targets.socs import version_caveat
 from npuc.tools.cli.support.arguments import add_format, print_json
 from npuc.tools.reports.inspecting import inspect
 from npuc.tools.speed.breakdown import breakdown_lines, bundle_breakdown

@@ -4,7 +4,7 @@ import argparse
 
 import attrs
 
-from npuc.targets.htp.socs import SOCS, socs_named
+from npuc.targets.socs import SOCS, socs_named
 from npuc.tools.cli.support.arguments import add_format, print_json
 
 

@@ -12,8 +12,7 @@ import attrs
 from npuc.ir import blobs
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import replacing
-from npuc.targets.bundle.binaries import BinaryJob, Builder, build_here, sdk_digest
-from npuc.targets.htp.records import Compiled
+from npuc.targets.bundle.binaries import BinaryJob, Builder, Built, local_builder, sdk_digest
 
 _CONNECT_SECONDS = 10
 _TRIES = 3
@@ -33,14 +32,14 @@ def cluster_builder(address: str) -> Iterator[tuple[Builder, int]]:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
 
-    def build(job: BinaryJob, path: Path) -> Compiled:
+    def build(job: BinaryJob, path: Path) -> Built:
         files = [*job.graphs, *map(blobs.find, job.blobs)]
         parcel = _Parcel({file.name: file.read_bytes() for file in files})
         # The parcel dies with the worker that holds it, so Dask cannot try again by itself.
         for _ in range(_TRIES):
             try:
                 (sent,) = client.scatter([parcel], hash=False, timeout=_RESTART_SECONDS)
-                task = client.submit(_build_from, job, sent, sdk_digest(), pure=False)
+                task = client.submit(_build_from, job, sent, sdk_digest(job.target), pure=False)
                 compiled, contents = task.result()
             except (KilledWorker, FutureCancelledError, OSError) as error:
                 if client.status != "running":
@@ -49,7 +48,7 @@ def cluster_builder(address: str) -> Iterator[tuple[Builder, int]]:
                 continue
             with replacing(path) as partial:
                 partial.write_bytes(contents)
-            assert isinstance(compiled, Compiled)
+            assert isinstance(compiled, Built)
             return compiled
         raise InputError(
             f"the cluster's workers failed {_TRIES} times to compile {job.output.name}: {cause}",
@@ -69,17 +68,17 @@ class _Parcel:
     files: dict[str, bytes]
 
 
-def _build_from(job: BinaryJob, parcel: _Parcel, versions: str) -> tuple[Compiled, bytes]:
+def _build_from(job: BinaryJob, parcel: _Parcel, versions: str) -> tuple[Built, bytes]:
     """Runs on a worker."""
-    if versions != sdk_digest():
+    if versions != sdk_digest(job.target):
         raise InputError(
             "a worker of the cluster has another version of npuc or of Qualcomm's libraries",
             help="install the same ones everywhere",
         )
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, local_builder() as build:
         folder = Path(name)
         for file, contents in parcel.files.items():
             (folder / file).write_bytes(contents)
         here = attrs.evolve(job, graphs=tuple(folder / path.name for path in job.graphs))
-        compiled = build_here(here, folder / "binary")
+        compiled = build(here, folder / "binary")
         return compiled, (folder / "binary").read_bytes()

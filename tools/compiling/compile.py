@@ -31,8 +31,8 @@ from npuc.targets.bundle.emitter import begin_bundle
 from npuc.targets.bundle.folder import check_destination, replacing_folder
 from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.targets.bundle.settings import TARGET, Target, read_setting
-from npuc.targets.htp.socs import find_soc
 from npuc.targets.htp.versions import check_compiler
+from npuc.targets.socs import find_soc
 from npuc.tools.compiling.fitting import fitted
 from npuc.tools.compiling.jobs import JobOptions, run_jobs
 from npuc.tools.compiling.plan import Plan, check_plan, make_plan

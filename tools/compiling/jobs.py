@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack
 
 import attrs
 import psutil
@@ -16,9 +15,7 @@ from npuc.ir import progress
 from npuc.ir.options import as_text, option
 from npuc.ir.parallel import cores
 from npuc.ir.sizes import parse_size
-from npuc.targets.bundle.binaries import BinaryJob, Builder, build_with, run_job
-from npuc.targets.htp.backend import Backend
-from npuc.targets.htp.records import Compiled
+from npuc.targets.bundle.binaries import BinaryJob, Builder, Built, local_builder, run_job
 
 _MEMORY_BESIDE = 2 * 10**9
 
@@ -49,7 +46,7 @@ class JobOptions:
 
 def run_jobs(
     jobs: Sequence[BinaryJob], options: JobOptions, meanwhile: Callable[[], None] = lambda: None
-) -> list[Compiled]:
+) -> list[Built]:
     """`meanwhile` runs beside the jobs if there is room, or else first. Its failure ends them."""
     spare = options.memory_limit - psutil.Process().memory_info().rss
     largest = max((job.memory_bytes for job in jobs), default=0)
@@ -66,7 +63,7 @@ def run_jobs(
 
             (build, slots), memory = stack.enter_context(cluster_builder(options.cluster)), None
         else:
-            build, slots = stack.enter_context(_local_builder()), options.jobs
+            build, slots = stack.enter_context(local_builder()), options.jobs
             memory = spare - is_beside * _MEMORY_BESIDE
         stack.callback(relay.stop)
         with progress.listening(relay):
@@ -81,7 +78,7 @@ def run_jobs(
 
 def _run_all(
     jobs: Sequence[BinaryJob], build: Builder, slots: int, memory: int | None
-) -> list[Compiled]:
+) -> list[Built]:
     if min(slots, len(jobs)) > 1:
         return _side_by_side(jobs, build, slots, memory)
     results = []
@@ -91,29 +88,13 @@ def _run_all(
     return results
 
 
-@contextmanager
-def _local_builder() -> Iterator[Builder]:
-    """Builds in threads, and ends their workers if the block is left early."""
-    backends: list[Backend] = []
-
-    def build(job: BinaryJob, path: Path) -> Compiled:
-        backends.append(backend := Backend(job.soc))
-        return build_with(backend, job, path)
-
-    try:
-        yield build
-    finally:
-        for backend in backends:
-            backend.close()
-
-
 def _side_by_side(
     jobs: Sequence[BinaryJob], build: Builder, slots: int, memory: int | None
-) -> list[Compiled]:
+) -> list[Built]:
     """The largest first. A job that would not fit beside the others waits, or else runs alone."""
     waiting = sorted(jobs, key=lambda job: -job.memory_bytes)
-    running: dict[Future[Compiled], BinaryJob] = {}
-    results: dict[BinaryJob, Compiled] = {}
+    running: dict[Future[Built], BinaryJob] = {}
+    results: dict[BinaryJob, Built] = {}
     with progress.stage(f"compile {len(jobs)} binaries"), ExitStack() as stack:
         pool = ThreadPoolExecutor(slots)
         # Not waiting lets the builder's own exit stop the jobs that are still running.

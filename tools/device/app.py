@@ -16,7 +16,7 @@ from npuc.runtime.device.layout import Layout
 from npuc.targets.bundle.folder import add_files
 from npuc.targets.bundle.manifest import MANIFEST, Bundle, bundles_within, is_bundle
 from npuc.targets.bundle.shipping import shipped_manifest
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 from npuc.targets.text.tables import TEXT_TABLES, text_tables
 from npuc.targets.text.words import NotReproducibleError
 from npuc.tools.running.prompts import load_tokenizer

@@ -13,7 +13,7 @@ from npuc.ir.arrays import Array
 from npuc.ir.weights import Weight
 from npuc.runtime.saturation import clipped_values
 from npuc.targets.bundle.manifest import Bundle
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 from npuc.tools.diff.findings import Divergence, combined, signal_to_noise
 from npuc.tools.diff.tracing import trace
 from npuc.tools.diff.visits import Visit

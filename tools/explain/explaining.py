@@ -21,7 +21,7 @@ from npuc.targets.htp.library import find_libraries
 from npuc.targets.htp.logs.reading import diagnostics_for
 from npuc.targets.htp.repair.graphs import Repaired, repair
 from npuc.targets.htp.repair.search import Planner
-from npuc.targets.htp.socs import Soc, find_soc, version_caveat
+from npuc.targets.socs import Soc, find_soc, version_caveat
 from npuc.tools.explain.explanation import Explanation
 from npuc.tools.explain.subject import Subject, json_subject
 

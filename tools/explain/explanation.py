@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from npuc.ir.diagnostics import Diagnostic
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 
 if TYPE_CHECKING:
     from npuc.tools.explain.vendor import Reduction

@@ -19,7 +19,7 @@ from npuc.targets.htp.explain.report import Problems, judge_for
 from npuc.targets.htp.repair.graphs import repair
 from npuc.targets.htp.repair.search import Planner
 from npuc.targets.htp.rules import facts
-from npuc.targets.htp.socs import SOCS, Soc, find_soc
+from npuc.targets.socs import SOCS, Soc, find_soc
 from npuc.tools.explain.explaining import open_subject
 
 _FINE, _UNCHECKED = "ok", "?"

@@ -20,7 +20,7 @@ from npuc.ir.options import flag_name
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.text import save_module
 from npuc.passes.options import CompileOptions
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 from npuc.tools.explain.sketch import is_model, sketch, treats_layers_alike
 from npuc.tools.explain.subject import Subject, is_json, only_graph
 

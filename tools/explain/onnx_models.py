@@ -23,7 +23,7 @@ from npuc.targets.htp.explain.causes import Cause, too_large
 from npuc.targets.htp.explain.report import excerpt_of, judge_for
 from npuc.targets.htp.repair.graphs import Repair
 from npuc.targets.htp.repair.search import Planner
-from npuc.targets.htp.socs import SOCS, Soc
+from npuc.targets.socs import SOCS, Soc
 from npuc.tools.explain.explanation import Explanation
 from npuc.tools.explain.onnx_faults import Examined, Fault, traced
 from npuc.tools.explain.onnx_movement import movements, sample_inputs

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from npuc.targets.htp.rules.facts import soc_facts
 from npuc.targets.htp.rules.table import Entry, Signature, shipped_table
-from npuc.targets.htp.socs import SOCS
+from npuc.targets.socs import SOCS
 
 # The types of language models. The rules hold the other combinations too.
 _COLUMNS = ("u8", "s8", "u16", "s16", "f16", "f32", "i32", "bool")

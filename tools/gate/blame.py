@@ -14,7 +14,7 @@ from npuc.passes.model.expand_ops import ExpandOpsPass
 from npuc.passes.stages.quantization import FIRST_WITH_WIDE_CACHE
 from npuc.runtime.scoring import Score
 from npuc.targets.bundle.manifest import Bundle
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 from npuc.tools.diff.against_float import ON_THE_CPU
 from npuc.tools.diff.compare import compare
 from npuc.tools.diff.findings import Divergence

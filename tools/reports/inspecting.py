@@ -21,7 +21,7 @@ from npuc.targets.htp.library import find_libraries
 from npuc.targets.htp.metadata import HTP_BACKEND
 from npuc.targets.htp.records import BinaryInfo, GraphInfo
 from npuc.targets.htp.rules.facts import TYPE_NAMES
-from npuc.targets.htp.socs import SOCS, Soc, find_soc, soc_with_model
+from npuc.targets.socs import SOCS, Soc, find_soc, soc_with_model
 
 _MOST_TENSORS = 6
 

@@ -14,7 +14,7 @@ from npuc.dialects.qnn.subgraphs import subgraph
 from npuc.ir import progress
 from npuc.ir.sizes import size_text
 from npuc.targets.bundle.manifest import Bundle
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 from npuc.tools.speed.estimate import BundleCosts, Cost, Estimator, borrowing_note, step_host_time
 from npuc.tools.speed.layers import LAYER_NUMBER, layer_of, layers_of
 

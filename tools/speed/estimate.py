@@ -28,7 +28,7 @@ from npuc.targets.bundle.step_costs import (
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import find_libraries
 from npuc.targets.htp.records import Estimate, GraphOptions
-from npuc.targets.htp.socs import SOCS, Soc, find_soc
+from npuc.targets.socs import SOCS, Soc, find_soc
 from npuc.tools.speed.layers import alike_layers, last_layers, layers_of
 
 REPORT = "estimates"

@@ -14,9 +14,9 @@ from npuc.dialects.qnn.elements import CannotLowerError
 from npuc.dialects.qnn.graph import Node, Role, Tensor
 from npuc.dialects.qnn.ops import ConstantOp, NodeOp
 from npuc.ir.diagnostics import Diagnostic
+from npuc.ir.locations import at_op
 from npuc.ir.rewriting import returned
 from npuc.ir.tensors import element_of, is_static, shape_of
-from npuc.ir.verify import at_op
 from npuc.ir.weights import Weight, from_array
 from npuc.passes.htp.lowering.choices import Choices
 from npuc.passes.htp.lowering.heads import find_heads

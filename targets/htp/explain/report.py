@@ -16,7 +16,7 @@ from npuc.targets.htp.explain.causes import Cause, cause_of
 from npuc.targets.htp.repair.graphs import Repair
 from npuc.targets.htp.rules.facts import Neighbours
 from npuc.targets.htp.rules.judge import Judge, Objection, likeness
-from npuc.targets.htp.socs import SOCS, Soc
+from npuc.targets.socs import SOCS, Soc
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _LONGEST_NAME = 32

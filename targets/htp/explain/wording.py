@@ -9,7 +9,7 @@ from npuc.dialects.qnn.graph import Node, Role, Tensor
 from npuc.dialects.qnn.op_table import MODES, spec_of
 from npuc.targets.htp.rules.facts import TYPE_NAMES, centre, slots
 from npuc.targets.htp.rules.table import Condition
-from npuc.targets.htp.socs import SOCS, Soc
+from npuc.targets.socs import SOCS, Soc
 
 # For a fact that is yes or no, both phrases. For any other, one that takes the value.
 _ABOUT_A_TENSOR: dict[str, str | tuple[str, str]] = {

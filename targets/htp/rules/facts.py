@@ -27,7 +27,7 @@ from npuc.dialects.qnn.op_table import (
 )
 from npuc.dialects.qnn.shapes import spatial
 from npuc.ir.arrays import Array
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 
 Value: TypeAlias = str | int
 Facts: TypeAlias = dict[str, Value]

@@ -13,7 +13,7 @@ from npuc.targets.htp.records import Stage, Verdict
 from npuc.targets.htp.rules import facts
 from npuc.targets.htp.rules.facts import Facts, Neighbours
 from npuc.targets.htp.rules.table import Rule, Signature, Table, all_hold, shipped_table
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 _ALONE = Neighbours()

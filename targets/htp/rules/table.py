@@ -105,7 +105,7 @@ class Table:
     entries: dict[str, Entry]
 
     def __str__(self) -> str:
-        head = f"# Written by `python -m npuc.targets.htp.survey`.\nsdk: {self.sdk}\n"
+        head = f"# Written by `python -m survey`.\nsdk: {self.sdk}\n"
         sections = (
             "\n".join(["", f"[{name}]", *entry.lines(), ""])
             for name, entry in sorted(self.entries.items())

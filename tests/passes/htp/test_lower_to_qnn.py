@@ -25,7 +25,7 @@ from npuc.passes.stages.lowering import LoweringOptions, default_tuning, prefill
 from npuc.runtime.twin import run_graph
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import find_libraries
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 from npuc.tools.opt.testing import assert_same_results
 from tests.checkpoints import write_checkpoint
 

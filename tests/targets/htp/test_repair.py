@@ -13,7 +13,7 @@ from npuc.runtime.twin import run_graph
 from npuc.targets.htp.explain.report import judge_for
 from npuc.targets.htp.repair.graphs import repair
 from npuc.targets.htp.repair.search import Planner
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 from tests.targets.htp.graphs import (
     constant,
     graph,

@@ -17,14 +17,14 @@ from npuc.targets.htp.reduce import shrink
 from npuc.targets.htp.rules import facts
 from npuc.targets.htp.rules.judge import Judge, likeness
 from npuc.targets.htp.rules.table import TABLE_FILE, Condition, Entry, Rule, Table, shipped_table
-from npuc.targets.htp.socs import SURVEYED, find_soc
-from npuc.targets.htp.survey import agreement
-from npuc.targets.htp.survey.audit import audited, best_rules
-from npuc.targets.htp.survey.changes import changes
-from npuc.targets.htp.survey.induce import induce
-from npuc.targets.htp.survey.learner import Learner
-from npuc.targets.htp.survey.signatures import learn_types
+from npuc.targets.socs import SURVEYED, find_soc
 from npuc.tools.explain.explaining import explain
+from survey import agreement
+from survey.audit import audited, best_rules
+from survey.changes import changes
+from survey.induce import induce
+from survey.learner import Learner
+from survey.signatures import learn_types
 from tests.targets.htp.graphs import constant, graph, inner, needs_backend, output, tensor
 
 

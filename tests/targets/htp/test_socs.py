@@ -5,7 +5,7 @@ import pytest
 from npuc.dialects.qnn.builder import make_node as node
 from npuc.ir.diagnostics import InputError
 from npuc.targets.htp.backend import Backend
-from npuc.targets.htp.socs import SOCS, find_soc, socs_named, version_caveat
+from npuc.targets.socs import SOCS, find_soc, socs_named, version_caveat
 from tests.targets.htp.graphs import graph, needs_backend, output, tensor
 
 KINDS = {(soc.arch, soc.vtcm_mb, soc.has_float): soc for soc in SOCS}

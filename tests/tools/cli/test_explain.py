@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from npuc.dialects.qnn import json_format
 from npuc.dialects.qnn.builder import make_node as node
 from npuc.targets.htp.backend import Backend
-from npuc.targets.htp.socs import SOCS, SURVEYED
-from npuc.targets.htp.survey.agreement import random_graphs
+from npuc.targets.socs import SOCS, SURVEYED
 from npuc.tools.explain.explaining import explain
+from survey.agreement import random_graphs
 from tests.checkpoints import PlainModel, write_checkpoint
 from tests.commands import SMALL, npuc, refusal, succeeds
 from tests.targets.htp.graphs import graph, inner, output, tensor

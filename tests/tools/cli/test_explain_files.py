@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from npuc.dialects.qnn.builder import make_node as node
 from npuc.targets.htp import provider
 from npuc.targets.htp.backend import Backend
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 from tests.commands import files_of, npuc, refusal, start_npuc, succeeds
 from tests.targets.htp.graphs import graph, output, tensor
 from tests.tools.cli.test_explain import answer, saved

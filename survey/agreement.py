@@ -11,9 +11,9 @@ from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.records import Verdict
 from npuc.targets.htp.rules.judge import Judge
 from npuc.targets.htp.rules.table import Table
-from npuc.targets.htp.socs import Soc
-from npuc.targets.htp.survey.blind import BlindGenerator
-from npuc.targets.htp.survey.chains import Generator
+from npuc.targets.socs import Soc
+from survey.blind import BlindGenerator
+from survey.chains import Generator
 
 _WILDNESS = 0.1
 

@@ -8,7 +8,7 @@ from typing import Any
 from npuc.dialects.qnn.graph import DataType, tensor_param
 from npuc.dialects.qnn.op_table import CONVOLUTIONS, POOLS
 from npuc.dialects.qnn.shapes import Dims
-from npuc.targets.htp.survey.specimens.layout import WIDTHS, Layout, Maker, divisor, switch
+from survey.specimens.layout import WIDTHS, Layout, Maker, divisor, switch
 
 
 def _each(count: int, options: list[int], random: Random) -> list[int]:

@@ -1,8 +1,8 @@
 """Learn the HTP's rules from the installed SDK, or test them against it.
 
-python -m npuc.targets.htp.survey learn -o targets/htp/rules/rules.txt
-python -m npuc.targets.htp.survey audit MORE_RULES.txt -o targets/htp/rules/rules.txt
-python -m npuc.targets.htp.survey test --graphs 5000
+python -m survey learn -o targets/htp/rules/rules.txt
+python -m survey audit MORE_RULES.txt -o targets/htp/rules/rules.txt
+python -m survey test --graphs 5000
 """
 
 import argparse
@@ -23,14 +23,14 @@ from npuc.ir.files import read_text, replacing
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.rules.facts import WEIGHTED
 from npuc.targets.htp.rules.table import TABLE_FILE, Entry, Table, shipped_table
-from npuc.targets.htp.socs import SURVEYED, Soc, find_soc
-from npuc.targets.htp.survey import agreement
-from npuc.targets.htp.survey.audit import audited
-from npuc.targets.htp.survey.changes import changes
-from npuc.targets.htp.survey.learner import Learner
-from npuc.targets.htp.survey.signatures import learn_types
-from npuc.targets.htp.survey.specimens import variants
-from npuc.targets.htp.survey.vtcm import learn_vtcm
+from npuc.targets.socs import SURVEYED, Soc, find_soc
+from survey import agreement
+from survey.audit import audited
+from survey.changes import changes
+from survey.learner import Learner
+from survey.signatures import learn_types
+from survey.specimens import variants
+from survey.vtcm import learn_vtcm
 
 _CPU_SECONDS_A_GRAPH = 4
 _CPU_SECONDS_TO_OVERFLOW = 0.7
@@ -127,7 +127,7 @@ def _test(args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m npuc.targets.htp.survey")
+    parser = argparse.ArgumentParser(prog="python -m survey")
     commands = parser.add_subparsers(required=True)
     learn = commands.add_parser("learn", help="write a new table, and say what changed")
     learn.add_argument("-o", "--output", type=Path, required=True)

@@ -7,9 +7,9 @@ from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.records import GraphOptions
 from npuc.targets.htp.rules.facts import TYPES_BY_NAME, WEIGHTED, soc_facts
 from npuc.targets.htp.rules.table import Condition, Entry, Rule
-from npuc.targets.htp.survey.signatures import dressed
-from npuc.targets.htp.survey.specimens import images, outline
-from npuc.targets.htp.survey.specimens.layout import Plain
+from survey.signatures import dressed
+from survey.specimens import images, outline
+from survey.specimens.layout import Plain
 
 # The less VTCM, the smaller the tensors that overflow it, and the quicker the answer.
 _VTCM_MB = 1

@@ -7,7 +7,7 @@ from typing import Any
 from npuc.dialects.qnn.graph import DataType, Node
 from npuc.dialects.qnn.op_table import REDUCTIONS
 from npuc.dialects.qnn.shapes import Dims
-from npuc.targets.htp.survey.specimens.layout import (
+from survey.specimens.layout import (
     WIDTHS,
     Layout,
     Maker,

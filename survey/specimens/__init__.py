@@ -10,8 +10,8 @@ from npuc.dialects.qnn.graph import DataType, Node, Role, Tensor
 from npuc.dialects.qnn.op_table import FAMILIES, SPECS
 from npuc.dialects.qnn.shapes import Dims, MalformedError, result_dims
 from npuc.targets.htp.rules.facts import JOINS, TYPES_BY_NAME
-from npuc.targets.htp.survey.specimens import images, language
-from npuc.targets.htp.survey.specimens.layout import Plain
+from survey.specimens import images, language
+from survey.specimens.layout import Plain
 
 _LAYOUTS = language.LAYOUTS | images.LAYOUTS
 _RANKS = language.RANKS | images.RANKS

@@ -28,7 +28,7 @@ from npuc.targets.htp.rules.facts import (
     channel_axis,
 )
 from npuc.targets.htp.rules.table import Signature, Table
-from npuc.targets.htp.survey.specimens import outline, random_dims, types_for, variants
+from survey.specimens import outline, random_dims, types_for, variants
 
 # How often each type and op comes up, roughly as in language and vision models.
 _TYPE_WEIGHTS = {"u16": 12, "u8": 6, "f16": 3, "f32": 3, "s8": 2, "s16": 1.5, "i32": 1, "s32": 6}

@@ -6,7 +6,7 @@ from npuc.dialects.qnn.graph import Graph
 from npuc.targets.htp.rules.facts import soc_facts
 from npuc.targets.htp.rules.judge import Judge
 from npuc.targets.htp.rules.table import Entry, Table
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 
 
 def changes(old: Table, new: Table, socs: Sequence[Soc], graphs: Iterable[Graph]) -> Iterator[str]:

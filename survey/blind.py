@@ -11,8 +11,8 @@ from npuc.dialects.qnn.graph import DataType
 from npuc.dialects.qnn.op_table import COMPARISONS, FAMILIES, SPECS
 from npuc.targets.htp.rules.facts import TYPE_NAMES, WEIGHTED
 from npuc.targets.htp.rules.table import Table
-from npuc.targets.htp.survey.chains import Chain, Generator, Link, start_tensor
-from npuc.targets.htp.survey.specimens import operand_counts, random_dims
+from survey.chains import Chain, Generator, Link, start_tensor
+from survey.specimens import operand_counts, random_dims
 
 _ACTIVATIONS = ["u8"] * 8 + ["u16"] * 8 + ["f16", "f32"] * 4 + ["s8", "s16", "i32"]
 _WEIGHTS = {"u16": ("s8", "s8", "u8", "u8", "s16", "u16"), "u8": ("s8", "u8"), "s16": ("s8", "s16")}

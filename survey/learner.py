@@ -16,11 +16,11 @@ from npuc.targets.htp.rules import facts
 from npuc.targets.htp.rules.facts import Facts, Neighbours
 from npuc.targets.htp.rules.judge import STAGES, Judge, Objection, likeness, verdict_from
 from npuc.targets.htp.rules.table import Condition, Conditions, Entry, Rule, Table, all_hold
-from npuc.targets.htp.socs import Soc
-from npuc.targets.htp.survey.blind import BlindGenerator
-from npuc.targets.htp.survey.chains import Chain, Generator
-from npuc.targets.htp.survey.induce import induce, is_plain
-from npuc.targets.htp.survey.specimens import variants
+from npuc.targets.socs import Soc
+from survey.blind import BlindGenerator
+from survey.chains import Chain, Generator
+from survey.induce import induce, is_plain
+from survey.specimens import variants
 
 _NEIGHBOURS = 12
 _FAMILIAR = 0.25

@@ -17,8 +17,8 @@ from npuc.targets.htp.rules.facts import (
     soc_facts,
 )
 from npuc.targets.htp.rules.table import Condition, Conditions, Signature, all_hold
-from npuc.targets.htp.socs import Soc
-from npuc.targets.htp.survey.specimens import operand_counts, plain, types_for
+from npuc.targets.socs import Soc
+from survey.specimens import operand_counts, plain, types_for
 
 _COMMON = ("f16", "f32", "u8", "s8", "u16", "s16", "s32", "i32", "ui32", "ui8", "bool")
 _UNCOMMON = ("i8", "i16", "ui16", "i64", "u32")

@@ -13,7 +13,7 @@ from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.rules import facts
 from npuc.targets.htp.rules.judge import STAGES, Judge
 from npuc.targets.htp.rules.table import Entry, Rule, Table
-from npuc.targets.htp.socs import Soc
+from npuc.targets.socs import Soc
 
 OpRule: TypeAlias = tuple[str, Rule]
 Trial: TypeAlias = tuple[frozenset[OpRule], bool]
