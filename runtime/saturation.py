@@ -9,23 +9,36 @@ import attrs
 import numpy as np
 
 from npuc.dialects.qnn import semantics
-from npuc.dialects.qnn.graph import CLAMP, DataType, Node, Tensor
+from npuc.dialects.qnn.graph import CLAMP, DataType, Graph, Node, Tensor
 from npuc.dialects.qnn.semantics.kernels import code_range, per_tensor
 from npuc.ir.arrays import Array
+from npuc.runtime.twin import Watch
 
 # Their results fill a fixed range by design.
 _BOUNDED = ("Softmax", "Sigmoid")
 
 
-def clipped_values(node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> int:
-    """How many of the node's true results lie more than a code beyond its range."""
-    result, codes = node.outputs[0], outputs[0]
-    encoding = per_tensor(result)
-    if encoding is None or node.type in _BOUNDED or _keeps_codes(node) or CLAMP in result.name:
-        return 0
-    lowest, highest = code_range(result.dtype)
+def _watch(node: Node) -> Watch:
+    """Which of the result's codes could stand for a clipped value."""
+    result = node.outputs[0]
+    if (
+        not per_tensor(result)
+        or node.type in _BOUNDED
+        or _keeps_codes(node)
+        or CLAMP in result.name
+    ):
+        return Watch.NEVER
     # A sum with a mask, which is never positive, is meant to hit the bottom.
     is_masked = node.type == "ElementWiseAdd" and any(map(_is_never_positive, node.inputs))
+    return Watch.AT_THE_TOP if is_masked else Watch.AT_EITHER_END
+
+
+def clipped_values(node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> int:
+    """How many of the node's true results lie more than a code beyond its range."""
+    result, codes, watch = node.outputs[0], outputs[0], _watch(node)
+    if (encoding := per_tensor(result)) is None or watch is Watch.NEVER:
+        return 0
+    (lowest, highest), is_masked = code_range(result.dtype), watch is Watch.AT_THE_TOP
     if codes.max() < highest and (is_masked or codes.min() > lowest):
         return 0
     unrounded = attrs.evolve(result, dtype=DataType.F32, encoding=None)
@@ -69,24 +82,33 @@ class Saturation:
     """An observer for the twin."""
 
     def __init__(self) -> None:
-        self._seen, self._clipped = Counter[str](), Counter[str]()
+        self._clipped, self._calls = Counter[str](), Counter[str]()
         self._nodes: dict[str, Node] = {}
+        self._graphs: dict[str, Graph] = {}
+
+    def watch(self, node: Node) -> Watch:
+        return _watch(node)
+
+    def ran(self, graph: Graph, calls: int) -> None:
+        self._graphs[graph.name] = graph
+        self._calls[graph.name] += calls
 
     def __call__(self, node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         name = node.outputs[0].name
-        self._seen[name] += outputs[0].size
         if count := clipped_values(node, inputs, outputs):
             self._clipped[name] += count
             self._nodes[name] = node
 
     def report(self, most: int = 10) -> SaturationReport:
+        seen = Counter[str]()
+        for name, graph in self._graphs.items():
+            for node in graph.nodes:
+                seen[node.outputs[0].name] += self._calls[name] * node.outputs[0].size
         tensors = [
-            SaturatedTensor(name, node.source, node.outputs[0].dtype.bits, self._share(name))
+            SaturatedTensor(
+                name, node.source, node.outputs[0].dtype.bits, self._clipped[name] / seen[name]
+            )
             for name, node in self._nodes.items()
         ]
-        tensors.sort(key=lambda tensor: -tensor.share)
-        share = self._clipped.total() / max(1, self._seen.total())
-        return SaturationReport(share, tuple(tensors[:most]))
-
-    def _share(self, name: str) -> float:
-        return self._clipped[name] / self._seen[name]
+        tensors.sort(key=lambda tensor: (-tensor.share, tensor.tensor))
+        return SaturationReport(self._clipped.total() / max(1, seen.total()), tuple(tensors[:most]))

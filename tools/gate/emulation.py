@@ -19,6 +19,7 @@ from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, RefusalError
 from npuc.ir.weights import Weight
 from npuc.runtime.executors import graph_loader
+from npuc.runtime.twin import Watch
 from npuc.targets.bundle.binaries import BinaryJob
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.htp.backend import Backend
@@ -32,7 +33,7 @@ _CODES_APART = 2  # the two round differently, which shows in a tensor of few co
 
 
 class EmulatorCheck:
-    """Give the twin `load` for its graphs and `record` as its observer, run it, and then `run`."""
+    """Give the twin `load` for its graphs and this as its observer, run it, and then `run`."""
 
     def __init__(self, bundle: Bundle, jobs: Sequence[BinaryJob], extent: str) -> None:
         self._soc = str(bundle.manifest.soc)
@@ -48,11 +49,16 @@ class EmulatorCheck:
         self._codes: dict[Part, dict[str, Array]] = {part: {} for part in self.parts}
         self._edges = defaultdict[int, list[tuple[Part, set[str]]]](list)
         for part in self.parts:
-            edges = {tensor.name for tensor in (*part.graph.inputs, *part.graph.outputs)}
+            unseen = {tensor.name for tensor in (*part.graph.inputs, *part.graph.outputs)}
             for node in part.nodes:
-                self._edges[id(node)].append((part, edges))
+                if edges := unseen.intersection(t.name for t in (*node.inputs, *node.outputs)):
+                    self._edges[id(node)].append((part, edges))
+                    unseen -= edges
 
-    def record(self, node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    def watch(self, node: Node) -> Watch:
+        return Watch.ALWAYS if id(node) in self._edges else Watch.NEVER
+
+    def __call__(self, node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Keep what went into each part and came out, when its graph last ran."""
         for part, edges in self._edges.get(id(node), ()):
             for tensor, codes in zip(

@@ -79,7 +79,7 @@ def run_gate(
         check = EmulatorCheck(bundle, jobs, extent)
         if reference or check.parts:
             with progress.stage("gate"):
-                stepper = open_stepper(bundle, "twin", check.record, stack, check.load)
+                stepper = open_stepper(bundle, "twin", check, stack, check.load)
                 if reference:
                     reports["gate"] = _hold_to_limit(bundle, stepper, history, reference, options)
                 else:

@@ -119,6 +119,11 @@ _NEURON_OPS = {
     for name, function in _NEURONS.items()
 }
 
+FUNCTIONS_OF_ONE = frozenset(
+    {*_UNARY_OPS, *_NEURON_OPS, "Relu6", "ElementWiseUnary", "ElementWiseNeuron"}
+)
+"""The ops whose result at each place follows from their one input's code there."""
+
 BUILDERS: dict[str, Builder] = {
     **_BINARY_OPS,
     **_UNARY_OPS,

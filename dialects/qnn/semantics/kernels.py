@@ -18,9 +18,6 @@ Reader: TypeAlias = Callable[[Weight], Array]
 Coder: TypeAlias = Callable[[Array], Array]
 Builder: TypeAlias = Callable[[Node, "Context"], Kernel]
 
-# `np.clip` spends longer on its arguments than on a decode step's short rows.
-_clip: Callable[..., Array] = np._core.umath.clip  # type: ignore[attr-defined]
-
 
 @attrs.frozen
 class Context:
@@ -91,20 +88,11 @@ def per_tensor(tensor: Tensor) -> PerTensor | None:
 
 @functools.lru_cache(maxsize=8192)
 def rounder(dtype: DataType, offset: float) -> Coder:
-    """From a number of steps, which it overwrites, to the nearest code."""
+    """From a number of steps to the nearest code."""
     storage, real = dtype.numpy, _real_type(dtype)
     low, high = (np.array(bound, real) for bound in code_range(dtype))
     shift = np.array(0.5 - offset, real)
-
-    def finish(steps: Array) -> Array:
-        steps += shift
-        return _clip(np.floor(steps, steps), low, high, steps).astype(storage)
-
-    def finish_unsigned(steps: Array) -> Array:
-        steps += shift  # the cast then truncates, which is the floor of a positive number
-        return _clip(steps, low, high, steps).astype(storage)
-
-    return finish_unsigned if storage.kind == "u" else finish
+    return lambda steps: np.asarray(np.clip(np.floor(steps + shift), low, high), storage)
 
 
 def _real_type(dtype: DataType) -> type[np.floating[Any]]:
@@ -145,9 +133,6 @@ def in_reals(node: Node, context: Context, function: Callable[..., Any], lean: f
     """The kernel that decodes its inputs, applies `function` and encodes the one result."""
     decoders = [context.decoder(tensor) for tensor in node.inputs]
     encode, dims = context.encoder(node.outputs[0], lean), node.outputs[0].dims
-    if len(decoders) == 2:  # most of a graph's nodes, so worth sparing the loop
-        left, right = decoders
-        return lambda a, b: (encode(function(left(a), right(b))).reshape(dims),)
 
     def kernel(*inputs: Array) -> tuple[Array, ...]:
         reals = [decode(codes) for decode, codes in zip(decoders, inputs, strict=True)]
@@ -156,10 +141,15 @@ def in_reals(node: Node, context: Context, function: Callable[..., Any], lean: f
     return kernel
 
 
+def keeps_codes(source: Tensor, target: Tensor) -> bool:
+    """Whether a code means the same in both."""
+    is_alike = source.encoding == target.encoding or not source.dtype.is_quantized
+    return source.dtype == target.dtype and is_alike
+
+
 def recoder(source: Tensor, target: Tensor, context: Context) -> Coder | None:
     """From one tensor's codes to another's, or None if they are the same."""
-    same_encoding = source.encoding == target.encoding or not source.dtype.is_quantized
-    if source.dtype == target.dtype and same_encoding:
+    if keeps_codes(source, target):
         return None
     decode, encode = context.decoder(source), context.encoder(target)
     return lambda codes: encode(decode(codes))

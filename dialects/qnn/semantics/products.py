@@ -5,9 +5,12 @@ Codes are multiplied as float64 numbers. Every product and partial sum is then a
 on the rows beside it.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
+import attrs
 import numpy as np
 
 from npuc.dialects.encodings import Blockwise, PerAxis
@@ -21,7 +24,7 @@ from npuc.dialects.qnn.semantics.kernels import (
     per_tensor,
     rounder,
 )
-from npuc.dialects.qnn.semantics.rounding import sum_scaler
+from npuc.dialects.qnn.semantics.rounding import SumScaler
 from npuc.ir.arrays import Array
 
 # Weights are widened a block at a time: one that stays in the cache, unless many rows share it.
@@ -54,53 +57,69 @@ def _scaled_by_column(weight: Tensor, column_axis: int) -> bool:
     return weight.encoding.axis % rank == column_axis % rank
 
 
-def _product(
-    node: Node,
-    context: Context,
-    column_axis: int,
-    arrange_left: Callable[[Array], Array],
-    arrange_right: Callable[[Array], Array],
-) -> Kernel:
-    """The kernel for `left @ right + bias`. The weight's `column_axis` is the result's last."""
-    x, weight = node.inputs[:2]
-    result = node.outputs[0]
-    x_encoding, result_encoding = per_tensor(x), per_tensor(result)
-    if not (x_encoding and result_encoding and _scaled_by_column(weight, column_axis)):
+@attrs.frozen
+class Layout:
+    """How a node's first two inputs become the matrices of `left @ right`."""
+
+    column_axis: int
+    """The axis of the weight that is the result's last."""
+    left: Callable[[Array], Array]
+    right: Callable[[Array], Array]
+
+
+@attrs.frozen
+class Integers:
+    """The terms of a product that is summed in integers."""
+
+    x_offset: int
+    weight_offset: int
+    multipliers: Array | None
+    bias_as_sums: Coder
+    scaler: SumScaler
+
+    @staticmethod
+    def of(node: Node, context: Context, column_axis: int) -> Integers | None:
+        x, weight = node.inputs[:2]
+        given, result = per_tensor(x), per_tensor(node.outputs[0])
+        if not (given and result and _scaled_by_column(weight, column_axis)):
+            return None
+        whole = per_tensor(weight)
+        scales = np.array(whole.scale) if whole else context.channel_scales(weight)
+        gain = scales.astype(np.float64) * (given.scale / result.scale)
+        return Integers(
+            given.offset,
+            whole.offset if whole else 0,
+            context.multipliers(weight) if isinstance(weight.encoding, Blockwise) else None,
+            _bias_reader(node, context, gain * result.scale),
+            SumScaler.of(context.htp_version, x.dtype, gain, -result.offset),
+        )
+
+
+def _product(node: Node, context: Context) -> Kernel:
+    """The kernel for `left @ right + bias`."""
+    if (layout := layout_of(node)) is None:
+        return _grouped_convolution(node, context)
+    if (terms := Integers.of(node, context, layout.column_axis)) is None:
 
         def in_floats(left: Array, right: Array, bias: Array | float = 0.0) -> Any:
-            return (
-                _multiply(arrange_left(left.astype(np.float64)), arrange_right(right), None) + bias
-            )
+            return _multiply(layout.left(left.astype(np.float64)), layout.right(right), None) + bias
 
         return in_reals(node, context, in_floats)
 
-    weight_encoding = per_tensor(weight)
-    weight_offset = weight_encoding.offset if weight_encoding else 0
-    scales = np.array(weight_encoding.scale) if weight_encoding else context.channel_scales(weight)
-    gain = scales.astype(np.float64) * (x_encoding.scale / result_encoding.scale)
-    multipliers = context.multipliers(weight) if isinstance(weight.encoding, Blockwise) else None
-    scale_sums = sum_scaler(context.htp_version, x.dtype, gain, -result_encoding.offset)
-    x_offset, dims = np.array(float(x_encoding.offset)), result.dims
-    finish = rounder(result.dtype, result_encoding.offset)
+    result = node.outputs[0]
+    finish = rounder(result.dtype, -terms.scaler.zero_point)
     # The HTP multiplies the codes as they are, and what it drops depends on their last byte.
-    stray = x_encoding.offset % 256 if context.htp_version and x.dtype.bits == 16 else 0
-    bias_as_sums = _bias_reader(node, context, gain * result_encoding.scale)
+    stray = terms.x_offset % 256 if terms.scaler.drops_a_byte else 0
 
     def sums_of(left: Array, right: Array) -> Array:
-        sums = _multiply(left, right, multipliers)
-        if weight_offset:
-            sums += weight_offset * np.add.reduce(left, -1, keepdims=True)
-        return sums
+        sums = _multiply(left, right, terms.multipliers)
+        return np.asarray(sums + terms.weight_offset * np.add.reduce(left, -1, keepdims=True))
 
     def kernel(left: Array, right: Array, bias: Array | None = None) -> tuple[Array, ...]:
-        left = left.astype(np.float64)
-        left += x_offset
-        left, right = arrange_left(left), arrange_right(right)
-        sums, constant = sums_of(left, right), None if bias is None else bias_as_sums(bias)
-        if stray:
-            part = sums_of(np.full((1, left.shape[-1]), float(stray)), right)
-            sums, constant = sums - part, part if constant is None else part + constant
-        return (finish(scale_sums(sums, constant)).reshape(dims),)
+        left, right = layout.left(left.astype(np.float64) + terms.x_offset), layout.right(right)
+        part = sums_of(np.full((1, left.shape[-1]), float(stray)), right) if stray else 0.0
+        constant = part if bias is None else part + terms.bias_as_sums(bias)
+        return (finish(terms.scaler(sums_of(left, right) - part, constant)).reshape(result.dims),)
 
     return kernel
 
@@ -113,7 +132,7 @@ def _bias_reader(node: Node, context: Context, unit: Array) -> Coder:
     return lambda codes: decode(codes) / unit
 
 
-def _matmul(node: Node, context: Context) -> Kernel:
+def _matmul(node: Node) -> Layout:
     flip_left, flip_right = node.param("transpose_in0"), node.param("transpose_in1")
     dims = node.inputs[1].dims
     is_one_matrix = len(dims) > 2 and all(size == 1 for size in dims[:-2])
@@ -127,36 +146,42 @@ def _matmul(node: Node, context: Context) -> Kernel:
     def arrange_left(left: Array) -> Array:
         return left.mT if flip_left else left
 
-    return _product(node, context, -2 if flip_right else -1, arrange_left, arrange_right)
+    return Layout(-2 if flip_right else -1, arrange_left, arrange_right)
 
 
-def _fully_connected(node: Node, context: Context) -> Kernel:
+def _fully_connected(node: Node) -> Layout:
     inputs = node.inputs[1].dims[-1]
-    return _product(node, context, 0, lambda x: x.reshape(-1, inputs), lambda weight: weight.T)
+    return Layout(0, lambda x: x.reshape(-1, inputs), lambda weight: weight.T)
 
 
-def _conv2d(node: Node, context: Context) -> Kernel:
-    """A convolution over [batch, height, width, channels], as a product of its patches."""
-    height, width, group_inputs, outputs = node.inputs[1].dims
+def _conv2d(node: Node) -> Layout | None:
+    """A convolution over [batch, height, width, channels] is a product of its patches."""
+    *_, inputs, outputs = node.inputs[1].dims
+    if node.inputs[0].dims[-1] // inputs != 1:
+        return None
+    return Layout(3, _patches(node), lambda weight: weight.reshape(-1, outputs))
+
+
+def _patches(node: Node) -> Callable[[Array], Array]:
+    height, width = node.inputs[1].dims[:2]
     stride, dilation = node.param("stride", [1, 1]), node.param("dilation", [1, 1])
     padding = node.param("pad_amount", [[0, 0], [0, 0]])
-    groups = node.inputs[0].dims[-1] // group_inputs
-    is_pointwise = (height, width, *stride, groups) == (1,) * 5 and not any(map(any, padding))
+    if (height, width, *stride) == (1,) * 4 and not any(map(any, padding)):
+        return lambda x: x.reshape(-1, x.shape[-1])
 
     def patches(x: Array) -> Array:
-        if is_pointwise:
-            return x.reshape(-1, group_inputs)
         span = ((height - 1) * dilation[0] + 1, (width - 1) * dilation[1] + 1)
         padded = np.pad(x, [(0, 0), *padding, (0, 0)])
         windows = np.lib.stride_tricks.sliding_window_view(padded, span, (1, 2))
         windows = windows[:, :: stride[0], :: stride[1], :, :: dilation[0], :: dilation[1]]
         return np.moveaxis(windows, 3, -1).reshape(-1, height * width * x.shape[-1])
 
-    def filters(weight: Array) -> Array:
-        return weight.reshape(-1, outputs)
+    return patches
 
-    if groups == 1:
-        return _product(node, context, 3, patches, filters)
+
+def _grouped_convolution(node: Node, context: Context) -> Kernel:
+    height, width, group_inputs, outputs = node.inputs[1].dims
+    groups, patches = node.inputs[0].dims[-1] // group_inputs, _patches(node)
 
     def grouped(x: Array, weight: Array, bias: Array | float = 0.0) -> Any:
         columns = patches(x.astype(np.float64)).reshape(-1, height * width, groups, group_inputs)
@@ -166,9 +191,17 @@ def _conv2d(node: Node, context: Context) -> Kernel:
     return in_reals(node, context, grouped)
 
 
-BUILDERS: dict[str, Builder] = {
+_LAYOUTS: dict[str, Callable[[Node], Layout | None]] = {
     "Conv2d": _conv2d,
     "DepthWiseConv2d": _conv2d,
     "FullyConnected": _fully_connected,
     "MatMul": _matmul,
 }
+
+
+def layout_of(node: Node) -> Layout | None:
+    """None for a convolution in groups, which is not one product."""
+    return _LAYOUTS[node.type](node)
+
+
+BUILDERS: dict[str, Builder] = dict.fromkeys(_LAYOUTS, _product)

@@ -27,10 +27,13 @@ def _mean(x: Array, axes: tuple[int, ...]) -> Any:
     return (total * (total.size / x.size)).astype(np.float32)
 
 
+def epsilon_of(norm: Node) -> float:
+    return float(norm.param("epsilon", 1e-3 if norm.type == "LayerNorm" else 1e-6))
+
+
 def _norm(centred: bool) -> Builder:
     def build(node: Node, context: Context) -> Kernel:
-        axes = tuple(node.param("axes"))
-        epsilon = node.param("epsilon", 1e-3 if centred else 1e-6)
+        axes, epsilon = tuple(node.param("axes")), epsilon_of(node)
         dims = node.inputs[0].dims
         shape = [size if axis in axes else 1 for axis, size in enumerate(dims)]
 

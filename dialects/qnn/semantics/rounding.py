@@ -1,7 +1,8 @@
 """Where the HTP departs from rounding to the nearest code, as measured on the vendor's emulator."""
 
-from collections.abc import Callable
+from __future__ import annotations
 
+import attrs
 import numpy as np
 
 from npuc.dialects.qnn.graph import DataType
@@ -24,35 +25,32 @@ def coarse_gain(gain: Array) -> Array:
     return np.asarray(np.ldexp(np.rint(fraction * 2**_GAIN_BITS), exponent - _GAIN_BITS))
 
 
-def sum_scaler(
-    htp_version: int | None, activations: DataType, gain: Array, zero_point: int
-) -> Callable[[Array, Array | None], Array]:
-    """From a product's sums, which it overwrites, and a constant to add, to the result's steps.
+@attrs.frozen
+class SumScaler:
+    """From a product's sums to the result's steps.
 
     With 16-bit activations the HTP drops the last byte of the sums. Before v73 it also counts the
     result's zero point into the constant, drops that one's last byte, and has a coarse gain.
     """
-    drops_a_byte = htp_version is not None and activations.bits == 16
-    is_coarse = htp_version is not None and htp_version < _FIRST_WITH_FINE_GAIN
-    zero, applied = (zero_point / gain, coarse_gain(gain)) if is_coarse else (gain, gain)
 
-    def shortened(values: Array) -> Array:
-        if drops_a_byte:
-            values *= 1 / 256
-            np.floor(values, values)
-            values *= 256
-        return values
+    gain: Array
+    drops_a_byte: bool
+    zero_point: int
+    zero: Array | None
+    """Where the gain is coarse, the zero point in units of the sums."""
 
-    def fine(sums: Array, constant: Array | None) -> Array:
-        sums = shortened(sums)
-        if constant is not None:
-            sums += constant
-        sums *= applied
-        return sums
+    @staticmethod
+    def of(htp_version: int | None, activations: DataType, gain: Array, zero: int) -> SumScaler:
+        drops_a_byte = htp_version is not None and activations.bits == 16
+        if htp_version is not None and htp_version < _FIRST_WITH_FINE_GAIN:
+            return SumScaler(coarse_gain(gain), drops_a_byte, zero, zero / gain)
+        return SumScaler(gain, drops_a_byte, zero, None)
 
-    def coarse(sums: Array, constant: Array | None) -> Array:
-        sums = fine(sums, shortened(np.asarray(zero + (0 if constant is None else constant))))
-        sums -= zero_point
-        return sums
+    def __call__(self, sums: Array, constant: Array | float) -> Array:
+        if self.zero is None:
+            return np.asarray((self._shortened(sums) + constant) * self.gain)
+        constant = self._shortened(self.zero + constant)
+        return np.asarray((self._shortened(sums) + constant) * self.gain - self.zero_point)
 
-    return coarse if is_coarse else fine
+    def _shortened(self, values: Array) -> Array:
+        return np.floor(values / 256) * 256 if self.drops_a_byte else values

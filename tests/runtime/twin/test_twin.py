@@ -50,7 +50,7 @@ def test_dead_values_are_freed():
     graph = graph_of(*(node("Relu", [a], [b]) for a, b in itertools.pairwise(chain)))
     x = random_codes(chain[0], np.random.default_rng(0))
     tracemalloc.start()
-    run_graph(graph, {"x": x})
+    Twin(lambda _: graph, threads=1).run("graph", {"x": x})
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 20 * x.nbytes
