@@ -7,11 +7,12 @@ the rows that a step uses.
 
 from xdsl.ir import Dialect
 
-from npuc.dialects.cpu.attention import AttentionOp, CacheEntriesOp, WantedRowsOp
+from npuc.dialects.cpu.attention import AttentionOp, CacheEntriesOp, CrossAttentionOp, WantedRowsOp
 from npuc.dialects.cpu.base import KernelOp, RowOp, ViewOp
 from npuc.dialects.cpu.products import (
     BlocksType,
     EmbeddingOp,
+    MatMulActivationOp,
     MatMulOp,
     MatMulSwiGluOp,
     QuantizeRowsOp,
@@ -42,12 +43,14 @@ __all__ = [
     "CacheEntriesOp",
     "ConcatOp",
     "ConvOp",
+    "CrossAttentionOp",
     "DeltaRuleOp",
     "DequantizeAddOp",
     "DequantizeOp",
     "EmbeddingOp",
     "KernelOp",
     "LayerNormOp",
+    "MatMulActivationOp",
     "MatMulOp",
     "MatMulSwiGluOp",
     "MulOp",
@@ -69,6 +72,7 @@ DIALECT = Dialect(
         EmbeddingOp,
         QuantizeRowsOp,
         MatMulOp,
+        MatMulActivationOp,
         MatMulSwiGluOp,
         RmsNormOp,
         LayerNormOp,
@@ -83,6 +87,7 @@ DIALECT = Dialect(
         DequantizeAddOp,
         CacheEntriesOp,
         AttentionOp,
+        CrossAttentionOp,
         ConvOp,
         DeltaRuleOp,
         WantedRowsOp,

@@ -35,12 +35,16 @@ class KernelOp(PlainOp):
     NAMED_BY: ClassVar[str | None] = None
     """An attribute that chooses among kernels, and so is part of the kernel's name."""
 
+    STORED: ClassVar[tuple[int, ...] | None] = None
+    """If `bind-cpu-steps` writes it among ops that may be quantized: the operands that it reads
+    as they are stored. `dequantize-cpu` makes the others float32."""
+
     at = opt_attr_def()
 
     @property
     def kernel(self) -> str:
-        name = self.name.partition(".")[2]
-        return f"{name}.{self.option(self.NAMED_BY)}" if self.NAMED_BY else name
+        name, choice = self.name.partition(".")[2], self.NAMED_BY and self.option(self.NAMED_BY)
+        return f"{name}.{self.NAMED_BY if choice is True else choice}" if choice else name
 
     @property
     def kernel_options(self) -> dict[str, Any]:

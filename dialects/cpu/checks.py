@@ -65,9 +65,10 @@ def check_function(function: FuncOp) -> None:
 
 def _floats_of(op: cpu.KernelOp) -> list[SSAValue]:
     """The tensors to which `bind-cpu-steps` may leave another type, for a later pass to mend."""
-    if isinstance(op, cpu.AttentionOp | cpu.WantedRowsOp):
-        return [op.operands[0], op.result]
-    return [op.input] if isinstance(op, cpu.CacheEntriesOp) else []
+    if op.STORED is None:
+        return []
+    operands = [x for index, x in enumerate(op.operands) if index not in op.STORED]
+    return operands if isinstance(op, cpu.CacheEntriesOp) else [*operands, *op.results]
 
 
 def _op_faults(function: FuncOp) -> _Faults:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-from xdsl.dialects.builtin import f32, i32
+from xdsl.dialects.builtin import StringAttr, f32, i32
 from xdsl.ir import ParametrizedAttribute, SSAValue, TypeAttribute
-from xdsl.irdl import irdl_attr_definition, irdl_op_definition, operand_def, opt_operand_def
+from xdsl.irdl import attr_def, irdl_attr_definition, irdl_op_definition, operand_def
 
-from npuc.dialects import blocks
+from npuc.dialects import blocks, llm
 from npuc.dialects.cpu.base import RowOp, expect_floats
+from npuc.dialects.cpu.derived import Derived, derived_from
+from npuc.dialects.cpu.rows import ACTIVATIONS
 from npuc.dialects.llm.layers import expect_axes, expect_shape
 from npuc.dialects.llm.primitives import sigmoid
 from npuc.dialects.llm.weight import weight_of
@@ -76,9 +78,9 @@ def _product_shape(x: SSAValue, matrices: Sequence[SSAValue]) -> Shape:
     return (rows, outputs)
 
 
-@irdl_op_definition
-class EmbeddingOp(RowOp, TensorOp):
-    """The rows of a constant matrix that the tokens name.
+@derived_from(llm.EmbeddingOp)
+class EmbeddingOp(RowOp, Derived):
+    """`llm.embedding` in a constant table.
 
     ```mlir
     %x = cpu.embedding %table, %tokens : tensor<4x8xf32>
@@ -88,16 +90,13 @@ class EmbeddingOp(RowOp, TensorOp):
     name = "cpu.embedding"
     MATRICES: ClassVar = (0,)
     BY_ROW: ClassVar = (1,)
-    table = operand_def()
-    tokens = operand_def()
 
-    def result_shape(self) -> Shape:
-        require(element_of(self.tokens) == i32, "the tokens must be i32")
+    def check(self) -> None:
+        table, tokens = self.operands
+        require(element_of(tokens) == i32, "the tokens must be i32")
+        expect_axes("tokens", tokens, "rows")
         expect_floats(self.result)
-        return (*expect_axes("tokens", self.tokens, "rows"), _expect_matrix(self.table)[1])
-
-    def evaluate(self, *inputs: Array) -> Array:
-        return np.asarray(inputs[0][inputs[1]])
+        _expect_matrix(table)
 
 
 @irdl_op_definition
@@ -122,9 +121,9 @@ class QuantizeRowsOp(RowOp, TensorOp):
         return inputs[0]
 
 
-@irdl_op_definition
-class MatMulOp(RowOp, TensorOp):
-    """x · matrixᵀ + bias, for a constant matrix.
+@derived_from(llm.LinearOp)
+class MatMulOp(RowOp, Derived):
+    """`llm.linear` with a constant matrix.
 
     If the matrix is `from_blocks(…)`, x is the result of `cpu.quantize_rows`.
 
@@ -135,19 +134,37 @@ class MatMulOp(RowOp, TensorOp):
 
     name = "cpu.matmul"
     MATRICES: ClassVar = (1,)
-    input = operand_def()
-    matrix = operand_def()
-    bias = opt_operand_def()
 
-    def result_shape(self) -> Shape:
-        shape = _product_shape(self.input, [self.matrix])
-        expect_floats(self.bias, self.result)
-        if self.bias is not None:
-            expect_shape("bias", self.bias, shape[1:])
-        return shape
+    def check(self) -> None:
+        _product_shape(self.operands[0], self.operands[1:2])
+        expect_floats(*self.operands[2:], self.result)
+
+
+@derived_from(llm.LinearOp)
+class MatMulActivationOp(RowOp, Derived):
+    """`cpu.matmul` of blocks, then the `function` gelu or gelu_tanh, rounded to blocks again.
+
+    ```mlir
+    %y = cpu.matmul_activation %blocks, %matrix, %bias {function = "gelu"}
+        : tensor<4x16x!cpu.blocks>
+    ```
+    """
+
+    name = "cpu.matmul_activation"
+    MATRICES: ClassVar = (1,)
+    NAMED_BY: ClassVar = "function"
+    FUNCTIONS: ClassVar = ("gelu", "gelu_tanh")
+    function = attr_def(StringAttr)
+
+    def check(self) -> None:
+        _product_shape(self.operands[0], self.operands[1:2])
+        expect_floats(*self.operands[2:])
+        ends = {element_of(self.operands[0]), element_of(self.result)}
+        require(ends == {BlocksType()}, "its operand and its result must be of !cpu.blocks")
+        require(self.function.data in self.FUNCTIONS, "its function must be gelu or gelu_tanh")
 
     def evaluate(self, *inputs: Array) -> Array:
-        return np.asarray(inputs[0] @ inputs[1].T + sum(inputs[2:]))
+        return ACTIVATIONS[self.function.data](super().evaluate(*inputs))
 
 
 @irdl_op_definition

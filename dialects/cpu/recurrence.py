@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from xdsl.dialects.builtin import ArrayAttr, FloatAttr
-from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, result_def
+from xdsl.irdl import irdl_op_definition, operand_def, opt_attr_def, result_def
 
+from npuc.dialects import llm
 from npuc.dialects.cpu.base import RowOp, expect_floats
+from npuc.dialects.cpu.derived import Derived, derived_from
 from npuc.dialects.interfaces.state import Carrying
 from npuc.dialects.llm.convolution import carried_convolution
 from npuc.dialects.llm.delta_rule import Rule, memory_shape
@@ -57,8 +59,8 @@ class ConvOp(RowOp, Carrying):
         return carried_convolution(x, taps.T, past, kept)
 
 
-@irdl_op_definition
-class DeltaRuleOp(RowOp, Carrying):
+@derived_from(llm.CarriedDeltaRuleOp)
+class DeltaRuleOp(RowOp, Carrying, Derived):
     """`llm.carried_delta_rule`, a row at a time. Its bits don't depend on where steps end.
 
     ```mlir
@@ -70,18 +72,8 @@ class DeltaRuleOp(RowOp, Carrying):
     name = "cpu.delta_rule"
     STRIDED: ClassVar = (0, 1, 2, 3, 4)
     BY_ROW: ClassVar = STRIDED
-    query = operand_def()
-    key = operand_def()
-    value = operand_def()
-    strength = operand_def()
-    pace = operand_def()
-    log_rates = operand_def()
-    gain = operand_def()
-    past = operand_def()
-    kept = operand_def()
     result = result_def()
     carried = result_def()
-    epsilon = attr_def(FloatAttr)
     levels = opt_attr_def(ArrayAttr[FloatAttr])
 
     def state_shape(self) -> Shape:
@@ -89,7 +81,7 @@ class DeltaRuleOp(RowOp, Carrying):
 
     def result_shape(self) -> Shape:
         expect_floats(*self.operands[:-1], *self.results)
-        return shape_of(self.value)
+        return shape_of(self.operands[2])
 
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
         *operands, past, kept = inputs

@@ -8,9 +8,11 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr
-from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, var_operand_def
+from xdsl.irdl import attr_def, irdl_op_definition, opt_attr_def, var_operand_def
 
+from npuc.dialects import llm
 from npuc.dialects.cpu.base import KernelOp, expect_floats
+from npuc.dialects.cpu.derived import Derived, derived_from
 from npuc.dialects.llm.primitives import AxisOp, sigmoid
 from npuc.ir.arrays import Array
 from npuc.ir.ops import TensorOp, require
@@ -34,6 +36,7 @@ _BINARY: dict[str, Callable[..., Array]] = {
     "mul": np.multiply,
     "div": np.divide,
     "pow": np.power,
+    "maximum": np.maximum,
     "dot": lambda a, b: np.einsum("...k,...k", a, b),
 }
 _REDUCING = ("sum", "mean", "max", "dot")
@@ -45,7 +48,7 @@ class StridedOp(KernelOp, TensorOp):
 
     Each operand has a stride, in elements, for each axis of the result, and one more along `depth`,
     which `sum`, `mean`, `max` and `dot` reduce. The first operand is read from element `start`. The
-    other functions are copy, neg, sqrt, rsqrt, exp, sigmoid, add, sub, mul, div and pow.
+    others are copy, neg, sqrt, rsqrt, exp, sigmoid, add, sub, mul, div, pow and maximum.
 
     ```mlir
     %transposed = cpu.strided %x {function = "copy", strides = [[1, 8, 0]]} : tensor<8x4xf32>
@@ -92,9 +95,9 @@ class StridedOp(KernelOp, TensorOp):
         return np.reshape((_UNARY | _BINARY)[self.function.data](*views), self.sizes[:-1])
 
 
-@irdl_op_definition
-class ConcatOp(KernelOp, AxisOp):
-    """Joins two tensors along an axis.
+@derived_from(llm.ConcatOp)
+class ConcatOp(Derived, AxisOp):
+    """`llm.concat` of two tensors.
 
     ```mlir
     %z = cpu.concat %x, %y {axis = 1} : tensor<4x16xf32>
@@ -102,17 +105,7 @@ class ConcatOp(KernelOp, AxisOp):
     """
 
     name = "cpu.concat"
-    left = operand_def()
-    right = operand_def()
 
-    def result_shape(self) -> Shape:
+    def check(self) -> None:
         expect_floats(*self.operands, self.result)
-        left, right = shape_of(self.left), shape_of(self.right)
-        require(
-            len(left) == len(right) and self._with_size(right[self.along]) == right,
-            f"the operands differ outside axis {self.along}",
-        )
-        return self._with_size(left[self.along] + right[self.along])
-
-    def evaluate(self, *inputs: Array) -> Array:
-        return np.concatenate(inputs, self.along)
+        require(len(self.operands) == 2, "it joins two tensors")

@@ -52,14 +52,15 @@ def _keeps_type(op: Operation, index: int) -> bool:
     """Whether the op reads this operand as it is stored."""
     if isinstance(op, ReturnOp) or why_not_on_cpu(op) or is_integer(op.operands[index]):
         return True
-    if isinstance(op, cpu.AttentionOp | cpu.CacheEntriesOp | cpu.WantedRowsOp):
-        return index > 0
+    if isinstance(op, cpu.KernelOp) and op.STORED is not None:
+        return index in op.STORED
     return op.dialect_name() == "cpu" or (isinstance(op, qdq.DequantizeAddOp) and index == 0)
 
 
 def _becomes_float(op: Operation) -> bool:
     if op.dialect_name() == "cpu":
-        return isinstance(op, cpu.AttentionOp | cpu.WantedRowsOp)
+        is_early = isinstance(op, cpu.KernelOp) and op.STORED is not None
+        return is_early and not isinstance(op, cpu.CacheEntriesOp)
     return bool(op.operands) and not why_not_on_cpu(op)
 
 

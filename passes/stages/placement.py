@@ -103,6 +103,7 @@ def cpu_lowering() -> list[str]:
         "fuse-qkv",
         "fuse-add-rmsnorm",
         "lower-to-cpu",
+        "fuse-gelu",
         "skip-spare-rows",
         "plan-buffers",
     ]

@@ -42,6 +42,13 @@ RUN(quantize_rows) { npuc_quantize_rows(context, at[0], at[1], STRIDE(1), rows, 
 RUN(matmul) { npuc_matmul(context, at[0], at[1], matrix_at(call, at, 2), at[3], rows); }
 RUN(matmul_swiglu) { npuc_matmul_swiglu(context, at[0], at[1], matrix_at(call, at, 2), rows, N(w)); }
 
+RUN(matmul_gelu) {
+    npuc_matmul_gelu(context, at[0], at[1], matrix_at(call, at, 2), at[3], false, rows);
+}
+RUN(matmul_gelu_tanh) {
+    npuc_matmul_gelu(context, at[0], at[1], matrix_at(call, at, 2), at[3], true, rows);
+}
+
 READ(matmul_swiglu) {
     (void)options;
     return N(m) == (2 * N(w) + NPUC_PANEL - 1) / NPUC_PANEL * NPUC_PANEL;
@@ -99,22 +106,53 @@ static void make_entries(npuc_context *context, const Call *call, void *const *a
 RUN(keys) { make_entries(context, call, at, rows, true); }
 RUN(values) { make_entries(context, call, at, rows, false); }
 
+READ(heads) {
+    const Json *cap = json_find(options, "soft_cap");
+    npuc_heads *heads = NEW(npuc_heads, 1);
+    *heads = (npuc_heads){N(h), N(k), N(w), json_number(json_member(options, "scale")),
+                          encoding_of(call->tensors[2]), encoding_of(call->tensors[3]),
+                          integer_or(options, "window", 1, 0), .soft_cap = cap ? json_number(cap) : 0};
+    call->more = heads;
+    return N(h) % N(k) == 0 && N(w) <= WIDEST_HEAD;
+}
+
 READ(attention) {
     const Tensor *const *tensors = call->tensors;
-    call->number = json_number(json_member(options, "scale"));
-    call->choice = integer_or(options, "window", 1, 0);
     bool cache_fits = !tensors[6] || (tensors[7] && tensors[6]->type == tensors[2]->type &&
                                       tensors[7]->type == tensors[3]->type);
-    return cache_fits && N(h) % N(k) == 0 && N(w) <= WIDEST_HEAD;
+    return cache_fits && read_heads(call, options);
+}
+
+static void attend(npuc_context *context, const Call *call, void *const *at, npuc_heads heads,
+                   npuc_entries cache) {
+    const int32_t *extent = at[5];
+    if (is_count(context, extent[ROWS], N(r)) && is_count(context, extent[PAST], MOST_ELEMENTS))
+        npuc_attention(context, at[0], at[1], STRIDE(1), cache, (npuc_entries){at[2], at[3], N(r)},
+                       at[4], heads, extent[ROWS], extent[PAST]);
 }
 
 RUN(attention) {
-    const int32_t *extent = at[5];
-    npuc_heads heads = {N(h), N(k), N(w), call->number, encoding_of(call->tensors[2]),
-                        encoding_of(call->tensors[3]), call->choice};
-    if (is_count(context, extent[ROWS], rows) && is_count(context, extent[PAST], MOST_ELEMENTS))
-        npuc_attention(context, at[0], at[1], STRIDE(1), (npuc_entries){at[6], at[7], N(n)},
-                       (npuc_entries){at[2], at[3], N(r)}, at[4], heads, extent[ROWS], extent[PAST]);
+    (void)rows;
+    attend(context, call, at, *(const npuc_heads *)call->more, (npuc_entries){at[6], at[7], N(n)});
+}
+
+READ(bidirectional) { return read_heads(call, options) && (!N(b) || N(b) % 2); }
+
+RUN(bidirectional) {
+    (void)rows;
+    npuc_heads heads = *(const npuc_heads *)call->more;
+    heads.sight = NPUC_SEES_TEXT, heads.distance_bias = at[6], heads.reach = N(b) / 2;
+    attend(context, call, at, heads, (npuc_entries){0});
+}
+
+RUN(cross_attention) {
+    npuc_heads heads = *(const npuc_heads *)call->more;
+    heads.sight = NPUC_SEES_NONE;
+    const float *mask = at[4];
+    int filled = 0;
+    while (filled < N(n) && mask[filled] >= 0) filled++;
+    npuc_attention(context, at[0], at[1], STRIDE(1), (npuc_entries){at[2], at[3], N(n)},
+                   (npuc_entries){0}, NULL, heads, rows, filled);
 }
 
 /* ---- State ---- */
@@ -165,9 +203,9 @@ static bool read_strides(size_t *strides, const Json *given, const npuc_loops *l
 }
 
 READ(strided) {
-    static const char *const names[] = {"copy", "neg", "sqrt", "rsqrt", "exp",  "sigmoid",
-                                        "add",  "sub", "mul",  "div",   "pow",  "sum",
-                                        "mean", "max", "dot",  NULL};
+    static const char *const names[] = {"copy", "neg",  "sqrt", "rsqrt", "exp", "sigmoid",
+                                        "add",  "sub",  "mul",  "div",   "pow", "maximum",
+                                        "sum",  "mean", "max",  "dot",   NULL};
     const Tensor *y = call->tensors[0], *a = call->tensors[1], *b = call->tensors[2];
     const Json *strides = json_list(options, "strides");
     Walk *walk = NEW(Walk, 1);
@@ -177,7 +215,7 @@ READ(strided) {
     walk->start = integer_or(options, "start", 0, 0);
     for (; loops->rank < y->rank; loops->rank++) loops->sizes[loops->rank] = y->shape[loops->rank];
     loops->sizes[loops->rank] = integer_or(options, "depth", 1, 1);
-    bool takes_two = (call->choice >= NPUC_ADD && call->choice <= NPUC_POW) ||
+    bool takes_two = (call->choice >= NPUC_ADD && call->choice <= NPUC_MAXIMUM) ||
                      call->choice == NPUC_DOT;
     return strides->count == 1 + takes_two && takes_two == (b != NULL) &&
            read_strides(loops->a_strides, &strides->items[0], loops, walk->start, a) &&
@@ -208,6 +246,8 @@ const Kernel KERNELS[] = {
     {"quantize_rows", "b:rw = f:rw*", .run = run_quantize_rows},
     {"matmul", "f:rm = b:rn q:mn f:m?", .run = run_matmul},
     {"matmul", "f:rm = f:rn p:mn f:m?", .run = run_matmul},
+    {"matmul_activation.gelu", "b:rm = b:rn q:mn f:m?", .run = run_matmul_gelu},
+    {"matmul_activation.gelu_tanh", "b:rm = b:rn q:mn f:m?", .run = run_matmul_gelu_tanh},
     {"matmul_swiglu", "f:rw = b:rn q:mn", run_matmul_swiglu, .read = read_matmul_swiglu},
     {"matmul_swiglu", "f:rw = f:rn p:mn", run_matmul_swiglu, .read = read_matmul_swiglu},
     {"rms_norm", "f:rgw = f:rgw* f:w?", run_rms_norm, read_epsilon, {"epsilon"}},
@@ -218,6 +258,7 @@ const Kernel KERNELS[] = {
     {"activation.tanh", "f:rw = f:rw*", .run = run_tanh},
     {"activation.sigmoid", "f:rw = f:rw*", .run = run_sigmoid},
     {"add", "f:rw = f:rw f:rw", .run = run_add},
+    {"add", "f:rw = f:rw f:w", .run = run_decode},
     {"mul", "f:rw = f:rw* f:rw*", .run = run_mul},
     {"mul", "f:rw = f:rw* f:w", .run = run_mul_by_row},
     {"swiglu", "f:rw = f:rw* f:rw*", .run = run_swiglu},
@@ -229,7 +270,11 @@ const Kernel KERNELS[] = {
     {"cache_entries.key", "c:hwr = f:rhw*", .run = run_keys},
     {"cache_entries.value", "c:hrw = f:rhw*", .run = run_values},
     {"attention", "f:rhw = f:rhw* c:kwr c:krw i:r i:3 c:kwn? c:knw?", run_attention, read_attention,
-     {"scale", "window"}},
+     {"scale", "soft_cap", "window"}},
+    {"attention.bidirectional", "f:rhw = f:rhw* c:kwr c:krw i:r i:3 f:hb?", run_bidirectional,
+     read_bidirectional, {"scale", "soft_cap"}},
+    {"cross_attention", "f:rhw = f:rhw* c:kwn c:knw f:rn", run_cross_attention, read_heads,
+     {"scale", "soft_cap"}},
     {"conv", "f:rw f:1nw = f:rw* f:tw f:1nw i:_", run_conv, .read = read_conv},
     {"delta_rule", "f:rhw f:hnw = f:rkn* f:rkn* f:rhw* f:rh* f:rh* f:h f:w f:hnw i:_",
      run_delta_rule, read_delta_rule, {"epsilon", "levels"}},

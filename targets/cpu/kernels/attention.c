@@ -53,26 +53,41 @@ void npuc_cache_entries(npuc_context *context, void *entries, int capacity, npuc
         npuc_pool_run(context->pool, make_some_entries, &job, divide_up(rows, TASK_ROWS));
 }
 
-/* Fills in the job's depths. Returns the greatest, or -1 if the parents are not a forest. */
-static int measure_tree(attention_job *job, int32_t *depths) {
-    int deepest = 0;
-    job->depths = depths;
+/* Fills in the job's depths and what each row sees. Returns the most that any sees, or -1 if the
+ * parents are not a forest, or not the whole texts that the job needs. */
+static int measure_tree(attention_job *job) {
+    npuc_sight sight = job->heads.sight;
+    int most = 0;
     job->is_chain = true;
     for (int row = 0; row < job->rows; row++) {
-        int parent = job->parents[row];
+        int parent = sight == NPUC_SEES_NONE ? row - 1 : job->parents[row];
         if (parent < -1 || parent >= row) return -1;
-        depths[row] = parent < 0 ? 0 : depths[parent] + 1;
-        deepest = larger(deepest, depths[row]);
-        job->is_chain &= parent == row - 1;
+        job->depths[row] = parent < 0 ? 0 : job->depths[parent] + 1;
+        job->seen[row] = sight == NPUC_SEES_NONE ? 0 : job->depths[row] + 1;
+        most = larger(most, job->seen[row]);
+        job->is_chain &= parent == row - 1 || (parent < 0 && !job->is_split);
     }
-    return deepest;
+    if (sight != NPUC_SEES_TEXT) return most;
+    for (int row = job->rows - 1; row > 0; row--)
+        if (job->depths[row]) job->seen[row - 1] = job->seen[row];
+    return job->is_chain ? most : -1;
+}
+
+/* Cuts the rows into runs, and texts apart. Returns how many there are. */
+static int cut_runs(attention_job *job) {
+    int count = 0;
+    for (int row = 0; row < job->rows; row++)
+        if ((job->is_chain ? job->depths[row] : row) % TASK_ROWS == 0) job->runs[count++] = row;
+    job->runs[count] = job->rows;
+    return count;
 }
 
 void npuc_attention(npuc_context *context, float *y, const float *queries, int stride,
                     npuc_entries cache, npuc_entries fresh, const int32_t *parents,
                     npuc_heads heads, int rows, int past) {
     int cached = heads.window ? smaller(past, heads.window) : past;
-    if (past < 0 || cached > cache.capacity || rows > fresh.capacity) {
+    bool has_keys = heads.sight == NPUC_SEES_NONE ? past > 0 : rows <= fresh.capacity;
+    if (past < 0 || cached > cache.capacity || !has_keys) {
         npuc_fail(context, NPUC_BAD_EXTENT);
         return;
     }
@@ -80,7 +95,7 @@ void npuc_attention(npuc_context *context, float *y, const float *queries, int s
     attention_job job = {.y = y, .queries = queries, .stride = stride, .rows = rows, .past = past,
                          .cache = cache, .fresh = fresh, .heads = heads, .parents = parents,
                          .padded_size = round_up(heads.size, SUM_LANES),
-                         .is_split = rows <= MOST_SPLIT_ROWS, .task_rows = TASK_ROWS};
+                         .is_split = rows <= MOST_SPLIT_ROWS && heads.sight != NPUC_SEES_TEXT};
     job.first_start = first_seen(&job, 0) / CHUNK * CHUNK;
     int reach = past - job.first_start;
 
@@ -90,18 +105,20 @@ void npuc_attention(npuc_context *context, float *y, const float *queries, int s
     /* A chunk's keys and values, and each query with its result so far and for this chunk. */
     job.scratch_floats = 2 * (size_t)CHUNK * job.padded_size + 3 * task_queries * partial;
     size_t scratch = job.scratch_floats * context->threads;
-    size_t partials = row_chunks * heads.heads * partial;
-    job.scratch = npuc_workspace(context, (scratch + partials + rows) * sizeof(float));
+    size_t partials = row_chunks * heads.heads * partial, lists = 3 * (size_t)rows + 1;
+    job.scratch = npuc_workspace(context, (scratch + partials + lists) * sizeof(float));
     if (!job.scratch) return;
     job.partials = job.scratch + scratch;
+    job.depths = (int32_t *)(job.partials + partials);
+    job.seen = job.depths + rows;
+    job.runs = job.seen + rows;
 
-    int deepest = measure_tree(&job, (int32_t *)(job.partials + partials));
-    if (deepest < 0) {
+    int most_seen = measure_tree(&job);
+    if (most_seen < 0) {
         npuc_fail(context, NPUC_BAD_TREE);
         return;
     }
-    job.tasks_per_head =
-        job.is_split ? divide_up(reach + deepest + 1, CHUNK) : divide_up(rows, TASK_ROWS);
+    job.tasks_per_head = job.is_split ? divide_up(reach + most_seen, CHUNK) : cut_runs(&job);
     npuc_pool_run(context->pool, context->variant->attend, &job,
                   heads.kv_heads * job.tasks_per_head);
     if (job.is_split) npuc_pool_run(context->pool, context->variant->merge_row, &job, rows);

@@ -40,13 +40,16 @@ typedef struct {
     int lines;
 } lookahead;
 
+/* What a product does with its sums. After a GELU, it stores blocks. */
+typedef enum { STORE, SWIGLU, GELU, GELU_TANH } matmul_ending;
+
 typedef struct {
-    float *y;
+    void *y;
     const void *x;
     npuc_matrix matrix;
     const float *bias;
     int rows, width;
-    bool swiglu;
+    matmul_ending ending;
 } matmul_job;
 
 /* The operands of any kernel that works row by row. Each uses those that it needs. */
@@ -69,13 +72,15 @@ typedef struct {
     npuc_entries cache, fresh;
     npuc_heads heads;
     const int32_t *parents;
-    const int32_t *depths; /* how many ancestors each row has */
-    bool is_chain;
+    int32_t *depths; /* how many ancestors each row has */
+    int32_t *seen;   /* how many of the fresh entries it sees */
+    bool is_chain;   /* whether each task's rows follow one another in one text */
     int padded_size;
-    /* A task is one KV head with `task_rows` rows and all their chunks or, if `is_split`, with all
+    /* A task is one KV head with a run of rows and all their chunks or, if `is_split`, with all
      * rows and one chunk. Then `partials` has a result for each chunk, to be merged afterwards. */
     bool is_split;
-    int task_rows, tasks_per_head;
+    int32_t *runs; /* where each begins, and where the last ends */
+    int tasks_per_head;
     int first_start; /* of the first chunk that any row sees */
     float *partials, *scratch;
     size_t scratch_floats; /* for each thread */

@@ -17,12 +17,18 @@ static void multiply(npuc_context *context, matmul_job job) {
 
 void npuc_matmul(npuc_context *context, float *y, const void *x, npuc_matrix matrix,
                  const float *bias, int rows) {
-    multiply(context, (matmul_job){y, x, matrix, bias, rows, matrix.outputs, .swiglu = false});
+    multiply(context, (matmul_job){y, x, matrix, bias, rows, matrix.outputs, STORE});
+}
+
+void npuc_matmul_gelu(npuc_context *context, void *blocks, const void *x, npuc_matrix matrix,
+                      const float *bias, bool uses_tanh, int rows) {
+    matmul_ending ending = uses_tanh ? GELU_TANH : GELU;
+    multiply(context, (matmul_job){blocks, x, matrix, bias, rows, matrix.outputs, ending});
 }
 
 void npuc_matmul_swiglu(npuc_context *context, float *y, const void *x, npuc_matrix matrix,
                         int rows, int width) {
-    multiply(context, (matmul_job){y, x, matrix, NULL, rows, width, .swiglu = true});
+    multiply(context, (matmul_job){y, x, matrix, NULL, rows, width, SWIGLU});
 }
 
 static float weight_at(const uint8_t *panel, npuc_format format, int output, int input) {

@@ -87,6 +87,10 @@ void npuc_quantize_rows(npuc_context *context, void *blocks, const float *x, int
 void npuc_matmul(npuc_context *context, float *y, const void *x, npuc_matrix matrix,
                  const float *bias, int rows);
 
+/* What npuc_matmul, then npuc_gelu or npuc_gelu_tanh, and then npuc_quantize_rows would give. */
+void npuc_matmul_gelu(npuc_context *context, void *blocks, const void *x, npuc_matrix matrix,
+                      const float *bias, bool uses_tanh, int rows);
+
 /* y[rows, width] = silu(x * gate^T) * (x * up^T). The matrix's rows are 16 of gate, 16 of up, and
  * so on in turn. */
 void npuc_matmul_swiglu(npuc_context *context, float *y, const void *x,
@@ -151,12 +155,26 @@ typedef struct {
     int capacity;
 } npuc_entries;
 
+/* Which of the step's new entries a row sees. */
+typedef enum {
+    NPUC_SEES_ANCESTORS, /* and itself */
+    NPUC_SEES_TEXT,      /* the rows from its root to the next root */
+    NPUC_SEES_NONE,
+} npuc_sight;
+
 typedef struct {
     int heads, kv_heads, size;
     float scale;
     npuc_encoding keys, values;
     /* Unless 0, a row sees only so many tokens, and the cache has token i at i % window. */
     int window;
+    npuc_sight sight;
+    /* Unless 0, each scaled score s becomes soft_cap * tanh(s / soft_cap). */
+    float soft_cap;
+    /* Unless NULL, [heads, 2 * reach + 1]: what to add to the score of a key that comes from
+     * -reach to reach tokens after the query. Its ends serve all greater distances. */
+    const float *distance_bias;
+    int reach;
 } npuc_heads;
 
 /* Encodes x[rows, heads, size] as the cache holds keys, or values. */
@@ -164,9 +182,10 @@ void npuc_cache_entries(npuc_context *context, void *entries, int capacity,
                         npuc_encoding encoding, bool are_keys, const float *x, int stride,
                         int rows, int heads, int size);
 
-/* y[rows, heads, size]. Each row attends to the first `past` entries of the cache, and then to its
- * ancestors and itself among `fresh`. A root's parent is -1. The result has the same bits whether
- * an ancestor is in `fresh` or already in the cache. */
+/* y[rows, heads, size]. Each row attends to the first `past` entries of the cache, and then to what
+ * it sees of `fresh`. A root's parent is -1; with NPUC_SEES_NONE there are no parents. The result
+ * has the same bits whether an ancestor is in `fresh` or already in the cache, and wherever in the
+ * step a text begins. */
 void npuc_attention(npuc_context *context, float *y, const float *queries, int stride,
                     npuc_entries cache, npuc_entries fresh, const int32_t *parents,
                     npuc_heads heads, int rows, int past);
@@ -202,7 +221,7 @@ void npuc_delta_rule(npuc_context *context, float *y, float *next, const npuc_de
 
 typedef enum {
     NPUC_COPY, NPUC_NEG, NPUC_SQRT, NPUC_RSQRT, NPUC_EXP, NPUC_SIGMOID, /* of a */
-    NPUC_ADD, NPUC_SUB, NPUC_MUL, NPUC_DIV, NPUC_POW,                   /* of a and b */
+    NPUC_ADD, NPUC_SUB, NPUC_MUL, NPUC_DIV, NPUC_POW, NPUC_MAXIMUM,     /* of a and b */
     NPUC_SUM, NPUC_MEAN, NPUC_MAX,                                      /* of a, along the depth */
     NPUC_DOT,                                                           /* of a and b, along it */
 } npuc_operation;

@@ -27,6 +27,7 @@ static float evaluate(npuc_operation operation, const float *a, const float *b,
         case NPUC_MUL: return *a * *b;
         case NPUC_DIV: return *a / *b;
         case NPUC_POW: return powf(*a, *b);
+        case NPUC_MAXIMUM: return *a > *b || isnan(*a) ? *a : *b;
         default: return reduce(operation, a, b, loops);
     }
 }

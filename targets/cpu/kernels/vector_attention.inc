@@ -52,6 +52,8 @@ INLINE void multiply_columns(const small_product *p, int rows, int columns) {
     int column = 0;
     for (; column + TILE_VECTORS * LANES <= columns; column += TILE_VECTORS * LANES)
         multiply_registers(p, column, rows, TILE_VECTORS);
+    for (; TILE_VECTORS > 2 && column + 2 * LANES <= columns; column += 2 * LANES)
+        multiply_registers(p, column, rows, 2);
     for (; TILE_VECTORS * LANES > SUM_LANES && column < columns; column += LANES)
         multiply_registers(p, column, rows, 1);
 }
@@ -63,17 +65,16 @@ static void multiply_small(small_product p, int rows, int columns) {
 #undef TILE
 }
 
-/* Turns the scores from `first` to `count` into weights, and the rest into zeros. Fills in a
- * partial's tail. */
-INLINE void weigh_scores(float scores[CHUNK], int first, int count, float *tail) {
+/* Turns the scores from `first` to `count` into weights, and the rest before `end` into zeros.
+ * Fills in a partial's tail. */
+INLINE void weigh_scores(float scores[CHUNK], int first, int count, int end, float *tail) {
     for (int at = 0; at < smaller(first, count - 1); at++) scores[at] = -INFINITY;
-    for (int at = count; at < CHUNK; at++) scores[at] = -INFINITY;
+    for (int at = count; at < end; at++) scores[at] = -INFINITY;
     vec peaks = vec_load(scores), totals[SUM_VECTORS];
-    UNROLLED for (int at = LANES; at < CHUNK; at += LANES)
-        peaks = vec_max(peaks, vec_load(scores + at));
+    for (int at = LANES; at < end; at += LANES) peaks = vec_max(peaks, vec_load(scores + at));
     float peak = vec_largest(peaks);
     UNROLLED for (int part = 0; part < SUM_VECTORS; part++) totals[part] = vec_splat(0);
-    for (int at = 0; at < CHUNK; at += SUM_LANES) {
+    for (int at = 0; at < end; at += SUM_LANES) {
         UNROLLED for (int part = 0; part < SUM_VECTORS; part++) {
             float *these = scores + at + part * LANES;
             vec weights = vec_exp(vec_sub(vec_load(these), vec_splat(peak)));
@@ -83,6 +84,24 @@ INLINE void weigh_scores(float scores[CHUNK], int first, int count, float *tail)
     }
     tail[0] = sum_of_lanes(totals);
     tail[1] = peak;
+}
+
+/* `distance` is that of the first of these keys from the query. */
+static void adjust_scores(float scores[CHUNK], int end, const npuc_heads *heads, size_t head,
+                          int distance) {
+    int reach = heads->reach;
+    if (heads->distance_bias) {
+        const float *bias = heads->distance_bias + head * (2 * reach + 1) + reach;
+        if (distance >= -reach && distance + end - 1 <= reach)
+            add_to_row(scores, scores, bias + distance, 0, end);
+        else
+            for (int at = 0; at < end; at++)
+                scores[at] += bias[larger(-reach, smaller(distance + at, reach))];
+    }
+    for (int at = 0; heads->soft_cap && at < end; at += LANES) {
+        vec cap = vec_splat(heads->soft_cap);
+        vec_store(scores + at, vec_mul(cap, vec_tanh(vec_div(vec_load(scores + at), cap))));
+    }
 }
 
 INLINE void merge_partial(float *total, const float *next, int size) {
@@ -116,7 +135,7 @@ typedef struct {
 
 /* How many of a row's keys lie in the chunk that begins at `start`. */
 INLINE int keys_in_chunk(const attention_job *job, int row, int start) {
-    return larger(0, smaller(CHUNK, job->past + job->depths[row] + 1 - start));
+    return larger(0, smaller(CHUNK, job->past + job->seen[row] - start));
 }
 
 /* Where the first chunk that a row sees begins. Its partials for earlier ones mean nothing. */
@@ -168,6 +187,7 @@ static void attend_to_staged(const attention_task *task, int start, int first_ro
     const attention_job *job = task->job;
     size_t spacing = partial_floats(job->padded_size);
     int end = (end_row - task->first_row) * task->group;
+    bool is_adjusted = job->heads.distance_bias || job->heads.soft_cap;
     next_rows next_keys = next_chunk(task, start, true), next_values = next_chunk(task, start, false);
     for (int first = (first_row - task->first_row) * task->group; first < end;
          first += TILE_QUERIES) {
@@ -178,13 +198,20 @@ static void attend_to_staged(const attention_task *task, int start, int first_ro
             most = larger(most, counts[query] = keys_in_chunk(job, row, start));
             unseen[query] = first_seen(job, job->depths[row]) - start;
         }
+        int columns = round_up(most, SUM_LANES);
         _Alignas(CACHE_LINE) float scores[TILE_QUERIES][CHUNK];
         float *partials = task->partials + first * spacing;
         multiply_small((small_product){*scores, task->queries + first * spacing, task->keys, CHUNK,
                                        spacing, CHUNK, job->heads.size, next_keys},
-                       queries, round_up(most, SUM_LANES));
+                       queries, columns);
+        for (int query = 0; query < queries && is_adjusted; query++) {
+            int row = task->first_row + (first + query) / task->group;
+            adjust_scores(scores[query], columns, &job->heads,
+                          task->kv_head * task->group + (first + query) % task->group,
+                          start - job->past - job->depths[row]);
+        }
         for (int query = 0; query < queries; query++)
-            weigh_scores(scores[query], unseen[query], counts[query],
+            weigh_scores(scores[query], unseen[query], counts[query], columns,
                          partials + query * spacing + job->padded_size);
         multiply_small((small_product){partials, *scores, task->values, spacing, CHUNK,
                                        job->padded_size, most, next_values},
@@ -201,9 +228,11 @@ static void attend_to_chunk(const attention_task *task, int start) {
     if (cached == CHUNK) {
         attend_to_staged(task, start, task->first_row, task->end_row);
     } else if (job->is_chain) {
-        int first = start + cached - job->past;
-        stage(task, cached, job->fresh, first, smaller(CHUNK - cached, task->end_row - first));
-        attend_to_staged(task, start, larger(first, task->first_row), task->end_row);
+        int root = task->first_row - job->depths[task->first_row];
+        int first = start + cached - job->past, left = job->seen[task->end_row - 1] - first;
+        stage(task, cached, job->fresh, root + first, smaller(CHUNK - cached, left));
+        int first_to_see = job->heads.sight == NPUC_SEES_ANCESTORS ? root + first : 0;
+        attend_to_staged(task, start, larger(first_to_see, task->first_row), task->end_row);
     } else {
         int staged[CHUNK]; /* the row in each slot: siblings share their ancestors */
         for (int slot = cached; slot < CHUNK; slot++) staged[slot] = -1;
@@ -238,14 +267,14 @@ static void scale_queries(const attention_task *task) {
 static void attend_to_all_chunks(const attention_task *task, float *totals) {
     const attention_job *job = task->job;
     size_t spacing = partial_floats(job->padded_size), row_floats = task->group * spacing;
-    int rows = task->end_row - task->first_row, deepest = 0;
+    int rows = task->end_row - task->first_row, most_seen = 0;
     int earliest = first_chunk(job, task->first_row);
     for (int row = task->first_row; row < task->end_row; row++) {
-        deepest = larger(deepest, job->depths[row]);
+        most_seen = larger(most_seen, job->seen[row]);
         earliest = smaller(earliest, first_chunk(job, row));
     }
 
-    for (int start = earliest; start <= job->past + deepest; start += CHUNK) {
+    for (int start = earliest; start < job->past + most_seen; start += CHUNK) {
         attend_to_chunk(task, start);
         for (int row = 0; row < rows; row++) {
             int first = first_chunk(job, task->first_row + row);
@@ -266,8 +295,8 @@ static void attend(const void *argument, int index, int thread) {
     const attention_job *job = argument;
     int part = index % job->tasks_per_head, group = job->heads.heads / job->heads.kv_heads;
     attention_task task = {job, .kv_head = index / job->tasks_per_head, .group = group};
-    task.first_row = job->is_split ? 0 : part * job->task_rows;
-    task.end_row = smaller(job->rows, task.first_row + job->task_rows);
+    task.first_row = job->is_split ? 0 : job->runs[part];
+    task.end_row = job->is_split ? job->rows : job->runs[part + 1];
 
     size_t floats = (task.end_row - task.first_row) * group * partial_floats(job->padded_size);
     task.keys = job->scratch + thread * job->scratch_floats;

@@ -35,14 +35,31 @@ static void multiply_tile(float sums[][PANEL], const uint8_t *panel, const block
 }
 
 INLINE void finish_row(const matmul_job *job, int panel, size_t row, const float sums[PANEL]) {
-    int outputs = job->swiglu ? PANEL / 2 : PANEL, first = panel * outputs;
+    int outputs = job->ending == SWIGLU ? PANEL / 2 : PANEL, first = panel * outputs;
     int count = smaller(outputs, job->width - first);
-    float *y = job->y + row * job->width + first;
+    float *y = (float *)job->y + row * job->width + first;
     for (int at = 0; at < count; at += LANES) {
         vec value = vec_load(sums + at);
-        if (job->swiglu) value = vec_swiglu(value, vec_load(sums + PANEL / 2 + at));
+        if (job->ending == SWIGLU) value = vec_swiglu(value, vec_load(sums + PANEL / 2 + at));
         if (job->bias) value = vec_add(value, vec_load_some(job->bias + first + at, count - at));
         vec_store_some(y + at, value, count - at);
+    }
+}
+
+/* A panel's outputs are one block of the next product's inputs. Its padding stays zero. */
+static void finish_with_gelu(const matmul_job *job, int panel, size_t first_row, int rows,
+                             float sums[][PANEL]) {
+    int first = panel * PANEL, count = job->width - first, blocks = divide_up(job->width, BLOCK);
+    for (int at = 0; at < smaller(count, PANEL); at += LANES) {
+        vec bias = job->bias ? vec_load_some(job->bias + first + at, count - at) : vec_splat(0);
+        for (int row = 0; row < rows; row++) {
+            vec value = vec_add(vec_load(sums[row] + at), bias);
+            vec_store(sums[row] + at, job->ending == GELU ? vec_gelu(value) : vec_gelu_tanh(value));
+        }
+    }
+    for (int row = 0; row < rows; row++) {
+        block_pair *pairs = (block_pair *)job->y + (first_row + row) / 2 * blocks;
+        quantize_block(&pairs[panel], row % 2, sums[row]);
     }
 }
 
@@ -71,6 +88,7 @@ static void matmul_panel(const void *argument, int index, int thread) {
             ahead.address += (size_t)ahead.lines * blocks * CACHE_LINE;
             tile_lines -= ahead.lines;
         }
-        for (int row = 0; row < rows; row++) finish_row(&job, index, first + row, sums[row]);
+        if (job.ending >= GELU) finish_with_gelu(&job, index, first, rows, sums);
+        else for (int row = 0; row < rows; row++) finish_row(&job, index, first + row, sums[row]);
     }
 }

@@ -46,15 +46,25 @@ static void add_to_row(float *y, const float *x, const float *each, float all, i
     }
 }
 
+static float mean_of(const float *x, int width) {
+    vec sums[SUM_VECTORS];
+    UNROLLED for (int part = 0; part < SUM_VECTORS; part++) sums[part] = vec_splat(0);
+    for (int at = 0; at < width; at += SUM_LANES) {
+        UNROLLED for (int part = 0; part < SUM_VECTORS; part++) {
+            int start = smaller(at + part * LANES, width);
+            sums[part] = vec_add(sums[part], vec_load_some(x + start, width - start));
+        }
+    }
+    return sum_of_lanes(sums) / (float)width;
+}
+
 static void layer_norm_rows(const row_job *job, int first, int end) {
     int width = job->width;
     for (size_t row = first; row < (size_t)end; row++) {
         for (size_t group = 0; group < (size_t)job->groups; group++) {
             const float *x = (const float *)job->x + row * job->stride + group * width;
             float *y = (float *)job->y + (row * job->groups + group) * width;
-            double sum = 0;
-            for (int at = 0; at < width; at++) sum += x[at];
-            add_to_row(y, x, NULL, (float)(-sum / width), width);
+            add_to_row(y, x, NULL, -mean_of(x, width), width);
             normalize(y, y, job->weights, job->epsilon, width);
             if (job->other) add_to_row(y, y, job->other, 0, width);
         }

@@ -25,6 +25,13 @@ ATTENTIONS = {
     "attention_f32": (2, 1, 80, "f32", 140),
 }
 RINGS = {"ring_f16": (4, 2, 16, "f16", 150), "ring_u8": (2, 1, 8, U8, 9)}
+# Heads, KV heads, head size, more attributes, and the distances that have a bias.
+WHOLE_TEXTS = {
+    "texts_causal": (4, 2, 10, "", 0),
+    "texts_plain": (3, 3, 32, ", bidirectional = true", 0),
+    "texts_near": (4, 2, 10, ", bidirectional = true", 11),
+    "texts_far": (2, 2, 7, ", bidirectional = true", 161),
+}
 ATTENTION_ROWS, RECURRENT_ROWS = 70, 7
 
 
@@ -72,6 +79,17 @@ def products(format):
         f"%u = llm.linear %x, %wu : {t(5, 41)}",
         f"%y = llm.swiglu %g, %u : {t(5, 41)}",
     )
+    for form in ("none", "tanh"):
+        yield function(
+            f"gelu_{format}_{form}",
+            {"x": t(7, 33)},
+            matrix("up", 1, 45, 33, format),
+            matrix("down", 2, 9, 45, format),
+            vector("b", 45),
+            f"%u = llm.linear %x, %up{', %b' * (form == 'none')} : {t(7, 45)}",
+            f'%active = llm.gelu %u {{approximate = "{form}"}} : {t(7, 45)}',
+            f"%y = llm.linear %active, %down : {t(7, 9)}",
+        )
     yield function(
         f"qkv_{format}",
         {"x": t(3, 33), "cos": t(3, 5), "sin": t(3, 5)},
@@ -126,9 +144,11 @@ def by_row():
             f"%y8 = llm.gelu %y0 : {both}",
             f'%y9 = llm.gelu %gate {{approximate = "tanh"}} : {both}',
             f"%y10 = llm.tanh %a : {both}",
-            f'%y11 = cpu.activation %a {{function = "sigmoid"}} : {both}',
-            f"%y12 = cpu.mul %a, %b : {both}",
-            f"%y13 = cpu.mul %a, %w : {both}",
+            f"%y11 = llm.sigmoid %a : {both}",
+            f"%y12 = llm.mul %a, %b : {both}",
+            f"%y13 = llm.mul %w, %a : {both}",
+            f"%y14 = llm.add %a, %w : {both}",
+            f"%y15 = llm.soft_cap %gate {{limit = 3.0}} : {both}",
         )
     for name, element in CODES.items():
         codes = t(3, 37, element=element)
@@ -156,7 +176,10 @@ def primitives():
     yield function(
         "primitives",
         {"x": cube, "column": t(3, 1), "other": t(5, 4)},
-        *(f"%y{op} = llm.{op} %x, %column : {cube}" for op in ("add", "sub", "mul", "div")),
+        *(
+            f"%y{op} = llm.{op} %x, %column : {cube}"
+            for op in ("add", "sub", "mul", "div", "maximum")
+        ),
         *(f"%y{op} = llm.{op} %x : {cube}" for op in ("neg", "exp", "sigmoid")),
         *(f"%y{op} = llm.{op} %yexp : {cube}" for op in ("sqrt", "rsqrt")),
         *(f"%y{op} = llm.{op} %x {{axis = 1}} : {t(2, 1, 5)}" for op in ("sum", "mean", "max")),
@@ -191,6 +214,7 @@ def attentions():
     rows = ATTENTION_ROWS
     for name, (heads, kv_heads, size, element, capacity) in (ATTENTIONS | RINGS).items():
         window = f", window = {capacity}" if name in RINGS else ""
+        window += ", soft_cap = 1.5" * name.endswith("u8")
         arguments = {
             "q": t(rows, heads, size),
             **dict.fromkeys("kv", t(rows, kv_heads, size)),
@@ -209,6 +233,29 @@ def attentions():
             f'%yv = cpu.cache_entries %v {{holds = "value"}} : {values}',
             "%y = cpu.attention %q, %yk, %yv, %parents, %extent, %keys, %values "
             f"{{scale = 0.3{window}}} : {t(rows, heads, size)}",
+        )
+
+
+def whole_texts():
+    rows = ATTENTION_ROWS
+    for name, (heads, kv_heads, size, options, distances) in WHOLE_TEXTS.items():
+        query, entries = t(rows, heads, size), t(rows, kv_heads, size)
+        tree = {"parents": t(rows, element="i32"), "extent": t(3, element="i32")}
+        bias = {"bias": t(heads, distances)} if distances else {}
+        yield function(
+            name,
+            {"q": query, "k": entries, "v": entries} | tree | bias,
+            f'%yk = cpu.cache_entries %k {{holds = "key"}} : {t(kv_heads, size, rows)}',
+            f'%yv = cpu.cache_entries %v {{holds = "value"}} : {t(kv_heads, rows, size)}',
+            f"%y = cpu.attention %q, %yk, %yv, %parents, %extent{', %bias' * len(bias)} "
+            f"{{scale = 0.3{options}}} : {query}",
+        )
+    for rows in (1, 37):
+        keys, values = t(2, 24, 150, element=U8), t(2, 150, 24, element="f16")
+        yield function(
+            f"cross_{rows}",
+            {"q": (query := t(rows, 4, 24)), "keys": keys, "values": values, "mask": t(rows, 150)},
+            f"%y = cpu.cross_attention %q, %keys, %values, %mask {{scale = 0.3}} : {query}",
         )
 
 
@@ -242,6 +289,7 @@ TEXT = "".join(
         *by_row(),
         *primitives(),
         *attentions(),
+        *whole_texts(),
         *recurrences(),
     ]
 )
@@ -262,6 +310,12 @@ def with_step(inputs, parents, past):
     return [*inputs[:3], padded, np.array([len(parents), past, 0], np.int32), *inputs[5:]]
 
 
+def with_texts(inputs, lengths):
+    """The same, for texts of these lengths end to end."""
+    starts = np.cumsum([0, *lengths])
+    return with_step(inputs, [-1 if row in starts else row - 1 for row in range(starts[-1])], 0)
+
+
 def calls():
     """Pairs of a function's name and its inputs."""
     random, found = np.random.default_rng(0), []
@@ -270,6 +324,15 @@ def calls():
         if name.startswith("carrying"):
             counts = np.arange(len(inputs[-1]), dtype=np.int32)
             found += [(name, [*inputs[:-1], kept + counts]) for kept in (1, 4, RECURRENT_ROWS)]
+            continue
+        if name in WHOLE_TEXTS:
+            lengths = ([1], [3, 1, 9], [ATTENTION_ROWS], [2, 66], [17, 35, 1, 16])
+            found += [(name, with_texts(inputs, each)) for each in lengths]
+            continue
+        if name.startswith("cross"):
+            for filled in (1, 64, 65, 150):
+                mask = np.where(np.arange(150) < filled, 0, -16384) + 0 * inputs[3]
+                found.append((name, [*inputs[:3], mask.astype(np.float32)]))
             continue
         if name not in ATTENTIONS | RINGS:
             found.append((name, inputs))
@@ -285,7 +348,7 @@ def calls():
 
 def rows_in_use(name, inputs, outputs):
     """The outputs less a step's spare rows, whose contents are not defined."""
-    if name not in ATTENTIONS | RINGS:
+    if name not in ATTENTIONS | RINGS | WHOLE_TEXTS:
         return outputs
     rows, (keys, values, result) = inputs[4][0], outputs
     return [keys[:, :, :rows], values[:, :rows], result[:rows]]

@@ -90,6 +90,19 @@ def test_a_row_has_the_same_bits_whether_its_ancestors_are_committed(
     np.testing.assert_array_equal(apart[: len(rest)], together[rest])
 
 
+@pytest.mark.parametrize("name", cases.WHOLE_TEXTS)
+@given(before=st.lists(st.integers(1, 17), max_size=2), length=st.integers(1, 35))
+def test_a_text_has_the_same_bits_whatever_shares_its_step(native, name, before, length):
+    inputs = cases.random_inputs(native.functions[name], np.random.default_rng(length))
+    own = slice(sum(before), sum(before) + length)
+    with native.executor(2) as executor:
+        shared = native.run(executor, name, cases.with_texts(inputs, [*before, length, 1]))[2]
+        for rows in inputs[:3]:
+            rows[:length] = rows[own].copy()
+        alone = native.run(executor, name, cases.with_texts(inputs, [length]))[2]
+    np.testing.assert_array_equal(alone[:length], shared[own])
+
+
 @pytest.mark.parametrize(
     ("parents", "extent", "cause"),
     [
