@@ -16,7 +16,7 @@ from npuc.tools.running.model import choose_drafter
 from npuc.tools.running.settings import TOOL_FIELDS, Settings
 
 _KEY_VARIABLE = "NPUC_API_KEY"
-_OF_ONE_REPLY = {"seed", "raw", "stop", "max_tokens", "json_schema", "reuse_block", *TOOL_FIELDS}
+OF_ONE_REPLY = {"seed", "raw", "stop", "max_tokens", "json_schema", "reuse_block", *TOOL_FIELDS}
 
 
 def add_arguments(parser: Parser) -> None:
@@ -37,7 +37,7 @@ def add_arguments(parser: Parser) -> None:
         metavar="N",
         help="the requests that may wait while another is answered (default %(default)s)",
     )
-    add_setting_arguments(parser, skip=_OF_ONE_REPLY)
+    add_setting_arguments(parser, skip=OF_ONE_REPLY)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -21,9 +21,9 @@ from npuc.importers.model import open_model
 from npuc.ir import cache, eviction, progress, registry
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import locked, read_text
+from npuc.ir.options import as_text, option, sort_options
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.pipeline import fingerprint, parse_pipeline, pass_text, pipeline_text, with_plugins
-from npuc.passes.flags import flag, flags_of
 from npuc.passes.options import OPTION_CLASSES, CompileOptions
 from npuc.passes.pipelines import compile_pipeline
 from npuc.targets.bundle.binaries import sdk_digest
@@ -47,20 +47,22 @@ from npuc.tools.gate.history import take_history
 class PipelineOptions:
     """Changes to the pipeline that the other options describe."""
 
-    pipeline: str | None = flag(None, "run these passes instead, or those in @FILE", metavar="TEXT")
-    load: tuple[Path, ...] = flag(
+    pipeline: str | None = option(
+        None, "run these passes instead, or those in @FILE", metavar="TEXT", converter=as_text
+    )
+    load: tuple[Path, ...] = option(
         (), "take the plugins that this Python file defines", metavar="FILE"
     )
-    add_pass: tuple[str, ...] = flag((), "add passes where they ask to run", metavar="PIPELINE")
-    before: tuple[str, ...] = flag((), "add passes before a named one", metavar="PASS=PIPELINE")
-    after: tuple[str, ...] = flag((), "add passes after a named one", metavar="PASS=PIPELINE")
+    add_pass: tuple[str, ...] = option((), "add passes where they ask to run", metavar="PIPELINE")
+    before: tuple[str, ...] = option((), "add passes before a named one", metavar="PASS=PIPELINE")
+    after: tuple[str, ...] = option((), "add passes after a named one", metavar="PASS=PIPELINE")
 
 
 @attrs.frozen
 class SourceOptions:
     """Changes to the model as it is imported."""
 
-    lora: tuple[Path, ...] = flag((), "merge this PEFT adapter into the model", metavar="DIR")
+    lora: tuple[Path, ...] = option((), "merge this PEFT adapter into the model", metavar="DIR")
 
 
 ALL_OPTIONS = (SourceOptions, *OPTION_CLASSES, PipelineOptions, GateOptions, JobOptions)
@@ -78,11 +80,11 @@ class Request:
 
     @staticmethod
     def from_flags(**flags: Any) -> Request:
-        def take(kind: type) -> Any:
-            return kind(**{name: flags.pop(name) for name in flags_of(kind) if name in flags})
-
-        others = [*map(take, (PipelineOptions, GateOptions, JobOptions, SourceOptions))]
-        return Request(CompileOptions.from_flags(**flags), *others)
+        own = (PipelineOptions, GateOptions, JobOptions, SourceOptions)
+        given = sort_options(flags, "compile option", *own, *OPTION_CLASSES)
+        others: list[Any] = [kind(**each) for kind, each in zip(own, given, strict=False)]
+        rest = {name: value for each in given[len(own) :] for name, value in each.items()}
+        return Request(CompileOptions.from_flags(**rest), *others)
 
     def for_model(self, config: ModelConfig | None) -> Request:
         """With the defaults that depend on the model's size."""

@@ -27,7 +27,6 @@ from npuc.tools.diff.against_emulator import FLOOR
 from npuc.tools.diff.findings import signal_to_noise
 from npuc.tools.gate.parts import Part, parts_of, sample
 
-EXTENTS = ("none", "sample", "all")
 _MOST_WEIGHTS_LOADED = 10**7  # the worker frees them only by ending
 _CODES_APART = 2  # the two round differently, which shows in a tensor of few codes
 

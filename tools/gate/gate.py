@@ -6,7 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import numpy as np
@@ -18,8 +18,8 @@ from npuc.importers.calibration import held_out_sequences
 from npuc.importers.model import block_types
 from npuc.ir import progress
 from npuc.ir.diagnostics import InputError, RefusalError
+from npuc.ir.options import option
 from npuc.ir.text import weights_in
-from npuc.passes.flags import flag
 from npuc.passes.quant.reference import reference_of
 from npuc.runtime.scoring import Score
 from npuc.runtime.stepper import Stepper
@@ -29,7 +29,7 @@ from npuc.tools.diff.compare import kl_limit
 from npuc.tools.diff.tracing import open_stepper
 from npuc.tools.diff.visits import in_turn, run_visits
 from npuc.tools.gate.blame import Trial, failure, moved_by
-from npuc.tools.gate.emulation import EXTENTS, EmulatorCheck
+from npuc.tools.gate.emulation import EmulatorCheck
 from npuc.tools.gate.floats import distance_from
 from npuc.tools.gate.history import History
 from npuc.tools.running.prompts import load_tokenizer
@@ -42,18 +42,17 @@ _MOST_TOKENS = 4 * _TOKENS
 
 @attrs.frozen
 class GateOptions:
-    gate: bool = flag(True, "write the bundle without scoring it against the float model")
-    max_kl: float | None = flag(
+    gate: bool = option(True, "write the bundle without scoring it against the float model")
+    max_kl: float | None = option(
         None,
         "the KL past which the gate fails (default 0.05, or 0.5 with 4-bit weights or 8-bit "
         "activations)",
         metavar="KL",
     )
-    emulator_check: str | None = flag(
+    emulator_check: Literal["none", "sample", "all"] | None = option(
         None,
         "how much of Qualcomm's build to run on its emulator, against the twin (default: sample, "
         "which is the embedding, a layer of each kind and the LM head; none under --no-gate)",
-        choices=EXTENTS,
     )
 
     def __attrs_post_init__(self) -> None:

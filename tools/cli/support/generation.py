@@ -33,7 +33,7 @@ def add_reply_arguments(parser: argparse.ArgumentParser, prompt_help: str) -> No
     add = functools.partial(parser.add_argument, type=text_argument, metavar="TEXT")
     add("--prompt", help=prompt_help)
     add("--system", help="a system message, in place of the template's own")
-    add_setting_arguments(parser, skip=["reuse_block"])
+    add_setting_arguments(parser, skip=())
     parser.set_defaults(raw=False)
 
 
