@@ -8,6 +8,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from npuc.ir import cache, progress
+from npuc.ir.files import read_text
 from npuc.targets.bundle.manifest import IR_FILE, Bundle, damaged
 from npuc.targets.cpu import folder
 
@@ -26,10 +27,11 @@ def table_for(bundle: Bundle) -> Path | None:
 
 def _table_text(bundle: Bundle, weight_bytes: int) -> str:
     from npuc.dialects.step.variants import graphs
-    from npuc.ir.text import load_module
+    from npuc.ir.text import parse_module
     from npuc.targets.cpu.table import Table
 
-    table = Table(graphs(load_module(bundle.path / IR_FILE), "cpu"))
+    path = bundle.path / IR_FILE
+    table = Table(graphs(parse_module(read_text(path), name=str(path), is_input=False), "cpu"))
     if table.weights.size != weight_bytes:
         raise damaged(bundle.path, f"{IR_FILE} does not describe {folder.WEIGHTS}")
     return table.text()
