@@ -5,41 +5,66 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 from xdsl.dialects.builtin import i32
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import SSAValue
 
 from npuc.dialects import blocks, llm
-from npuc.dialects.step.ops import RopeTableOp
+from npuc.dialects.model import ports
+from npuc.dialects.model.entries import GENERATE, Entry
+from npuc.dialects.step.ops import PoolOp, RopeTableOp
 from npuc.ir.arrays import Array
+from npuc.ir.diagnostics import InputError
 from npuc.ir.locations import module_location
 from npuc.ir.ops import TensorOp
-from npuc.ir.rewriting import Build
+from npuc.ir.rewriting import Build, erase_unused, set_name
 from npuc.ir.tensors import OPEN, Shape, shape_of, tensor
 from npuc.ir.weights import Weight, from_array
 
 
 class Blocks:
-    """Writes one function from tokens and positions to logits, with its rows open.
+    """Writes one entry's function, with its rows open. By default that is `generate`.
 
     A `path` names a module, as in `model.layers.3.mlp.up_proj`. The module's tensors are
     `PATH.weight` and `PATH.bias`, and reports, pins and recipes know its ops by that name.
     """
 
-    def __init__(self, weights: Mapping[str, Weight] | None) -> None:
+    def __init__(self, weights: Mapping[str, Weight] | None, entry: Entry = GENERATE) -> None:
         """With no `weights` it builds on placeholders, which is enough to learn their `shapes`."""
-        self._weights = weights
+        self._weights, self._entry = weights, entry
         self.shapes: dict[str, Shape] = {}
         """The checkpoint's tensors that have been asked for."""
-        ids = tensor([OPEN], i32)
-        self._function = FuncOp("forward", ([ids, ids], []))
-        self.tokens, self.positions = self._function.args
-        self.tokens.name_hint, self.positions.name_hint = "tokens", "positions"
+        types = [tensor([OPEN], i32)] * len(entry.inputs)
+        self._function = FuncOp("forward" if entry.generates else entry.name, (types, []))
+        self._inputs = dict(zip(map(type, entry.inputs), self._function.args, strict=True))
+        for kind, argument in self._inputs.items():
+            argument.name_hint = kind.kind
+        self.tokens, self.token_types = (
+            self._inputs[ports.Tokens],
+            self._inputs.get(ports.TokenTypes),
+        )
 
-    def returning(self, logits: SSAValue) -> FuncOp:
-        self._function.body.block.add_op(ReturnOp(logits))
+    @property
+    def positions(self) -> SSAValue:
+        if ports.Positions not in self._inputs:
+            raise InputError(f"the entry {self._entry.name} has no port for positions")
+        return self._inputs[ports.Positions]
+
+    def state(self, port: ports.State, heads: int, size: int) -> SSAValue:
+        """One more input: the keys or the values that another entry gives by this port."""
+        self._entry = attrs.evolve(self._entry, inputs=(*self._entry.inputs, port))
+        block = self._function.body.block
+        set_name(value := block.insert_arg(tensor([OPEN, heads, size]), len(block.args)), port.name)
+        return value
+
+    def returning(self, *outputs: SSAValue) -> FuncOp:
+        """The function, with a value for each of the entry's output ports."""
+        self._function.body.block.add_op(ReturnOp(*outputs))
         self._function.update_function_type()
+        self._entry.declare(self._function)
+        erase_unused(self._function)
         return self._function
 
     def at(self, path: str) -> Build:
@@ -139,6 +164,10 @@ class Blocks:
         mixed = self.op(path, llm.AttentionOp, *heads, layer=layer, **options)
         _, count, size = shape_of(mixed)
         return self.op(path, llm.ReshapeOp, mixed, shape=[OPEN, count * size])
+
+    def pool(self, path: str, x: SSAValue, mode: str) -> SSAValue:
+        """A row for each text: the "mean" or the "max" of its rows, or its "first" or "last"."""
+        return self.at(path).insert(PoolOp.make(x, types=[x.type], mode=mode)).result
 
     def convolved(
         self, path: str, x: SSAValue, taps: Weight, count: int, **options: Any

@@ -18,7 +18,7 @@ __all__ = ["Checkpoint", "ModelConfig", "open_checkpoint", "read_config", "with_
 
 _T = TypeVar("_T")
 _WHOLE = hf_folder.ALL_FILES, hf_folder.has_weights
-_CONFIG_ALONE = [hf_folder.CONFIG], hf_folder.has_config
+_CONFIG_ALONE = hf_folder.CONFIG_FILES, hf_folder.has_config
 
 
 def open_checkpoint(model: str | Path) -> Checkpoint:
@@ -45,7 +45,9 @@ def with_adapters(checkpoint: Checkpoint, lora: Sequence[str | Path]) -> Checkpo
 
 def read_config(model: str | Path) -> ModelConfig:
     """The model's configuration. Its weights are neither needed nor downloaded."""
-    path = _locate(model, (hf_folder.CONFIG, adapter.CONFIG, adapter.TENSORS), hf_folder.has_config)
+    path = _locate(
+        model, (*hf_folder.CONFIG_FILES, adapter.CONFIG, adapter.TENSORS), hf_folder.has_config
+    )
     if not (folder := _as_adapter(path)):
         return _config(path)
     return _from_base(folder, lambda name: _config(_base(name, *_CONFIG_ALONE)))

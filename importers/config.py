@@ -9,12 +9,16 @@ from typing import ClassVar
 import attrs
 import numpy as np
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm
+from npuc.dialects.interfaces.structure import Normalization
+from npuc.dialects.model.entries import GENERATE, Entry
 from npuc.importers.blocks import Blocks
+from npuc.importers.pooled import Dense, Pooled, Pooling
 from npuc.importers.settings import Settings
 from npuc.ir.arrays import Array
+from npuc.ir.diagnostics import InputError
 from npuc.ir.plugins import blaming
 from npuc.ir.tensors import Shape
 from npuc.ir.weights import Weight
@@ -49,10 +53,31 @@ class ModelConfig(ABC):
     sliding_window: int | None = None
     """Some layer sees only this many tokens. If no attention is built with a `window`, a longer
     context is refused."""
+    token_types: int = 0
+    """How many kinds of token it tells apart in a pair of texts."""
+    pooled: Pooled | None = None
+    """What ends an embedder or a reranker, in place of an LM head."""
+
+    @property
+    def entry(self) -> Entry:
+        return self.pooled.entry if self.pooled else GENERATE
 
     @abstractmethod
     def build(self, net: Blocks) -> SSAValue:
-        """The logits, from `net.tokens` and `net.positions`."""
+        """The entry's output, by default the logits, from `net.tokens` and `net.positions`."""
+
+    def hidden(self, net: Blocks) -> SSAValue:
+        """The rows that are pooled: the result of the last norm before the logits."""
+        op = self.build(net).owner
+        while isinstance(op, Operation) and op.operands and not isinstance(op, Normalization):
+            op = op.operands[0].owner
+        if not isinstance(op, Normalization):
+            raise InputError(f"a {self.family} model has no final norm whose rows could be pooled")
+        return op.result
+
+    def classifier(self, labels: int) -> tuple[Pooling, tuple[Dense, ...]]:
+        """How transformers' class for classifying a sequence ends."""
+        return "last", (Dense("score", labels, bias=False),)
 
     @property
     def telling_layers(self) -> int:
@@ -61,7 +86,7 @@ class ModelConfig(ABC):
 
     def function(self, weights: Mapping[str, Weight] | None = None) -> FuncOp:
         """The model as IR, on these weights or on placeholders."""
-        return self._build_on(Blocks(weights))
+        return self._build_on(Blocks(weights, self.entry))
 
     def unbuilt_window(self, function: FuncOp) -> int | None:
         """The sliding window, if the model's function has left it out."""
@@ -82,12 +107,13 @@ class ModelConfig(ABC):
 
     @functools.cached_property
     def _shapes(self) -> dict[str, Shape]:
-        self._build_on(net := Blocks(None))
+        self._build_on(net := Blocks(None, self.entry))
         return net.shapes
 
     def _build_on(self, net: Blocks) -> FuncOp:
         with blaming(f"the family '{self.family}' cannot build the model"):
-            return net.returning(self.build(net))
+            pooled = self.pooled
+            return net.returning(pooled.build(net, self.hidden(net)) if pooled else self.build(net))
 
 
 def taps(settings: Settings, key: str) -> int:

@@ -134,9 +134,15 @@ def read_limited_text(path: Path, limit: int = LARGEST_SETTINGS_FILE) -> str:
 
 
 def read_json_object(path: Path, limit: int = LARGEST_SETTINGS_FILE) -> dict[str, Any]:
+    if not isinstance(document := read_json(path, limit), dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return document
+
+
+def read_json(path: Path, limit: int = LARGEST_SETTINGS_FILE) -> Any:
     text = read_limited_text(path, limit)
     try:
-        document = json.loads(text)
+        return json.loads(text)
     except json.JSONDecodeError as error:
         line = text.split("\n")[error.lineno - 1]
         raise InputError(
@@ -148,6 +154,3 @@ def read_json_object(path: Path, limit: int = LARGEST_SETTINGS_FILE) -> dict[str
         ) from None
     except (RecursionError, ValueError):
         raise InputError(f"{path} is nested too deeply or holds too long a number") from None
-    if not isinstance(document, dict):
-        raise InputError(f"{path} must hold a JSON object")
-    return document

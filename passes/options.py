@@ -16,7 +16,7 @@ from npuc.passes.stages.placement import PlacementOptions
 from npuc.passes.stages.quantization import QuantizationOptions
 from npuc.passes.steps.bind_kv_cache import LONGEST_CONTEXT
 from npuc.passes.steps.shard_sizes import USUAL_GIGABYTES
-from npuc.passes.steps.specialize import MOST_ROWS
+from npuc.passes.steps.specialize import MOST_ROWS, text_lengths
 from npuc.targets.htp import limits
 from npuc.targets.htp.socs import Soc, find_soc
 
@@ -57,6 +57,12 @@ class CompileOptions:
         "(default: those that pay; give the context itself for none)",
         metavar="N",
     )
+    length: tuple[int, ...] = flag(
+        (),
+        "for an embedder or a reranker, build a step for texts of up to this many tokens, beside "
+        "the one for its longest (default: 32, 128, 256, 512 and so on)",
+        metavar="N",
+    )
     one_graph: bool | None = flag(
         None,
         "let one graph of --chunk rows (default 32) read prompts, decode and check drafts, so that "
@@ -89,6 +95,8 @@ class CompileOptions:
     )
     is_large: bool = False
     """It gets no extra prefill shapes, which gain it the least. `for_model` decides."""
+    reads_whole_texts: bool = False
+    """Its steps are those of `length` alone. `for_whole_texts` decides."""
     shard_gigabytes: int = USUAL_GIGABYTES
     """The host's memory that finalizing one shard may take."""
     quantization: QuantizationOptions = attrs.Factory(QuantizationOptions)
@@ -123,6 +131,8 @@ class CompileOptions:
             raise InputError(
                 f"a step that checks {self.draft_rows} rows does not fit --context {self.context}"
             )
+        if any(not 1 <= length <= MOST_ROWS for length in self.length):
+            raise InputError(f"--length must be from 1 to {MOST_ROWS}")
         self._check_rungs()
 
     def _check_rungs(self) -> None:
@@ -195,6 +205,8 @@ class CompileOptions:
     @property
     def npu_shapes(self) -> tuple[str, ...]:
         """Those of all the steps that have graphs in a binary."""
+        if self.reads_whole_texts:
+            return tuple(map(str, self.length))
         if self.one_graph:
             return self.on_every_rung(self.universal_rows)
         decoding = () if self.mode == "npu-prefill" else {1, max(1, self.draft_rows)}
@@ -226,16 +238,44 @@ class CompileOptions:
     def graphs_in_a_binary(self) -> int:
         return len(self.npu_shapes)
 
-    def for_model(self, parameters: int) -> CompileOptions:
-        """With the defaults that depend on the model's size."""
-        # On a chip that cannot share weights, each graph is one more copy of them.
-        is_copied = (
+    def _copies_weights(self, parameters: int) -> bool:
+        """On a chip that cannot share weights, each graph is one more copy of them."""
+        return (
             self.soc is not None
             and self.mode != "cpu"
             and parameters > WORTH_SHARING
             and not (self.share_weights or shares_weights(None, parameters, self.chip))
         )
-        options = self
+
+    def for_whole_texts(self, parameters: int, longest: int | None) -> CompileOptions:
+        """For a model that embeds or scores texts of up to so many tokens, and generates none."""
+        idle = {
+            f"--mode {self.mode}": self.mode not in ("hybrid", "cpu"),
+            "--runtime genie": self.runtime == "genie",
+            "--chunk": self.chunk,
+            "--rung": self.rung,
+            "--verify-rows": self.verify_rows,
+        }
+        if name := next((name for name, is_given in idle.items() if is_given), None):
+            message = f"{name} is for a model that generates text, and this one embeds or scores it"
+            raise InputError(message, help="leave it out; --length chooses this model's steps")
+        context, asked = max(2, min(self.context, longest or self.context)), self.length
+        # A step on the CPU computes only the rows in use.
+        if not asked and (self.mode == "cpu" or self.one_graph or self.extra_graphs is False):
+            asked = (context,)
+        elif not asked and self._copies_weights(parameters) and not self.extra_graphs:
+            asked = (_DEFAULT_CHUNK,)
+        lengths = tuple(text_lengths(context, asked))
+        return attrs.evolve(
+            self, context=context, length=lengths, verify_rows=0, reads_whole_texts=True
+        )
+
+    def for_model(self, parameters: int) -> CompileOptions:
+        """With the defaults that depend on the model's size."""
+        if self.length:
+            message = "--length is for an embedder or a reranker, and this model generates text"
+            raise InputError(message, help="use --context and --rung")
+        options, is_copied = self, self._copies_weights(parameters)
         if self.one_graph is None and is_copied and not self._obstacle_to_one_graph:
             options = attrs.evolve(options, one_graph=True)
         if self.extra_graphs is not None or options.one_graph:

@@ -66,7 +66,10 @@ def _steps(options: CompileOptions) -> list[str]:
         "one_layout": one_layout or None,
     }
     clones: list[dict[str, Any]]
-    if options.one_graph:
+    lengths = {"encode": tuple(map(str, options.length)) or None}
+    if options.reads_whole_texts:
+        clones = [{}]
+    elif options.one_graph:
         clones = [{"universal": options.on_every_rung(options.universal_rows)}]
     elif options.mode == "npu-prefill":
         # The CPU reads only the entries that are there, so it needs no rungs.
@@ -77,7 +80,7 @@ def _steps(options: CompileOptions) -> list[str]:
     shape = options.lookahead
     return [
         "name-tensors",
-        *(pass_text("specialize", **settings) for settings in clones),
+        *(pass_text("specialize", **settings, **lengths) for settings in clones),
         *([pass_text("set-lookahead", **attrs.asdict(shape))] if shape else []),
     ]
 

@@ -30,7 +30,8 @@ class BoundEntries:
     """This step's entries and the earlier ones, both in their buffer's type and layout."""
 
     new: SSAValue
-    past: SSAValue
+    past: SSAValue | None
+    """None in an entry that reads whole texts."""
     token_axis: int
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from xdsl.dialects.builtin import ArrayAttr, FloatAttr, IntegerAttr
-from xdsl.ir import SSAValue
+from xdsl.dialects.builtin import ArrayAttr, BoolAttr, FloatAttr, IntegerAttr
+from xdsl.ir import BlockArgument, SSAValue
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, var_operand_def
 
 from npuc.dialects.interfaces.gradients import Differentiable
@@ -16,6 +16,7 @@ from npuc.dialects.interfaces.state import Appended, Appending, BoundEntries
 from npuc.dialects.interfaces.structure import Product
 from npuc.dialects.llm.layers import expect_axes, expect_shape
 from npuc.dialects.llm.primitives import softmax, through_softmax
+from npuc.dialects.llm.weight import WeightAttr
 from npuc.dialects.qdq import QuantizedType
 from npuc.ir.arrays import Array
 from npuc.ir.interpreter import Context
@@ -30,6 +31,9 @@ class AttendingOp(Product):
     `scale` multiplies the scores, and is 1/√size unless given. `scores` is the quantized type of
     the scaled scores, and `scores_range` what `calibrate` saw of them. `layer` says which cache
     holds this op's keys and values.
+
+    `distance_bias` is `[2 × reach + 1, heads]`. Its row `reach + d` is added to the scaled score of
+    a key that comes d rows after the query, and its end rows serve all greater distances.
     """
 
     query = operand_def()
@@ -41,9 +45,21 @@ class AttendingOp(Product):
     layer = opt_attr_def(IntegerAttr)
     window = opt_attr_def(IntegerAttr)
     soft_cap = opt_attr_def(FloatAttr)
+    distance_bias = opt_attr_def(WeightAttr)
+    reach = opt_attr_def(IntegerAttr)
 
-    def causal(self, rows: int) -> Array:
-        """Which rows each row sees, when they are the whole text."""
+    def biases(self, rows: int) -> Array | None:
+        """`[heads, rows, rows]`."""
+        if self.distance_bias is None:
+            return None
+        reach, places = self.option("reach"), np.arange(rows)
+        table = self.distance_bias.data.read().reshape(2 * reach + 1, shape_of(self.query)[1])
+        return np.asarray(table.T[:, np.clip(places - places[:, None], -reach, reach) + reach])
+
+    def visible(self, rows: int, keys: int) -> Array:
+        """Which keys each row sees, when they are whole texts."""
+        if self.option("bidirectional"):
+            return np.ones((rows, keys), bool)
         too_far = np.tri(rows, k=-min(self.option("window", rows), rows), dtype=bool)
         return np.asarray(np.tri(rows, dtype=bool) & ~too_far)
 
@@ -59,6 +75,9 @@ class AttendingOp(Product):
         shape = expect_axes("query", self.query, "rows", "heads", "size")
         require(self.option("window", 1) > 0, "the window must be at least 1")
         require(self.option("soft_cap", 1) > 0, "the soft cap must be positive")
+        if self.distance_bias is not None:
+            require(self.option("reach", -1) >= 0, "a distance_bias needs its reach")
+            require(self.soft_cap is None, "a distance_bias cannot go with a soft cap")
         require(OPEN not in (*shape[1:], kv_heads), "the heads and their size cannot be open")
         require(
             shape[1] % kv_heads == 0,
@@ -72,27 +91,33 @@ class AttendingOp(Product):
         """Keys and values are `[kv_heads, tokens, size]`, and `visible` is `[rows, tokens]`."""
         rows, heads, size = query.shape
         grouped = query.transpose(1, 0, 2).reshape(len(keys), -1, rows, size)
-        result = np.empty_like(grouped)
+        result, biases = np.empty_like(grouped), self.biases(rows)
         # A KV head at a time, so that a long context's scores stay small.
         for head, group in enumerate(grouped):
             scores = (group * np.float32(self.score_scale)) @ keys[head].T
-            if context.on_inner:
-                context.on_inner(self, "scores", scores[:, visible])
-            if self.scores is not None:
-                scores = self.scores.to_real(self.scores.from_real(scores))
+            scores = self._held(scores, visible, context)
+            if biases is not None:
+                own = biases[head * len(group) : (head + 1) * len(group)]
+                scores = self._held(scores + own, visible, context)
             result[head] = softmax(np.where(visible, self.capped(scores), -np.inf)) @ values[head]
         return [from_real(result.reshape(heads, rows, size).transpose(1, 0, 2), self.result)]
+
+    def _held(self, scores: Array, visible: Array, context: Context) -> Array:
+        if context.on_inner:
+            context.on_inner(self, "scores", scores[:, visible])
+        return scores if self.scores is None else self.scores.to_real(self.scores.from_real(scores))
 
 
 @irdl_op_definition
 class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
-    """Causal attention: each row attends to itself and the rows before it.
+    """Each row attends to itself and the rows before it or, if `bidirectional`, to its whole text.
 
     The query is `[rows, heads, size]`; keys and values are `[rows, kv_heads, size]`, each head
     serving a run of `heads / kv_heads` query heads. `scale` multiplies the scores, and is 1/√size
     unless given. `scores` is their quantized type, and `layer` names the KV cache to bind. With a
     `window`, a row sees only that many rows, itself among them. With a `soft_cap`, each scaled
-    score s becomes cap × tanh(s / cap).
+    score s becomes cap × tanh(s / cap). Keys and values that are `state` ports are another entry's,
+    and every row sees them all: mark such an op `bidirectional`.
 
     ```mlir
     %y = llm.attention %query, %key, %value {layer = 0} : tensor<?x2x4xf32>
@@ -100,42 +125,50 @@ class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
     """
 
     name = "llm.attention"
+    bidirectional = opt_attr_def(BoolAttr)
 
     def result_shape(self) -> Shape:
         _, kv_heads, _ = expect_axes("keys", self.key, "rows", "kv_heads", "size")
         rows, heads, size = self._query_shape(kv_heads)
         expect_shape("keys", self.key, (rows, kv_heads, size))
         expect_shape("values", self.value, (rows, kv_heads, size))
+        if self.option("bidirectional"):
+            require(self.window is None, "bidirectional attention has no window")
+        else:
+            require(self.distance_bias is None, "only bidirectional attention has a distance_bias")
         return (rows, heads, size)
 
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
         query, key, value = self.real_operands(inputs)
-        causal = self.causal(len(query))
-        return self._attend(query, key.swapaxes(0, 1), value.swapaxes(0, 1), causal, context)
+        visible = self.visible(len(query), len(key))
+        return self._attend(query, key.swapaxes(0, 1), value.swapaxes(0, 1), visible, context)
 
     def ignores_shifts(self) -> bool:
-        return self.soft_cap is None
+        # Another entry's keys go into their buffer as they are, so nothing may shift them.
+        return self.soft_cap is None and not isinstance(self.key, BlockArgument)
 
     def state(self) -> Sequence[Appended]:
         return [Appended("key", self.key), Appended("value", self.value)]
 
     def bound(self, build: Build, state: Sequence[BoundEntries], mask: SSAValue) -> SSAValue:
         keys, values = state
-        operands = (self.query, keys.new, values.new, mask, keys.past, values.past)
+        operands = (self.query, keys.new, values.new, mask, *(x.past for x in state if x.past))
         axes = {"key_axis": keys.token_axis, "value_axis": values.token_axis}
         options: dict[str, Any] = {**self.attributes, **axes}
-        options.pop("window", None)  # the mask has it now
+        for name in ("window", "bidirectional"):  # the mask has them now
+            options.pop(name, None)
         return build(CachedAttentionOp, *operands, element=element_of(self.result), **options)
 
     def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
         query, key, value = inputs
         to_query, to_key, to_value = map(np.zeros_like, inputs)
-        causal, group = self.causal(len(query)), query.shape[1] // key.shape[1]
+        visible, group = self.visible(len(query), len(key)), query.shape[1] // key.shape[1]
+        biases = self.biases(len(query))
         for head in range(query.shape[1]):
             kv, g = head // group, gradient[:, head]
             q, k, v = query[:, head] * self.score_scale, key[:, kv], value[:, kv]
-            scores = self.capped(q @ k.T)
-            weights = softmax(np.where(causal, scores, -np.inf))
+            scores = self.capped(q @ k.T + (0 if biases is None else biases[head]))
+            weights = softmax(np.where(visible, scores, -np.inf))
             to_scores = through_softmax(g @ v.T, weights)
             to_scores *= 1 - np.square(scores / self.option("soft_cap", np.inf))
             to_query[:, head] = to_scores @ k * self.score_scale
@@ -151,7 +184,8 @@ class CachedAttentionOp(AttendingOp):
     The operands are the query, the new keys and values, the mask, and the past keys and values
     unless there are none. Keys and values are in the cache's layout: `[kv_heads, tokens, size]`
     where `key_axis` or `value_axis` is 1, and `[kv_heads, size, tokens]` where it is 2. The mask
-    is `[rows, past + rows]`: 0 where a row may attend, and elsewhere what `step.mask` writes.
+    is `[rows, past + rows]`: 0 where a row may attend, and elsewhere what `step.mask` writes. With
+    no past, the keys may be another entry's, and the mask then has a column for each of them.
 
     ```mlir
     %y = llm.cached_attention %query, %key, %value, %mask, %past_keys, %past_values
@@ -179,12 +213,14 @@ class CachedAttentionOp(AttendingOp):
         require(len(self.past) in (0, 2), "give both the past keys and the past values, or neither")
         kv_heads = expect_axes("keys", self.key, "kv_heads", "tokens or size", "size or tokens")[0]
         rows, heads, size = self._query_shape(kv_heads)
-        past = 0
+        past, tokens = 0, rows if self.past else shape_of(self.key)[self.token_axes[0]]
+        if self.distance_bias is not None:
+            require(not self.past and tokens == rows, "a distance_bias needs a whole text's keys")
         if self.past:
             past = expect_axes("past keys", self.past[0], "kv_heads", "…", "…")[self.token_axes[0]]
         for index, role in enumerate(("keys", "values")):
             new, axis = self.operands[1 + index], self.token_axes[index]
-            expect_shape(role, new, cache_shape(kv_heads, rows, size, axis))
+            expect_shape(role, new, cache_shape(kv_heads, tokens, size, axis))
             if self.past:
                 old = self.past[index]
                 expect_shape(f"past {role}", old, cache_shape(kv_heads, past, size, axis))
@@ -192,7 +228,7 @@ class CachedAttentionOp(AttendingOp):
                     element_of(old) == element_of(new),
                     f"the new and the past {role} must have one element type",
                 )
-        expect_shape("mask", self.mask, (rows, OPEN if OPEN in (rows, past) else past + rows))
+        expect_shape("mask", self.mask, (rows, OPEN if OPEN in (tokens, past) else past + tokens))
         return (rows, heads, size)
 
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:

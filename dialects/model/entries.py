@@ -17,9 +17,10 @@ import attrs
 import cattrs
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, i32
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import SSAValue
+from xdsl.ir import BlockArgument
 
 from npuc.dialects.model import ports
+from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.locations import source_of
 from npuc.ir.rewriting import functions
@@ -42,16 +43,19 @@ class Entry:
     name: str
     inputs: tuple[ports.Input, ...]
     outputs: tuple[ports.Output, ...] = ()
-    """One port, or none if the entry only writes state for another."""
+    """One port, or else only state for other entries."""
 
     def __attrs_post_init__(self) -> None:
-        kinds = [port.kind for port in self.inputs]
-        if ports.Tokens.kind not in kinds or len(set(kinds)) < len(kinds):
-            raise ValueError("an entry takes tokens, and no two ports of one kind")
-        if len({port.open for port in self.inputs}) > 1:
+        own = [port for port in self.inputs if not isinstance(port, ports.State)]
+        kinds = [port.kind for port in own]
+        if not self.inputs or not isinstance(self.inputs[0], ports.Tokens):
+            raise ValueError("an entry's first input must be its tokens")
+        if len(set(kinds)) < len(kinds):
+            raise ValueError("only state can come in by two ports")
+        if len({port.open for port in own}) > 1:
             raise ValueError("an entry's inputs must give their open size one name")
-        if len(self.outputs) > 1:
-            raise ValueError("an entry has at most one output")
+        if len(self.outputs) > 1 and not all(isinstance(p, ports.State) for p in self.outputs):
+            raise ValueError("an entry gives one output, or else only state")
 
     def port(self, kind: type[_Port]) -> _Port | None:
         return next((p for p in (*self.inputs, *self.outputs) if isinstance(p, kind)), None)
@@ -65,10 +69,17 @@ class Entry:
         """Whether it extends a sequence, step by step. Any other entry reads whole texts."""
         return self.port(ports.Logits) is not None
 
+    @property
+    def gives_state(self) -> bool:
+        return all(isinstance(port, ports.State) for port in self.outputs)
+
+    def arguments(self, text: ports.Text) -> list[Array]:
+        return [port.values(text) for port in self.inputs]
+
     def declare(self, function: FuncOp) -> None:
         function.attributes[ENTRY] = StringAttr(self.name)
-        function.arg_attrs = with_each(function.arg_attrs, PORT, [*map(_spelt, self.inputs)])
-        function.res_attrs = with_each(function.res_attrs, PORT, [*map(_spelt, self.outputs)])
+        function.arg_attrs = with_each(None, PORT, [*map(_spelt, self.inputs)])
+        function.res_attrs = with_each(None, PORT, [*map(_spelt, self.outputs)])
 
 
 GENERATE = Entry("generate", (ports.Tokens(), ports.Positions()), (ports.Logits(),))
@@ -82,7 +93,9 @@ def entry_of(function: FuncOp) -> Entry | None:
     try:
         inputs = tuple(map(ports.read_input, _declared(function.arg_attrs, len(signature.inputs))))
         outputs = map(ports.read_output, _declared(function.res_attrs, len(signature.outputs)))
-        return Entry(str(to_python(function.attributes[ENTRY])), inputs, tuple(outputs))
+        entry = Entry(str(to_python(function.attributes[ENTRY])), inputs, tuple(outputs))
+        _check_types(entry, function)
+        return entry
     except cattrs.BaseValidationError as error:
         cause = f"a port has {cattrs.transform_error(error)[0]}"
     except (TypeError, ValueError) as error:
@@ -108,7 +121,7 @@ def generates(function: FuncOp) -> bool:
     return (entry := entry_of(function)) is not None and entry.generates
 
 
-def argument(function: FuncOp, kind: type[ports.Input]) -> SSAValue | None:
+def argument(function: FuncOp, kind: type[ports.Input]) -> BlockArgument | None:
     """The argument that is a port of this kind."""
     inputs = entry.inputs if (entry := entry_of(function)) else ()
     return next((function.args[at] for at, p in enumerate(inputs) if isinstance(p, kind)), None)
@@ -122,6 +135,16 @@ def with_each(
     pairs = zip(earlier, values, strict=True)
     merged = [DictionaryAttr({**old, key: to_attribute(value)}) for old, value in pairs]
     return ArrayAttr(merged) if merged else None
+
+
+def _check_types(entry: Entry, function: FuncOp) -> None:
+    signature = function.function_type
+    types = (*signature.inputs, *signature.outputs)
+    for port, type_ in zip((*entry.inputs, *entry.outputs), types, strict=True):
+        axes = 3 if isinstance(port, ports.State) else 2 if isinstance(port, ports.Output) else 1
+        if len(shape_of(type_)) != axes or (element_of(type_) == i32) != (axes == 1):
+            wanted = "a list of i32" if axes == 1 else f"real numbers on {axes} axes"
+            raise ValueError(f"its {port.kind} must be {wanted}, not {type_}")
 
 
 def _spelt(port: ports.Port) -> Any:

@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, TypeVar
 
 import attrs
 import cattrs
+import numpy as np
 from attrs.validators import gt, optional
 
+from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import nearest
 
+_Port = TypeVar("_Port", bound="Port")
 _converter = cattrs.Converter(forbid_extra_keys=True)
+
+
+@attrs.frozen
+class Text:
+    """What an entry's inputs are filled from: a text or a pair, tokenized."""
+
+    tokens: Sequence[int]
+    token_types: Sequence[int] | None = None
+    first_position: int = 0
+    state: Mapping[str, Array] = attrs.Factory(dict)
+    """What other entries have left for it, by name."""
 
 
 @attrs.frozen(kw_only=True)
@@ -28,6 +43,9 @@ class Input(Port):
     open: str = "rows"
     """The name of its open size."""
 
+    def values(self, text: Text) -> Array:
+        raise NotImplementedError
+
 
 @attrs.frozen(kw_only=True)
 class Tokens(Input):
@@ -41,7 +59,9 @@ class Tokens(Input):
     prompts: dict[str, str] = attrs.field(factory=dict, hash=False)
     """What may go before a text, by a name such as "query"."""
     default_prompt: str | None = None
-    lowercase: bool = False
+
+    def values(self, text: Text) -> Array:
+        return np.array(text.tokens, np.int32)
 
 
 @attrs.frozen(kw_only=True)
@@ -49,6 +69,9 @@ class Positions(Input):
     """Each row's place in its text, from 0."""
 
     kind: ClassVar = "positions"
+
+    def values(self, text: Text) -> Array:
+        return np.arange(len(text.tokens), dtype=np.int32) + text.first_position
 
 
 @attrs.frozen(kw_only=True)
@@ -58,10 +81,15 @@ class TokenTypes(Input):
     kind: ClassVar = "token_types"
     size: int = attrs.field(default=2, validator=gt(0))
 
+    def values(self, text: Text) -> Array:
+        return np.array(text.token_types or [0] * len(text.tokens), np.int32)
+
 
 @attrs.frozen(kw_only=True)
 class Output(Port):
-    pass
+    def finished(self, rows: Array) -> Array:
+        """What a caller gets, from what the function returns."""
+        return rows
 
 
 @attrs.frozen(kw_only=True)
@@ -78,6 +106,10 @@ class Embedding(Output):
     kind: ClassVar = "embedding"
     normalize: bool = False
 
+    def finished(self, rows: Array) -> Array:
+        lengths = np.linalg.norm(rows, axis=-1, keepdims=True)
+        return np.asarray(rows / np.maximum(lengths, 1e-12)) if self.normalize else rows
+
 
 @attrs.frozen(kw_only=True)
 class Score(Output):
@@ -86,24 +118,44 @@ class Score(Output):
     kind: ClassVar = "score"
     activation: Literal["none", "sigmoid"] = "none"
 
+    def finished(self, rows: Array) -> Array:
+        return np.asarray(np.exp(-np.logaddexp(0, -rows))) if self.activation == "sigmoid" else rows
 
-INPUTS = {kind.kind: kind for kind in (Tokens, Positions, TokenTypes)}
-OUTPUTS = {kind.kind: kind for kind in (Logits, Embedding, Score)}
+
+@attrs.frozen(kw_only=True)
+class State(Input, Output):
+    """Keys or values, `[tokens, heads, size]`, that one entry gives and others attend to.
+
+    They live for a request. `bind-kv-cache` puts a buffer in these ports' place. Where it is an
+    input, `open` is the name that the giving entry has for its size.
+    """
+
+    kind: ClassVar = "state"
+    name: str = ""
+
+    def values(self, text: Text) -> Array:
+        return text.state[self.name]
+
+
+INPUTS: dict[str, type[Input]] = {
+    kind.kind: kind for kind in (Tokens, Positions, TokenTypes, State)
+}
+OUTPUTS: dict[str, type[Output]] = {kind.kind: kind for kind in (Logits, Embedding, Score, State)}
 
 
 def read_input(fields: Any) -> Input:
-    return _converter.structure(*_settings_and_kind(fields, INPUTS, "input"))  # type: ignore[no-any-return]
+    return _read(fields, INPUTS, "input")
 
 
 def read_output(fields: Any) -> Output:
-    return _converter.structure(*_settings_and_kind(fields, OUTPUTS, "output"))  # type: ignore[no-any-return]
+    return _read(fields, OUTPUTS, "output")
 
 
-def _settings_and_kind(fields: Any, kinds: dict[str, Any], side: str) -> tuple[Any, Any]:
+def _read(fields: Any, kinds: Mapping[str, type[_Port]], side: str) -> _Port:
     """A port with no settings may be written as its kind alone."""
     settings = {"kind": fields} if isinstance(fields, str) else dict(fields)
     if (kind := str(settings.pop("kind", None))) not in kinds:
         match = nearest(kind, kinds)
         hint = f"did you mean '{match}'?" if match else f"the kinds are {', '.join(kinds)}"
         raise ValueError(f"no {side} port is of kind '{kind}': {hint}")
-    return settings, kinds[kind]
+    return _converter.structure(settings, kinds[kind])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 import attrs
@@ -12,6 +13,14 @@ from npuc.ir.arrays import Array
 
 FLOAT_MASK = -16384.0
 """Finite, so that it can be quantized or held in float16 with a score added."""
+
+POOLINGS: dict[str, Callable[[Array], Array]] = {
+    "mean": lambda text: np.full((len(text), 1), 1 / len(text)),
+    "max": lambda text: np.arange(len(text))[:, None] == text.argmax(axis=0),
+    "first": lambda text: np.arange(len(text))[:, None] == 0,
+    "last": lambda text: np.arange(len(text))[:, None] == len(text) - 1,
+}
+"""The share that each of a text's rows has in the pooled one."""
 
 
 @attrs.frozen
@@ -36,6 +45,18 @@ class Rows:
         count = len(tokens)
         return Rows(tokens, range(past, past + count), range(-1, count - 1), wanted, past)
 
+    def texts(self) -> list[slice]:
+        """The rows of each text, in a step that reads whole ones end to end."""
+        starts = [row for row, parent in enumerate(self.parents) if parent < 0]
+        return [slice(*ends) for ends in itertools.pairwise([*starts, len(self.tokens)])]
+
+    def in_one_text(self, rows: int) -> Array:
+        """Whether each two rows are. A spare row is a text by itself."""
+        numbers = np.cumsum(
+            [row >= len(self.parents) or self.parents[row] < 0 for row in range(rows)]
+        )
+        return np.asarray(numbers[:, None] == numbers)
+
     def extent(self) -> Array:
         return np.array([len(self.tokens), self.past, len(self.wanted)], np.int32)
 
@@ -59,8 +80,12 @@ class Rows:
             depths = new.sum(axis=1) - 1
             ages = (self.past - 1 - np.arange(width - rows)) % window + 1
             visible &= depths[:, None] + np.concatenate([ages, -depths]) < window
-        attend, hide = buffer.holding(np.array([0, -np.inf if buffer.encoding else FLOAT_MASK]))
-        return np.asarray(np.where(visible, attend, hide))
+        return as_mask(visible, buffer)
+
+
+def as_mask(visible: Array, buffer: Buffer) -> Array:
+    attend, hide = buffer.holding(np.array([0, -np.inf if buffer.encoding else FLOAT_MASK]))
+    return np.asarray(np.where(visible, attend, hide))
 
 
 def padded(values: Sequence[int], buffer: Buffer, filler: int = 0) -> Array:
@@ -98,7 +123,9 @@ class KvCache:
         self.length = 0
         self.proposed: dict[str, Array] = {}
         self._buffers = {buffer.name: buffer for buffer in buffers}
-        self.capacity = min((buffer.capacity for buffer in self._buffers.values()), default=0)
+        growing = (each for each in self._buffers.values() if each.lifetime == "sequence")
+        self.capacity = min((buffer.capacity for buffer in growing), default=0)
+        self._filled: dict[str, int] = {}
         self.has_state = any(buffer.is_state for buffer in self._buffers.values())
         self._arrays = {
             name: np.zeros(buffer.type.shape, buffer.type.dtype)
@@ -114,6 +141,19 @@ class KvCache:
         if tokens >= buffer.entries:
             return array
         return array[:, :tokens] if buffer.token_axis == 1 else array[..., :tokens]
+
+    def filled(self, name: str) -> int:
+        """The entries in a request's cache."""
+        if name not in self._filled:
+            raise ValueError(f"no entry has written the state {name} yet")
+        return self._filled[name]
+
+    def keep_for_request(self, tokens: int) -> None:
+        """Take over what the last step proposed, having read a whole text of so many tokens."""
+        for name, entries in self.proposed.items():
+            self._filled[name] = tokens
+            self.read(name, entries.shape[self._buffers[name].token_axis])[:] = entries
+        self.proposed = {}
 
     def commit(self, rows: Sequence[int]) -> None:
         """Append these rows of the last step's entries, and take over its states."""

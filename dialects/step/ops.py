@@ -1,7 +1,7 @@
 """The ops that the host runs around graphs: masks, rotations, the KV cache and calls.
 
-A step is a function of the tokens and their positions that returns logits. Once `outline` has moved
-its arithmetic into graphs, only these ops are left in it, and it is the step's program.
+A step is an entry's function for one shape. Once `outline` has moved its arithmetic into graphs,
+only these ops are left in it, and it is the step's program.
 """
 
 from __future__ import annotations
@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, get_args
 
 import attrs
 import numpy as np
 from xdsl.dialects.builtin import (
     ArrayAttr,
+    BoolAttr,
     FloatAttr,
     IntegerAttr,
     StringAttr,
@@ -42,6 +43,7 @@ from xdsl.utils.exceptions import VerifyException
 from npuc.dialects.encodings import PerTensor
 from npuc.dialects.interfaces.quantization import Encodings, HasEncodings, RelativePositions
 from npuc.dialects.llm.layers import expect_axes, expect_shape
+from npuc.dialects.model.entries import Lifetime
 from npuc.dialects.qdq import QuantizedType
 from npuc.dialects.step import host
 from npuc.dialects.step.program import Buffer, CacheBuffer
@@ -64,7 +66,7 @@ class Running:
 
 def _running(context: Context) -> Running:
     if not isinstance(context.host, Running):
-        raise ValueError("it runs only within a step, which takes tokens and positions")
+        raise ValueError("it runs only within a step of an entry")
     return context.host
 
 
@@ -130,7 +132,8 @@ class CacheOp(PlainOp):
     Its type gives the encoding and the layout: `[kv_heads, context, size]` where `token_axis` is
     1, and `[kv_heads, size, context]` where it is 2. With a `context`, it has room for only a
     window of those tokens, and is a ring. With no `token_axis`, it is a state: zeros at first, and
-    then replaced whole by each step.
+    then replaced whole by each step. With `lifetime = "request"`, one entry writes a whole text's
+    entries into it, and other entries only read them.
 
     ```mlir
     step.cache @key.0 {layer = 0, holds = "key", token_axis = 2} : tensor<1x4x32xf32>
@@ -143,13 +146,14 @@ class CacheOp(PlainOp):
     holds = attr_def(StringAttr)
     token_axis = opt_attr_def(IntegerAttr)
     context = opt_attr_def(IntegerAttr)
+    lifetime = opt_attr_def(StringAttr)
     type = attr_def(TensorType)
     traits = traits_def(SymbolOpInterface())
 
     def describe(self) -> CacheBuffer:
         name, layer, holds, context = map(self.option, ("sym_name", "layer", "holds", "context"))
-        axis = self.option("token_axis", 0)
-        return CacheBuffer(name, layer, holds, axis, buffer_of(self.type), context)
+        axis, lifetime = self.option("token_axis", 0), self.option("lifetime", "sequence")
+        return CacheBuffer(name, layer, holds, axis, buffer_of(self.type), context, lifetime)
 
     def holding(self, tokens: int) -> TensorType[Attribute]:
         """The type of so many of its entries."""
@@ -165,6 +169,9 @@ class CacheOp(PlainOp):
             require(self.option("holds") in ("key", "value"), 'holds must be "key" or "value"')
             require(self.option("token_axis") in (1, 2), "token_axis must be 1 or 2")
         require(self.option("context", 1) > 0, "the context must be at least 1")
+        lifetime = self.option("lifetime", "sequence")
+        require(lifetime in get_args(Lifetime), 'the lifetime must be "sequence" or "request"')
+        require(lifetime == "sequence" or self.context is None, "a request's cache has no context")
         shape = shape_of(self.type)
         require(len(shape) == 3 and OPEN not in shape, "a cache has three axes of fixed sizes")
         check_tensor_type(self.type)
@@ -261,7 +268,9 @@ class MaskOp(HostOp):
 
     A row attends to the filled part of the cache, its ancestors in this step, and itself. In a
     float type the lowest value is -16384. With a `window`, the cache is a ring of that many
-    entries, and a row attends to only that many tokens, itself among them.
+    entries, and a row attends to only that many tokens, itself among them. If `bidirectional`, a
+    row attends to its whole text. With a request's `cache`, there is a column for each of that
+    cache's entries, and every row attends to those that are filled.
 
     ```mlir
     %mask = step.mask : tensor<?x?xf32>
@@ -270,27 +279,45 @@ class MaskOp(HostOp):
 
     name = "step.mask"
     window = opt_attr_def(IntegerAttr)
+    bidirectional = opt_attr_def(BoolAttr)
+    cache = opt_attr_def(StringAttr)
     result = result_def()
     traits = traits_def(Pure())
 
     def verify_(self) -> None:
         super().verify_()
         rows, width = expect_axes("mask", self.result, "rows", "past + rows")
-        require(OPEN in (rows, width) or rows <= width, "a mask has a column for each of its rows")
+        require(len(self.instruction_options()) <= 1, "give one of window, bidirectional and cache")
+        if self.cache is not None:
+            buffer = lookup(self, self.cache.data, CacheOp).describe()
+            require(buffer.lifetime == "request", f"@{buffer.name} does not live for a request")
+            require(width == buffer.entries, f"it needs {buffer.entries} columns")
+        elif OPEN not in (rows, width):
+            require(rows <= width, "a mask has a column for each of its rows")
         require(self.option("window", 1) > 0, "the window must be at least 1")
 
     def columns(self, rows: int, past: int) -> int:
+        if self.cache is not None:
+            return shape_of(self.result)[1]
         return int(min(past, self.option("window", past))) + rows
 
     def instruction_options(self) -> dict[str, Any]:
-        return {} if self.window is None else {"window": self.option("window")}
+        names = ("window", "bidirectional", "cache")
+        return {name: self.option(name) for name in names if self.option(name)}
 
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
         rows, buffer = _running(context).rows, buffer_of(self.result)
         if OPEN in buffer.shape:
             count = len(rows.tokens)
             buffer = attrs.evolve(buffer, shape=(count, self.columns(count, rows.past)))
-        return [rows.mask(buffer, self.option("window"))]
+        if self.cache is not None:
+            filled = _running(context).cache.filled(self.cache.data)
+            visible = np.broadcast_to(np.arange(buffer.shape[1]) < filled, buffer.shape)
+        elif self.option("bidirectional"):
+            visible = rows.in_one_text(buffer.shape[0])
+        else:
+            return [rows.mask(buffer, self.option("window"))]
+        return [host.as_mask(visible, buffer)]
 
 
 @irdl_op_definition
@@ -435,6 +462,45 @@ class WantedRowsOp(HostOp):
 
 
 @irdl_op_definition
+class PoolOp(HostOp):
+    """A row for each text, from `[rows, width]`. What follows it runs on those rows alone.
+
+    By its `mode`, that is the "mean" or the "max" of the text's rows, or its "first" or "last".
+
+    ```mlir
+    %pooled = step.pool %x {mode = "mean"} : tensor<?x8xf32>
+    ```
+    """
+
+    name = "step.pool"
+    input = operand_def()
+    mode = attr_def(StringAttr)
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        super().verify_()
+        _, width = expect_axes("operand", self.input, "rows", "width")
+        expect_shape("result", self.result, (OPEN, width))
+        require(self.mode.data in host.POOLINGS, f"the modes are {', '.join(host.POOLINGS)}")
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        x = tensors.to_real(inputs[0], self.input)
+        texts = context.host.rows.texts() if isinstance(context.host, Running) else [slice(None)]
+        pooled = np.stack([(self._shares(x[text]) * x[text]).sum(axis=0) for text in texts])
+        return [tensors.from_real(pooled, self.result)]
+
+    def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
+        return [self._shares(inputs[0]) * gradient]
+
+    def _shares(self, text: Array) -> Array:
+        return np.asarray(host.POOLINGS[self.mode.data](text), np.float32)
+
+    def instruction_options(self) -> dict[str, Any]:
+        return {"mode": self.mode.data}
+
+
+@irdl_op_definition
 class CallOp(_WithSymbol, HostOp):
     """Runs a graph. Buffers are flat, so a shape need only have as many elements as the graph's.
 
@@ -508,6 +574,7 @@ DIALECT = Dialect(
         ExtentOp,
         KeptOp,
         WantedRowsOp,
+        PoolOp,
         CallOp,
     ],
 )

@@ -1,27 +1,31 @@
-"""The logits of a module at any stage of compilation, by interpreting its IR."""
+"""What a module's entries give at any stage of compilation, by interpreting its IR."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+import attrs
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
+from npuc.dialects.model import ports
+from npuc.dialects.model.entries import Entry, entries
 from npuc.dialects.step import host
 from npuc.dialects.step import ops as step
-from npuc.dialects.step.variants import caches, most_past, takes_tokens, variant_of
+from npuc.dialects.step.variants import caches, most_past, variant_of
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.ir.interpreter import Context, run_function
-from npuc.ir.rewriting import functions, returned
-from npuc.ir.tensors import OPEN, shape_of, to_real
+from npuc.ir.rewriting import returned
+from npuc.ir.tensors import OPEN, from_real, shape_of, to_real
 
 
 def language_models(module: ModuleOp) -> list[FuncOp]:
-    """The functions from tokens and positions to logits, other than the graphs that they call."""
+    """The functions of the first entry that gives logits, less the graphs that they call."""
     called = {op.symbol for op in module.walk() if isinstance(op, step.CallOp)}
-    return [f for f in functions(module) if f.sym_name.data not in called and takes_tokens(f)]
+    found = next((each for entry, each in entries(module).items() if entry.generates), [])
+    return [function for function in found if function.sym_name.data not in called]
 
 
 def logits_of(
@@ -30,33 +34,72 @@ def logits_of(
     chunks: Sequence[int] | None = None,
     context: Context | None = None,
 ) -> Array:
-    """Real logits, `[tokens, vocabulary]`, from an empty cache.
+    """Real logits, `[tokens, vocabulary]`, from an empty cache."""
+    return Simulation(module, context).logits(tokens, chunks)
 
-    `chunks` gives the number of tokens in each step, for a module that has a cache. By default
-    each step takes as many as any function can.
-    """
-    candidates = language_models(module)
-    if not candidates:
-        raise InputError("the module has no function from tokens and positions to logits")
-    cache = host.KvCache(op.describe() for op in caches(module))
-    context, sizes, pieces, done = context or Context(), iter(chunks or ()), [], 0
-    while done < len(tokens):
-        asked = min(next(sizes, len(tokens)), len(tokens) - done)
-        rooms = {f: room for f in candidates if (room := min(asked, _room(f, done, asked))) > 0}
-        if not rooms or (done and not cache.capacity) or 0 < cache.capacity < len(tokens):
-            raise InputError(f"no step of the module reaches token {len(tokens)}")
-        function = max(rooms, key=lambda f: (rooms[f], -shape_of(f.args[0])[0]))
-        count = rooms[function]
-        rows = host.Rows.in_line(tokens[done : done + count], done, range(count))
-        context.host = step.Running(rows, cache)
-        buffer = step.buffer_of(function.args[0])
-        arguments = [host.padded(rows.tokens, buffer), host.padded(rows.positions, buffer)]
-        (logits,) = run_function(function, arguments, context)
-        pieces.append(to_real(logits[:count], returned(function).operands[0]))
-        if cache.capacity:
-            cache.commit(range(count))
-        done += count
-    return np.concatenate(pieces)
+
+class Simulation:
+    """One request: the state that its entries leave is there for those that run later."""
+
+    def __init__(self, module: ModuleOp, context: Context | None = None) -> None:
+        self.entries = entries(module)
+        self._module, self._context = module, context or Context()
+        self._cache = host.KvCache(op.describe() for op in caches(module))
+        self.state: dict[str, Array] = {}
+        """The real values at the `state` ports, until `bind-kv-cache` has made buffers of them."""
+
+    def read(self, name: str, text: ports.Text) -> Array:
+        """The row that this entry returns for a whole text: empty, if it gives state."""
+        entry, count = next(each for each in self.entries if each.name == name), len(text.tokens)
+        fitting = [f for f in self.entries[entry] if _room(f, 0, count) >= count]
+        if not fitting:
+            raise InputError(f"no step of the entry {name} takes {count} tokens")
+        function = min(fitting, key=lambda f: shape_of(f.args[0])[0])
+        results = self._run(entry, function, text, [0])
+        if not entry.gives_state:
+            return np.asarray(results[0][0])
+        self._cache.keep_for_request(count)
+        given = zip(entry.outputs, results, strict=True)
+        self.state |= {port.name: x for port, x in given if isinstance(port, ports.State)}
+        return np.zeros(0, np.float32)
+
+    def logits(self, tokens: Sequence[int], chunks: Sequence[int] | None = None) -> Array:
+        """`chunks` gives the number of tokens in each step, for a module that has a cache. By
+        default each step takes as many as any function can."""
+        if not (candidates := language_models(self._module)):
+            raise InputError("the module has no entry that gives logits")
+        entry = next(entry for entry in self.entries if entry.generates)
+        cache, sizes, pieces, done = self._cache, iter(chunks or ()), [], 0
+        cache.rewind(0)
+        while done < len(tokens):
+            asked = min(next(sizes, len(tokens)), len(tokens) - done)
+            rooms = {f: room for f in candidates if (room := min(asked, _room(f, done, asked))) > 0}
+            if not rooms or (done and not cache.capacity) or 0 < cache.capacity < len(tokens):
+                raise InputError(f"no step of the module reaches token {len(tokens)}")
+            function = max(rooms, key=lambda f: (rooms[f], -shape_of(f.args[0])[0]))
+            count = rooms[function]
+            text = ports.Text(tokens[done : done + count], first_position=done)
+            pieces.append(self._run(entry, function, text, range(count))[0][:count])
+            if cache.capacity:
+                cache.commit(range(count))
+            done += count
+        return np.concatenate(pieces)
+
+    def _run(
+        self, entry: Entry, function: FuncOp, text: ports.Text, wanted: Sequence[int]
+    ) -> list[Array]:
+        for port in entry.inputs:
+            if isinstance(port, ports.State) and port.name not in self.state:
+                raise InputError(f"no entry has written the state {port.name} yet")
+        rows = host.Rows.in_line(text.tokens, text.first_position, wanted)
+        self._context.host = step.Running(rows, self._cache)
+        values = entry.arguments(attrs.evolve(text, state=self.state))
+        arguments = [
+            host.padded(x.tolist(), step.buffer_of(arg)) if x.ndim == 1 else from_real(x, arg)
+            for x, arg in zip(values, function.args, strict=True)
+        ]
+        results = run_function(function, arguments, self._context)
+        return [to_real(*pair) for pair in zip(results, returned(function).operands, strict=True)]
 
 
 def _room(function: FuncOp, cached: int, asked: int) -> int:

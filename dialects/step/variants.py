@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import get_args
 
 import attrs
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, i32
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, OpResult, SSAValue
 
@@ -16,7 +16,7 @@ from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.locations import source_of
 from npuc.ir.rewriting import functions
 from npuc.ir.syntax import to_attribute, to_python
-from npuc.ir.tensors import element_of, shape_of, size_in_bytes
+from npuc.ir.tensors import size_in_bytes
 
 VARIANT = "step.variant"
 TARGET = "target"
@@ -65,12 +65,6 @@ def target_of(op: Operation) -> str:
     return "npu"
 
 
-def takes_tokens(function: FuncOp) -> bool:
-    """Whether it is a language model: from tokens and positions to one tensor of logits."""
-    kinds = [(element_of(arg), len(shape_of(arg))) for arg in function.args]
-    return kinds == [(i32, 1)] * 2 and len(function.function_type.outputs) == 1
-
-
 def is_step(function: FuncOp) -> bool:
     """Whether the host runs it. Any other function is a graph."""
     return VARIANT in function.attributes or any(
@@ -87,10 +81,16 @@ def caches(module: ModuleOp) -> list[step.CacheOp]:
     return [op for op in module.ops if isinstance(op, step.CacheOp)]
 
 
+def sequence_accesses(function: FuncOp) -> list[step.CacheAccessOp]:
+    """Its reads and writes of the caches that grow with each step."""
+    accesses = (op for op in function.body.ops if isinstance(op, step.CacheAccessOp))
+    return [op for op in accesses if op.buffer.describe().lifetime == "sequence"]
+
+
 def most_past(function: FuncOp) -> int:
     """The most cached tokens that a specialized step can follow."""
     variant, limits = variant_of(function), dict[str, int]()
-    for op in function.body.ops:
+    for op in sequence_accesses(function):
         if isinstance(op, step.CacheWriteOp):
             limits.setdefault(op.symbol, 0)
         elif isinstance(op, step.CacheReadOp):

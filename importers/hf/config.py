@@ -42,6 +42,7 @@ _HARMLESS = (
     *("id2label", "label2id", "problem_type", "return_dict", "tokenizer_class", "*.js_config"),
     *("do_sample", "temperature", "top_[kp]", "max_length", "max_window_layers", "sliding_window"),
     *("use_sliding_window", "no_rope_layer_interval", "is_llama_config", "mtp_*", "mrope_*"),
+    *("num_labels", "sbert_ce_*", "sentence_transformers", "tie_word_embeddings", "output_past"),
     # Phi-4-mini's and LFM2's, which their own code doesn't read either.
     *("full_attn_mod", "interpolate_factor", "block_*", "conv_dim*", "conv_use_xavier_init"),
     *("num_heads", "use_pos_enc", "theta", "max_position_embeddings"),

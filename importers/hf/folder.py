@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint: a folder with `config.json` and safetensors, single or sharded."""
 
+import re
 from pathlib import Path
 
 import attrs
@@ -7,7 +8,7 @@ import attrs
 from npuc.importers.config import LM_HEAD, ModelConfig
 from npuc.importers.contents import Checkpoint, check_tensors
 from npuc.importers.family import Family, families, multimodal_families
-from npuc.importers.hf import multimodal, quantized
+from npuc.importers.hf import multimodal, quantized, sentence
 from npuc.importers.hf.config import EXPERTS, refuse_unread
 from npuc.importers.hf.quantization_config import SETTINGS_FILES, quantization_of
 from npuc.importers.settings import Settings
@@ -21,8 +22,10 @@ CONFIG = "config.json"
 _BODY = "model."
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+CONFIG_FILES = (CONFIG, *sentence.SETTINGS_FILES)
 ALL_FILES = (
-    CONFIG,
+    *CONFIG_FILES,
+    *sentence.WEIGHT_FILES,
     "model*.safetensors",
     "gptq_model*.safetensors",
     _INDEX,
@@ -44,7 +47,7 @@ def folder_of(path: Path) -> Path:
 
 
 def has_config(folder: Path) -> bool:
-    return (folder / CONFIG).is_file()
+    return (folder / CONFIG).is_file() and not sentence.lacks_files(folder, with_weights=False)
 
 
 def has_weights(folder: Path) -> bool:
@@ -54,7 +57,8 @@ def has_weights(folder: Path) -> bool:
     except InputError:
         return False
     has_tokenizer = any((folder / name).is_file() for name in hf_tokenizer.VOCABULARY_FILES)
-    return has_config(folder) and has_tokenizer and all(file.is_file() for file in files)
+    has_modules = not sentence.lacks_files(folder, with_weights=True)
+    return has_modules and has_tokenizer and all(file.is_file() for file in files)
 
 
 def weights_in(folder: Path) -> Path | None:
@@ -80,6 +84,9 @@ def open_folder(folder: Path) -> Checkpoint:
         # It was saved from the model without its LM head, such as LlamaModel.
         places = {n if n.startswith("lm_head.") else _BODY + n: p for n, p in places.items()}
     unused = {name.rpartition(".")[0] for name in config.unused_tensors()}
+    if config.pooled:
+        places |= sentence.dense_places(folder)
+        unused, has_head = unused | {"lm_head"}, False
     places = {name: p for name, p in places.items() if name.rpartition(".")[0] not in unused}
     expected, embedding = config.tensor_shapes(), config.EMBEDDING
     # Of two tied tensors, a checkpoint may hold either or both.
@@ -103,7 +110,7 @@ def open_folder(folder: Path) -> Checkpoint:
     return Checkpoint(
         config,
         weights,
-        hf_tokenizer.read_tokenizer(folder, settings),
+        sentence.tokenizer_of(folder, hf_tokenizer.read_tokenizer(folder, settings)),
         (folder / CONFIG, *weight_files, *(file for file in optional if file.is_file())),
         folder,
         stored_tied_head,
@@ -124,7 +131,7 @@ def _config(saved: Settings) -> ModelConfig:
         config = family.read(settings)
     if family.name in family.built_in_names:
         refuse_unread(saved, settings.asked)
-    return config
+    return sentence.with_pooling(config, saved)
 
 
 def _family(settings: Settings) -> Family:
@@ -133,14 +140,18 @@ def _family(settings: Settings) -> Family:
     if name not in known:
         match = nearest(name, known)
         remedy = f"npuc imports {', '.join(known)}; a plugin can add a family"
-        classes = f" ({architectures[0]})" if architectures and type(architectures) is list else ""
+        named = f" ({architectures[0]})" if architectures and type(architectures) is list else ""
         raise settings.error(
-            f"unknown architecture: model_type '{name}'{classes}{_what_it_is(settings)}",
+            f"unknown architecture: model_type '{name}'{named}{_what_it_is(settings)}",
             f"the nearest is '{match}'. {remedy}" if match else remedy,
         )
     family = known[name]
-    if not multimodal.is_saved_from(settings, family.architecture):
-        remedy = f"npuc imports {family.architecture}"
+    heads = (sentence.CLASSIFIER, "ForPreTraining")
+    classes = [re.sub(r"For[A-Z]\w+$", head, family.architecture) for head in heads]
+    if not any(
+        multimodal.is_saved_from(settings, each) for each in (family.architecture, *classes)
+    ):
+        remedy = f"npuc imports {family.architecture} and {classes[0]}"
         raise settings.wrong("architectures", "is an unknown architecture", remedy)
     return family
 
@@ -154,7 +165,7 @@ def _what_it_is(settings: Settings) -> str:
 
 
 def _read_settings(folder: Path) -> Settings:
-    if has_config(folder):
+    if (folder / CONFIG).is_file():
         return Settings.read(folder / CONFIG)
     remedy = "name the folder that save_pretrained wrote"
     if (folder / "adapter_config.json").exists():

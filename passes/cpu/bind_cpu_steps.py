@@ -13,6 +13,7 @@ from xdsl.rewriter import InsertPoint
 
 from npuc.dialects import cpu, llm
 from npuc.dialects.interfaces.structure import RowWise
+from npuc.dialects.model.entries import generates
 from npuc.dialects.step import host
 from npuc.dialects.step import ops as step
 from npuc.dialects.step.variants import target_of, variant_of
@@ -70,7 +71,8 @@ class _Step:
                 self._look_up_rotations(op)
             elif isinstance(op, step.RopeTableOp):
                 _keep_in_float(op)
-        if is_whole and not any(isinstance(op, step.WantedRowsOp | step.WantedOp) for op in ops):
+        selects = any(isinstance(op, step.WantedRowsOp | step.WantedOp) for op in ops)
+        if is_whole and not selects and generates(self._function):
             self._select_wanted_rows()
         erase_unused(self._function)
 

@@ -11,10 +11,8 @@ from xdsl.passes import ModulePass
 
 from npuc.dialects import blocks, llm
 from npuc.dialects.cpu.products import format_of
-from npuc.dialects.step.variants import (
-    takes_tokens,
-    target_of,
-)
+from npuc.dialects.model.entries import generates
+from npuc.dialects.step.variants import target_of
 from npuc.ir.rewriting import functions, returned
 from npuc.ir.tensors import shape_of
 from npuc.passes.quant.constants import float_weight, set_constant
@@ -64,4 +62,4 @@ def is_table(op: Operation, function: FuncOp) -> bool:
     ends = returned(function).operands
     uncapped = (x.owner.input if isinstance(x.owner, llm.SoftCapOp) else x for x in ends)
     is_last = op.results[0] in uncapped
-    return isinstance(op, llm.EmbeddingOp) or (is_last and takes_tokens(function))
+    return isinstance(op, llm.EmbeddingOp) or (is_last and generates(function))

@@ -10,7 +10,7 @@ from xdsl.passes import ModulePass
 
 from npuc.dialects import llm
 from npuc.dialects.interfaces.quantization import Lookup
-from npuc.dialects.step.variants import takes_tokens
+from npuc.dialects.model.entries import entry_of
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.ir.syntax import to_attribute
@@ -46,7 +46,7 @@ class ChooseProbes(ModulePass):
     tokens: tuple[int, ...] = ()
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in filter(takes_tokens, npu_functions(op)):
+        for function in filter(entry_of, npu_functions(op)):
             lookups = (use.operation for use in function.args[0].uses)
             tables = [each.table.owner for each in lookups if isinstance(each, Lookup)]
             if tables and isinstance(constant := tables[-1], llm.WeightOp):

@@ -1,4 +1,4 @@
-"""Back-propagation through a decoder's ops, to learn how much each tensor's error matters."""
+"""Back-propagation through a model's ops, to learn how much each tensor's error matters."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from npuc.dialects import llm
 from npuc.dialects.interfaces.gradients import Differentiable
 from npuc.dialects.interfaces.quantization import HasMatrix
 from npuc.dialects.llm.primitives import softmax
+from npuc.dialects.model.entries import entry_of
+from npuc.dialects.step.ops import PoolOp
 from npuc.ir import progress
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError
@@ -30,10 +32,13 @@ def backward(
 ) -> Iterator[tuple[Operation, list[Sample], list[Array]]]:
     """From the last op to the first: each one's operands and its result's gradient, by sample.
 
-    The loss is that of tokens drawn from the model's own predictions. Half the square of its
-    change is then, on average, the KL that a small error causes. Activations wait on disk.
+    For logits, the loss is that of tokens drawn from the model's own predictions. Half the square
+    of its change is then, on average, the KL that a small error causes. For other outputs it is
+    half the square of the error, relative to their size. Activations wait on disk.
     """
-    logits, random = returned(function).operands[0], np.random.RandomState(0)
+    outputs, random = returned(function).operands, np.random.RandomState(0)
+    is_pooled = (entry := entry_of(function)) is not None and not entry.generates
+    start = _to_any_output if is_pooled else _to_logits
     gradients: dict[SSAValue, list[Array]] = {}
     weighted: set[SSAValue] = set()  # only what comes of a matrix needs a gradient
     with tempfile.TemporaryDirectory() as folder, np.errstate(over="ignore"):
@@ -47,8 +52,8 @@ def backward(
                     files[value] = Path(folder, f"{len(files)}.npz")
                     np.savez(files[value], *sweep[value])
             sweep.run(op)
-            if logits in op.results:
-                gradients[logits] = [_to_logits(each, random) for each in sweep[logits]]
+            for output in (result for result in op.results if result in outputs):
+                gradients[output] = start(sweep[output], random)
         for op in progress.track(ops[::-1]):
             if not op.results or (arriving := gradients.pop(op.results[0], None)) is None:
                 continue
@@ -65,7 +70,16 @@ def backward(
                 gradients[value] = [a + b for a, b in zip(earlier, parts, strict=True)]
 
 
-def _to_logits(logits: Array, random: np.random.RandomState) -> Array:
+def _to_any_output(samples: list[Array], random: np.random.RandomState) -> list[Array]:
+    size = np.sqrt(np.mean([np.square(x).sum() for x in samples])) + 1e-30
+    return [np.asarray(random.choice([-1, 1], x.shape) / size, np.float32) for x in samples]
+
+
+def _to_logits(samples: list[Array], random: np.random.RandomState) -> list[Array]:
+    return [_of_drawn_tokens(logits, random) for logits in samples]
+
+
+def _of_drawn_tokens(logits: Array, random: np.random.RandomState) -> Array:
     chances = softmax(logits.reshape(-1, logits.shape[-1]))
     drawn = (chances.cumsum(axis=1) < random.random_sample((len(chances), 1))).sum(axis=1)
     chances[np.arange(len(chances)), np.minimum(drawn, chances.shape[1] - 1)] -= 1
@@ -80,7 +94,7 @@ def _recall(value: SSAValue, files: dict[SSAValue, Path], count: int) -> list[Ar
 
 
 def _through(op: Operation, gradient: Array, inputs: Sample) -> list[Array]:
-    if not isinstance(op, Differentiable):
+    if not isinstance(op, Differentiable | PoolOp):
         message = f"cannot tell how errors pass through {op.name}, so cannot share out the bits"
         remedies = (
             "name each layer's precision in a recipe file instead of --quant auto",

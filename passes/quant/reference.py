@@ -1,6 +1,6 @@
 """The float model as it stood before any rounding, kept for the gate and `npuc diff`.
 
-It is the printed function, in a blob. The module's `float.reference` attribute names that blob and
+It is each entry's printed function, in one blob. The module's `float.reference` names that blob and
 then those that the function reads, so that they travel with the IR and into the bundle.
 """
 
@@ -8,7 +8,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from npuc.dialects.llm import WeightAttr
-from npuc.dialects.step.simulate import language_models
+from npuc.dialects.model.entries import entries
 from npuc.ir import blobs
 from npuc.ir.syntax import to_attribute
 from npuc.ir.tensors import is_quantized
@@ -22,13 +22,13 @@ _REPORT = "reference"
 
 
 def keep_reference(module: ModuleOp) -> None:
-    """Call it before rounding anything. Only the first call on a language model has an effect."""
-    models = language_models(module)
+    """Call it before rounding anything. Only the first call on a model has an effect."""
+    models = [each[0] for each in entries(module).values()]
     if _BLOBS in module.attributes or not models:
         return
-    if any(is_quantized(result) for op in models[0].walk() for result in op.results):
+    if any(is_quantized(result) for f in models for op in f.walk() for result in op.results):
         return
-    alone = ModuleOp([models[0].clone()])
+    alone = ModuleOp([model.clone() for model in models])
     text = blobs.store(np.frombuffer(print_module(alone).encode(), np.uint8))
     names = [text, *sorted(blob_names(alone))]
     module.attributes[_BLOBS] = to_attribute([WeightAttr(Weight("blob", (n,))) for n in names])

@@ -12,7 +12,7 @@ from xdsl.passes import ModulePass
 from npuc.dialects import llm
 from npuc.dialects.interfaces.quantization import Projection
 from npuc.dialects.interfaces.structure import RowWise
-from npuc.dialects.step.variants import takes_tokens
+from npuc.dialects.model.entries import generates
 from npuc.ir.remarks import remark
 from npuc.ir.rewriting import Build, returned, set_name
 from npuc.ir.syntax import to_attribute
@@ -50,7 +50,7 @@ class RescoreHead(ModulePass):
             raise ValueError("lanes must be from 1 to 1024")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for head in filter(None, map(_head_of, filter(takes_tokens, npu_functions(op)))):
+        for head in filter(None, map(_head_of, filter(generates, npu_functions(op)))):
             tokens, weight = shape_of(head.weight)[0], float_weight(head.weight)
             counts = range(self.lanes, (self.lanes - 1) // 2, -1)
             lanes = next((count for count in counts if tokens % count == 0), None)

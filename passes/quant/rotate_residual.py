@@ -11,7 +11,7 @@ from xdsl.passes import ModulePass
 from npuc.dialects import llm
 from npuc.dialects.interfaces.linearity import PassesRotation
 from npuc.dialects.interfaces.quantization import Lookup
-from npuc.dialects.step.variants import takes_tokens
+from npuc.dialects.model.entries import entry_of
 from npuc.ir import remarks
 from npuc.ir.locations import source_of
 from npuc.ir.rewriting import Build
@@ -57,7 +57,7 @@ class RotateResidual(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in rewritable_functions(op):
             for stream in streams_of(function):
-                self._consider(stream, is_model=takes_tokens(function))
+                self._consider(stream, is_model=entry_of(function) is not None)
 
     def _consider(self, stream: list[SSAValue], is_model: bool) -> None:
         norm, is_summed = first_norm(stream), any(is_sum(value.owner) for value in stream)

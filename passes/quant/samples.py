@@ -1,10 +1,12 @@
 """The inputs that a function is calibrated on."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+import attrs
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -13,13 +15,16 @@ from xdsl.passes import ModulePass
 
 from npuc.dialects.interfaces.quantization import Lookup, RelativePositions
 from npuc.dialects.llm.model import ModelInfo
-from npuc.dialects.step.variants import takes_tokens
+from npuc.dialects.model import ports
+from npuc.dialects.model.entries import Entry, argument, entries, entry_of
 from npuc.importers.calibration import calibration_sequences
 from npuc.importers.tokenizers.tokenizer import Tokenizer
+from npuc.importers.whole_texts import whole_texts
 from npuc.ir import remarks
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.ir.graphs import users
+from npuc.ir.interpreter import run_function
 from npuc.ir.syntax import to_python
 from npuc.ir.tensors import OPEN, is_integer, shape_of
 
@@ -29,6 +34,8 @@ Sample: TypeAlias = list[Array]
 PROBES = "calibration.probes"
 USUAL_CONTEXT = 2048
 _PROBES_A_SAMPLE = 16
+_LONGEST = 512
+_REQUESTS = 8
 _RANDOM_ROWS = 64
 _MOST_RANDOM_SAMPLES = 16
 
@@ -36,6 +43,9 @@ _MOST_RANDOM_SAMPLES = 16
 @dataclass(frozen=True)
 class SamplingPass(ModulePass):
     """A pass that runs the model on `tokens` tokens of `text`, or of the built-in text.
+
+    Each input port makes its own values from those. An entry that reads whole texts gets them cut
+    to many lengths, and in pairs if it gives a score. State comes from the entry that gives it.
 
     It runs the module's probe tokens too. Where only distances between positions matter, the
     samples are spread over `context` positions, since RoPE turns the keys further at later ones.
@@ -50,27 +60,51 @@ class SamplingPass(ModulePass):
             raise ValueError("tokens must be at least 1")
 
     def samples(self, module: ModuleOp, function: FuncOp, probed: bool = True) -> list[Sample]:
-        blob = ModelInfo.of(module).tokenizer
-        if blob is None or not takes_tokens(function):
+        blob, entry = ModelInfo.of(module).tokenizer, entry_of(function)
+        if blob is None or entry is None:
             return self._random_samples(function)
-        sequences = calibration_sequences(_tokenizer(blob), self.tokens, self.text)
-        opening = _tokenizer(blob).encode("")
         probes = (probed and to_python(module.attributes.get(PROBES))) or []
-        for first in range(0, len(probes), _PROBES_A_SAMPLE):
-            sequences.append([*opening, *probes[first : first + _PROBES_A_SAMPLE]])
+        texts = self._texts(_tokenizer(blob), entry, probes)
         if (rows := shape_of(function.args[0])[0]) != OPEN:
-            sequences = [np.resize(sequence, rows).tolist() for sequence in sequences]
-        span = self.span(module, function)
+            texts = [ports.Text(np.resize(each.tokens, rows).tolist()) for each in texts]
+        span, states = self.span(module, function), self._states(module, entry)
+        texts *= -(-len(states) // len(texts))
         # Steps of the golden ratio spread any number of samples evenly.
+        starts = (at * 0.618 % 1 * max(0, span - len(each.tokens)) for at, each in enumerate(texts))
         return [
-            token_sample(each, int(at * 0.618 % 1 * max(0, span - len(each))))
-            for at, each in enumerate(sequences)
+            entry.arguments(attrs.evolve(text, first_position=int(start), state=state))
+            for text, start, state in zip(texts, starts, itertools.cycle(states))
         ]
+
+    def _texts(self, tokenizer: Tokenizer, entry: Entry, probes: list[int]) -> list[ports.Text]:
+        sequences = calibration_sequences(tokenizer, self.tokens, self.text)
+        marks, longest = tokenizer.encode(""), min(entry.tokens.longest or _LONGEST, _LONGEST)
+        runs = [
+            probes[at : at + _PROBES_A_SAMPLE] for at in range(0, len(probes), _PROBES_A_SAMPLE)
+        ]
+        if entry.generates:
+            return [*map(ports.Text, sequences), *(ports.Text([*marks, *run]) for run in runs)]
+        probing = (ports.Text([*marks[:-1], *run, *marks[-1:]][:longest]) for run in runs)
+        return [*whole_texts(tokenizer, entry, sequences, longest), *probing]
+
+    def _states(self, module: ModuleOp, reader: Entry) -> list[dict[str, Array]]:
+        """What the other entries give this one, for each of a few requests."""
+        states: list[dict[str, Array]] = [{} for _ in range(_REQUESTS)]
+        wanted = {port.name for port in reader.inputs if isinstance(port, ports.State)}
+        for entry, (function, *_) in entries(module).items():
+            names = [port.name for port in entry.outputs if isinstance(port, ports.State)]
+            if entry != reader and not wanted.isdisjoint(names):
+                samples = itertools.cycle(self.samples(module, function, probed=False)[::-1])
+                for state, sample in zip(states, samples, strict=False):
+                    state.update(zip(names, run_function(function, sample), strict=True))
+        if missing := wanted - states[0].keys():
+            raise InputError(f"no entry gives the state '{min(missing)}'")
+        return states if wanted else [{}]
 
     def span(self, module: ModuleOp, function: FuncOp) -> int:
         """Over how many positions a text may be moved, or 0 if moving it would change it."""
-        readers = users(function.args[1]) if takes_tokens(function) else [None]
-        if not all(isinstance(op, RelativePositions) for op in readers):
+        positions = argument(function, ports.Positions)
+        if not (positions and all(isinstance(op, RelativePositions) for op in users(positions))):
             return 0
         return min(self.context, ModelInfo.of(module).longest_context or self.context)
 
@@ -99,12 +133,12 @@ def token_sample(tokens: list[int], first_position: int = 0) -> Sample:
     return [np.array(tokens, np.int32), np.arange(len(tokens), dtype=np.int32) + first_position]
 
 
-def random_argument(argument: SSAValue, random: np.random.RandomState) -> Array:
+def random_argument(value: SSAValue, random: np.random.RandomState) -> Array:
     """Normal floats, any of an embedding's tokens, or positions that count up."""
-    shape = [_RANDOM_ROWS if size == OPEN else size for size in shape_of(argument)]
-    if not is_integer(argument):
+    shape = [_RANDOM_ROWS if size == OPEN else size for size in shape_of(value)]
+    if not is_integer(value):
         return random.standard_normal(shape).astype(np.float32)
-    if sizes := [shape_of(op.table)[0] for op in users(argument) if isinstance(op, Lookup)]:
+    if sizes := [shape_of(op.table)[0] for op in users(value) if isinstance(op, Lookup)]:
         return random.randint(min(sizes), size=shape).astype(np.int32)
     return np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
 

@@ -10,6 +10,8 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from npuc.dialects.interfaces.quantization import Attends, Lookup
+from npuc.dialects.model import ports
+from npuc.dialects.model.entries import argument
 from npuc.passes.quant import centre_table, shrink_rows
 from npuc.passes.quant.balancing import Spread, balance
 from npuc.passes.quant.level_state import run_and_level
@@ -56,9 +58,9 @@ class SmoothOutliers(SamplingPass):
         """They wait until the model has run, since each changes only one side of a tensor."""
         samples, keeps_cache = self.samples(module, function), cache_is_fixed(module)
         span = self.span(module, function)
-        positions = Positions(
-            np.concatenate([each[-1] for each in samples]) if span else np.zeros(0), span
-        )
+        port = argument(function, ports.Positions)
+        seen = [each[port.index] for each in samples] if port and span else [np.zeros(0)]
+        positions = Positions(np.concatenate(seen), span)
         sweep, edits = Sweep(function, samples), list[Callable[[], None]]()
         results = (result for op in function.body.block.ops for result in op.results)
         branches = filter(None, map(Branch.ending_in, results if self.prescribe else ()))

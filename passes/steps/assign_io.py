@@ -6,18 +6,18 @@ from typing import Literal
 
 import attrs
 from xdsl.context import Context
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, SymbolRefAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import BlockArgument, OpResult, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from npuc.dialects import llm
+from npuc.dialects.model.entries import entry_of, with_each
 from npuc.dialects.step import ops as step
 from npuc.dialects.step.variants import (
     IO_NAME,
     has_another_role,
-    takes_tokens,
     target_of,
     variant_of,
 )
@@ -40,6 +40,7 @@ _CONVENTIONS = {
     "genie": {
         "tokens": _Rule("input_ids", (0,)),
         "positions": _Rule("position_ids", (0,)),
+        "token_types": _Rule("token_type_ids", (0,)),
         "other": _Rule("{name}", (0,)),
         "mask": _Rule("attention_mask", (0, 1)),
         "cos": _Rule("position_ids_cos", (0, 1)),
@@ -49,7 +50,7 @@ _CONVENTIONS = {
         "logits": _Rule("logits", (0,)),
     },
     "plain": {
-        **{kind: _Rule(kind) for kind in ("tokens", "positions")},
+        **{kind: _Rule(kind) for kind in ("tokens", "positions", "token_types")},
         "other": _Rule("{name}"),
         **{kind: _Rule(kind) for kind in ("mask", "cos", "sin")},
         "past": _Rule("past_{holds}_{layer}"),
@@ -135,6 +136,7 @@ def _ports(
     ports = []
     for index, (own, seen) in enumerate(zip(inner, outer or inner, strict=True)):
         kind, cache = _meaning(seen, role)
+        kind = kind if kind in rules else "other"
         layer, holds = (cache.option("layer"), cache.option("holds")) if cache else (0, "")
         stem = rules[kind].name.format(name=seen.name_hint or role, layer=layer, holds=holds)
         names = (f"{stem}.{number}" if number else stem for number in range(len(taken) + 1))
@@ -149,18 +151,18 @@ def _ports(
 
 def _meaning(value: SSAValue, role: str) -> tuple[str, step.CacheOp | None]:
     holder = value.owner.parent_op()
-    in_model = isinstance(holder, FuncOp) and takes_tokens(holder)
+    entry = entry_of(holder) if isinstance(holder, FuncOp) else None
     if role == "output":
         for user in users(value):
             if isinstance(user, step.CacheWriteOp):
                 return "new", user.buffer
-            if isinstance(user, ReturnOp) and in_model:
-                return "logits", None
-    elif isinstance(value, BlockArgument) and in_model:
-        return ("tokens", "positions")[value.index], None
+            if isinstance(user, ReturnOp) and entry:
+                return entry.outputs[0].kind, None
+    elif isinstance(value, BlockArgument) and entry:
+        return entry.inputs[value.index].kind, None
     elif isinstance(value.owner, step.CacheReadOp):
         return "past", value.owner.buffer
-    elif isinstance(value.owner, step.MaskOp) and value.owner.window is None:
+    elif isinstance(value.owner, step.MaskOp) and not (value.owner.window or value.owner.cache):
         return "mask", None
     elif isinstance(value, OpResult) and isinstance(value.op, step.RopeTableOp):
         return ("cos", "sin")[value.index], None
@@ -191,13 +193,8 @@ def _rebuild(graph: FuncOp, inputs: list[_Port], outputs: list[_Port]) -> None:
         results.append(value)
     Rewriter.replace_op(end, ReturnOp(*results))
     graph.update_function_type()
-    graph.arg_attrs, graph.res_attrs = _names(inputs), _names(outputs)
-
-
-def _names(ports: list[_Port]) -> ArrayAttr[DictionaryAttr] | None:
-    return (
-        ArrayAttr(DictionaryAttr({IO_NAME: StringAttr(p.name)}) for p in ports) if ports else None
-    )
+    graph.arg_attrs = with_each(graph.arg_attrs, IO_NAME, [port.name for port in inputs])
+    graph.res_attrs = with_each(graph.res_attrs, IO_NAME, [port.name for port in outputs])
 
 
 def _name_graphs_for_genie(module: ModuleOp) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+import attrs
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr, f16, f32, i32
 from xdsl.dialects.func import FuncOp
@@ -13,19 +14,22 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint
 
 from npuc.dialects import llm, qdq
-from npuc.dialects.interfaces.state import Appending, BoundEntries, Recurrent, Stateful
+from npuc.dialects.interfaces.state import Appended, Appending, BoundEntries, Recurrent, Stateful
 from npuc.dialects.llm.attention import cache_shape
 from npuc.dialects.llm.model import ModelInfo
+from npuc.dialects.model import ports
+from npuc.dialects.model.entries import Entry, argument, entries, entry_of
 from npuc.dialects.step import ops as step
-from npuc.dialects.step.variants import TARGET, caches, takes_tokens
+from npuc.dialects.step.variants import TARGET, caches
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
 from npuc.ir.graphs import users
-from npuc.ir.rewriting import Build, functions, replace, set_name
+from npuc.ir.rewriting import Build, functions, replace, returned, set_name
 from npuc.ir.syntax import to_attribute
-from npuc.ir.tensors import OPEN, QuantizedElement, element_of, is_quantized, shape_of, tensor
+from npuc.ir.tensors import OPEN, element_of, is_quantized, shape_of, tensor
 from npuc.ir.verify import at_op
 from npuc.passes.quant.reference import keep_reference
+from npuc.passes.steps.request_state import Layout, bind_request_state, laid_out
 
 LONGEST_CONTEXT = 131_072
 # Genie writes 65535 to attend and 0 not to. Here those mean 0 and about -1024.
@@ -48,6 +52,9 @@ class BindKvCachePass(ModulePass):
     of its own. Layers that attend to the very same keys and values share their buffers. A recurrent
     op gets one buffer, which each step reads and replaces.
 
+    An entry that reads whole texts keeps nothing, and gets only its mask. Its texts are limited to
+    `context` tokens. The `state` ports between entries become buffers that live for a request.
+
     ```mlir
     %y = llm.attention %q, %k, %v : tensor<?x2x4xf32>
     // becomes
@@ -66,16 +73,24 @@ class BindKvCachePass(ModulePass):
     float_type: Literal["f32", "f16"] = "f32"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if self.float_type == "f16" and any(map(_layers_of_stateful, functions(op))):
+            keep_reference(op)
+        readers = [f for entry, each in entries(op).items() if not entry.generates for f in each]
+        for function in readers:
+            self._limit_texts(function, ModelInfo.of(op))
+        bind_request_state(op, self._layout, _mask_type)
+        for function in readers:
+            binder = _Binder(function, {})
+            for each in _layers_of_stateful(function):
+                binder.bind_whole_texts(each, self._layout, self._window(each))
         unbound = {f: layers for f in functions(op) if (layers := _layers_of_stateful(f))}
         if not unbound:
             return
         check_context(self.context, ModelInfo.of(op))
-        if self.float_type == "f16":
-            keep_reference(op)
-        for function in filter(takes_tokens, unbound):
+        for function in unbound:
             _check_position_tables(function, self.context)
         layers = self._with_shared_entries(list(unbound.values()))
-        buffers = {(c.option("layer"), c.option("holds")): c for c in caches(op)}
+        buffers = {(c.option("layer"), c.option("holds")): c for c in caches(op) if not c.lifetime}
         declare = Build(InsertPoint.before(next(functions(op))))
         for key, buffer in [*self._for_entries(layers), *self._for_states(layers)]:
             if key not in buffers:
@@ -87,6 +102,22 @@ class BindKvCachePass(ModulePass):
                     binder.bind_entries(each, layers[each], self._window(each))
                 elif isinstance(each, Recurrent):
                     binder.bind_state(each, layers[each])
+
+    def _limit_texts(self, function: FuncOp, model: ModelInfo) -> None:
+        entry = entry_of(function)
+        assert entry is not None
+        longest = min(entry.tokens.longest or self.context, self.context)
+        check_context(longest, model)
+        _check_position_tables(function, longest)
+        _check_pooled(function, entry)
+        inputs = (attrs.evolve(entry.tokens, longest=longest), *entry.inputs[1:])
+        attrs.evolve(entry, inputs=inputs).declare(function)
+
+    def _layout(self, state: Appended) -> tuple[int, Attribute]:
+        """The axis that counts these entries' tokens in a buffer, and their element there."""
+        floats = f16 if self.float_type == "f16" else f32
+        element = element_of(state.entries) if is_quantized(state.entries) else floats
+        return _TOKEN_AXIS[self.keys if state.holds == "key" else self.values], element
 
     def _window(self, op: Stateful) -> int | None:
         """A window that the context never outgrows is none."""
@@ -110,12 +141,10 @@ class BindKvCachePass(ModulePass):
 
     def _for_entries(self, layers: _Layers) -> Iterator[tuple[_Key, step.CacheOp]]:
         wanted = [(op, state) for op in layers if isinstance(op, Appending) for state in op.state()]
-        floats = f16 if self.float_type == "f16" else f32
         # Quantized entries go first, since a shared cache has their types.
         for op, state in sorted(wanted, key=lambda each: not is_quantized(each[1].entries)):
             (_, heads, size), window = shape_of(state.entries), self._window(op)
-            axis = _TOKEN_AXIS[self.keys if state.holds == "key" else self.values]
-            element = element_of(state.entries) if is_quantized(state.entries) else floats
+            axis, element = self._layout(state)
             type_ = tensor(cache_shape(heads, window or self.context, size, axis), element)
             ring = {"context": self.context} if window else {}
             yield _buffer((layers[op], state.holds), type_, token_axis=axis, **ring)
@@ -153,12 +182,29 @@ def check_context(context: int, model: ModelInfo) -> None:
 
 
 def _check_position_tables(function: FuncOp, context: int) -> None:
-    for op in users(function.args[1]):
+    positions = argument(function, ports.Positions)
+    for op in users(positions) if positions else ():
         if isinstance(op, llm.EmbeddingOp) and (known := shape_of(op.table)[0]) < context:
             raise InputError(
                 f"the model has learned {known} positions, too few for a context of {context}",
                 help=f"use --context {known} or less",
             )
+
+
+def _check_pooled(function: FuncOp, entry: Entry) -> None:
+    """Several texts may share a step, so only the host knows which rows are whose."""
+    by_row: set[SSAValue] = {*function.args}
+    for op in function.body.ops:
+        if not isinstance(op, step.PoolOp) and not by_row.isdisjoint(op.operands):
+            by_row.update(op.results)
+    if not entry.gives_state and returned(function).operands[0] in by_row:
+        kind = entry.outputs[0].kind
+        message = f"the entry {entry.name} gives a row for each token, not one {kind} for each text"
+        raise InputError(message, help="pool the rows first, with `step.pool` or `Blocks.pool`")
+
+
+def _mask_type(query: SSAValue, columns: int = OPEN) -> Attribute:
+    return tensor([OPEN, columns], _QUANTIZED_MASK if is_quantized(query) else element_of(query))
 
 
 def _layers_of_stateful(function: FuncOp) -> _Layers:
@@ -183,17 +229,35 @@ class _Binder:
         self._bound: dict[_Key, BoundEntries] = {}
 
     def bind_entries(self, op: Appending, layer: int, window: int | None) -> None:
-        query = op.operands[0]
-        type_ = tensor([OPEN, OPEN], _QUANTIZED_MASK if is_quantized(query) else element_of(query))
-        if window:
-            mask = self._fact(f"mask.window{window}", step.MaskOp, type_, window=window)
-        else:
-            mask = self._fact("mask", step.MaskOp, type_)
+        if op.option("bidirectional"):
+            message = "bidirectional attention needs its whole text, so it cannot generate one"
+            raise InputError(at_op(op, message))
+        mask = self._mask(op, window)
         for state in op.state():
             if (key := (layer, state.holds)) not in self._bound:
                 self._bound[key] = _bind(op, state.entries, self._buffers[key], window)
         bound = [self._bound[layer, state.holds] for state in op.state()]
         replace(op, op.bound(Build.before(op), bound, mask))
+
+    def bind_whole_texts(self, op: Stateful, layout: Layout, window: int | None) -> None:
+        if not isinstance(op, Appending):
+            message = f"{op.name} carries state from token to token, so texts cannot share a step"
+            raise InputError(at_op(op, f"{message}: it can only be in an entry that generates"))
+        build, bound = Build.before(op), []
+        for state in op.state():
+            axis, element = layout(state)
+            name = f"{state.holds}s.{op.option('layer', 0)}"
+            new = laid_out(build, state.entries, axis, element, name, op.option(TARGET))
+            bound.append(BoundEntries(new, None, axis))
+        replace(op, op.bound(build, bound, self._mask(op, window)))
+
+    def _mask(self, op: Appending, window: int | None) -> SSAValue:
+        type_ = _mask_type(op.operands[0])
+        if op.option("bidirectional"):
+            return self._fact("mask.whole", step.MaskOp, type_, bidirectional=True)
+        if window:
+            return self._fact(f"mask.window{window}", step.MaskOp, type_, window=window)
+        return self._fact("mask", step.MaskOp, type_)
 
     def bind_state(self, op: Recurrent, layer: int) -> None:
         build, buffer = Build.before(op), self._buffers[layer, op.state().holds]
@@ -219,11 +283,9 @@ class _Binder:
 def _bind(
     op: Stateful, entries: SSAValue, buffer: step.CacheOp, window: int | None
 ) -> BoundEntries:
-    build, placement = Build.before(op), {TARGET: op.option(TARGET)}
+    build = Build.before(op)
     axis, name = buffer.option("token_axis"), f"new_{buffer.sym_name.data}"
-    order = [1, 0, 2] if axis == 1 else [1, 2, 0]
-    entries = _converted(build, entries, element_of(buffer.type), placement)
-    new = build(llm.TransposeOp, entries, order=order, name=name, **placement)
+    new = laid_out(build, entries, axis, element_of(buffer.type), name, op.option(TARGET))
     ring = buffer.describe().entries if buffer.describe().forgets else None
     if new.type != buffer.holding(OPEN) or ring != window:
         raise _misfit(op, buffer)
@@ -240,13 +302,3 @@ def _read(build: Build, buffer: step.CacheOp) -> SSAValue:
 def _misfit(op: Stateful, buffer: step.CacheOp) -> InputError:
     kind = op.name.partition(".")[2]
     return InputError(at_op(op, f"this {kind} does not fit the cache @{buffer.sym_name.data}"))
-
-
-def _converted(
-    build: Build, value: SSAValue, element: Attribute, placement: dict[str, str | None]
-) -> SSAValue:
-    if element_of(value) == element:
-        return value
-    sides = (is_quantized(value), isinstance(element, QuantizedElement))
-    kind = qdq.conversion(*sides) if any(sides) else llm.CastOp
-    return build(kind, value, element=element, **placement)

@@ -133,11 +133,11 @@ class _Outliner:
 
 
 def _batch(function: FuncOp, op: Operation) -> int:
-    """The rows to build the op's graph for, if it runs on the wanted rows."""
+    """The rows to build the op's graph for, if it runs on the wanted rows or on pooled ones."""
     if all(map(is_static, op.results)):
         return OPEN
-    selections = (each for each in function.body.ops if isinstance(each, step.WantedRowsOp))
-    return next((selection.option("batch") for selection in selections), OPEN)
+    selections = (x for x in function.body.ops if isinstance(x, step.WantedRowsOp | step.PoolOp))
+    return next((selection.option("batch", 1) for selection in selections), OPEN)
 
 
 def _graph(

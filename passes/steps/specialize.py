@@ -1,7 +1,7 @@
 """`specialize`: one function with open rows becomes a static one for each kind of step."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -13,10 +13,13 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import VerifyException
 
 from npuc.dialects import llm
+from npuc.dialects.interfaces.state import Stateful
 from npuc.dialects.interfaces.structure import Normalization, RowWise
+from npuc.dialects.model import ports
+from npuc.dialects.model.entries import Entry, entry_of
 from npuc.dialects.step import ops as step
 from npuc.dialects.step.program import Kind
-from npuc.dialects.step.variants import Variant, is_step, variant_of
+from npuc.dialects.step.variants import Variant, is_step, sequence_accesses, variant_of
 from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.ir.ops import TensorOp
 from npuc.ir.rewriting import Build, erase_unused, functions, returned, retype, set_name
@@ -26,6 +29,7 @@ from npuc.ir.verify import at_op
 
 MOST_ROWS = 4096
 _DEFAULT_CHUNK = 128
+_USUAL_LENGTHS = (32, 128, 256, 512, 1024, 2048)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,10 @@ class SpecializePass(ModulePass):
     computes its final norm and logits only for the wanted rows, that many at a time. `universal`
     lists verify steps that can do all the work alone: they read C − 1, and skip the logits when
     none are wanted. `function` picks one function.
+
+    An entry that reads whole texts gets a step for its longest text, and one for each shorter
+    length in `encode`: by default 32, 128, and then each double. A length written as `NAME:N` is
+    only for the entries whose open size has that name.
 
     ```mlir
     func.func @forward(%tokens: tensor<?xi32>, %positions: tensor<?xi32>)
@@ -57,6 +65,7 @@ class SpecializePass(ModulePass):
     function: str | None = None
     one_layout: bool = False
     universal: tuple[str, ...] = ()
+    encode: tuple[str, ...] = ()
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if not 0 <= self.head_rows <= MOST_ROWS:
@@ -68,7 +77,12 @@ class SpecializePass(ModulePass):
             sources = {self.function: sources[self.function]}
         taken = {symbol_name(each) for each in op.ops}
         for name, source in sources.items():
-            for variant, (past, head_rows) in dict(self._steps(_capacity(source))).items():
+            entry = entry_of(source)
+            if entry and not entry.generates:
+                steps = {Variant("encode", n, n): (0, 0) for n in self._lengths(entry, source)}
+            else:
+                steps = dict(self._steps(_capacity(source)))
+            for variant, (past, head_rows) in steps.items():
                 clone = _static_clone(source, variant, past, head_rows)
                 title = f"{variant.kind}_{variant.rows}x{variant.context}"
                 clone.sym_name = StringAttr(f"{name}_{title}" if title in taken else title)
@@ -76,6 +90,16 @@ class SpecializePass(ModulePass):
                 Rewriter.insert_op(clone, InsertPoint.before(source))
                 _fix_shapes(clone, variant.rows, past)
             Rewriter.erase_op(source)
+
+    def _lengths(self, entry: Entry, source: FuncOp) -> list[int]:
+        is_unbound = any(isinstance(op, Stateful) for op in source.body.ops)
+        if is_unbound or entry.port(ports.State) or not (longest := entry.tokens.longest):
+            message = f"the entry {entry.name} is not ready to take texts of several lengths"
+            raise InputError(message, help="run bind-kv-cache before specialize")
+        named = (each.rpartition(":") for each in self.encode)
+        own = [shape for name, _, shape in named if name in ("", entry.tokens.open)]
+        asked = [_parse_shape("encode", shape, None).rows for shape in own]
+        return text_lengths(longest, asked)
 
     def _steps(self, capacity: int | None) -> Iterator[tuple[Variant, tuple[int, int]]]:
         """Each with the cached entries that it reads, and the rows that its head takes at once."""
@@ -94,12 +118,20 @@ class SpecializePass(ModulePass):
             yield variant, (variant.context - 1 if capacity else 0, variant.rows)
 
 
+def text_lengths(longest: int, asked: Sequence[int] = ()) -> list[int]:
+    """The rows of each step of an entry that reads whole texts."""
+    if longest > MOST_ROWS:
+        message = f"a step reads a text of at most {MOST_ROWS} tokens whole, not {longest}"
+        raise InputError(message, help=f"use --context {MOST_ROWS} or less")
+    return sorted({min(length, longest) for length in (*(asked or _USUAL_LENGTHS), longest)})
+
+
 def _has_open_rows(function: FuncOp) -> bool:
     return variant_of(function) is None and not all(map(is_static, function.args))
 
 
 def _capacity(function: FuncOp) -> int | None:
-    uses = (op for op in function.body.ops if isinstance(op, step.CacheAccessOp))
+    uses = sequence_accesses(function)
     return min((use.buffer.describe().capacity for use in uses), default=None)
 
 
@@ -122,7 +154,7 @@ def _parse_shape(kind: Kind, shape: str, capacity: int | None) -> Variant:
 
 def _static_clone(source: FuncOp, variant: Variant, past: int, head_rows: int) -> FuncOp:
     clone = source.clone()
-    if is_step(source) or llm.EmbeddingOp in map(type, source.body.ops):
+    if is_step(source) or entry_of(source):
         variant.mark(clone)
     if not past:
         for op in clone.body.ops:
@@ -175,7 +207,7 @@ def _static_shape(result: OpResult, rows: int, past: int) -> Shape:
         return (rows, op.columns(rows, past))
     if isinstance(op, step.CacheReadOp):
         return _with_rows(result, min(past, op.buffer.describe().entries))
-    return _with_rows(result, OPEN if isinstance(op, step.WantedRowsOp) else rows)
+    return _with_rows(result, OPEN if isinstance(op, step.WantedRowsOp | step.PoolOp) else rows)
 
 
 def _with_rows(value: SSAValue, rows: int) -> Shape:

@@ -5,6 +5,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import SSAValue
 
+from npuc.dialects.model.entries import Entry, entries
 from npuc.dialects.step import ops as step
 from npuc.dialects.step.program import Instruction, Program
 from npuc.dialects.step.variants import (
@@ -12,20 +13,25 @@ from npuc.dialects.step.variants import (
     caches,
     constant_bytes,
     most_past,
-    takes_tokens,
     target_of,
     variant_of,
 )
 from npuc.ir.diagnostics import InputError
-from npuc.ir.rewriting import functions
 from npuc.ir.verify import at_op
 from npuc.targets.bundle.step_costs import step_costs
 
 
 def step_programs(module: ModuleOp) -> tuple[Program, ...]:
-    models = ((f, variant_of(f)) for f in functions(module) if takes_tokens(f))
-    steps = {function: _program(function, variant) for function, variant in models if variant}
-    buffers = [op.describe() for op in caches(module)]
+    return tuple(
+        program
+        for entry, functions in entries(module).items()
+        for program in _programs_of(entry, functions, module)
+    )
+
+
+def _programs_of(entry: Entry, functions: list[FuncOp], module: ModuleOp) -> tuple[Program, ...]:
+    steps = {f: _program(entry, f, variant) for f in functions if (variant := variant_of(f))}
+    buffers = [op.describe() for op in caches(module) if entry.generates and not op.lifetime]
     # A target's steps differ only in their shapes, so one figure for its weights prices them all.
     weights = {program.target: _weight_bytes(function) for function, program in steps.items()}
     return tuple(
@@ -38,14 +44,14 @@ def _weight_bytes(function: FuncOp) -> int:
     return sum(constant_bytes(op.graph) for op in function.body.ops if isinstance(op, step.CallOp))
 
 
-def _program(function: FuncOp, variant: Variant) -> Program:
+def _program(entry: Entry, function: FuncOp, variant: Variant) -> Program:
     numbers: dict[SSAValue, int] = {value: index for index, value in enumerate(function.args)}
-    instructions = [Instruction("tokens", (), (0,)), Instruction("positions", (), (1,))]
+    instructions = [Instruction(port.kind, (), (at,)) for at, port in enumerate(entry.inputs)]
     for op in function.body.ops:
         inputs = tuple(numbers[operand] for operand in op.operands)
         outputs = tuple(numbers.setdefault(result, len(numbers)) for result in op.results)
         if isinstance(op, ReturnOp):
-            instructions.append(Instruction("logits", inputs))
+            instructions += [Instruction(port.kind, inputs) for port in entry.outputs]
         elif isinstance(op, step.HostOp):
             name = op.name.removeprefix("step.")
             instructions.append(Instruction(name, inputs, outputs, op.instruction_options()))
@@ -61,4 +67,5 @@ def _program(function: FuncOp, variant: Variant) -> Program:
         target="npu" if any(target_of(call.graph) == "npu" for call in calls) else "cpu",
         buffers=tuple(step.buffer_of(value) for value in numbers),
         instructions=tuple(instructions),
+        entry=entry.name,
     )

@@ -19,6 +19,8 @@ _FEW_DRAFT_ROWS = 4
 
 
 def fitted(config: ModelConfig, options: CompileOptions, host: JobOptions) -> CompileOptions:
+    if not config.entry.generates:
+        return options.for_whole_texts(config.parameters, config.entry.tokens.longest)
     options = options.for_model(config.parameters)
     if options.mode == "cpu":
         return options

@@ -15,6 +15,7 @@ from xdsl.ir import Operation
 from npuc.dialects import llm
 from npuc.dialects.interfaces.state import Appended, Appending, Recurrent
 from npuc.dialects.llm.model import ModelInfo
+from npuc.dialects.model.entries import generates
 from npuc.importers.config import ModelConfig
 from npuc.ir import remarks
 from npuc.ir.diagnostics import Diagnostic, RefusalError
@@ -150,7 +151,7 @@ def cut_of(function: FuncOp, options: CompileOptions) -> list[Run]:
         shape, user = shape_of(weight.result), next(users(weight.result))
         if isinstance(user, llm.LinearOp) and len(shape) == 2:
             precision = recipe.precision_at(module_path(user) or "").fitting(shape[1])
-            has_errors = recipe.base == FAST and shape[0] == vocabulary
+            has_errors = recipe.base == FAST and shape[0] == vocabulary and generates(function)
             errors = math.prod(shape) * has_errors
             return Size(precision.size_in_bytes(shape) + errors, math.prod(shape) + errors)
         if isinstance(user, llm.EmbeddingOp):
@@ -200,6 +201,8 @@ def _kv_bits(options: CompileOptions) -> int:
 
 def cache_of(ops: Iterable[Operation], options: CompileOptions, tokens: int | None = None) -> int:
     """The bytes that so many tokens leave, by default a whole context's."""
+    if options.reads_whole_texts:
+        return 0
     tokens = options.context if tokens is None else tokens
     entries: dict[Appended, int] = {}
     states = 0

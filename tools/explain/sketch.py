@@ -16,6 +16,7 @@ from xdsl.passes import ModulePass
 from npuc.dialects import llm
 from npuc.dialects.encodings import Blockwise, Encoding, PerAxis
 from npuc.dialects.interfaces.quantization import inner_tensors
+from npuc.dialects.model.entries import entry_of
 from npuc.dialects.qdq import QuantizedType
 from npuc.dialects.qnn.convert import is_lowered
 from npuc.dialects.step import ops as step
@@ -85,9 +86,9 @@ def _assume_calibrated(function: FuncOp) -> None:
 
 
 def is_model(module: ModuleOp) -> bool:
-    """Whether it is a language model that has not been lowered, rather than a set of graphs."""
+    """Whether it is a model that has not been lowered, rather than a set of graphs."""
     found = list(functions(module))
-    has_steps = any(variants.is_step(f) or variants.takes_tokens(f) for f in found)
+    has_steps = any(variants.is_step(f) or entry_of(f) for f in found)
     return has_steps and not any(map(is_lowered, found))
 
 
@@ -99,7 +100,7 @@ def _next_pass(module: ModuleOp) -> str | None:
         return "clean-up" if is_assigned else "assign-io"
     if steps:
         return "partition"
-    if variants.caches(module):
+    if variants.caches(module) or any(isinstance(op, step.MaskOp) for op in module.walk()):
         return "specialize"
     ops = (op for f in npu_functions(module) for op in f.body.ops if op.operands)
     is_rounded = any(is_quantized(result) for op in ops for result in op.results)

@@ -36,6 +36,7 @@ class _Attention:
         cached = op if isinstance(op, llm.CachedAttentionOp) else None
         self.past = cached.past if cached else ()
         self.kv_heads = shape_of(op.key)[0 if cached else 1]
+        self.biases = op.biases(self.queries.rows)
         # In a batch of matrices, the axis that counts tokens.
         self.axes = [axis + 1 for axis in (cached.token_axes if cached else (1, 1))]
 
@@ -59,7 +60,7 @@ class _Attention:
             for place in range(0, group, stack):
                 label = f"{name}.h{first * group + place}"
                 heads = [range(kv * group + place, kv * group + place + stack) for kv in kv_range]
-                y = self._attend(self._stacked_queries(heads, label), keys, values[0], stack, label)
+                y = self._attend(heads, keys, values[0], label)
                 for kv, stacked in enumerate(heads):
                     of_group = to.piece(y, 0, kv, batch, f"{name}.g{first + kv}")
                     outputs += [
@@ -122,11 +123,12 @@ class _Attention:
         return self.to.compute("MatMul", [left, right], name, result, **flip)
 
     def _attend(
-        self, query: Tensor, keys: Sequence[Tensor], values: Tensor, stack: int, name: str
+        self, heads: Sequence[range], keys: Sequence[Tensor], values: Tensor, name: str
     ) -> Tensor:
+        query, stack = self._stacked_queries(heads, name), len(heads[0])
         to, scale, where = self.to, self.op.score_scale, self.to.choices.scale
         scores, cap = self._scores(), self.op.option("soft_cap")
-        where = "scores" if cap and where == "softmax" else where
+        where = "scores" if (cap or self.biases is not None) and where == "softmax" else where
         query = to.stored_as(query, scores.dtype)
         if where == "query":
             query = to.times(query, scale, f"{name}.query")
@@ -138,6 +140,8 @@ class _Attention:
         if cap:
             x = to.compute("Tanh", [to.times(x, 1 / cap, f"{name}.divided")], f"{name}.tanh")
             x = to.times(x, cap, f"{name}.capped")
+        if self.biases is not None:
+            x = to.binary("Add", x, self._bias(heads, x), f"{name}.biased", Element.of(x))
         beta = {"beta": scale} if where == "softmax" else {}
         x = self._masked(x, stack, _HEADROOM / beta.get("beta", 1), name)
         weights = to.compute(
@@ -146,11 +150,20 @@ class _Attention:
         result = element(self.op.result).stored_as(scores.dtype)
         return self._product(weights, values, self.axes[1] == 3, name, result)
 
+    def _bias(self, heads: Sequence[range], scores: Tensor) -> Tensor:
+        """Its encoding is the table's own, so that every layer names the same constant."""
+        assert self.biases is not None
+        image = self.to.image(self.queries.rows)
+        stacks = [[self.biases[head].reshape(*image, -1) for head in run] for run in heads]
+        real = np.concatenate([np.concatenate(stack, 2) for stack in stacks])
+        held = Element(scores.dtype).spanning(float(real.min()), float(real.max()))
+        return self.to.array("distance_bias", real, held)
+
     def _mask(self, dtype: DataType) -> Tensor:
         to, rows = self.to, self.queries.rows
         if isinstance(self.op, llm.CachedAttentionOp):
             return to.reshape(to.whole(self.op.mask), (*to.image(rows), shape_of(self.op.mask)[1]))
-        causal = np.where(self.op.causal(rows), 0, _BLOCKED).reshape(*to.image(rows), rows)
+        causal = np.where(self.op.visible(rows, rows), 0, _BLOCKED).reshape(*to.image(rows), rows)
         return to.array(
             f"causal_mask{self.op.option('window', '')}",
             causal,
