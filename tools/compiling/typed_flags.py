@@ -14,6 +14,7 @@ class CompileFlags(TypedDict, total=False):
     chunk: int | None
     extra_graphs: bool | None
     rung: Sequence[int]
+    length: Sequence[int]
     one_graph: bool | None
     verify_rows: int | None
     ngram: int | None
