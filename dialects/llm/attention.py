@@ -145,7 +145,8 @@ class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
 
     def ignores_shifts(self) -> bool:
         # Another entry's keys go into their buffer as they are, so nothing may shift them.
-        return self.soft_cap is None and not isinstance(self.key, BlockArgument)
+        is_state = self.option("bidirectional") and isinstance(self.key, BlockArgument)
+        return self.soft_cap is None and not is_state
 
     def state(self) -> Sequence[Appended]:
         return [Appended("key", self.key), Appended("value", self.value)]

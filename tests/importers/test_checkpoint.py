@@ -65,7 +65,7 @@ def test_transformers_5_keys_give_the_same_config(tmp_path, family):
     [
         ({"model_type": "lama"}, "the nearest is 'llama'"),
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"hidden_act": "gelu"}, 'hidden_act = "gelu"'),
         ({"rope_scaling": {"rope_type": "yarn", "factor": -4}}, "factor = -4"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
