@@ -8,6 +8,7 @@ CPU's 8-bit model, planned with the NPU's costs, since the twin would take an ho
 
 import argparse
 import functools
+import shutil
 import tempfile
 import time
 import tomllib
@@ -18,13 +19,11 @@ import attrs
 
 import npuc
 from npuc.dialects.qnn.convert import graph_of
-from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.dialects.step.program import CacheBuffer, Program
 from npuc.dialects.step.variants import caches, graphs
 from npuc.importers.model import import_model
 from npuc.passes.options import CompileOptions
 from npuc.runtime.decoding import Record
-from npuc.runtime.drafters.lookahead import Lookahead
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.bundle.programs import step_programs
 from npuc.targets.bundle.step_costs import host_microseconds, sampling_microseconds
@@ -74,16 +73,18 @@ def before_any_loop(tokens: list[int]) -> list[int]:
     return tokens
 
 
-def planned_as_npu(bundle: Bundle, verify: Price, decode: Price) -> Bundle:
-    """The same CPU code, with the rows and the costs of these NPU steps."""
+def planned_as_npu(bundle: Bundle, verify: Price, decode: Price, folder: Path) -> Bundle:
+    """A copy with the same CPU functions, and with the rows and the costs of these NPU steps."""
     like = {"verify": verify.step, "decode": decode.step}
     steps = tuple(
-        attrs.evolve(step, context=CONTEXT, rows=like[step.kind].rows, costs=like[step.kind].costs)
-        if step.kind in like
+        attrs.evolve(step, context=CONTEXT, rows=npu.rows, costs=npu.costs, target="npu")
+        if (npu := like.get(step.kind))
         else attrs.evolve(step, costs=(10**8,))
         for step in bundle.manifest.steps
     )
-    return attrs.evolve(bundle, manifest=attrs.evolve(bundle.manifest, steps=steps))
+    shutil.copytree(bundle.path, folder, dirs_exist_ok=True)
+    attrs.evolve(bundle.manifest, steps=steps).write(folder)
+    return Bundle.open(folder)
 
 
 def checked(record: Record, prompt: str, expected: list[int]) -> Record:
@@ -131,7 +132,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         options = {"mode": "cpu", "context": 4096, "verify_rows": max(args.rows), "gate": False}
-        bundle = npuc.compile(args.model, folder, **options)
+        bundle = npuc.compile(args.model, Path(folder, "cpu"), **options)
         cpu = npuc.Model(bundle, threads=args.threads)
         replies = {
             prompt: before_any_loop(cpu.generate(prompt, max_tokens=MOST_TOKENS).tokens)
@@ -152,8 +153,7 @@ def main() -> None:
         def estimated(
             model: npuc.Model, drafter: str, rows: int, prompt: str
         ) -> tuple[Record, float, float]:
-            chosen = Lookahead(LookaheadShape()) if drafter == "lookahead" else drafter
-            reply = model.generate(prompt, speculate=chosen, max_tokens=len(replies[prompt]))
+            reply = model.generate(prompt, speculate=drafter, max_tokens=len(replies[prompt]))
             record = checked(reply.record, prompt, replies[prompt])
             tokens, used = len(record.tokens) - 1, record.step_rows
             ours = sum(prices[1 if n == 1 else rows].with_host(n, tokens / len(used)) for n in used)
@@ -161,8 +161,8 @@ def main() -> None:
 
         settings = [("lookahead", min(args.rows)), *(("retrieval", rows) for rows in args.rows)]
         for drafter, rows in settings if prices else ():
-            planned = planned_as_npu(bundle, prices[rows], prices[1])
-            with npuc.Model(planned, threads=args.threads, native=False) as model:
+            planned = planned_as_npu(bundle, prices[rows], prices[1], Path(folder, "as-npu"))
+            with npuc.Model(planned, threads=args.threads) as model:
                 title = f"NPU estimate, {drafter}, {rows} rows"
                 report(title, functools.partial(estimated, model, drafter, rows))
         if args.only == "npu":

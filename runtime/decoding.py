@@ -1,24 +1,62 @@
-"""Generating tokens: prefill what the cache lacks, then step, with or without drafts."""
+"""What a reply is asked with, and what is recorded of it, wherever it is made."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Collection, Generator, Sequence
-from typing import Literal, TypeAlias
+import json
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, TypeAlias
 
 import attrs
-import numpy as np
 
-from npuc.ir import progress
-from npuc.ir.arrays import Array
+from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.ir.diagnostics import InputError
-from npuc.runtime.drafters.drafter import Draft, Drafter
-from npuc.runtime.sampling import Sampler
-from npuc.runtime.speculation import Speculator, follow, path_to
-from npuc.runtime.stepper import Stepper
+from npuc.runtime.drafters.drafter import Drafter
+from npuc.runtime.sampling import Sampling
 
 LARGEST_COUNT = 2**31 - 1
 Stop: TypeAlias = Literal["stop_token", "max_tokens", "context", "cancelled"]
+Mask: TypeAlias = Callable[[Sequence[int]], bytes | None]
+"""Given a reply so far, a bit for each token that may come next, lowest first. None allows all."""
+Drafting: TypeAlias = Literal["retrieval"] | LookaheadShape | Drafter | None
+"""One of the library's two drafters, or one in Python."""
+
+
+@attrs.frozen
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int = LARGEST_COUNT
+    sampling: Sampling = attrs.Factory(Sampling)
+    stop_tokens: Collection[int] = ()
+    drafter: Drafting = None
+    mask: Mask | None = None
+    reuse_block: int = 0
+
+    def changed_sampling(self) -> dict[str, Any]:
+        """The sampling settings that are not at their defaults, which are the library's too."""
+        usual = attrs.asdict(Sampling())
+        given = {name: getattr(self.sampling, name) for name in usual}
+        return {name: value for name, value in given.items() if value != usual[name]}
+
+    def line(self, **more: Any) -> str:
+        """As the library reads it: docs/reference/runner.md has the fields."""
+        fields: dict[str, Any] = {
+            "prompt": [*map(int, self.prompt)],
+            "max_tokens": int(min(self.max_tokens, LARGEST_COUNT)),
+            "stop_tokens": sorted(int(t) for t in self.stop_tokens if 0 <= t <= LARGEST_COUNT),
+            "drafter": "retrieval" if self.drafter == "retrieval" else "none",
+        }
+        if isinstance(self.drafter, LookaheadShape):
+            sizes = {name: int(size) for name, size in attrs.asdict(self.drafter).items()}
+            fields |= {"drafter": "lookahead", **sizes}
+        for name, value in self.changed_sampling().items():
+            if name == "seed":
+                fields[name] = divmod(int(value) % 2**64, 2**32)
+            elif isinstance(getattr(Sampling(), name), int):
+                fields[name] = int(min(value, LARGEST_COUNT))
+            else:
+                fields[name] = float(value)
+        optional = {"masked": bool(self.mask), "reuse_block": int(self.reuse_block), **more}
+        return json.dumps(fields | {name: value for name, value in optional.items() if value})
 
 
 @attrs.define
@@ -48,7 +86,7 @@ class Record:
 
 
 def follow_log(record: Record, kind: str, fields: Sequence[str]) -> None:
-    """Note a line that the native library logged."""
+    """Note a line that the library logged."""
     if kind == "call":
         record.prefill_graphs.append(fields[0])
     elif kind == "prefilled":
@@ -74,98 +112,3 @@ def check_prompt(prompt: Sequence[int], context: int, vocabulary: int) -> None:
         raise ContextError(len(prompt), context)
     if outside := [token for token in prompt if not 0 <= token < vocabulary]:
         raise InputError(f"token {outside[0]} is outside the model's vocabulary of {vocabulary}")
-
-
-class Decoder:
-    """Generates from a stepper, and remembers which tokens its cache holds."""
-
-    def __init__(self, stepper: Stepper) -> None:
-        self.stepper = stepper
-        self._cached: list[int] = []
-
-    def forget(self) -> None:
-        """Have the next prompt start from an empty cache."""
-        self._cached.clear()
-
-    def generate(
-        self,
-        prompt: Sequence[int],
-        record: Record,
-        *,
-        max_tokens: int,
-        sample: Sampler,
-        stop_tokens: Collection[int] = (),
-        drafter: Drafter | None = None,
-    ) -> Generator[int, None, None]:
-        """Yields each token as it is chosen. Every token is sampled from the model's own logits,
-        and a draft only saves steps where it guessed the same."""
-        stepper, text = self.stepper, list(prompt)
-        check_prompt(prompt, stepper.context, stepper.vocabulary)
-        speculator = Speculator(drafter, stepper) if drafter else None
-
-        def take(logits: Array) -> None:
-            token = sample(logits, prompt, record.tokens)
-            text.append(token)
-            record.tokens.append(token)
-            if token in stop_tokens:
-                record.stop = "stop_token"
-            elif len(record.tokens) == max_tokens:
-                record.stop = "max_tokens"
-            elif len(text) > stepper.context:
-                record.stop = "context"
-
-        if max_tokens == 0:
-            record.stop = "max_tokens"
-            return
-        started = time.perf_counter()
-        if (logits := self._prefill(prompt, record)) is not None:
-            take(logits)
-            record.first_token_s = time.perf_counter() - started
-            yield text[-1]
-        while record.stop is None and not record.is_cancelled:
-            started, known = time.perf_counter(), len(text)
-            wanted = max_tokens - len(record.tokens)
-            draft = speculator.propose(text, wanted) if speculator else Draft([text[-1]])
-            # Recurrent state cannot take guesses back. So it takes in only the rows that are
-            # certain, and the guesses that prove right lead the next step again.
-            behind = text[stepper.cached : -1]
-            lag = len(behind)
-            tree = draft.after(behind)
-            positions = [stepper.cached + depth for depth in tree.depths()]
-            logits = stepper.step(
-                tree.tokens, positions, tree.parents, range(lag, len(tree)), kept=lag + 1
-            )
-            rows = [0]
-            while rows and record.stop is None:
-                last = rows[0]
-                take(logits[last])
-                rows = follow(draft, rows, text[-1])
-            stepper.commit(range(lag + 1) if stepper.cache.has_state else path_to(draft, last))
-            self._cached += text[len(self._cached) : stepper.cached]
-            if speculator:
-                speculator.observe(text[:known], logits, text[known])
-            record.step_rows.append(len(draft))
-            record.decode_s += time.perf_counter() - started
-            yield from text[known:]
-        record.stop = record.stop or "cancelled"
-
-    def _prefill(self, prompt: Sequence[int], record: Record) -> Array | None:
-        """The logits after the prompt, unless it is cancelled. Its last token is always run, since
-        logits aren't kept."""
-        stepper, shared = self.stepper, 0
-        for held, token in zip(self._cached, prompt[:-1], strict=False):
-            if held != token:
-                break
-            shared += 1
-        stepper.rewind(shared)
-        shared = stepper.cached
-        del self._cached[shared:]
-        stepper.calls.clear()
-        record.prefilled = len(prompt) - shared
-        with progress.stage("read the prompt"):
-            for logits in stepper.prefill_by_steps(prompt[shared:], record.prefilled - 1):  # noqa: B007
-                self._cached = list(prompt[: stepper.cached])
-                if record.is_cancelled:
-                    return None
-        record.prefill_graphs = list(stepper.calls)
-        return np.asarray(logits[0])

@@ -1,17 +1,17 @@
-"""What runs a bundle's graphs: the twin or the emulator for the NPU's, and the CPU's own code."""
+"""What stands in for the NPU on this machine: the twin, or the emulator."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import Protocol
 
 from npuc.dialects.qnn.graph import Graph
 from npuc.dialects.qnn.json_format import read_graph
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import unknown_name
+from npuc.runtime.threads import check_threads
 from npuc.targets.bundle.manifest import GRAPHS, WEIGHTS, Bundle
-from npuc.targets.bundle.released_cpu import table_for
 from npuc.targets.htp.socs import find_soc
 
 NPU_EXECUTORS = ("twin", "emulator")
@@ -22,19 +22,17 @@ class Executor(Protocol):
         """The graph's outputs by name. Quantized tensors go in and out as codes."""
 
 
-def open_executors(
-    bundle: Bundle, on: str, threads: int | None, stack: ExitStack
-) -> dict[str, Executor]:
-    """An executor for each target that the bundle uses. `stack` closes them."""
+def open_npu(
+    bundle: Bundle, on: str, stack: ExitStack, threads: int | None = None
+) -> Executor | None:
+    """None for a bundle that is wholly on the CPU. `stack` closes it."""
     if on not in NPU_EXECUTORS:
         raise unknown_name("place to run", on, NPU_EXECUTORS)
+    check_threads(threads)
     bundle.check(bundle.manifest.files, contents=False)
-    executors: dict[str, Executor] = {}
-    if bundle.manifest.binaries:
-        executors["npu"] = _twin(bundle) if on == "twin" else _emulator(bundle, stack)
-    if bundle.manifest.cpu:
-        executors["cpu"] = _cpu(bundle, threads, stack)
-    return executors
+    if not bundle.manifest.binaries:
+        return None
+    return _twin(bundle, threads) if on == "twin" else _emulator(bundle, stack)
 
 
 def graph_loader(bundle: Bundle) -> Callable[[str], Graph]:
@@ -49,10 +47,10 @@ def graph_loader(bundle: Bundle) -> Callable[[str], Graph]:
     return load
 
 
-def _twin(bundle: Bundle) -> Executor:
+def _twin(bundle: Bundle, threads: int | None) -> Executor:
     from npuc.runtime.twin import Twin
 
-    return Twin(graph_loader(bundle), find_soc(str(bundle.manifest.soc)).arch)
+    return Twin(graph_loader(bundle), find_soc(str(bundle.manifest.soc)).arch, threads)
 
 
 def _emulator(bundle: Bundle, stack: ExitStack) -> Executor:
@@ -61,10 +59,3 @@ def _emulator(bundle: Bundle, stack: ExitStack) -> Executor:
     bundle.check(bundle.manifest.binaries)
     binaries = [bundle.path / name for name in bundle.manifest.binaries]
     return stack.enter_context(Emulator(str(bundle.manifest.soc), binaries, graph_loader(bundle)))
-
-
-def _cpu(bundle: Bundle, threads: int | None, stack: ExitStack) -> Executor:
-    from npuc.runtime.cpu import CpuExecutor
-
-    bundle.check(bundle.files_under("cpu"))
-    return stack.enter_context(closing(CpuExecutor(bundle.path, table_for(bundle), threads)))

@@ -1,49 +1,36 @@
-"""Choosing among a bundle's steps: the cheapest that fit."""
+"""Asking libnpuc's planner which of a bundle's steps a run would take."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from ctypes import byref, c_double, c_int
+from typing import Any, get_args
 
-from npuc.dialects.step.program import Program
+from npuc.dialects.step.program import Kind, Program
 from npuc.ir.diagnostics import InputError
-
-# A prompt stays on the target that has the prefill steps, unless none of those fits.
-_OFF_TARGET = 1e9
+from npuc.runtime.binding import Outline, last_error, native
 
 
 def cheapest(programs: Sequence[Program], cached: int, rows: int) -> Program | None:
     """The step for `rows` tokens of generation, on the target that decodes."""
-    targets = {program.target for program in programs if program.kind != "prefill"}
-    fitting = (p for p in programs if p.fits(cached, rows) and (not targets or p.target in targets))
-    return min(fitting, key=lambda step: (step.cost(rows), step.rows, step.context), default=None)
+    step = c_int()
+    _ask("npuc_host_cheapest", programs, cached, rows, byref(step))
+    return programs[step.value] if step.value >= 0 else None
 
 
 def plan_prefill(programs: Sequence[Program], cached: int, count: int) -> list[tuple[Program, int]]:
     """The steps that append `count` tokens at the least cost, each with its number of tokens."""
-    end = cached + count
-    targets = {program.target for program in programs if program.kind == "prefill"}
-    limits = {program.past for program in programs}
+    moves = (c_int * 2 * count)()
+    if count:
+        _ask("npuc_host_plan", programs, cached, count, moves)
+    return [(programs[step], rows) for step, rows in moves if rows]
 
-    def moves(start: int) -> Iterator[tuple[Program, int]]:
-        for program in programs:
-            most = min(program.rows, end - start, program.context - start)
-            if most > 0 and start <= program.past:
-                yield program, most
-                # Stopping short can pay, if that is the last place where a wide step still fits.
-                yield from ((program, at - start) for at in limits if start < at < start + most)
 
-    cost_from = {end: 0.0}
-    move_from: dict[int, tuple[Program, int]] = {}
-    for start in reversed(range(cached, end)):
-        cost_from[start] = math.inf
-        for program, rows in moves(start):
-            penalty = 0 if not targets or program.target in targets else _OFF_TARGET
-            cost = program.cost(rows) + penalty + cost_from[start + rows]
-            if cost < cost_from[start]:
-                cost_from[start], move_from[start] = cost, (program, rows)
-    if cost_from[cached] == math.inf:
-        raise InputError(f"no sequence of the bundle's steps reaches token {end}")
-    plan = []
-    while cached < end:
-        plan.append(move_from[cached])
-        cached += plan[-1][1]
-    return plan
+def _ask(name: str, programs: Sequence[Program], *arguments: Any) -> None:
+    outlines = (Outline * len(programs))(*map(_outline, programs))
+    if getattr(native(), name)(outlines, len(programs), *arguments):
+        raise InputError(last_error())
+
+
+def _outline(step: Program) -> Outline:
+    costs = (c_double * step.rows)(*map(step.cost, range(1, step.rows + 1)))
+    kind, on_npu = get_args(Kind).index(step.kind), step.target == "npu"
+    return Outline(kind, step.rows, step.past, step.context, on_npu, len(costs), costs)

@@ -78,8 +78,8 @@ def logits(
     bundle: Bundle, npu: Executor, windows: list[list[int]], whole: bool = False
 ) -> list[Array]:
     """Each window's, for its second half as `npuc eval` takes them, or else for all of it."""
-    stepper, found = Stepper(bundle.manifest, {"npu": npu}), []
+    stepper, found = Stepper(bundle, npu), []
     for tokens in windows:
-        stepper.rewind(0)
+        stepper.start(len(tokens) - 1)
         found.append(stepper.prefill(tokens[:-1], 0 if whole else len(tokens) // 2))
     return found

@@ -15,7 +15,7 @@ import numpy as np
 import npuc
 from benchmarks.accuracy import building
 from npuc.importers.checkpoint import open_checkpoint
-from npuc.runtime.executors import open_executors
+from npuc.runtime.executors import open_npu
 from npuc.runtime.stepper import Stepper
 
 FACTS = {
@@ -53,11 +53,11 @@ def main() -> None:
         exact = npuc.compile(
             args.model, Path(folder, "cpu"), mode="cpu", quant="f32", context=context, gate=False
         )
-        report("float", Stepper(exact.manifest, open_executors(exact, "twin", None, stack)))
+        report("float", Stepper(exact, open_npu(exact, "twin", stack), None))
         module = building.quantize(args.model, SOC, context=context)
         rungs = [context // 8, context // 4, context // 2]
         bundle = building.build(module, Path(folder, "npu"), SOC, ROWS, context, rungs).preview()
-        report("w8a16, on the twin", Stepper(bundle.manifest, {"npu": building.twin_of(bundle)}))
+        report("w8a16, on the twin", Stepper(bundle, building.twin_of(bundle)))
 
 
 if __name__ == "__main__":

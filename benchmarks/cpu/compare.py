@@ -26,7 +26,7 @@ from npuc.dialects.step.simulate import logits_of
 from npuc.importers.model import import_model
 from npuc.ir.files import read_text
 from npuc.runtime import scoring
-from npuc.runtime.cpu import default_threads
+from npuc.runtime.threads import default_threads
 from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.targets.cpu import folder
 from npuc.targets.cpu.build import Compiler

@@ -12,7 +12,6 @@ import re
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +23,14 @@ DECODED_TOKENS = 48
 
 class Npuc:
     def __init__(self, bundle_path: str, threads: int) -> None:
-        from npuc.runtime.executors import open_executors
         from npuc.runtime.stepper import Stepper
         from npuc.targets.bundle.manifest import Bundle
         from npuc.tools.running.prompts import load_tokenizer
 
-        bundle, self._resources = Bundle.open(Path(bundle_path)), ExitStack()
+        bundle = Bundle.open(Path(bundle_path))
         self._tokenizer = load_tokenizer(bundle)  # llama.cpp holds its own too
-        executors: Any = open_executors(bundle, "twin", threads, self._resources)
-        self._stepper = Stepper(bundle.manifest, executors)
-        self.about = f"{executors['cpu'].variant} kernels"
+        self._stepper = Stepper(bundle, threads=threads)
+        self.about = f"{self._stepper.facts['cpu_kernels']} kernels"
 
     def rewind(self, tokens: int) -> None:
         self._stepper.rewind(tokens)

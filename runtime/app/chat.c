@@ -8,10 +8,9 @@
 #include "npuc.h"
 
 static const char USAGE[] =
-    "usage: npuc-chat BUNDLE [--system TEXT] [--cache FILE] [--drop-turns] [--max-tokens N]\n"
-    "  [--temperature T] [--top-k K] [--top-p P] [--min-p P] [--seed N] [--stop TEXT]...\n"
-    "  [--repetition-penalty X] [--presence-penalty X] [--frequency-penalty X]\n"
-    "  [--template-vars JSON] [--speculate none|lookahead|retrieval] [--threads N] [--soc NAME]";
+    "usage: npuc-chat BUNDLE [--system TEXT] [--cache FILE] [--drop-turns] [--stop TEXT]...\n"
+    "  [--template-vars JSON] [--speculate none|lookahead|retrieval] [--threads N] [--soc NAME]\n"
+    "  [--seed N] [--SETTING NUMBER]...";
 
 typedef struct {
     char *bytes;
@@ -150,24 +149,37 @@ static uint64_t whole(const char *flag, const char *word, uint64_t most) {
     return value;
 }
 
+/* As "--top-k" for "top_k". It lasts until the next call. */
+static const char *flag_of(const char *setting) {
+    static char flag[64];
+    snprintf(flag, sizeof flag, "--%s", setting);
+    for (char *mark; (mark = strchr(flag, '_'));) *mark = '-';
+    return flag;
+}
+
+static void show_help(void) {
+    printf("%s\nThe settings are:\n", USAGE);
+    for (int at = 0; npuc_setting_name(at); at++) printf("  %s\n", flag_of(npuc_setting_name(at)));
+    finish(0);
+}
+
+static void read_setting(const char *flag, const char *word) {
+    const char *name;
+    for (int at = 0; (name = npuc_setting_name(at)) && strcmp(flag, flag_of(name));) at++;
+    require(name, "unknown flag ", flag);
+    check(npuc_set(&settings, name, number(flag, word)));
+}
+
 static void read_flag(const char *flag, const char *word) {
 #define IS(name) (strcmp(flag, name) == 0)
     if (IS("--system")) system_text = word;
     else if (IS("--cache")) cache = word;
     else if (IS("--soc")) options.soc = word;
     else if (IS("--threads")) options.threads = whole(flag, word, INT32_MAX);
-    else if (IS("--max-tokens")) settings.max_tokens = whole(flag, word, INT32_MAX);
-    else if (IS("--top-k")) settings.top_k = whole(flag, word, INT32_MAX);
     else if (IS("--seed")) settings.has_seed = true, settings.seed = whole(flag, word, UINT64_MAX);
-    else if (IS("--temperature")) settings.temperature = number(flag, word);
-    else if (IS("--top-p")) settings.top_p = number(flag, word);
-    else if (IS("--min-p")) settings.min_p = number(flag, word);
-    else if (IS("--repetition-penalty")) settings.repetition_penalty = number(flag, word);
-    else if (IS("--presence-penalty")) settings.presence_penalty = number(flag, word);
-    else if (IS("--frequency-penalty")) settings.frequency_penalty = number(flag, word);
     else if (IS("--stop")) stops[settings.stop_count++] = word;
     else if (IS("--template-vars")) settings.template_variables = word;
-    else if (!IS("--speculate")) require(false, "unknown flag ", flag);
+    else if (!IS("--speculate")) read_setting(flag, word);
     else if (strcmp(word, "none") == 0) settings.drafter = NPUC_DRAFTER_NONE;
     else if (strcmp(word, "lookahead") == 0) settings.drafter = NPUC_DRAFTER_LOOKAHEAD;
     else if (strcmp(word, "retrieval") == 0) settings.drafter = NPUC_DRAFTER_RETRIEVAL;
@@ -183,7 +195,7 @@ int main(int count, char **words) {
 #endif
     for (int at = 1; at < count; at++) {
         const char *word = words[at];
-        if (strcmp(word, "--help") == 0) puts(USAGE), finish(0);
+        if (strcmp(word, "--help") == 0) show_help();
         require(*word == '-' || !bundle, "unexpected argument ", word);
         if (*word != '-') bundle = word;
         else if (strcmp(word, "--drop-turns") == 0) settings.drop_turns = true;

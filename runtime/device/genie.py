@@ -6,40 +6,37 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 from npuc.ir import progress
+from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
-from npuc.runtime.decoding import LARGEST_COUNT, Record, check_prompt
+from npuc.runtime.decoding import LARGEST_COUNT, Record, Request, check_prompt
 from npuc.runtime.device.sdk import GENIE_PROGRAM
 from npuc.runtime.device.sites import OnPhone, Process
-from npuc.runtime.drafters.drafter import Drafter
-from npuc.runtime.sampling import Sampler, Sampling
+from npuc.runtime.samples import Sample
 from npuc.targets import genie
 from npuc.targets.bundle.manifest import Bundle
 
 REQUEST = "request.json"
 PROMPT = "prompt.txt"
 ARGUMENTS = ("--config", REQUEST, "--tokens_file", PROMPT)
+_SETTINGS = ("temperature", "top_k", "top_p", "seed")
 _USE_RUNNER = "compile without --runtime genie"
 _LOADED, _BEGIN, _END = "[PROMPT TOKENS]: ", "[BEGIN]: ", "[END]"
 # Genie's log shares standard output with the tokens.
 _PIECE = re.compile(r"\s*(?:(?P<token>\d+) |\[END\]|\[(?!END\])[^\n]*\n|[^\d\s\[][^\n]*\n)")
 
 
-def request_files(
-    bundle: Bundle,
-    prompt: Sequence[int],
-    max_tokens: int,
-    sampling: Sampling,
-    drafter: Drafter | None,
-) -> dict[str, str]:
+def request_files(bundle: Bundle, request: Request) -> dict[str, str]:
     """Genie takes its sampler and its limit from its configuration, so each prompt gets its own."""
-    manifest = bundle.manifest
-    if drafter:
+    manifest, prompt, sampling = bundle.manifest, request.prompt, request.sampling
+    if request.drafter:
         raise InputError("Genie runs without drafts", help="use --speculate none")
-    if sampling.has_penalties or sampling.min_p:
-        raise InputError("npuc gives Genie no penalties or min-p", help=_USE_RUNNER)
+    if request.mask:
+        raise InputError("Genie cannot keep a reply to a schema or a tool", help=_USE_RUNNER)
+    if others := [name for name in request.changed_sampling() if name not in _SETTINGS]:
+        raise InputError(f"npuc gives Genie no {others[0].replace('_', '-')}", help=_USE_RUNNER)
     if len(prompt) > (most := genie.longest_prompt(manifest)):
         raise InputError(
             f"the prompt has {len(prompt)} tokens, and Genie takes at most {most} in a context of "
@@ -51,14 +48,14 @@ def request_files(
     seed = secrets.randbits(31) if sampling.seed is None else sampling.seed % (LARGEST_COUNT + 1)
     top_k = min(sampling.top_k, manifest.vocabulary)
     document["dialog"] |= {
-        "max-num-tokens": min(max_tokens, manifest.context),
+        "max-num-tokens": min(request.max_tokens, manifest.context),
         "sampler": genie.sampler(sampling.temperature, top_k, sampling.top_p, seed),
     }
     return {REQUEST: json.dumps(document), PROMPT: " ".join(map(str, prompt))}
 
 
 class GenieDecoder:
-    """Generates as `Decoder` does, but with Genie's sampler, and with times taken on the host."""
+    """Generates as `Library` does, but with Genie's sampler, and with times taken on the host."""
 
     def __init__(self, bundle: Bundle, site: OnPhone) -> None:
         self.site, self._bundle = site, bundle
@@ -69,21 +66,10 @@ class GenieDecoder:
         """Genie gives none."""
         self._process: Process | None = None
 
-    def generate(
-        self,
-        prompt: Sequence[int],
-        record: Record,
-        *,
-        max_tokens: int,
-        sample: Sampler,
-        stop_tokens: Collection[int] = (),
-        drafter: Drafter | None = None,
-    ) -> Generator[int, None, None]:
-        manifest = self._bundle.manifest
+    def generate(self, request: Request, record: Record) -> Generator[int, None, None]:
+        manifest, prompt, max_tokens = self._bundle.manifest, request.prompt, request.max_tokens
         check_prompt(prompt, manifest.context, manifest.vocabulary)
-        if sample.mask:
-            raise InputError("Genie cannot keep a reply to a schema or a tool", help=_USE_RUNNER)
-        files = request_files(self._bundle, prompt, max_tokens, sample.settings, drafter)
+        files = request_files(self._bundle, request)
         if max_tokens == 0:
             record.stop = "max_tokens"
             return
@@ -109,9 +95,12 @@ class GenieDecoder:
         finally:
             process.close(at_once=True)
         # Genie keeps the stop token to itself, so it is known only where a model has just one.
-        if record.stop == "stop_token" and len(stop_tokens) == 1:
-            record.tokens += stop_tokens
-            yield from stop_tokens
+        if record.stop == "stop_token" and len(request.stop_tokens) == 1:
+            record.tokens += request.stop_tokens
+            yield from request.stop_tokens
+
+    def run(self, entry: str, samples: Sequence[Sample]) -> Array:
+        raise InputError(f"Genie only generates, and cannot {entry}", help=_USE_RUNNER)
 
     def close(self) -> None:
         if self._process:

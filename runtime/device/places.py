@@ -1,4 +1,4 @@
-"""Opening a decoder that runs outside Python."""
+"""Opening a bundle in a program of its own: on a phone, on this NPU, or on the emulator."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import TypeAlias
 
 from npuc.ir import cache
 from npuc.ir.diagnostics import InputError, unknown_name
-from npuc.runtime.cpu import check_threads
 from npuc.runtime.device import DEVICES
 from npuc.runtime.device.adb import Phone
 from npuc.runtime.device.genie import GenieDecoder
 from npuc.runtime.device.in_place import site_here
 from npuc.runtime.device.install import install
 from npuc.runtime.device.runner import RunnerDecoder
+from npuc.runtime.threads import check_threads
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.bundle.released_cpu import table_for
 from npuc.targets.htp.backend import read_metadata
@@ -43,7 +43,7 @@ def open_decoder(
     if serial and on != "adb":
         raise InputError("--serial chooses a phone, so it needs --on adb")
     if not manifest.steps:
-        raise InputError("this bundle holds graphs, but no language model to run")
+        raise InputError("this bundle holds graphs, but no model to run")
     if on == "adb":
         site = install(bundle, Phone.find(serial))
         if site.layout.uses_genie:

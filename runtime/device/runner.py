@@ -2,54 +2,29 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Collection, Generator, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Generator, Iterator, Sequence
+from typing import cast
 
-import attrs
 import numpy as np
 
 from npuc.ir import progress, remarks
+from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError, NpucError, RefusalError
-from npuc.runtime.decoding import LARGEST_COUNT, Record, Stop, check_prompt, follow_log
+from npuc.runtime.decoding import Mask, Record, Request, Stop, check_prompt, follow_log
 from npuc.runtime.device import compatibility, failures
 from npuc.runtime.device.sites import Process, Site
 from npuc.runtime.drafters.drafter import Drafter
-from npuc.runtime.drafters.lookahead import Lookahead
-from npuc.runtime.drafters.retrieval import Retrieval
-from npuc.runtime.sampling import Mask, Sampler, Sampling
+from npuc.runtime.samples import Sample, run_in_parts
 from npuc.targets.bundle.manifest import Manifest
 
 
-def request_line(
-    prompt: Sequence[int],
-    max_tokens: int,
-    sample: Sampler,
-    stop_tokens: Collection[int],
-    drafter: Drafter | None,
-    listens: bool = False,
-) -> str:
-    request: dict[str, Any] = {
-        "prompt": [*map(int, prompt)],
-        "max_tokens": min(max_tokens, LARGEST_COUNT),
-        "stop_tokens": sorted(token for token in stop_tokens if 0 <= token <= LARGEST_COUNT),
-        "drafter": drafter.name if drafter else "none",
-    }
-    if type(drafter) is Lookahead:
-        request["lookahead"] = attrs.asdict(drafter.shape)
-    elif drafter and type(drafter) is not Retrieval:
+def request_line(request: Request, listens: bool = False) -> str:
+    if isinstance(drafter := request.drafter, Drafter):
         raise InputError(
             f"the drafter '{drafter.name}' is written in Python, which does not run on the device",
             help="use --speculate retrieval or lookahead",
         )
-    usual = attrs.asdict(Sampling())
-    for name, value in attrs.asdict(sample.settings).items():
-        if value != usual[name] and name != "seed":
-            request[name] = int(min(value, LARGEST_COUNT)) if name == "top_k" else float(value)
-    if sample.settings.temperature:
-        request["seed"] = divmod(sample.seed, 2**32)
-    flags = {"listens": listens, "masked": sample.mask}
-    return json.dumps(request | {name: True for name, value in flags.items() if value})
+    return request.line(listens=listens)
 
 
 class Runner:
@@ -103,7 +78,7 @@ class Runner:
 
 
 class RunnerDecoder:
-    """Generates as `Decoder` does. The runner stays up between prompts, and keeps its KV cache."""
+    """Works as `Library` does. The runner stays up between prompts, and keeps its KV cache."""
 
     def __init__(self, manifest: Manifest, site: Site, options: Sequence[str] = ()) -> None:
         self.site, self._manifest, self._options = site, manifest, options
@@ -113,25 +88,16 @@ class RunnerDecoder:
         runner = self._started()
         self.load_seconds, self.facts = runner.load_seconds, runner.facts
 
-    def generate(
-        self,
-        prompt: Sequence[int],
-        record: Record,
-        *,
-        max_tokens: int,
-        sample: Sampler,
-        stop_tokens: Collection[int] = (),
-        drafter: Drafter | None = None,
-    ) -> Generator[int, None, None]:
-        check_prompt(prompt, self._manifest.context, self._manifest.vocabulary)
-        request = request_line(prompt, max_tokens, sample, stop_tokens, drafter, listens=True)
-        if max_tokens == 0:
+    def generate(self, request: Request, record: Record) -> Generator[int, None, None]:
+        check_prompt(request.prompt, self._manifest.context, self._manifest.vocabulary)
+        line = request_line(request, listens=True)
+        if request.max_tokens == 0:
             record.stop = "max_tokens"
             return
         runner, self.logits = self._started(), []
         try:
-            runner.process.send(request)
-            tokens = self._tokens(runner, record, sample.mask)
+            runner.process.send(line)
+            tokens = self._tokens(runner, record, request.mask)
             with progress.stage("read the prompt"):
                 token = next(tokens, None)
             while token is not None and record.stop is None:
@@ -149,6 +115,9 @@ class RunnerDecoder:
         if token is not None:
             yield token
 
+    def run(self, entry: str, samples: Sequence[Sample]) -> Array:
+        return run_in_parts(self._manifest, entry, samples, self._run_part)
+
     def close(self, at_once: bool = False) -> None:
         if self._runner:
             self._runner.process.close(at_once)
@@ -159,6 +128,19 @@ class RunnerDecoder:
             with progress.stage("load the model"):
                 self._runner = Runner(self.site, [".", *self._options], self._manifest)
         return self._runner
+
+    def _run_part(self, line: str, results: Array) -> None:
+        runner, rows = self._started(), iter(results)
+        try:
+            runner.process.send(line)
+            for kind, fields in runner.lines():
+                if kind == "done":
+                    return
+                if kind == "result":
+                    next(rows)[:] = np.array(fields, np.float32)
+        except BaseException:
+            self.close(at_once=True)
+            raise
 
     def _tokens(self, runner: Runner, record: Record, mask: Mask | None) -> Iterator[int]:
         """Follows a reply to its end. An empty line cancels it, and does nothing after it."""

@@ -36,27 +36,6 @@ class Draft:
     def first(self, rows: int) -> Draft:
         return Draft(self.tokens[:rows], self.parents[:rows], self.chances[:rows])
 
-    def after(self, tokens: Sequence[int]) -> Draft:
-        """The same tree, at the end of a line of known tokens."""
-        count = len(tokens)
-        parents = [*range(-1, count - 1), *(parent + count for parent in self.parents)]
-        return Draft([*tokens, *self.tokens], parents, [*[1.0] * count, *self.chances])
-
-    def first_line(self) -> Draft:
-        """Row 0, its first child, that one's first child, and so on."""
-        line, last = self.first(1), 0
-        for row, parent in enumerate(self.parents):
-            if parent == last:
-                line.add(self.tokens[row], len(line) - 1, self.chances[row])
-                last = row
-        return line
-
-    def depths(self) -> list[int]:
-        depths = [0]
-        for parent in self.parents[1:]:
-            depths.append(depths[parent] + 1)
-        return depths
-
     def __len__(self) -> int:
         return len(self.tokens)
 

@@ -21,7 +21,7 @@
 #include <stdint.h>
 
 #define NPUC_VERSION_MAJOR 1
-#define NPUC_VERSION_MINOR 0
+#define NPUC_VERSION_MINOR 1
 
 #ifndef _WIN32
 #define NPUC_PUBLIC __attribute__((visibility("default")))
@@ -124,13 +124,23 @@ typedef struct {
      * set: clear bit `token % 32` of word `token / 32` to forbid a token. */
     void (*mask)(void *user, const int32_t *reply, int count, uint32_t *allowed);
     void *user;
+    /* For a model that several people share. If it is above 0, a prompt reuses the cache only up to
+     * a stop token, or to a multiple of so many tokens after one. Then the count of reused tokens
+     * cannot spell out another's prompt, a token at a time. */
+    int reuse_block;
 } npuc_settings;
 
 static inline npuc_settings npuc_default_settings(void) {
     npuc_settings settings = {sizeof settings, 256, 0, 0, 1, 0, 1, 0, 0, false, 0, NULL, 0, NULL, 0,
-                              NULL, false, NPUC_DRAFTER_DEFAULT, 0, 0, 0, NULL, NULL};
+                              NULL, false, NPUC_DRAFTER_DEFAULT, 0, 0, 0, NULL, NULL, 0};
     return settings;
 }
+
+/* Sets a field that is an `int` or a `double` by its name, such as "top_k". This is for programs
+ * that pass settings on from flags or from another language. The names are counted from 0, and
+ * after the last comes NULL. */
+NPUC_PUBLIC npuc_result npuc_set(npuc_settings *settings, const char *name, double value);
+NPUC_PUBLIC const char *npuc_setting_name(int index);
 
 typedef struct {
     const char *role; /* "system", "user" or "assistant" */
@@ -167,8 +177,8 @@ typedef struct {
 /* Computes the reply's next token. The first call reads the prompt. */
 NPUC_PUBLIC npuc_result npuc_next(npuc_model *model, npuc_piece *piece);
 
-/* Ends the reply under way, or `npuc_prepare`, after the step that is running. Any thread or
- * callback may call it while the model is open. */
+/* Ends the reply under way, `npuc_prepare` or `npuc_run`, after the step that is running. Any thread
+ * or callback may call it while the model is open. */
 NPUC_PUBLIC void npuc_cancel(npuc_model *model);
 
 typedef struct {
@@ -193,6 +203,22 @@ NPUC_PUBLIC npuc_result npuc_prepare(npuc_model *model, const npuc_message *mess
 /* The cache, to and from a file. A restore that fails changes nothing. */
 NPUC_PUBLIC npuc_result npuc_save(npuc_model *model, const char *path);
 NPUC_PUBLIC npuc_result npuc_restore(npuc_model *model, const char *path);
+
+/* ---- Entries that read whole texts ---- */
+
+typedef struct {
+    const int32_t *tokens;
+    const int32_t *token_types; /* which text of a pair each token is in; NULL for zeros */
+    int count;
+} npuc_sample;
+
+/* Runs an entry of the bundle, such as "embed", on texts that are already token ids. `results` takes
+ * `npuc_result_size` numbers for each. It ends any reply, and fails if it is cancelled. */
+NPUC_PUBLIC npuc_result npuc_run(npuc_model *model, const char *entry, const npuc_sample *samples,
+                                 int count, float *results);
+
+/* 0 if there is no such entry, or if it only writes state for another. */
+NPUC_PUBLIC int npuc_result_size(const npuc_model *model, const char *entry);
 
 /* ---- Tokens ---- */
 

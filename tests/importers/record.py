@@ -53,6 +53,24 @@ def record_transformers(scratch):
     np.savez(RECORDED / "transformers.npz", **logits)
     logits = {name: transformers_logits(write_case(scratch / name, name))[ROWS] for name in CASES}
     np.savez(RECORDED / "transformers_families.npz", **logits)
+    record_long_rope(scratch / "long")
+
+
+def record_long_rope(scratch):
+    """A greedy reply that passes the limit of 40. Each token is from a pass over the whole text."""
+    import torch
+    import transformers
+
+    recorded = {}
+    for name in ("phi3", "phi3-whole-heads"):
+        folder, text, rows = write_case(scratch / name, name), [*TOKENS[:30]], []
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        with torch.no_grad():
+            for _ in range(24):
+                rows.append(model(torch.tensor([text])).logits[0, -1].numpy())
+                text.append(int(rows[-1].argmax()))
+        recorded |= {f"{name}.text": text, f"{name}.logits": np.array(rows, np.float32)}
+    np.savez_compressed(RECORDED / "transformers_long_rope.npz", **recorded)
 
 
 def record_llama_cpp(scratch):

@@ -19,7 +19,7 @@ from npuc.ir.diagnostics import NpucError
 from npuc.ir.interpreter import run_function
 from npuc.ir.rewriting import functions
 from npuc.ir.text import save_module
-from npuc.runtime.executors import open_executors
+from npuc.runtime.executors import open_npu
 from npuc.runtime.stepper import Stepper
 from npuc.tools.running.model import Model
 from tests.checkpoints import write_checkpoint
@@ -97,7 +97,7 @@ def error_of(logits, exact):
 def test_steps_of_any_length_give_the_whole_texts_logits(bundles, kind, mode, most):
     bundle, exact = bundles(kind, mode), float_logits(bundles.model(kind), TOKENS)
     with ExitStack() as stack:
-        stepper = Stepper(bundle.manifest, open_executors(bundle, "twin", 1, stack))
+        stepper = Stepper(bundle, open_npu(bundle, "twin", stack), 1)
         for end in (5, 6, 27, 28, 29, 34, 59, 60):
             start = stepper.cached
             assert error_of(stepper.prefill(TOKENS[start:end], 0), exact[start:end]) < most
@@ -122,10 +122,10 @@ def test_a_window_that_holds_the_context_needs_no_ring(bundles, tmp_path):
 
 @pytest.fixture(scope="module", params=KINDS)
 def on_cpu(bundles, request):
-    """Python and libnpuc, which both keep their caches, and a model to start afresh."""
+    """A model that keeps its cache, and one to start afresh."""
     bundle = bundles(request.param, "cpu")
     with ExitStack() as stack:
-        yield [stack.enter_context(Model(bundle, threads=1, native=n)) for n in (False, None, None)]
+        yield [stack.enter_context(Model(bundle, threads=1)) for _ in range(2)]
 
 
 @given(
@@ -135,28 +135,26 @@ def on_cpu(bundles, request):
     speculate=st.sampled_from(["none", "retrieval"]),
 )
 def test_reuse_and_drafts_change_no_token(on_cpu, shared, ending, max_tokens, speculate):
-    *reusing, afresh = on_cpu
+    model, afresh = on_cpu
     prompt = TOKENS[:shared] + ending
     afresh.generate([287], max_tokens=1)
     expected = afresh.generate(prompt, max_tokens=max_tokens, speculate="none").tokens
-    for model in reusing:
-        assert model.generate(prompt, max_tokens=max_tokens, speculate=speculate).tokens == expected
+    assert model.generate(prompt, max_tokens=max_tokens, speculate=speculate).tokens == expected
 
 
 def test_a_prompt_that_goes_on_or_changes_its_end_is_not_read_again(on_cpu):
-    for model in on_cpu[:2]:
-        prompt = TOKENS[::-1][:50]
-        reply = model.generate(prompt, max_tokens=4, speculate="none").tokens
-        assert model.generate([*prompt, *reply, 5], max_tokens=1).record.prefilled == 2
-        assert model.generate([*prompt[:45], 5], max_tokens=1).record.prefilled <= 24
+    model, prompt = on_cpu[0], TOKENS[::-1][:50]
+    reply = model.generate(prompt, max_tokens=4, speculate="none").tokens
+    assert model.generate([*prompt, *reply, 5], max_tokens=1).record.prefilled == 2
+    assert model.generate([*prompt[:45], 5], max_tokens=1).record.prefilled <= 24
 
 
 def test_a_saved_cache_goes_on_as_the_model_that_saved_it(on_cpu, tmp_path):
-    _, saving, restoring = on_cpu
+    saving, restoring = on_cpu
     prompt, path = TOKENS[3:43], os.fsencode(tmp_path / "saved")
     text = prompt + saving.generate(prompt, max_tokens=3, speculate="none").tokens
-    saving._decoder._call("npuc_save", saving._decoder._model, path)
-    restoring._decoder._call("npuc_restore", restoring._decoder._model, path)
+    saving._runtime.call("npuc_save", path)
+    restoring._runtime.call("npuc_restore", path)
     for following in (text, [*prompt[:38], 5]):
         expected, got = (m.generate(following, max_tokens=8) for m in (saving, restoring))
         assert (got.tokens, got.record.prefilled) == (expected.tokens, expected.record.prefilled)
@@ -168,16 +166,15 @@ def test_a_saved_cache_goes_on_as_the_model_that_saved_it(on_cpu, tmp_path):
 def test_the_native_runner_gives_the_emulators_tokens(bundles, kind):
     prompt = list(b"a rose is a rose is a")
     with (
-        Model(bundles(kind, "hybrid"), "emulator", native=False) as python,
+        Model(bundles(kind, "hybrid"), "emulator") as here,
         Model(bundles(kind, "hybrid"), "emulator", native=True) as native,
     ):
-        expected, got = (m.generate(prompt, max_tokens=8).tokens for m in (python, native))
+        expected, got = (m.generate(prompt, max_tokens=8).tokens for m in (here, native))
     assert got == expected
 
 
-@pytest.mark.parametrize("native", [False, None])
-def test_a_tree_of_guesses_sees_only_its_window(bundles, native):
-    with Model(bundles("windows", "cpu"), threads=1, native=native) as model:
+def test_a_tree_of_guesses_sees_only_its_window(bundles):
+    with Model(bundles("windows", "cpu"), threads=1) as model:
         plain, drafted = (
             model.generate(TOKENS[:9], max_tokens=40, speculate=drafter).tokens
             for drafter in ("none", "lookahead")

@@ -1,8 +1,13 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+import npuc
 from npuc.ir.diagnostics import InputError
-from npuc.runtime.sampling import Sampler, Sampling, distribution
+from npuc.runtime.sampling import Sampling
+from npuc.runtime.stepper import Stepper
+from tests.runtime.plain_sampler import PlainSampler, distribution, penalized
 
 LOGITS = np.log(np.array([0.1, 0.4, 0.05, 0.3, 0.15], np.float32))
 
@@ -13,6 +18,7 @@ LOGITS = np.log(np.array([0.1, 0.4, 0.05, 0.3, 0.15], np.float32))
         ({}, {0: 0.1, 1: 0.4, 2: 0.05, 3: 0.3, 4: 0.15}),
         ({"temperature": 0.5, "top_k": 2}, {1: 0.16, 3: 0.09}),
         ({"top_p": 0.75}, {1: 0.4, 3: 0.3, 4: 0.15}),
+        ({"min_p": 0.5}, {1: 0.4, 3: 0.3}),
         ({"top_p": 0.01}, {1: 1}),
         ({"top_k": 3, "top_p": 0.8}, {1: 0.4, 3: 0.3}),
         ({"top_k": 99, "temperature": 1e-30}, {0: 0, 1: 1, 2: 0, 3: 0, 4: 0}),
@@ -24,11 +30,34 @@ def test_distribution(settings, weights):
     assert dict(zip(tokens.tolist(), shares, strict=True)) == pytest.approx(expected, abs=1e-6)
 
 
-def test_draws_follow_the_distribution_and_the_seed():
-    first, second = (Sampler(Sampling(temperature=1, seed=7)) for _ in range(2))
-    draws = [first(LOGITS) for _ in range(4000)]
-    assert np.bincount(draws) / 4000 == pytest.approx(np.exp(LOGITS), abs=0.025)
-    assert [second(LOGITS) for _ in range(50)] == draws[:50]
+def test_penalties_follow_their_definitions():
+    settings = Sampling(repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25)
+    logits = np.array([4, -4, 4, 4], np.float32)
+    assert penalized(logits, settings, [0, 1, 1], [2, 2]).tolist() == [2, -8, 1, 4]
+
+
+@pytest.fixture(scope="module")
+def opened(assistant):
+    with npuc.load(assistant, threads=1) as model, Stepper(model.bundle, threads=1) as stepper:
+        yield model, stepper
+
+
+@given(
+    temperature=st.sampled_from([0, 0.8]),
+    top_k=st.sampled_from([0, 20]),
+    top_p=st.sampled_from([1, 0.7]),
+    min_p=st.sampled_from([0, 0.2]),
+    repetition_penalty=st.sampled_from([1, 0.5, 1.3]),
+    presence_penalty=st.sampled_from([0, -1, 0.7]),
+    frequency_penalty=st.sampled_from([0, -0.3, 0.1]),
+    seed=st.integers(0, 2**65),
+)
+def test_a_reply_is_drawn_by_those_definitions(opened, **settings):
+    (model, stepper), prompt, sampling = opened, list(b"a rose is a rose"), Sampling(**settings)
+    reply, draw = model.generate(prompt, max_tokens=20, **settings).tokens, PlainSampler(sampling)
+    stepper.rewind(0)
+    rows = enumerate(stepper.prefill([*prompt, *reply[:-1]], len(prompt) - 1))
+    assert reply == [draw(penalized(row, sampling, prompt, reply[:at])) for at, row in rows]
 
 
 @pytest.mark.parametrize(

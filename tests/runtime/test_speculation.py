@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 
 import npuc
 from npuc.dialects.step.lookahead import LookaheadShape
-from npuc.runtime.decoding import Record
+from npuc.runtime.decoding import LARGEST_COUNT, Record, Request
 from npuc.runtime.drafters.drafter import Draft, Drafter
-from npuc.runtime.drafters.lookahead import Lookahead
-from npuc.runtime.drafters.retrieval import Retrieval
-from npuc.runtime.sampling import Sampler, Sampling
+from npuc.runtime.library import Library
+from npuc.runtime.sampling import Sampling
 from tests.checkpoints import PlainModel, write_checkpoint
 from tests.commands import npuc as command
 from tests.commands import refusal
@@ -62,10 +61,11 @@ def model(request, bundles):
 
 
 def generate(model, prompt, drafter=None, stop_tokens=(), max_tokens=CONTEXT, **sampling):
-    record, decoder = Record(), model._reference
-    decoder.forget()
-    options = {"max_tokens": max_tokens, "stop_tokens": stop_tokens, "drafter": drafter}
-    tokens = list(decoder.generate(prompt, record, sample=Sampler(Sampling(**sampling)), **options))
+    """From an empty cache."""
+    request = Request(
+        prompt, max_tokens, Sampling(**sampling), stop_tokens, drafter, reuse_block=LARGEST_COUNT
+    )
+    tokens = list(model._runtime.generate(request, record := Record()))
     assert tokens == record.tokens
     return record
 
@@ -85,7 +85,7 @@ def test_greedy_replies_are_the_same(model, prompt, padding, max_tokens, stop_at
     assert len(free) == min(max_tokens, CONTEXT + 1 - len(prompt))
     stop_tokens = [] if stop_at is None else [free[stop_at % len(free)]]
     expected = free[: free.index(stop_tokens[0]) + 1] if stop_tokens else free
-    for drafter in (Seer([*prompt, *free], seed), Retrieval(), Lookahead(LookaheadShape())):
+    for drafter in (Seer([*prompt, *free], seed), "retrieval", LookaheadShape()):
         assert generate(model, prompt, drafter, stop_tokens, max_tokens).tokens == expected
 
 
@@ -161,25 +161,58 @@ def test_drafts_that_do_not_pay_give_way_to_the_one_token_step(bundles):
     assert rows[24:30] == [1] * 6
 
 
-def test_lookahead_builds_the_papers_window():
-    drafter = Lookahead(LookaheadShape(ngram=3, window=2, gcap=2))
-    text = [7, 1, 2, 7, 3, 4, 7, 5, 6, 7]
-    draft = drafter.draft(text, 8)
-    assert draft.parents == [-1, 0, 0, 1, 0, 4, 0, 6]
-    assert draft.tokens[4:] == [5, 6, 3, 4]
-    # The model's answers on the window's newest level complete its n-grams.
-    drafter.observe(text, draft, np.eye(100)[[0, 0, 90, 91, 0, 0, 0, 0]])
-    following = drafter.draft([*text, 7], 8)
-    assert following.tokens[2:4] == [90, 91]
-    assert following.tokens[4:6] == [draft.tokens[2], 90] or following.tokens[6:] == [7, 90]
+def drafts_of(bundles, prompt, drafter, first_token):
+    """The tokens of each step after the prompt, as the NPU gets them, and the reply."""
+    with npuc.load(bundles / "hybrid") as model:
+        twin, record, steps = model._runtime.npu, Record(), []
+
+        class Spy:
+            def run(self, graph, inputs):
+                ids = [x.ravel().tolist() for x in inputs.values() if x.dtype == np.int32]
+                steps.extend(ids[:1] if record.tokens else ())
+                return twin.run(graph, inputs)
+
+        def mask(reply):
+            return None if reply else (1 << first_token).to_bytes(36, "little")
+
+        request = Request(prompt, 4, drafter=drafter, mask=mask)
+        return steps, [*Library(model.bundle, Spy()).generate(request, record)]
 
 
-def test_retrieval_copies_the_text_and_reuses_rejected_rows():
-    drafter, text = Retrieval(), [1, 2, 3, 4, 5, 6, 9, 1, 2, 3]
-    draft = drafter.draft(text, 4)
-    assert (draft.tokens, draft.parents) == ([3, 4, 5, 6], [-1, 0, 1, 2])
-    drafter.observe(text, draft, 20 * np.eye(100)[[50, 60, 70, 80]])
-    assert 70 in drafter.draft([*text, 50, 5], 3).tokens
+def test_lookahead_builds_the_papers_window(bundles, small_model):
+    prompt = [7, 1, 2, 7, 3, 4, 7, 5, 6]
+    (first, second, *_), reply = drafts_of(bundles, prompt, LookaheadShape(3, 2, 2), 7)
+    assert first[4:] == [5, 6, 3, 4]
+    # The newest level moves up, and the model's answers on it take its place.
+    assert second[:2] == [reply[1], first[3]]
+    for answer, path in zip(second[2:4], ([first[2]], [first[1], first[3]]), strict=True):
+        logits = PlainModel(small_model).logits([*prompt, 7, *path])[-1]
+        assert logits[answer] > logits.max() - 0.2
+
+
+def test_retrieval_copies_the_text(bundles):
+    (first, *_), _ = drafts_of(bundles, [1, 2, 3, 4, 5, 6, 9, 1, 2], "retrieval", 3)
+    assert first[:4] == [3, 4, 5, 6]
+
+
+def test_a_drafter_sees_the_logits_of_each_row_that_was_checked(bundles, small_model):
+    seen = []
+
+    class Watcher(Drafter):
+        name = "watcher"
+
+        def draft(self, text, rows):
+            return Draft([text[-1], 8, 9], [-1, 0, 0], [1.0, None, None]).first(rows)
+
+        def observe(self, text, checked, logits):
+            seen.append((text, checked, logits))
+
+    with npuc.load(bundles / "cpu", threads=1) as model:
+        token = model.generate([5, 6], max_tokens=3, speculate=Watcher()).tokens[0]
+    text, checked, logits = seen[0]
+    assert (text, checked) == ([5, 6, token], Watcher().draft(text, 3))
+    expected = [PlainModel(small_model).logits(text + more)[-1] for more in ([], [8], [9])]
+    np.testing.assert_allclose(logits, expected, atol=0.3)
 
 
 def test_settings_that_the_graph_cannot_hold_are_refused_with_the_numbers(bundles, small_bundle):

@@ -8,7 +8,7 @@ import pytest
 import npuc
 from npuc.dialects.step.simulate import logits_of
 from npuc.importers.model import import_model
-from npuc.runtime.executors import open_executors
+from npuc.runtime.executors import open_npu
 from npuc.runtime.scoring import Score
 from npuc.runtime.stepper import Stepper
 from npuc.tools.running.model import Model
@@ -37,7 +37,7 @@ def test_every_mode_passes_the_gate_and_the_emulator_agrees(tmp_path, name):
     with Model(bundle, "emulator", native=True) as native:
         reply = native.generate(PROMPT, max_tokens=6).tokens
     with ExitStack() as stack:
-        twin = Stepper(bundle.manifest, open_executors(bundle, "twin", 1, stack))
+        twin = Stepper(bundle, open_npu(bundle, "twin", stack), 1)
         logits = twin.prefill([*PROMPT, *reply[:-1]], len(PROMPT) - 1)
     # A near tie may go either way.
     assert (logits.max(axis=1) - logits[range(len(reply)), reply]).max() < 0.1
@@ -90,7 +90,7 @@ def test_a_quantized_state_does_not_drift_over_4096_tokens(tmp_path, chunk):
     bundle = npuc.compile(model, tmp_path / "bundle", soc="SM8650", **options)
     tokens = np.random.default_rng(0).choice([*b"abcdefghijklmnopqrstuvwxyz ,."], 4096).tolist()
     with ExitStack() as stack:
-        twin = Stepper(bundle.manifest, open_executors(bundle, "twin", 1, stack))
+        twin = Stepper(bundle, open_npu(bundle, "twin", stack), 1)
         steps = [twin.prefill(tokens[at : at + chunk], 0) for at in range(0, 4096, chunk)]
     logits, exact = np.concatenate(steps), logits_of(import_model(model), tokens)
     early, late = Score(), Score()

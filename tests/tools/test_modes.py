@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import npuc
 from npuc.ir.diagnostics import InputError
-from npuc.runtime.executors import open_executors
+from npuc.runtime.executors import open_npu
 from npuc.runtime.stepper import Stepper
 from tests.checkpoints import PlainModel, write_checkpoint
 from tests.commands import succeeds
@@ -39,7 +39,7 @@ def checkpoint(tmp_path_factory):
 
 
 def stepper_for(bundle, stack, threads=2):
-    return Stepper(bundle.manifest, open_executors(bundle, "twin", threads, stack))
+    return Stepper(bundle, open_npu(bundle, "twin", stack), threads)
 
 
 def error_of(logits, model):

@@ -14,12 +14,11 @@ from npuc.runtime.device.install import program_of
 from npuc.runtime.device.layout import ROOT, Layout
 from npuc.runtime.device.places import runner_options
 from npuc.runtime.device.runner import request_line
-from npuc.runtime.sampling import Sampler
 from npuc.targets.bundle.folder import add_files
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.cpu.build import KERNEL_FLAGS
 from npuc.targets.genie import CONFIGURATION
-from npuc.tools.running.model import choose_drafter
+from npuc.tools.running.model import request_for
 from npuc.tools.running.prompts import load_tokenizer
 from npuc.tools.running.settings import Settings
 
@@ -154,13 +153,8 @@ def _push(layout: Layout, files: dict[str, str]) -> Iterator[str]:
 
 
 def _run_runner(bundle: Bundle, layout: Layout, run: Run) -> Iterator[str]:
-    tokenizer, settings = load_tokenizer(bundle), run.settings
     request = request_line(
-        run.prompt or [],
-        settings.max_tokens,
-        Sampler(settings.sampling()),
-        tokenizer.stop_tokens if tokenizer else (),
-        choose_drafter(bundle, settings),
+        request_for(bundle, load_tokenizer(bundle), run.prompt or [], run.settings)
     )
     words = shlex.quote(request)
     if run.prompt is None:
@@ -171,16 +165,13 @@ def _run_runner(bundle: Bundle, layout: Layout, run: Run) -> Iterator[str]:
 
 
 def _run_genie(bundle: Bundle, layout: Layout, run: Run) -> Iterator[str]:
-    settings, arguments = run.settings, genie.ARGUMENTS
+    arguments = genie.ARGUMENTS
     yield "# Run it. The prompt goes in a file, so that no shell reads it."
     if run.prompt is None:
         texts = {genie.PROMPT: '"$*"'}
         arguments = ("--config", CONFIGURATION, "--prompt_file", genie.PROMPT)
     else:
-        drafter = choose_drafter(bundle, settings)
-        files = genie.request_files(
-            bundle, run.prompt, settings.max_tokens, settings.sampling(), drafter
-        )
+        files = genie.request_files(bundle, request_for(bundle, None, run.prompt, run.settings))
         texts = {name: shlex.quote(text) for name, text in files.items()}
     for name, text in texts.items():
         yield f"printf %s {text} |\n    {_shell(layout.writing(name))}"

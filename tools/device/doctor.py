@@ -9,7 +9,7 @@ import attrs
 
 from npuc.ir.diagnostics import Diagnostic, NpucError
 from npuc.ir.sizes import size_text
-from npuc.runtime.decoding import Record
+from npuc.runtime.decoding import Record, Request
 from npuc.runtime.device import build, compatibility, in_place, push, sdk
 from npuc.runtime.device.adb import Phone, find_adb
 from npuc.runtime.device.install import install_probe
@@ -17,7 +17,6 @@ from npuc.runtime.device.layout import Layout
 from npuc.runtime.device.places import open_decoder
 from npuc.runtime.device.runner import Runner
 from npuc.runtime.device.sites import Site
-from npuc.runtime.sampling import Sampler, Sampling
 from npuc.targets import genie
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.cpu.build import Compiler
@@ -135,7 +134,7 @@ class Examination:
         assert self.bundle
         with open_decoder(self.bundle, self.on, serial=self.serial) as decoder:
             record = Record()
-            [*decoder.generate([0], record, max_tokens=1, sample=Sampler(Sampling()))]
+            [*decoder.generate(Request([0], max_tokens=1), record)]
         facts = f" ({_listed(decoder.facts)})" if decoder.facts else ""
         return f"in {record.first_token_s:.2f} s, after {decoder.load_seconds:.2f} s to load{facts}"
 

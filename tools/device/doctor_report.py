@@ -18,11 +18,10 @@ import numpy as np
 import npuc
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import progress
-from npuc.runtime.decoding import Record
+from npuc.runtime.decoding import Record, Request
 from npuc.runtime.device.places import DeviceDecoder, open_decoder
 from npuc.runtime.device.sites import OnPhone
-from npuc.runtime.executors import open_executors
-from npuc.runtime.sampling import Sampler, Sampling
+from npuc.runtime.executors import open_npu
 from npuc.runtime.stepper import Stepper
 from npuc.targets import genie
 from npuc.targets.bundle.manifest import Bundle
@@ -53,11 +52,11 @@ def write_up(bundle: Bundle, on: str, serial: str | None = None) -> dict[str, An
         for prompt in prompts:
             record, most = Record(), min(_REPLY_TOKENS, manifest.context - len(prompt))
             with progress.stage("generate on the device"):
-                [*decoder.generate(prompt, record, max_tokens=most, sample=Sampler(Sampling()))]
+                [*decoder.generate(Request(prompt, most), record)]
             runs.append(_Run(prompt, record, decoder.logits))
         device = _describe_device(decoder)
     with ExitStack() as stack, progress.stage("compare with the twin"):
-        twin = Stepper(manifest, open_executors(bundle, "twin", None, stack))
+        twin = stack.enter_context(Stepper(bundle, open_npu(bundle, "twin", stack)))
         rows = [run.compared_with(twin) for run in progress.track(runs)]
     logit_errors = [
         row["largest_logit_error"] for row in rows if row["largest_logit_error"] is not None
@@ -113,11 +112,16 @@ class _Run:
     def compared_with(self, twin: Stepper) -> dict[str, Any]:
         """The twin is fed the device's tokens, so that one early difference counts only once."""
         tokens = self.record.tokens
-        twin.rewind(0)
-        expected = [twin.prefill(self.prompt, len(self.prompt) - 1)[0]]
+        twin.start(len(self.prompt))
+        text, expected = [*self.prompt], [twin.prefill(self.prompt, len(self.prompt) - 1)[0]]
         for token in tokens[:-1]:
-            expected.append(twin.step([token], [twin.cached], [-1], [0])[0])
-            twin.commit([0])
+            text.append(token)
+            twin.expect(len(text))
+            if twin.cached:
+                expected.append(twin.step([token], [twin.cached], [-1], [0])[0])
+                twin.commit([0])
+            else:
+                expected.append(twin.prefill(text, len(text) - 1)[0])
         of_chosen = np.array([row[token] for row, token in zip(expected, tokens, strict=False)])
         shortfalls = np.max(expected, axis=1)[: len(tokens)] - of_chosen
         errors = np.abs(of_chosen - self.logits) if self.logits else None

@@ -88,7 +88,7 @@ class _Recorder:
         self._step.clear()
         for cache in stepper.manifest.caches:
             if cache.type.encoding is None and stepper.cached <= cache.entries:
-                entries = cache.type.real(stepper.cache.read(cache.name, stepper.cached))
+                entries = cache.type.real(stepper.entries(cache))
                 self._cached[cache.layer, cache.holds] = np.moveaxis(entries, cache.token_axis, 0)
 
     def take(self, value: SSAValue, exact: Array, visits: Sequence[Visit]) -> dict[Visit, Array]:

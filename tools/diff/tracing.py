@@ -12,7 +12,7 @@ import numpy as np
 
 from npuc.dialects.qnn.graph import Graph, Role, Tensor
 from npuc.ir.arrays import Array
-from npuc.runtime.executors import open_executors
+from npuc.runtime.executors import open_npu
 from npuc.runtime.stepper import Stepper
 from npuc.runtime.twin import Constants, Observer, Twin
 from npuc.targets.bundle.manifest import Bundle
@@ -27,14 +27,14 @@ def open_stepper(
     stack: ExitStack,
     load: Callable[[str], Graph] | None = None,
 ) -> Stepper:
-    """A stepper that holds only a node's weights at a time, and shows `observer` each node."""
-    executors = open_executors(bundle, "twin", None, stack)
-    if isinstance(twin := executors.get("npu"), Twin):
-        twin.observer, twin.keeps_weights, twin.load = observer, False, load or twin.load
+    """A stepper that shows `observer` each node."""
+    npu = open_npu(bundle, "twin", stack)
+    if isinstance(twin := npu, Twin):
+        twin.observer, twin.load = observer, load or twin.load
         if on == "emulator":
             backend = stack.enter_context(Backend(str(bundle.manifest.soc)))
-            executors["npu"] = _OpenEmulator(backend, twin.load, observer)
-    return Stepper(bundle.manifest, executors)
+            npu = _OpenEmulator(backend, twin.load, observer)
+    return stack.enter_context(Stepper(bundle, npu))
 
 
 def trace(

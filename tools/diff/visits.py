@@ -72,7 +72,7 @@ def run_visits(
     stepper: Stepper, visits: Sequence[Visit], tokens: Sequence[int]
 ) -> Iterator[tuple[Visit, Array]]:
     """Each visit with its logits, from an empty cache."""
-    stepper.rewind(0)
+    stepper.start(len(tokens))
     for visit in progress.track(visits):
         rows = Rows.in_line(tokens[visit.rows], visit.start, range(visit.count))
         logits = stepper.step(rows.tokens, rows.positions, rows.parents, rows.wanted, visit.program)

@@ -18,7 +18,7 @@ from npuc.ir import progress, remarks
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import replacing
 from npuc.runtime import scoring
-from npuc.runtime.executors import open_executors
+from npuc.runtime.executors import open_npu
 from npuc.runtime.saturation import Saturation, SaturationReport
 from npuc.runtime.stepper import Stepper
 from npuc.runtime.twin import Twin
@@ -60,16 +60,15 @@ def evaluate(
     windows, first = scoring.windows(text, tokenizer, window), scoring.first_scored(window)
     score, saturation = scoring.Score(), None
     with ExitStack() as stack:
-        executors = open_executors(bundle, on, threads, stack)
-        if isinstance(twin := executors.get("npu"), Twin):
-            twin.observer = saturation = Saturation()
-        stepper = Stepper(bundle.manifest, executors)
+        if isinstance(npu := open_npu(bundle, on, stack, threads), Twin):
+            npu.observer = saturation = Saturation()
+        stepper = stack.enter_context(Stepper(bundle, npu, threads))
         exact = _reference(bundle, reference)
         shape = (len(windows) * (window - 1 - first), stepper.vocabulary)
         saved = stack.enter_context(_logits_file(save_logits, shape)) if save_logits else None
         stack.enter_context(progress.stage("score"))
         for tokens in progress.track(windows):
-            stepper.rewind(0)
+            stepper.start(window - 1)
             with progress.listening(progress.Listener()):
                 logits = stepper.prefill(tokens[:-1], first)
             float_logits = logits_of(exact, tokens[:-1])[first:]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -11,19 +10,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
-from npuc.dialects.step.lookahead import LookaheadShape
+from npuc.dialects.step.lookahead import NEEDS_TREES, LookaheadShape
 from npuc.importers.tokenizers.chat import Message
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.ir.options import flag_name
-from npuc.runtime.decoding import Decoder, Record, check_prompt
+from npuc.runtime.decoding import Drafting, Mask, Record, Request, check_prompt
 from npuc.runtime.device import DEVICES
 from npuc.runtime.drafters.drafter import Drafter
-from npuc.runtime.drafters.lookahead import Lookahead
-from npuc.runtime.drafters.retrieval import Retrieval
-from npuc.runtime.executors import NPU_EXECUTORS, open_executors
-from npuc.runtime.library import DRAFTERS, LibraryDecoder
-from npuc.runtime.sampling import Mask, Sampler
-from npuc.runtime.stepper import Stepper
+from npuc.runtime.executors import NPU_EXECUTORS, open_npu
+from npuc.runtime.library import Library
 from npuc.targets.bundle.manifest import Bundle, bundles_within, is_bundle
 from npuc.targets.htp.socs import find_soc
 from npuc.tools.assistant.constraints import Constraints
@@ -45,36 +41,27 @@ class Model:
         on: str = "twin",
         threads: int | None = None,
         serial: str | None = None,
-        native: bool | None = None,
+        native: bool = False,
     ) -> None:
-        """A bundle that is wholly on the CPU runs in the native library, unless `native` is False.
-        If that is True, the runner of devices runs any bundle, and drives the emulator too."""
+        """With `native`, the emulator is driven by the runner, as a device would be."""
         started = time.perf_counter()
         self.bundle, self.tokenizer = bundle, load_tokenizer(bundle)
-        self._on, self._threads, self._resources = on, threads, ExitStack()
+        self._resources = ExitStack()
         self._constraints = self._resources.enter_context(closing(Constraints()))
         self._active: Generator[int, None, None] | None = None
         self._on_device = bool(native or serial or on in DEVICES)
-        manifest, is_here = bundle.manifest, on in NPU_EXECUTORS and native is None
-        self._decoder: Decoder | LibraryDecoder | DeviceDecoder
-        if self._on_device:
-            from npuc.runtime.device.places import open_decoder
-
-            device = self._resources.enter_context(open_decoder(bundle, on, threads, serial))
-            self._decoder = self._device = device
-        elif is_here and manifest.steps and not manifest.binaries:
-            self._decoder = self._resources.enter_context(closing(LibraryDecoder(bundle, threads)))
-        else:
-            self._decoder = self._reference
-        self._opening_seconds = time.perf_counter() - started
-
-    @functools.cached_property
-    def _reference(self) -> Decoder:
+        self._runtime: Library | DeviceDecoder
         with ExitStack() as stack:
-            executors = open_executors(self.bundle, self._on, self._threads, stack)
-            decoder = Decoder(Stepper(self.bundle.manifest, executors))
+            if self._on_device:
+                from npuc.runtime.device.places import open_decoder
+
+                self._device = stack.enter_context(open_decoder(bundle, on, threads, serial))
+                self._runtime = self._device
+            else:
+                npu = open_npu(bundle, on, stack, threads)
+                self._runtime = stack.enter_context(Library(bundle, npu, threads))
             self._resources.push(stack.pop_all())
-        return decoder
+        self._opening_seconds = time.perf_counter() - started
 
     @property
     def load_seconds(self) -> float:
@@ -99,20 +86,11 @@ class Model:
         chosen = Settings.of(settings)
         encoded = encode_prompt(prompt, self.tokenizer, chosen, self.context)
         check_prompt(encoded.tokens, self.context, self.bundle.manifest.vocabulary)
-        decoder, drafter, record = self._decoder, choose_drafter(self.bundle, chosen), Record()
-        if isinstance(decoder, LibraryDecoder) and type(drafter) not in DRAFTERS:
-            decoder = self._reference
+        request, record = request_for(self.bundle, self.tokenizer, encoded.tokens, chosen), Record()
         if self._active:
             self._active.close()
-        sample = Sampler(chosen.sampling(), self._mask(chosen, encoded.toolbox))
-        self._active = decoder.generate(
-            encoded.tokens,
-            record,
-            max_tokens=chosen.max_tokens,
-            sample=sample,
-            stop_tokens=self.tokenizer.stop_tokens if self.tokenizer else (),
-            drafter=drafter,
-        )
+        request = attrs.evolve(request, mask=self._mask(chosen, encoded.toolbox))
+        self._active = self._runtime.generate(request, record)
         return Reply(self._active, record, self.tokenizer, encoded, chosen, self._constraints)
 
     def _mask(self, settings: Settings, toolbox: Toolbox | None) -> Mask | None:
@@ -148,14 +126,15 @@ def bundle_for(
 ) -> Bundle:
     path = choose_bundle(Path(model).expanduser(), on, serial, options.get("soc"))
     if not is_bundle(path):
-        from npuc.tools.compiling.compile import Request, compile_cached
+        from npuc.tools.compiling.compile import Request as CompileRequest
+        from npuc.tools.compiling.compile import compile_cached
 
         if on == "adb" and not options.get("soc") and options.get("mode") != "cpu":
             from npuc.runtime.device.places import phone_soc
 
             options = {**options, "soc": phone_soc(serial)}
         return compile_cached(
-            model, Request.from_flags(**_host_defaults(on, drafts) | dict(options))
+            model, CompileRequest.from_flags(**_host_defaults(on, drafts) | dict(options))
         )
     bundle = Bundle.open(path)
     for name, value in options.items():
@@ -196,7 +175,22 @@ def _host_defaults(on: str, drafts: bool) -> dict[str, Any]:
     }
 
 
-def choose_drafter(bundle: Bundle, settings: Settings) -> Drafter | None:
+def request_for(
+    bundle: Bundle, tokenizer: Tokenizer | None, prompt: Sequence[int], settings: Settings
+) -> Request:
+    stop_tokens = tokenizer.stop_tokens if tokenizer else ()
+    drafter = choose_drafter(bundle, settings)
+    return Request(
+        prompt,
+        settings.max_tokens,
+        settings,
+        stop_tokens,
+        drafter,
+        reuse_block=settings.reuse_block,
+    )
+
+
+def choose_drafter(bundle: Bundle, settings: Settings) -> Drafting:
     manifest = bundle.manifest
     choice = settings.speculate or ("lookahead" if manifest.lookahead else "none")
     given_shape = settings.given_shape
@@ -211,16 +205,18 @@ def choose_drafter(bundle: Bundle, settings: Settings) -> Drafter | None:
             help="compile it with --verify-rows 16, or run it with --speculate none",
         )
     if choice == "lookahead":
+        if any(cache.is_state for cache in manifest.caches):
+            raise InputError(NEEDS_TREES, help="use --speculate retrieval")
         shape = attrs.evolve(manifest.lookahead or LookaheadShape(), **given_shape)
         if shape.rows > rows:
             raise InputError(
                 f"lookahead needs {shape} rows, but the bundle's verify step has {rows}",
                 help=f"lower them, or compile with --verify-rows {shape.graph_rows}",
             )
-        return Lookahead(shape, has_window=verifiers[-1].target != "cpu")
+        return shape
     if isinstance(choice, Drafter):
         return choice
-    return Retrieval() if choice == "retrieval" else _plugin_drafter(choice)
+    return "retrieval" if choice == "retrieval" else _plugin_drafter(choice)
 
 
 def _plugin_drafter(name: str) -> Drafter:

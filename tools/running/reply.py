@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from typing import Any, Self
 
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import RefusalError
 from npuc.runtime.decoding import Record
+from npuc.runtime.stops import Watch
 from npuc.tools.assistant.call_parsing import ToolCall, parse_calls
 from npuc.tools.assistant.constraints import Constraints
 from npuc.tools.assistant.toolbox import Toolbox
@@ -45,7 +46,7 @@ class Reply:
         marks = self._toolbox.form.tags() if self._toolbox else ()
         continued = () if prompt.is_chat else prompt.tokens
         self._stream = tokenizer.stream(continued, marks) if tokenizer else None
-        self._stops = _Watch(settings.stop)
+        self._stops = Watch(settings.stop)
         self._calls = _CallWatch(self._toolbox) if self._toolbox else None
         self.record, self._text, self._seen = record, "", 0
         self.prompt_tokens, self.dropped = len(prompt.tokens), prompt.dropped
@@ -157,32 +158,12 @@ class Reply:
         return len(self.record.step_rows)
 
 
-class _Watch:
-    """Passes text on until one of some strings comes, holding back what may be the start of one."""
-
-    def __init__(self, strings: Sequence[str]) -> None:
-        self._strings, self.held, self.has_found = strings, "", False
-
-    def push(self, text: str) -> str:
-        self.held = text = self.held + text
-        if self.has_found:
-            return ""
-        places = [place for string in self._strings if (place := text.find(string)) >= 0]
-        self.has_found = bool(places)
-        begun = (
-            at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._strings)
-        )
-        cut = min(places) if places else next(begun, len(text))
-        self.held = text[cut:]
-        return text[:cut]
-
-
 class _CallWatch:
     """Holds back the text from where calls may begin, and the white space before that."""
 
     def __init__(self, toolbox: Toolbox) -> None:
         self._form, self._space = toolbox.form, ""
-        self._watch = _Watch([self._form.marker] if self._form.marker else [])
+        self._watch = Watch([self._form.marker] if self._form.marker else [])
         self._may_be_unmarked = self._form.marker is None
 
     def push(self, text: str) -> str:

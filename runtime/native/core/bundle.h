@@ -14,7 +14,7 @@ typedef struct {
     const Json *entry;
     int inputs, ports;
     /* The executor fills in the rest. */
-    size_t *port_bytes;
+    size_t *port_bytes; /* NULL if the executor checks each call itself */
     int binary; /* the number of the context binary that holds it, on the NPU */
     void (*run)(const struct Instruction *call);
     void *state;
@@ -45,7 +45,7 @@ typedef struct Instruction {
     Buffer **buffers; /* its inputs, and then its outputs */
     bool only_for_logits;
     Cache *cache;
-    float *frequencies;
+    float *frequencies, *long_frequencies; /* the second are for texts past the bundle's `limit` */
     int window; /* of a mask, or 0 */
     bool is_bidirectional;
     Pooling pooling;
@@ -100,6 +100,7 @@ typedef struct {
     int cache_count, program_count;
     int context, vocabulary;
     bool has_state;
+    int limit; /* under LongRoPE, the most tokens in a short text; or else 0 */
 } Bundle;
 
 /* The steps of one entry, or those that a bundle generates with. */
@@ -126,6 +127,6 @@ Mapping bundle_map(const Bundle *bundle, const char *name);
 uint32_t bundle_checksum(const Bundle *bundle, const char *name);
 
 /* In program.c. */
-void program_read(Program *program, const Json *step, const Entry *entry, const Bundle *bundle);
+void program_read(Program *program, const Json *step, const Entry *entry, Bundle *bundle);
 
 #endif

@@ -79,6 +79,18 @@ void cache_clear(Cache *cache) {
     if (!cache->token_axis) buffer_fill(buffer, 0, buffer->bytes / buffer->item_bytes, 0);
 }
 
+void copy_out(void *context, void *data, size_t size) {
+    uint8_t **next = context;
+    memcpy(*next, data, size);
+    *next += size;
+}
+
+void copy_in(void *context, void *data, size_t size) {
+    uint8_t **next = context;
+    memcpy(data, *next, size);
+    *next += size;
+}
+
 void cache_transfer(Cache *cache, int filled, Transfer *transfer, void *context) {
     if (!cache->token_axis) {
         transfer(context, cache->buffer.data, cache->buffer.bytes);

@@ -16,6 +16,8 @@ void cache_clear(Cache *cache);
 
 /* Hands over the first `filled` entries, in pieces that don't depend on how it is laid out. */
 typedef void Transfer(void *context, void *data, size_t size);
+/* These two go through memory. Their `context` points to the place that they have reached. */
+Transfer copy_out, copy_in;
 void cache_transfer(Cache *cache, int filled, Transfer *transfer, void *context);
 size_t cache_bytes(const Cache *cache, int filled);
 

@@ -22,7 +22,7 @@ typedef struct {
 
 static void check_call(const Program *program, const Instruction *call) {
     require_sound(call->graph->run, "no file of the bundle holds the graph %s", call->graph->name);
-    for (int port = 0; port < call->count; port++)
+    for (int port = 0; call->graph->port_bytes && port < call->count; port++)
         require_sound(call->ports[port]->bytes == call->graph->port_bytes[port],
                       "the step %s gives %s a buffer of the wrong size", program->name,
                       call->graph->name);

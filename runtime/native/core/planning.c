@@ -8,6 +8,10 @@
 /* A prompt stays on the target that has the prefill steps, unless none of those fits. */
 static const double OFF_TARGET = 1e9;
 
+bool program_fits(const Program *program, int cached, int rows) {
+    return rows <= program->rows && cached <= program->past && cached + rows <= program->context;
+}
+
 double program_cost(const Program *program, int rows) {
     return program->costs[MIN(rows, program->cost_count) - 1];
 }
@@ -31,9 +35,7 @@ const Program *cheapest(const Bundle *bundle, int cached, int rows) {
     const Program *best = NULL;
     double least = INFINITY;
     for EACH_PROGRAM(program, bundle) {
-        if (rows > program->rows || cached > program->past || cached + rows > program->context ||
-            !is_on_target(bundle, program, false))
-            continue;
+        if (!program_fits(program, cached, rows) || !is_on_target(bundle, program, false)) continue;
         double cost = program_cost(program, rows);
         if (!best || cost < least || (cost == least && is_smaller(program, best)))
             best = program, least = cost;
@@ -67,4 +69,23 @@ Move *plan_prefill(const Bundle *bundle, int cached, int count) {
     require_sound(moves[0].program, "no sequence of its steps reaches token %d", cached + count);
     release(cost_from);
     return moves;
+}
+
+Batch *plan_texts(const Program *programs, int program_count, const int *lengths, int count) {
+    Batch *batches = NEW(Batch, count);
+    double *cost_from = NEW(double, count + 1);
+    for (int first = count - 1; first >= 0; first--) {
+        for (const Program *program = programs; program < programs + program_count; program++) {
+            int most = MIN(count - first, program->output ? program->output->shape[0] : 1);
+            for (int texts = 1, rows = 0; texts <= most; texts++) {
+                if ((rows += lengths[first + texts - 1]) > program->rows) break;
+                double cost = program_cost(program, rows) + cost_from[first + texts];
+                if (batches[first].program && cost > cost_from[first]) continue;
+                cost_from[first] = cost, batches[first] = (Batch){program, texts};
+            }
+        }
+        require_sound(batches[first].program, "no step takes a text of %d tokens", lengths[first]);
+    }
+    release(cost_from);
+    return batches;
 }

@@ -1,4 +1,4 @@
-/* Choosing among a bundle's steps: the cheapest that fit. This follows runtime/planning.py. */
+/* Choosing among a bundle's steps: the cheapest that fit. */
 #ifndef RUNNER_PLANNING_H
 #define RUNNER_PLANNING_H
 
@@ -9,6 +9,14 @@ typedef struct {
     int rows;
 } Move;
 
+/* Whole texts that share one step. */
+typedef struct {
+    const Program *program;
+    int texts;
+} Batch;
+
+bool program_fits(const Program *program, int cached, int rows);
+
 /* The manifest's estimate of its time with so many rows in use, the host's included. */
 double program_cost(const Program *program, int rows);
 
@@ -17,5 +25,8 @@ const Program *cheapest(const Bundle *bundle, int cached, int rows);
 
 /* For each of `count` tokens after `cached`, the step to take from there. The caller frees it. */
 Move *plan_prefill(const Bundle *bundle, int cached, int count);
+
+/* For each of `count` texts of these lengths, the batch to start with it. Each must fit a step. */
+Batch *plan_texts(const Program *programs, int program_count, const int *lengths, int count);
 
 #endif

@@ -76,10 +76,22 @@ static bool can_be_read(const Buffer *buffer, const Cache *cache, int past) {
            buffer->bytes <= cache->buffer.bytes;
 }
 
-static bool read_rope_table(Instruction *instruction, const Json *frequencies) {
-    instruction->frequencies = NEW(float, frequencies->count);
-    for (int index = 0; index < frequencies->count; index++)
-        instruction->frequencies[index] = json_number(&frequencies->items[index]);
+static float *read_floats(const Json *list) {
+    float *floats = NEW(float, list->count);
+    for (int index = 0; index < list->count; index++) floats[index] = json_number(&list->items[index]);
+    return floats;
+}
+
+static bool read_rope_table(Instruction *instruction, const Json *options, Bundle *bundle) {
+    const Json *frequencies = json_list(options, "frequencies");
+    instruction->frequencies = read_floats(frequencies);
+    if (json_find(options, "limit")) {
+        const Json *later = json_list(options, "long_frequencies");
+        int limit = json_integer(json_member(options, "limit"), 1, LONGEST_AXIS);
+        if (later->count != frequencies->count || (bundle->limit && bundle->limit != limit))
+            return false;
+        instruction->long_frequencies = read_floats(later), bundle->limit = limit;
+    }
     Buffer **buffers = instruction->buffers;
     if (!has_ports(instruction, 1, 2) || !is_list(buffers[0], 1)) return false;
     for (int table = 1; table <= 2; table++)
@@ -114,7 +126,7 @@ static bool read_output(const Instruction *instruction, Program *program, bool i
 
 /* Whether its buffers are what its op needs. */
 static bool read_op(Instruction *instruction, const Json *options, Program *program,
-                    const Entry *entry, const Bundle *bundle) {
+                    const Entry *entry, Bundle *bundle) {
     Buffer **buffers = instruction->buffers;
     switch (instruction->op) {
     case OP_TOKENS:
@@ -129,7 +141,7 @@ static bool read_op(Instruction *instruction, const Json *options, Program *prog
         return has_ports(instruction, 0, 1) && read_mask(instruction, options, program, bundle);
     case OP_POOL: return read_pool(instruction, options, program);
     case OP_KEPT: return has_ports(instruction, 0, 1) && is_list(buffers[0], 1);
-    case OP_ROPE_TABLE: return read_rope_table(instruction, json_list(options, "frequencies"));
+    case OP_ROPE_TABLE: return read_rope_table(instruction, options, bundle);
     case OP_WANTED_ROWS:
         program->selects_rows = true;
         return program->kind != ENCODE && has_ports(instruction, 1, 1) &&
@@ -209,7 +221,7 @@ static void read_costs(Program *program, const Json *step) {
     }
 }
 
-void program_read(Program *program, const Json *step, const Entry *entry, const Bundle *bundle) {
+void program_read(Program *program, const Json *step, const Entry *entry, Bundle *bundle) {
     program->name = json_string(json_member(step, "name"));
     program->kind = json_choice(json_member(step, "kind"), KINDS);
     program->context = json_integer(json_member(step, "context"), 1, LONGEST_AXIS);

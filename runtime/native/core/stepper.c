@@ -105,14 +105,22 @@ static void write_request_state(Stepper *stepper, const Instruction *write, cons
     stepper_rewind(stepper, 0);
 }
 
-static void write_rotations(const Instruction *table) {
+/* A sequence is long or short as a whole, and so is each text of an ENCODE step. */
+static void write_rotations(const Stepper *stepper, const Instruction *table, const Rows *rows,
+                            bool encodes) {
     const int32_t *positions = (const int32_t *)table->buffers[0]->data;
     const Buffer *cosines = table->buffers[1], *sines = table->buffers[2];
+    int limit = table->long_frequencies ? stepper->bundle->limit : INT32_MAX;
+    bool is_long = table->long_frequencies && stepper->is_long;
     size_t at = 0;
-    for (int row = 0; row < cosines->shape[0]; row++) {
+    for (int row = 0, end = 0; row < cosines->shape[0]; row++) {
+        if (encodes && row == end) is_long = (end = end_of_text(rows, row)) - row > limit;
+        require(is_long || positions[row] < limit, "request",
+                "a text of more than %d tokens must be read from its start as a long one", limit);
+        const float *frequencies = is_long ? table->long_frequencies : table->frequencies;
         for (int pair = 0; pair < cosines->shape[1]; pair++, at++) {
             /* The angle is a float32 product, because that is what models were trained with. */
-            float angle = positions[row] * table->frequencies[pair];
+            float angle = positions[row] * frequencies[pair];
             require_sound(isfinite(angle), "a RoPE frequency is too large");
             buffer_store(cosines, at, cos(angle));
             buffer_store(sines, at, sin(angle));
@@ -144,7 +152,8 @@ static void call_by_rows(const Stepper *stepper, const Instruction *call, int wa
 }
 
 static void execute(Stepper *stepper, const Instruction *instruction, const Rows *rows,
-                    int cached, int wanted) {
+                    bool encodes) {
+    int cached = encodes ? 0 : stepper->cached, wanted = stepper->wanted;
     Buffer *const *buffers = instruction->buffers;
     switch (instruction->op) {
     case OP_TOKENS: write_list(buffers[0], rows->tokens, rows->count, 0); break;
@@ -169,7 +178,7 @@ static void execute(Stepper *stepper, const Instruction *instruction, const Rows
         for (int at = 0; at < buffers[0]->shape[0]; at++)
             ((int32_t *)buffers[0]->data)[at] = rows->kept + at;
         break;
-    case OP_ROPE_TABLE: write_rotations(instruction); break;
+    case OP_ROPE_TABLE: write_rotations(stepper, instruction, rows, encodes); break;
     case OP_WANTED_ROWS:
         memcpy(buffers[1]->data, buffers[0]->data + rows->first_wanted * buffers[0]->row_bytes,
                wanted * buffers[0]->row_bytes);
@@ -198,10 +207,10 @@ void stepper_step(Stepper *stepper, const Program *program, const Rows *rows) {
     int wanted = encodes ? count_texts(rows) : rows->count - rows->first_wanted;
     require_sound(!program->output || (size_t)wanted <= (size_t)program->output->shape[0],
                   "the step %s gives too few rows", program->name);
+    stepper->wanted = wanted, stepper->last = NULL;
     for (int at = 0; at < program->instruction_count; at++)
         if (wanted || !program->instructions[at].only_for_logits)
-            execute(stepper, &program->instructions[at], rows, encodes ? 0 : stepper->cached,
-                    wanted);
+            execute(stepper, &program->instructions[at], rows, encodes);
     if (encodes) return;
     stepper->logits.buffer = program->output;
     stepper->logits.first_row = program->selects_rows ? 0 : rows->first_wanted;
@@ -215,18 +224,6 @@ void stepper_commit(Stepper *stepper, const int *rows, int count) {
             cache_append(write->cache, stepper->cached, write->buffers[0], rows, count);
     }
     stepper->cached += count;
-}
-
-static void copy_out(void *context, void *data, size_t size) {
-    uint8_t **next = context;
-    memcpy(*next, data, size);
-    *next += size;
-}
-
-static void copy_in(void *context, void *data, size_t size) {
-    uint8_t **next = context;
-    memcpy(data, *next, size);
-    *next += size;
 }
 
 static void fill_cache(Cache *cache, int tokens, Transfer *read, void *context) {
@@ -264,6 +261,16 @@ void stepper_rewind(Stepper *stepper, int tokens) {
     }
 }
 
+bool stepper_suits(const Stepper *stepper, int tokens) {
+    return stepper->is_long == (stepper->bundle->limit && tokens > stepper->bundle->limit);
+}
+
+void stepper_expect(Stepper *stepper, int tokens) {
+    if (stepper_suits(stepper, tokens)) return;
+    stepper_rewind(stepper, 0);
+    stepper->is_long = !stepper->is_long;
+}
+
 /* The latest snapshot goes too, so that a restored model takes up a prompt where this one would. */
 void stepper_save(Stepper *stepper, Transfer *write, void *context) {
     for EACH_CACHE(cache, stepper->bundle) cache_transfer(cache, stepper->cached, write, context);
@@ -277,6 +284,7 @@ void stepper_save(Stepper *stepper, Transfer *write, void *context) {
 }
 
 void stepper_restore(Stepper *stepper, int tokens, Transfer *read, void *context) {
+    stepper_expect(stepper, tokens);
     for EACH_CACHE(cache, stepper->bundle) fill_cache(cache, tokens, read, context);
     stepper->cached = tokens;
     Snapshot *snapshot = &stepper->snapshots[0];

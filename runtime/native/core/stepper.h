@@ -25,8 +25,10 @@ typedef struct {
 typedef struct {
     Bundle *bundle;
     int cached;
+    bool is_long; /* under LongRoPE, whether the cache is that of a long text */
     bool reports_calls;
     const Program *last;
+    int wanted; /* the rows of output that the step under way gives, or the last one */
     Snapshot snapshots[2]; /* the earliest that still holds, and the latest */
     int snapshot_count;
     Logits logits; /* of the last step's wanted rows */
@@ -50,6 +52,11 @@ void stepper_take_snapshot(Stepper *stepper);
 /* Forgets all but the first so many tokens. Read `cached` afterwards: where a ring or a state has
  * moved on, it goes back to a snapshot, or to the start. */
 void stepper_rewind(Stepper *stepper, int tokens);
+
+/* Under LongRoPE, a text that passes the limit has other rotations from its first token on. So the
+ * cache is emptied, unless it suits a text that will have so many tokens. */
+void stepper_expect(Stepper *stepper, int tokens);
+bool stepper_suits(const Stepper *stepper, int tokens);
 
 /* All that the steps keep of the tokens so far is handed over piece by piece, to be written or
  * filled. Both go in one order, and the pieces add up to `stepper_state_bytes`. */

@@ -1,12 +1,12 @@
 /* npuc-runner: a client of libnpuc that answers each line of standard input with a stream of token
- * ids. docs/reference/runner.md describes the lines. It borrows the library's JSON reader. */
+ * ids, or with an entry's results. docs/reference/runner.md describes the lines. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "host/requests.h"
 #include "npuc.h"
-#include "system/json.h"
 #include "system/report.h"
 #include "system/system.h"
 
@@ -15,14 +15,6 @@
 
 enum { LONGEST_REQUEST = 16 << 20, LARGEST_OPTION = 1024 };
 
-static const JsonSource REQUEST = {"request", "the request"};
-static const char *const REQUEST_FIELDS[] = {
-    "prompt",    "stop_tokens", "max_tokens",         "temperature",      "top_p",
-    "top_k",     "min_p",       "repetition_penalty", "presence_penalty", "frequency_penalty",
-    "seed",      "drafter",     "lookahead",          "listens",          "masked",
-    NULL};
-static const char *const LOOKAHEAD_FIELDS[] = {"ngram", "window", "gcap", NULL};
-static const char *const DRAFTERS[] = {"default", "none", "lookahead", "retrieval", NULL};
 static const char *const ENDINGS[] = {"more",       "stop_token", "stop_string",
                                       "max_tokens", "context",    "cancelled"};
 
@@ -80,71 +72,35 @@ static void ask_for_mask(void *user, const int32_t *reply, int count, uint32_t *
     if (!digits) npuc_cancel(model);
 }
 
-static int integer_or(const Json *object, const char *key, int usual) {
-    const Json *value = json_find(object, key);
-    return value ? json_integer(value, 0, INT32_MAX) : usual;
-}
-
-static double number_or(const Json *object, const char *key, double usual) {
-    const Json *value = json_find(object, key);
-    return value ? json_number(value) : usual;
-}
-
-static int32_t *read_list(const Json *object, const char *key, int64_t highest, int *count) {
-    const Json *list = json_find(object, key) ? json_list(object, key) : &(Json){0};
-    int32_t *numbers = NEW(int32_t, *count = list->count);
-    for (int at = 0; at < *count; at++) numbers[at] = json_integer(&list->items[at], 0, highest);
-    return numbers;
-}
-
-static bool is_set(const Json *object, const char *key) {
-    return json_find(object, key) && json_find(object, key)->number;
-}
-
-static npuc_settings read_settings(const Json *request) {
-    npuc_settings settings = npuc_default_settings();
-    settings.max_tokens = integer_or(request, "max_tokens", INT32_MAX);
-    settings.top_k = integer_or(request, "top_k", 0);
-    settings.temperature = number_or(request, "temperature", 0);
-    settings.top_p = number_or(request, "top_p", 1);
-    settings.min_p = number_or(request, "min_p", 0);
-    settings.repetition_penalty = number_or(request, "repetition_penalty", 1);
-    settings.presence_penalty = number_or(request, "presence_penalty", 0);
-    settings.frequency_penalty = number_or(request, "frequency_penalty", 0);
-    settings.stop_tokens = read_list(request, "stop_tokens", INT32_MAX, &settings.stop_token_count);
-    if (is_set(request, "masked")) settings.mask = ask_for_mask;
-
-    /* JSON's numbers are too short for a seed, so it comes as 32-bit words, the highest first. */
-    int words;
-    const int32_t *seed = read_list(request, "seed", UINT32_MAX, &words);
-    settings.has_seed = words;
-    for (int at = 0; at < words; at++) settings.seed = settings.seed << 32 | (uint32_t)seed[at];
-
-    const Json *name = json_find(request, "drafter"), *shape = json_find(request, "lookahead");
-    if (shape) {
-        json_check_keys(shape, LOOKAHEAD_FIELDS);
-        settings.drafter = NPUC_DRAFTER_LOOKAHEAD;
-        settings.ngram = integer_or(shape, "ngram", 0);
-        settings.window = integer_or(shape, "window", 0);
-        settings.gcap = integer_or(shape, "gcap", 0);
+static void run_entry(const Json *request) {
+    const char *entry = json_string(json_member(request, "entry"));
+    int count, size = npuc_result_size(model, entry);
+    const npuc_sample *samples = request_samples(request, &count);
+    float *results = NEW(float, (size_t)count * size);
+    check(npuc_run(model, entry, samples, count, results));
+    for (int text = 0; text < count; text++) {
+        fputs("result", host);
+        for (int at = 0; at < size; at++) fprintf(host, " %.9g", *results++);
+        say(NULL, "");
     }
-    if (name) settings.drafter = json_choice(name, DRAFTERS);
-    return settings;
 }
 
-static void answer(const char *line, size_t length) {
-    Json request = json_parse(line, length, &REQUEST);
-    json_check_keys(&request, REQUEST_FIELDS);
-    int count;
-    const int32_t *prompt = read_list(&request, "prompt", npuc_vocabulary_size(model) - 1, &count);
-    npuc_settings settings = read_settings(&request);
-    listens = is_set(&request, "listens");
-    check(npuc_continue(model, prompt, count, &settings));
+static void reply(const Json *request) {
+    npuc_settings settings = npuc_default_settings();
+    Text prompt = request_reply(request, &settings);
+    if (request_has(request, "masked")) settings.mask = ask_for_mask;
+    check(npuc_continue(model, prompt.tokens, prompt.count, &settings));
     for (npuc_piece piece = {0}; !piece.ending; heed_cancel()) {
         check(npuc_next(model, &piece));
         if (piece.token >= 0)
             report("token %d %.9g %s", piece.token, piece.logit, ENDINGS[piece.ending]);
     }
+}
+
+static void answer(const char *line, size_t length) {
+    Json request = request_parse(line, length);
+    listens = request_has(&request, "listens");
+    (json_find(&request, "entry") ? run_entry : reply)(&request);
     report("done");
 }
 

@@ -28,24 +28,36 @@ Decoder decoder_open(Bundle *bundle, const atomic_bool *is_cancelled) {
     };
 }
 
+static bool is_stop_token(const Request *request, int token) {
+    for (int at = 0; at < request->stop_tokens.count; at++)
+        if (token == request->stop_tokens.tokens[at]) return true;
+    return false;
+}
+
 /* The prompt's last token is always run, since logits aren't kept. */
 static int shared_with_cache(const Decoder *decoder) {
-    Text prompt = decoder->request.prompt;
-    int shared = 0;
-    while (shared < MIN(decoder->stepper.cached, prompt.count - 1) &&
-           decoder->text[shared] == prompt.tokens[shared])
-        shared++;
-    return shared;
+    const Request *request = &decoder->request;
+    Text prompt = request->prompt;
+    if (!stepper_suits(&decoder->stepper, prompt.count)) return 0;
+    int shared = 0, block = MAX(request->settings.reuse_block, 1);
+    for (int at = 0; at < MIN(decoder->known, prompt.count); at++) {
+        if (decoder->text[at] != prompt.tokens[at]) break;
+        if (at + 1 - shared == block || is_stop_token(request, prompt.tokens[at])) shared = at + 1;
+    }
+    return MIN(shared, MIN(decoder->stepper.cached, prompt.count - 1));
 }
 
 void decoder_begin(Decoder *decoder, const Request *request) {
+    const npuc_settings *settings = &request->settings;
     decoder->request = *request;
+    decoder->sampler = (Sampler){0}, decoder->penalties = (Penalties){0};
+    sampler_seed(&decoder->sampler, settings->has_seed ? settings->seed : random_seed());
     decoder->speculator = speculator_open(request->drafter, &decoder->stepper);
     decoder->length = decoder->given = request->prompt.count;
     decoder->reused = shared_with_cache(decoder);
-    decoder->ending = request->max_tokens ? NPUC_MORE : NPUC_MAX_TOKENS;
+    decoder->ending = settings->max_tokens ? NPUC_MORE : NPUC_MAX_TOKENS;
     for (int at = 0; at < request->prompt.count; at++)
-        penalties_note(&decoder->request.penalties, request->prompt.tokens[at], false);
+        penalties_note(&decoder->penalties, settings, request->prompt.tokens[at], false);
 }
 
 static void put_in_line(Decoder *decoder, int rows) {
@@ -56,33 +68,41 @@ static void put_in_line(Decoder *decoder, int rows) {
     }
 }
 
-bool decoder_read_prompt(Decoder *decoder) {
-    double started = seconds_now();
+/* Runs the tokens of the text that the cache lacks. False if it was cancelled first. */
+static bool catch_up(Decoder *decoder) {
     Stepper *stepper = &decoder->stepper;
-    Text prompt = decoder->request.prompt;
-    stepper_rewind(stepper, decoder->reused);
-    int kept = decoder->reused = stepper->cached;
-    memcpy(decoder->text, prompt.tokens, prompt.count * sizeof *prompt.tokens);
-
-    Move *moves = plan_prefill(stepper->bundle, kept, prompt.count - kept);
-    int settled = MAX(kept, prompt.count - USUAL_EDIT);
-    stepper->reports_calls = true;
-    while (stepper->cached < prompt.count) {
-        report_progress(stepper->cached, prompt.count);
+    int kept = stepper->cached, length = decoder->length, settled = MAX(kept, length - USUAL_EDIT);
+    Move *moves = plan_prefill(stepper->bundle, kept, length - kept);
+    while (stepper->cached < length) {
+        report_progress(stepper->cached, length);
         if (atomic_load(decoder->is_cancelled)) return false;
         Move move = moves[stepper->cached - kept];
         if (stepper->cached <= settled && settled < stepper->cached + move.rows)
             stepper_take_snapshot(stepper);
         put_in_line(decoder, move.rows);
-        bool is_last = stepper->cached + move.rows == prompt.count;
-        Rows rows = {move.rows, move.rows - is_last, prompt.tokens + stepper->cached,
-                     decoder->positions, decoder->parents, move.rows};
+        bool is_last = stepper->cached + move.rows == length;
+        Rows rows = {move.rows, move.rows - is_last, decoder->text + stepper->cached,
+                     decoder->positions, decoder->parents, move.rows, NULL};
         stepper_step(stepper, move.program, &rows);
         stepper_commit(stepper, decoder->path, move.rows);
     }
+    report_progress(length, length);
+    return true;
+}
+
+bool decoder_read_prompt(Decoder *decoder) {
+    double started = seconds_now();
+    Stepper *stepper = &decoder->stepper;
+    Text prompt = decoder->request.prompt;
+    stepper_rewind(stepper, decoder->reused);
+    stepper_expect(stepper, prompt.count);
+    decoder->reused = stepper->cached;
+    memcpy(decoder->text, prompt.tokens, prompt.count * sizeof *prompt.tokens);
+    decoder->known = prompt.count;
+    stepper->reports_calls = true;
+    if (!catch_up(decoder)) return false;
     stepper->reports_calls = false;
-    report_progress(prompt.count, prompt.count);
-    report("prefilled %d %.0fe-6", prompt.count - kept, microseconds_since(started));
+    report("prefilled %d %.0fe-6", prompt.count - decoder->reused, microseconds_since(started));
     return true;
 }
 
@@ -91,8 +111,8 @@ static const uint32_t *ask_mask(Decoder *decoder) {
     const Bundle *bundle = decoder->stepper.bundle;
     uint32_t *allowed = decoder->allowed, any = 0;
     memset(allowed, 0xFF, mask_words(bundle) * sizeof *allowed);
-    request->mask(request->user, decoder->text + request->prompt.count,
-                  decoder->length - request->prompt.count, allowed);
+    request->settings.mask(request->settings.user, decoder->text + request->prompt.count,
+                           decoder->length - request->prompt.count, allowed);
     allowed[mask_words(bundle) - 1] &= UINT32_MAX >> (-bundle->vocabulary & 31);
     for (size_t word = 0; word < mask_words(bundle); word++) any |= allowed[word];
     require(any, "logits", "the mask allows no token");
@@ -101,20 +121,21 @@ static const uint32_t *ask_mask(Decoder *decoder) {
 
 /* Samples the next token from a row of the last step's logits. */
 static void take_token(Decoder *decoder, int row) {
-    Request *request = &decoder->request;
+    const Request *request = &decoder->request;
+    const npuc_settings *settings = &request->settings;
     Logits *logits = &decoder->stepper.logits;
-    Edits edits = penalties_apply(&request->penalties, logits, row);
-    if (request->mask) edits.allowed = ask_mask(decoder);
+    Edits edits = penalties_apply(&decoder->penalties, settings, logits, row);
+    if (settings->mask) edits.allowed = ask_mask(decoder);
     logits_turn_to(logits, row, &edits);
-    int token = sample(&request->sampler, logits);
-    penalties_note(&request->penalties, token, true);
+    int token = sample(&decoder->sampler, settings, logits);
+    penalties_note(&decoder->penalties, settings, token, true);
     decoder->logits[decoder->length] = logits_unedited(logits, row, token);
     decoder->text[decoder->length++] = token;
+    decoder->known = decoder->length;
     if (decoder->length > decoder->stepper.bundle->context) decoder->ending = NPUC_CONTEXT_FULL;
-    if (decoder->length - request->prompt.count == request->max_tokens)
+    if (decoder->length - request->prompt.count == settings->max_tokens)
         decoder->ending = NPUC_MAX_TOKENS;
-    for (int at = 0; at < request->stop_tokens.count; at++)
-        if (token == request->stop_tokens.tokens[at]) decoder->ending = NPUC_STOP_TOKEN;
+    if (is_stop_token(request, token)) decoder->ending = NPUC_STOP_TOKEN;
 }
 
 /* Marks the children of the followed rows that guessed `token`, as several rows may spell the
@@ -133,7 +154,7 @@ static Rows rows_of_tree(Decoder *decoder, const Draft *draft) {
     for (int row = 0; row < draft->count; row++)
         decoder->positions[row] =
             row ? decoder->positions[draft->parents[row]] + 1 : decoder->stepper.cached;
-    return (Rows){draft->count, 0, draft->tokens, decoder->positions, draft->parents, 1};
+    return (Rows){draft->count, 0, draft->tokens, decoder->positions, draft->parents, 1, NULL};
 }
 
 /* Recurrent state cannot take guesses back. So it takes in only the rows that are certain, and the
@@ -143,14 +164,14 @@ static Rows rows_of_line(Decoder *decoder, const Draft *draft) {
     memcpy(decoder->text + cached + lag, draft->tokens, draft->count * sizeof *draft->tokens);
     put_in_line(decoder, lag + draft->count);
     return (Rows){lag + draft->count, lag, decoder->text + cached, decoder->positions,
-                  decoder->parents, lag + 1};
+                  decoder->parents, lag + 1, NULL};
 }
 
 static void decode_step(Decoder *decoder) {
     Stepper *stepper = &decoder->stepper;
     double started = seconds_now();
     Text known = {decoder->text, decoder->length};
-    int wanted = decoder->request.max_tokens - (known.count - decoder->request.prompt.count);
+    int wanted = decoder->request.settings.max_tokens - (known.count - decoder->request.prompt.count);
     const Draft *draft = speculator_propose(&decoder->speculator, known, wanted);
     bool has_state = stepper->bundle->has_state;
     Rows rows = has_state ? rows_of_line(decoder, draft) : rows_of_tree(decoder, draft);
@@ -173,13 +194,25 @@ static void decode_step(Decoder *decoder) {
     report("step %d %.0fe-6", draft->count, microseconds_since(started));
 }
 
+/* Takes the place of a step, when the text has just passed LongRoPE's limit. */
+static void read_again(Decoder *decoder) {
+    double started = seconds_now();
+    stepper_expect(&decoder->stepper, decoder->length);
+    if (!catch_up(decoder)) return;
+    take_token(decoder, 0);
+    report("step 1 %.0fe-6", microseconds_since(started));
+}
+
 Chosen decoder_next(Decoder *decoder) {
     const Chosen cancelled = {-1, 0, NPUC_CANCELLED};
     if (atomic_load(decoder->is_cancelled)) return cancelled;
     if (decoder->given == decoder->length) {
         if (decoder->ending) return (Chosen){-1, 0, decoder->ending};
-        if (decoder->length > decoder->request.prompt.count) decode_step(decoder);
-        else if (decoder_read_prompt(decoder)) take_token(decoder, 0);
+        if (decoder->length == decoder->request.prompt.count) {
+            if (decoder_read_prompt(decoder)) take_token(decoder, 0);
+        } else {
+            (stepper_suits(&decoder->stepper, decoder->length) ? decode_step : read_again)(decoder);
+        }
         /* A mask that cancels has not said which tokens it allows. */
         if (atomic_load(decoder->is_cancelled)) return cancelled;
     }

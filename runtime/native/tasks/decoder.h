@@ -11,11 +11,7 @@
 
 typedef struct {
     Text prompt, stop_tokens;
-    int max_tokens;
-    Sampler sampler;
-    Penalties penalties;
-    void (*mask)(void *user, const int32_t *reply, int count, uint32_t *allowed); /* or NULL */
-    void *user;
+    npuc_settings settings;
     Drafter *drafter; /* or NULL */
 } Request;
 
@@ -29,6 +25,7 @@ typedef struct {
     Stepper stepper;
     const atomic_bool *is_cancelled;
     int32_t *text; /* the cache holds its first `stepper.cached` tokens */
+    int known;     /* how many of them are those of the last prompt and its reply */
     float *logits; /* of each token in `text` that was generated */
     /* For one step's rows. */
     int32_t *positions, *parents;
@@ -37,6 +34,8 @@ typedef struct {
     uint32_t *allowed;
     /* Of the reply under way. A step may choose several tokens, which are given out one by one. */
     Request request;
+    Sampler sampler;
+    Penalties penalties;
     Speculator speculator;
     int length, given, reused;
     npuc_ending ending;

@@ -1,5 +1,4 @@
-/* Drafters guess the next tokens, so that one step can check several. They follow
- * runtime/drafters/. */
+/* Drafters guess the next tokens, so that one step can check several. */
 #ifndef RUNNER_DRAFT_H
 #define RUNNER_DRAFT_H
 

@@ -21,12 +21,14 @@ static npuc_result result_of(const char *failure) {
     return result;
 }
 
+npuc_result alone_end(Heap *heap, Attempt *attempt) {
+    heap_clear(heap);
+    return result_of(attempt_end(attempt));
+}
+
 /* For a failure that comes before a model's attempt can begin. */
 static npuc_result refuse(const char *kind, const char *message) {
-    Attempt attempt;
-    attempt_begin(&attempt, NULL, NULL);
-    if (!setjmp(attempt.escape)) fail(kind, "%s", message);
-    return result_of(attempt_end(&attempt));
+    RETURN_RESULT_ALONE(fail(kind, "%s", message));
 }
 
 npuc_result call_begin(npuc_model *model, Attempt *attempt) {
@@ -84,13 +86,15 @@ static void load_text(npuc_model *model) {
     model->tokenizer = copy_of(&tokenizer, 1, sizeof tokenizer);
 }
 
-static void load(npuc_model *model, const char *folder, const npuc_options *given) {
+static void load(npuc_model *model, const char *folder, const npuc_options *given, Lend *lend) {
     npuc_options options = read_options(model, given);
     require(folder, "request", "the folder is NULL");
     Npu *npu = NULL;
     Bundle *bundle = bundle_open(choose_bundle(folder, &options, &npu), options.receipts);
     if (json_find(&bundle->manifest, "cpu")) cpu_load(bundle, &options);
-    if (json_list(&bundle->manifest, "binaries")->count) {
+    if (lend) {
+        lend(model, bundle);
+    } else if (json_list(&bundle->manifest, "binaries")->count) {
         bundle->npu = npu ? npu : npu_open(options.emulated_soc);
         npu_describe(bundle);
     }
@@ -101,16 +105,22 @@ static void load(npuc_model *model, const char *folder, const npuc_options *give
     load_text(model);
 }
 
-static npuc_result try_loading(npuc_model *model, const char *folder, const npuc_options *options) {
-    RETURN_RESULT_OF(model, load(model, folder, options));
+static npuc_result try_loading(npuc_model *model, const char *folder, const npuc_options *options,
+                               Lend *lend) {
+    RETURN_RESULT_OF(model, load(model, folder, options, lend));
 }
 
 npuc_result npuc_open(const char *folder, const npuc_options *options, npuc_model **opened) {
+    return model_open(folder, options, NULL, opened);
+}
+
+npuc_result model_open(const char *folder, const npuc_options *options, Lend *lend,
+                       npuc_model **opened) {
     if (!opened) return refuse("request", "the place for the model is NULL");
     npuc_model *model = *opened = calloc(1, sizeof *model);
     if (!model) return refuse("memory", "cannot allocate a model");
     model->of_call.limit = MOST_BYTES_A_CALL;
-    npuc_result result = try_loading(model, folder, options);
+    npuc_result result = try_loading(model, folder, options, lend);
     if (result) npuc_close(model), *opened = NULL;
     return result;
 }

@@ -1,5 +1,5 @@
-/* What stands behind npuc.h. model.c opens a model, prompts.c and replies.c make replies, and
- * saved_cache.c keeps the cache in a file. */
+/* What stands behind npuc.h. model.c opens a model, prompts.c and replies.c make replies,
+ * entries.c runs the entries that read whole texts, and saved_cache.c keeps the cache in a file. */
 #ifndef NPUC_MODEL_H
 #define NPUC_MODEL_H
 
@@ -39,13 +39,35 @@ struct npuc_model {
     }                                                            \
     return call_end(model, &attempt)
 
+/* The same, for a function that has no model. */
+#define RETURN_RESULT_ALONE(...)                         \
+    Heap heap = {0};                                     \
+    Attempt attempt;                                     \
+    attempt_begin(&attempt, &heap, NULL);                \
+    if (!setjmp(attempt.escape)) {                       \
+        __VA_ARGS__;                                     \
+    }                                                    \
+    return alone_end(&heap, &attempt)
+
+npuc_result alone_end(Heap *heap, Attempt *attempt);
 npuc_result call_begin(npuc_model *model, Attempt *attempt);
 npuc_result call_end(npuc_model *model, Attempt *attempt);
+
+/* As npuc_open. With `lend`, that makes the NPU's graphs callable, and QNN is not loaded. */
+typedef void Lend(npuc_model *model, Bundle *bundle);
+npuc_result model_open(const char *folder, const npuc_options *options, Lend *lend,
+                       npuc_model **opened);
 
 /* Copies a caller's structure, which may be NULL or of an earlier version, over the defaults. */
 void read_sized(void *defaults, const void *given, const char *name);
 
 /* In replies.c. */
+typedef Drafter *MakeDrafter(const npuc_model *model, const npuc_settings *settings);
+MakeDrafter built_in_drafter;
+void reply_to_tokens(npuc_model *model, Text prompt, const npuc_settings *settings,
+                     MakeDrafter *make_drafter);
+/* Ends any reply, for other work. From here on, a cancel is meant for that work. */
+void reply_displace(npuc_model *model);
 void reply_end(npuc_model *model);
 
 /* In prompts.c. */

@@ -4,9 +4,9 @@
 
 #include "system/report.h"
 
-void penalties_note(Penalties *penalties, int token, bool in_reply) {
-    bool counts_replies = penalties->presence || penalties->frequency;
-    if (penalties->repetition == 1 && !(in_reply && counts_replies)) return;
+void penalties_note(Penalties *penalties, const npuc_settings *settings, int token, bool in_reply) {
+    bool counts_replies = settings->presence_penalty || settings->frequency_penalty;
+    if (settings->repetition_penalty == 1 && !(in_reply && counts_replies)) return;
     int at = 0;
     while (at < penalties->count && penalties->seen[at].token < token) at++;
     if (at == penalties->count || penalties->seen[at].token != token) {
@@ -18,14 +18,16 @@ void penalties_note(Penalties *penalties, int token, bool in_reply) {
     penalties->seen[at].weight += in_reply;
 }
 
-Edits penalties_apply(Penalties *penalties, const Logits *logits, int row) {
-    const float factor = penalties->repetition;
+Edits penalties_apply(Penalties *penalties, const npuc_settings *settings, const Logits *logits,
+                      int row) {
+    const float factor = settings->repetition_penalty;
     for (int at = 0; at < penalties->count; at++) {
         Candidate *seen = &penalties->seen[at];
         float logit = logits_unedited(logits, row, seen->token);
         seen->logit = logit > 0 ? logit / factor : logit * factor;
         if (seen->weight)
-            seen->logit -= (float)(penalties->presence + penalties->frequency * seen->weight);
+            seen->logit -=
+                (float)(settings->presence_penalty + settings->frequency_penalty * seen->weight);
     }
     return (Edits){penalties->seen, penalties->count, NULL};
 }

@@ -1,35 +1,11 @@
 /* Starting a reply from a caller's settings, and handing out its tokens and text. */
-#include <math.h>
 #include <string.h>
 
 #include "core/npu.h"
 #include "tasks/model.h"
+#include "tasks/settings.h"
 
-enum { MOST_STOPS = 64, LONGEST_STOP = 4096, MOST_LOOKAHEAD = 1024, HARSHEST = 100 };
-
-static npuc_settings read_settings(const npuc_settings *given) {
-    npuc_settings s = npuc_default_settings();
-    read_sized(&s, given, "settings");
-#define CHECK(holds, rule) require(holds, "request", "%s", rule)
-    CHECK(s.max_tokens >= 0, "max_tokens must be 0 or more");
-    CHECK(s.temperature >= 0 && s.temperature < INFINITY, "the temperature must be 0 or more");
-    CHECK(s.top_k >= 0, "top_k must be 0 or more");
-    CHECK(s.top_p > 0 && s.top_p <= 1, "top_p must be above 0 and at most 1");
-    CHECK(s.min_p >= 0 && s.min_p <= 1, "min_p must be from 0 to 1");
-    CHECK(s.repetition_penalty >= 1.0 / HARSHEST && s.repetition_penalty <= HARSHEST,
-          "the repetition penalty must be from 0.01 to 100");
-    CHECK(fabs(s.presence_penalty) <= HARSHEST && fabs(s.frequency_penalty) <= HARSHEST,
-          "the presence and frequency penalties must be from -100 to 100");
-    CHECK(s.stop_count >= 0 && s.stop_count <= (s.stop ? MOST_STOPS : 0),
-          "stop_count must count the stop strings, of which there may be 64");
-    for (int at = 0; at < s.stop_count; at++)
-        CHECK(s.stop[at] && *s.stop[at] && strlen(s.stop[at]) <= LONGEST_STOP,
-              "a stop string must have from 1 to 4096 bytes");
-    CHECK(s.stop_token_count >= 0 && (s.stop_tokens || !s.stop_token_count),
-          "stop_token_count must count the stop tokens");
-    CHECK((unsigned)s.drafter <= NPUC_DRAFTER_RETRIEVAL, "the drafter is unknown");
-    return s;
-}
+enum { MOST_LOOKAHEAD = 1024 };
 
 static int lookahead_size(const Json *compiled, const char *name, int given, int least, int usual) {
     if (!given && compiled) return json_integer(json_member(compiled, name), least, MOST_LOOKAHEAD);
@@ -38,7 +14,8 @@ static int lookahead_size(const Json *compiled, const char *name, int given, int
     return given ? given : usual;
 }
 
-static Drafter *make_drafter(const Bundle *bundle, const npuc_settings *settings) {
+Drafter *built_in_drafter(const npuc_model *model, const npuc_settings *settings) {
+    const Bundle *bundle = model->bundle;
     const Json *compiled = json_find(&bundle->manifest, "lookahead");
     npuc_drafter choice = settings->drafter;
     if (choice == NPUC_DRAFTER_NONE || (choice == NPUC_DRAFTER_DEFAULT && !compiled)) return NULL;
@@ -86,14 +63,18 @@ void reply_end(npuc_model *model) {
     if (model->bundle) npu_hurry(model->bundle->npu, false); /* a chat mostly waits for its user */
 }
 
-/* From here on, a cancel is meant for what is about to start. */
-static npuc_settings take_over(npuc_model *model, const npuc_settings *given) {
+void reply_displace(npuc_model *model) {
     atomic_store(&model->is_cancelled, false);
     model->is_replying = false;
-    return read_settings(given);
 }
 
-static void begin(npuc_model *model, Text prompt, bool is_chat, const npuc_settings *settings) {
+static npuc_settings take_over(npuc_model *model, const npuc_settings *given) {
+    reply_displace(model);
+    return settings_read(given);
+}
+
+static void begin(npuc_model *model, Text prompt, bool is_chat, const npuc_settings *settings,
+                  MakeDrafter *make_drafter) {
     check_prompt(model->bundle, prompt);
     require(model->tokenizer || !settings->stop_count, "request",
             "this bundle takes only token ids, so it has no stop strings");
@@ -103,18 +84,8 @@ static void begin(npuc_model *model, Text prompt, bool is_chat, const npuc_setti
     heap_clear(&model->of_reply);
     heap_use(&model->of_reply);
     prompt.tokens = copy_of(prompt.tokens, prompt.count, sizeof *prompt.tokens);
-    Request request = {
-        .prompt = prompt,
-        .stop_tokens = all_stop_tokens(model, settings),
-        .max_tokens = settings->max_tokens,
-        .sampler = {settings->temperature, settings->top_p, settings->min_p, settings->top_k},
-        .penalties = {settings->repetition_penalty, settings->presence_penalty,
-                      settings->frequency_penalty},
-        .mask = settings->mask,
-        .user = settings->user,
-        .drafter = make_drafter(model->bundle, settings),
-    };
-    sampler_seed(&request.sampler, settings->has_seed ? settings->seed : random_seed());
+    Request request = {prompt, all_stop_tokens(model, settings), *settings,
+                       make_drafter(model, settings)};
     decoder_begin(&model->decoder, &request);
     model->stream = stream_open(model->tokenizer, settings->stop, settings->stop_count);
     for (int at = 0; !is_chat && at < prompt.count; at++)
@@ -127,7 +98,8 @@ static void chat(npuc_model *model, const npuc_message *messages, int count,
                  const npuc_settings *given) {
     npuc_settings settings = take_over(model, given);
     int dropped = 0;
-    begin(model, encode_chat(model, messages, count, &settings, &dropped), true, &settings);
+    Text prompt = encode_chat(model, messages, count, &settings, &dropped);
+    begin(model, prompt, true, &settings, built_in_drafter);
     model->counts.dropped_messages = dropped;
 }
 
@@ -139,13 +111,19 @@ npuc_result npuc_chat(npuc_model *model, const npuc_message *messages, int count
 npuc_result npuc_complete(npuc_model *model, const char *text, size_t length,
                           const npuc_settings *given) {
     RETURN_RESULT_OF(model, npuc_settings settings = take_over(model, given);
-                     begin(model, encode_text(model, text, length), false, &settings));
+                     Text prompt = encode_text(model, text, length);
+                     begin(model, prompt, false, &settings, built_in_drafter));
+}
+
+void reply_to_tokens(npuc_model *model, Text prompt, const npuc_settings *given,
+                     MakeDrafter *make_drafter) {
+    npuc_settings settings = take_over(model, given);
+    begin(model, prompt, false, &settings, make_drafter);
 }
 
 npuc_result npuc_continue(npuc_model *model, const int32_t *tokens, int count,
                           const npuc_settings *given) {
-    RETURN_RESULT_OF(model, npuc_settings settings = take_over(model, given);
-                     begin(model, (Text){tokens, count}, false, &settings));
+    RETURN_RESULT_OF(model, reply_to_tokens(model, (Text){tokens, count}, given, built_in_drafter));
 }
 
 static void prepare(npuc_model *model, const npuc_message *messages, int count,
@@ -153,7 +131,7 @@ static void prepare(npuc_model *model, const npuc_message *messages, int count,
     npuc_settings settings = take_over(model, given);
     Text opening = encode_opening(model, messages, count, &settings);
     if (!opening.count) return;
-    begin(model, opening, true, &settings);
+    begin(model, opening, true, &settings, built_in_drafter);
     model->is_replying = false;
     npu_hurry(model->bundle->npu, true);
     decoder_read_prompt(&model->decoder);

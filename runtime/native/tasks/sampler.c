@@ -3,11 +3,25 @@
  * draw falls is looked into. */
 #include "tasks/sampler.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "system/report.h"
+#include "tasks/settings.h"
+
+/* In the order in which they act. */
+const Setting SAMPLING_SETTINGS[] = {
+    SETTING(repetition_penalty, 0.01, 100, "from 0.01 to 100"),
+    SETTING(presence_penalty, -100, 100, "from -100 to 100"),
+    SETTING(frequency_penalty, -100, 100, "from -100 to 100"),
+    SETTING(temperature, 0, DBL_MAX, "0 or more"),
+    SETTING(top_k, 0, INT32_MAX, "0 or more"),
+    SETTING(top_p, DBL_TRUE_MIN, 1, "above 0 and at most 1"),
+    SETTING(min_p, 0, 1, "from 0 to 1"),
+    {0},
+};
 
 enum { BANDS = 4096, CODES = 1 << 16, CODES_A_SWEEP = 32 };
 /* With so many blocks to add up, it is quicker to count each code first. */
@@ -81,11 +95,11 @@ static void move_reference(Workspace *work, float logit) {
     work->reference = logit;
 }
 
-static Workspace *workspace_for(Sampler *sampler, const Logits *logits) {
+static Workspace *workspace_for(Sampler *sampler, double temperature, const Logits *logits) {
     Workspace *work = sampler->workspace;
     if (!work) {
         work = sampler->workspace = NEW(Workspace, 1);
-        work->temperature = sampler->temperature;
+        work->temperature = temperature;
         work->weight_through = NEW(double, logits->blocks);
         work->candidates = NEW(Candidate, logits->blocks * BLOCK);
     }
@@ -337,22 +351,22 @@ static double weight_near_best(const Workspace *work, double min_p) {
     return total;
 }
 
-int sample(Sampler *sampler, const Logits *logits) {
-    if (sampler->temperature == 0) return logits_best(logits);
-    Workspace *work = workspace_for(sampler, logits);
-    if (!sampler->top_k && sampler->top_p == 1 && !sampler->min_p)
+int sample(Sampler *sampler, const npuc_settings *settings, const Logits *logits) {
+    if (settings->temperature == 0) return logits_best(logits);
+    Workspace *work = workspace_for(sampler, settings->temperature, logits);
+    if (!settings->top_k && settings->top_p == 1 && !settings->min_p)
         return draw_from_all(work, draw(sampler));
-    Sum all = fill_bands(work, sampler->top_k);
+    Sum all = fill_bands(work, settings->top_k);
     /* Top-p can fall exactly between tokens that tie for first. Weights of 1 add up exactly. */
     if (work->bands[0][COUNT] > 1 && work->reference != logits->highest) {
         move_reference(work, logits->highest);
-        all = fill_bands(work, sampler->top_k);
+        all = fill_bands(work, settings->top_k);
     }
     double kept = all[WEIGHT];
-    if (sampler->top_k && sampler->top_k < all[COUNT])
-        kept = token_reaching(work, (Sum){INFINITY, sampler->top_k}).weight;
-    if (sampler->top_p < 1)
-        kept = token_reaching(work, (Sum){sampler->top_p * kept, INFINITY}).weight;
-    if (sampler->min_p) kept = fmin(kept, weight_near_best(work, sampler->min_p));
+    if (settings->top_k && settings->top_k < all[COUNT])
+        kept = token_reaching(work, (Sum){INFINITY, settings->top_k}).weight;
+    if (settings->top_p < 1)
+        kept = token_reaching(work, (Sum){settings->top_p * kept, INFINITY}).weight;
+    if (settings->min_p) kept = fmin(kept, weight_near_best(work, settings->min_p));
     return token_reaching(work, (Sum){nextafter(draw(sampler) * kept, INFINITY), INFINITY}).token;
 }

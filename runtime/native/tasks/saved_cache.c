@@ -46,6 +46,8 @@ static void save(npuc_model *model, const char *path) {
     check_written(writer, (writer->file = fopen(partial, "wb")));
     writer->partial = partial;
 
+    /* The file's length tells which rotations it has, so the short start of a long text is dropped. */
+    stepper_expect(stepper, stepper->cached);
     Header header = {.bundle = model->bundle->identity, .tokens = stepper->cached};
     memcpy(header.magic, MAGIC, sizeof MAGIC);
     write_piece(writer, &header, sizeof header);
@@ -91,6 +93,7 @@ static void restore(npuc_model *model, const char *path) {
 
     model->is_replying = false;
     read_piece(&next, model->decoder.text, token_bytes);
+    model->decoder.known = header.tokens;
     stepper_restore(stepper, header.tokens, read_piece, &next);
 }
 

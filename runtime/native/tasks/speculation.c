@@ -14,6 +14,7 @@ Speculator speculator_open(Drafter *drafter, Stepper *stepper) {
     return (Speculator){drafter, stepper, draft, .delivered = 2, .promised = 2};
 }
 
+/* No guess may reach past the end of a short text. */
 static int room_to_verify(const Stepper *stepper) {
     int rows = 1;
     for (int index = 0; index < stepper->bundle->program_count; index++) {
@@ -21,7 +22,8 @@ static int room_to_verify(const Stepper *stepper) {
         if (program->kind == VERIFY && stepper->cached <= program->past)
             rows = MAX(rows, MIN(program->rows, program->context - stepper->cached));
     }
-    return rows;
+    int limit = stepper->bundle->limit;
+    return limit && !stepper->is_long ? MIN(rows, limit - stepper->cached) : rows;
 }
 
 static int rows_that_pay(const Speculator *speculator, int lag) {

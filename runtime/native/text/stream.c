@@ -38,15 +38,14 @@ static void decode(TextStream *stream, bool is_last) {
     }
 }
 
-/* Where the first stop string is or, failing that, where one may be starting. */
-static int end_of_shown(TextStream *stream, bool is_last) {
-    int end = stream->text.count;
-    for (int at = stream->shown; at < stream->text.count; at++) {
-        for (const Bytes *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++) {
-            int left = stream->text.count - at;
-            if (memcmp(stream->text.items + at, stop->items, MIN(left, stop->count))) continue;
-            if ((stream->has_stopped = left >= stop->count)) return at;
-            if (!is_last) end = MIN(end, at);
+int before_stop(Bytes text, const Bytes *stops, int stop_count, bool *has_stopped) {
+    int end = text.count;
+    for (int at = 0; at < text.count; at++) {
+        for (const Bytes *stop = stops; stop < stops + stop_count; stop++) {
+            int left = text.count - at;
+            if (memcmp(text.items + at, stop->items, MIN(left, stop->count))) continue;
+            if ((*has_stopped = left >= stop->count)) return at;
+            end = MIN(end, at);
         }
     }
     return end;
@@ -56,10 +55,13 @@ Bytes stream_push(TextStream *stream, int token, bool is_last) {
     Bytes spelling = spelling_of(stream, token);
     append(&stream->spelt, spelling.items, spelling.count);
     decode(stream, is_last);
-    int count = end_of_shown(stream, is_last) - stream->shown;
+    Bytes held = {stream->text.items, stream->text.count - stream->shown};
+    if (held.count) held.items += stream->shown;
+    int count = before_stop(held, stream->stops, stream->stop_count, &stream->has_stopped);
+    if (is_last && !stream->has_stopped) count = held.count;
     char *piece = NEW(char, count + 1);
     release(stream->piece);
-    if (count) memcpy(piece, stream->text.items + stream->shown, count);
+    if (count) memcpy(piece, held.items, count);
     stream->shown += count;
     return (Bytes){stream->piece = piece, count};
 }

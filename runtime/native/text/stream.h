@@ -23,4 +23,7 @@ void stream_skip(TextStream *stream, int token);
 /* The text that this token releases, with a NUL after it. -1 is no token. */
 Bytes stream_push(TextStream *stream, int token, bool is_last);
 
+/* Where the first stop string is or, failing that, where one may be starting, or else the end. */
+int before_stop(Bytes text, const Bytes *stops, int stop_count, bool *has_stopped);
+
 #endif

@@ -1,4 +1,4 @@
-/* Lets a test call the runner's sampler on rows of its own. */
+/* Lets a test call the library's sampler on rows of its own. */
 #include "system/heap.h"
 #include "tasks/sampler.h"
 
@@ -8,7 +8,9 @@ void sample_rows(void *codes, int dtype, int item_bytes, float scale, float offs
                  const uint32_t *allowed, int *tokens) {
     Buffer buffer = {.dtype = dtype, .is_quantized = scale > 0, .scale = scale, .offset = offset,
                      .item_bytes = item_bytes, .data = codes};
-    Sampler sampler = {.temperature = temperature, .top_k = top_k, .top_p = top_p, .min_p = min_p};
+    npuc_settings settings = {.temperature = temperature, .top_k = top_k, .top_p = top_p,
+                              .min_p = min_p};
+    Sampler sampler = {0};
     Heap heap = {0};
     heap_use(&heap);
     sampler_seed(&sampler, seed);
@@ -16,7 +18,7 @@ void sample_rows(void *codes, int dtype, int item_bytes, float scale, float offs
     logits.buffer = &buffer;
     for (int row = 0; row < rows; row++) {
         logits_turn_to(&logits, row, &(Edits){changes, change_count, allowed});
-        tokens[row] = sample(&sampler, &logits);
+        tokens[row] = sample(&sampler, &settings, &logits);
     }
     heap_clear(&heap);
 }

@@ -131,13 +131,14 @@ def test_a_bad_request_is_refused(copy):
     for request, cause in [
         ("hello", "is not JSON"),
         ("{}", "the prompt is empty"),
-        ('{"prompt": [288]}', "a whole number from 0 to 287"),
+        ('{"prompt": [288]}', "outside the model's vocabulary of 288"),
         (json.dumps({"prompt": [1] * 65}), "65 tokens, but the context holds 64"),
-        ('{"prompt": [1], "temprature": 1}', "has the field 'temprature'"),
-        ('{"prompt": [1], "lookahead": {"ngrams": 3}}', "has the field 'ngrams'"),
+        ('{"prompt": [1], "temprature": 1}', "no setting 'temprature'"),
+        ('{"prompt": [1], "top_k": 0.5}', "top_k must be a whole number"),
+        ('{"entry": "embed", "samples": []}', "no entry 'embed', only generate"),
         ('{"prompt": [1], "top_p": 0}', "top_p must be above 0"),
         ('{"prompt": [1], "drafter": "oracle"}', "'oracle'"),
-        ('{"prompt": [1], "lookahead": {"ngram": 1}}', "ngram must be from 2"),
+        ('{"prompt": [1], "drafter": "lookahead", "ngram": 1}', "ngram must be from 2"),
     ]:
         assert (last := copy.run(request)).startswith("error request")
         assert cause in last

@@ -1,5 +1,6 @@
 import json
 
+import attrs
 import pytest
 
 from npuc.runtime.device.runner import RunnerDecoder
@@ -74,7 +75,9 @@ def test_the_report_shows_a_device_that_disagrees(bundles, tmp_path, monkeypatch
     monkeypatch.setattr(
         RunnerDecoder,
         "generate",
-        lambda self, prompt, *rest, **named: generate(self, prompt[::-1], *rest, **named),
+        lambda self, asked, record: generate(
+            self, attrs.evolve(asked, prompt=asked.prompt[::-1]), record
+        ),
     )
     misled = npuc(*words).json
     assert misled["tokens_as_the_twin"] < misled["tokens"]

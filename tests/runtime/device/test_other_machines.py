@@ -8,13 +8,12 @@ import sys
 import pytest
 
 from npuc.ir.diagnostics import InputError
-from npuc.runtime.decoding import Record
+from npuc.runtime.decoding import Record, Request
 from npuc.runtime.device import in_place
 from npuc.runtime.device.build import INCLUDED_FOLDERS, SOURCES, build_library, build_runner
 from npuc.runtime.device.runner import RunnerDecoder
 from npuc.runtime.device.sites import Here
-from npuc.runtime.drafters.retrieval import Retrieval
-from npuc.runtime.sampling import Sampler, Sampling
+from npuc.runtime.sampling import Sampling
 from npuc.targets.cpu.build import Compiler
 from npuc.tools.running.model import Model
 from tests.commands import refusal, succeeds
@@ -98,10 +97,9 @@ def test_the_arm_build_gives_the_same_tokens_under_qemu(bundles):
         ("cortex-a53", "portable"),
     ]:
         site = Here(("qemu-aarch64", "-cpu", core, runner), bundle.path, None)
-        decoder, sample = RunnerDecoder(bundle.manifest, site), Sampler(Sampling(**settings))
-        got = [
-            *decoder.generate(prompt, Record(), max_tokens=20, sample=sample, drafter=Retrieval())
-        ]
+        decoder = RunnerDecoder(bundle.manifest, site)
+        request = Request(prompt, 20, Sampling(**settings), drafter="retrieval")
+        got = [*decoder.generate(request, Record())]
         decoder.close()
         assert (got, decoder.facts["cpu_kernels"].replace("-", "_")) == (expected, kernels)
 

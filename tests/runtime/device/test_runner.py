@@ -1,16 +1,15 @@
-"""The native runner against the Python runtime, on Qualcomm's emulator and on the CPU."""
+"""The runner against the library in this process, on Qualcomm's emulator and on the CPU."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from npuc.ir.diagnostics import InputError
-from npuc.runtime.decoding import Record
+from npuc.runtime.decoding import Record, Request
 from npuc.runtime.device.build import build_runner
 from npuc.runtime.device.runner import RunnerDecoder
 from npuc.runtime.device.sites import Here
 from npuc.runtime.drafters.drafter import Draft, Drafter
-from npuc.runtime.sampling import Sampler, Sampling
 from npuc.targets.cpu.build import Compiler
 from npuc.tools.running.model import Model
 
@@ -36,13 +35,12 @@ def outcome(reply):
 def test_it_gives_the_emulators_tokens_in_every_mode(bundles, kind, speculate):
     bundle = bundles(kind)
     with (
-        Model(bundle, "emulator", native=False) as python,
+        Model(bundle, "emulator") as here,
         Model(bundle, "emulator", native=True) as native,
     ):
         for drafter in speculate:
             expected, got = (
-                model.generate(PROMPT, max_tokens=10, speculate=drafter)
-                for model in (python, native)
+                model.generate(PROMPT, max_tokens=10, speculate=drafter) for model in (here, native)
             )
             assert outcome(got) == outcome(expected)
             assert len(set(got.tokens)) > 2
@@ -52,10 +50,10 @@ def test_it_gives_the_emulators_tokens_in_every_mode(bundles, kind, speculate):
 @pytest.fixture(scope="module")
 def on_cpu(bundles):
     with (
-        Model(bundles("cpu"), threads=1, native=False) as python,
+        Model(bundles("cpu"), threads=1) as here,
         Model(bundles("cpu"), "npu", 2) as native,
     ):
-        yield python, native
+        yield here, native
 
 
 @given(
@@ -67,17 +65,18 @@ def on_cpu(bundles):
     seed=st.integers(0, 2**70),
     speculate=st.sampled_from(["none", "retrieval", "lookahead"]),
 )
-def test_any_request_gives_pythons_tokens_from_a_cache_that_is_reused(on_cpu, prompt, **settings):
+def test_any_request_gives_the_same_tokens_from_a_cache_that_is_reused(on_cpu, prompt, **settings):
     expected, got = (model.generate(prompt, **settings) for model in on_cpu)
     assert outcome(got) == outcome(expected)
 
 
 @pytest.mark.parametrize("drafter", ["retrieval", "lookahead"])
-def test_drafts_save_about_as_many_steps_as_in_python(on_cpu, drafter):
-    expected, got = (m.generate(PROMPT, max_tokens=40, speculate=drafter) for m in on_cpu)
-    assert got.tokens == expected.tokens
-    assert got.steps < len(got.tokens) - 4
-    assert got.steps <= expected.steps + 3
+def test_drafts_save_steps(on_cpu, drafter):
+    plain, drafted = (
+        on_cpu[1].generate(PROMPT, max_tokens=40, speculate=name) for name in ("none", drafter)
+    )
+    assert drafted.tokens == plain.tokens
+    assert drafted.steps < plain.steps - 3
 
 
 def test_a_stop_token_ends_the_reply_even_within_a_draft(bundles, on_cpu):
@@ -85,7 +84,7 @@ def test_a_stop_token_ends_the_reply_even_within_a_draft(bundles, on_cpu):
     site = Here((str(build_runner(Compiler.of_host())),), bundles("cpu").path, {})
     decoder, record = RunnerDecoder(bundles("cpu").manifest, site), Record()
     got = decoder.generate(
-        PROMPT, record, max_tokens=40, sample=Sampler(Sampling()), stop_tokens=[tokens[-1]]
+        Request(PROMPT, 40, stop_tokens=[tokens[-1]], drafter="retrieval"), record
     )
     assert [*got] == tokens[: tokens.index(tokens[-1]) + 1]
     assert record.stop == "stop_token"

@@ -1,4 +1,4 @@
-"""The runner's sampler, which works on codes, against NumPy's, which sorts real numbers."""
+"""The library's sampler, which works on codes, against NumPy's, which sorts real numbers."""
 
 import ctypes
 
@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from npuc.dialects.encodings import PerTensor
 from npuc.dialects.step.program import Buffer
 from npuc.runtime.device.build import SOURCES
-from npuc.runtime.sampling import Sampler, Sampling
+from npuc.runtime.sampling import Sampling
 from npuc.targets.cpu.build import Compiler
 from tests.runtime.device.stand_ins import HERE
+from tests.runtime.plain_sampler import PlainSampler
 
 ROWS = 6
 ENCODINGS = {  # in the order of the C's Dtype
@@ -89,4 +90,4 @@ def test_it_draws_numpys_tokens(
     reals = buffer.real(codes)
     reals[:, changes["token"]] = changes["logit"]
     reals[:, ~allowed] = -np.inf
-    assert native(codes, sampling, changes, allowed) == [*map(Sampler(sampling), reals)]
+    assert native(codes, sampling, changes, allowed) == [*map(PlainSampler(sampling), reals)]

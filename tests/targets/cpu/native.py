@@ -15,10 +15,10 @@ from npuc.ir.rewriting import functions, returned
 from npuc.ir.tensors import dtype_of, element_of, shape_of, size_in_bytes
 from npuc.ir.text import parse_module
 from npuc.passes.stages.placement import cpu_lowering
-from npuc.runtime.cpu import CpuExecutor
 from npuc.runtime.device.build import build_program
 from npuc.targets.cpu import emitter, folder
 from npuc.targets.cpu.build import Compiler
+from tests.targets.cpu.executor import CpuExecutor
 
 SANITIZED = Compiler(("cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"))
 # A damaged table may ask for any amount of memory, and is then told that there is none.

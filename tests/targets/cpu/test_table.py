@@ -8,10 +8,10 @@ from collections import Counter
 import pytest
 
 from npuc.ir.diagnostics import InputError
-from npuc.runtime.cpu import CpuExecutor
 from npuc.runtime.device.build import SOURCES
 from npuc.targets.cpu import folder
 from tests.targets.cpu import cases
+from tests.targets.cpu.executor import CpuExecutor
 from tests.targets.cpu.native import SANITIZED, build_driver
 
 

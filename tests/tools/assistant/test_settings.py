@@ -1,35 +1,25 @@
 """Stop strings, penalties, template variables, dropping turns and cancelling."""
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import npuc
 from npuc.ir import progress
-from npuc.runtime.sampling import Sampling, distribution, penalized
 from tests.commands import npuc as command
 from tests.commands import refusal, succeeds
 
-PLACES = [("twin", False), ("twin", None), ("npu", True)]
+PLACES = ("twin", "npu")
 
 
 @pytest.fixture(scope="module")
 def models(assistant):
-    """The Python runtime, the library and the runner."""
+    """The library in this process, and the runner."""
     bundle = npuc.load(assistant).bundle
-    opened = [npuc.Model(bundle, on, 1, native=native) for on, native in PLACES]
+    opened = [npuc.Model(bundle, on, 1) for on in PLACES]
     yield opened
     for model in opened:
         model.close()
-
-
-def test_penalties_and_min_p_follow_their_definitions():
-    settings = Sampling(repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25)
-    logits = np.array([4, -4, 4, 4], np.float32)
-    assert penalized(logits, settings, [0, 1, 1], [2, 2]).tolist() == [2, -8, 1, 4]
-    tokens, shares = distribution(np.log([0.1, 0.6, 0.3]), Sampling(temperature=1, min_p=0.4))
-    assert (tokens.tolist(), shares.tolist()) == ([1, 2], pytest.approx([2 / 3, 1 / 3]))
 
 
 @given(
@@ -49,7 +39,7 @@ def test_they_are_alike_everywhere_and_drafts_change_no_token(models, speculate,
         assert reply.tokens == expected
 
 
-@given(data=st.data(), place=st.integers(0, 2), speculate=st.sampled_from(["none", "retrieval"]))
+@given(data=st.data(), place=st.integers(0, 1), speculate=st.sampled_from(["none", "retrieval"]))
 def test_a_stop_string_cuts_the_text_and_none_of_it_is_shown(models, data, place, speculate):
     settings = {"max_tokens": 40, "speculate": speculate, "repetition_penalty": 1.2}
     whole = models[place].generate("Hello", **settings).text
@@ -59,7 +49,7 @@ def test_a_stop_string_cuts_the_text_and_none_of_it_is_shown(models, data, place
     assert ("".join(reply), reply.stop) == (whole[: whole.index(stop)], "stop_string")
 
 
-@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize("place", range(2))
 def test_a_cancelled_reply_ends_early_and_leaves_the_next_right(models, place):
     model, prompt = models[place], [*range(200)]
     expected = model.generate(prompt, max_tokens=5).tokens

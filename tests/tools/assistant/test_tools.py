@@ -104,10 +104,10 @@ def test_a_tools_description_stays_text(loaded):
     assert [t for t in forged if t > 255] == [t for t in plain if t > 255]
 
 
-@pytest.mark.parametrize(("on", "native"), [("twin", None), ("twin", False), ("npu", True)])
-def test_a_schema_holds_everywhere_and_drafts_change_no_token(loaded, on, native):
+@pytest.mark.parametrize("on", ["twin", "npu"])
+def test_a_schema_holds_everywhere_and_drafts_change_no_token(loaded, on):
     model = speaking(loaded, TEMPLATES["hermes"])
-    with npuc.Model(model.bundle, on, 1, native=native) as other:
+    with npuc.Model(model.bundle, on, 1) as other:
         for seed in range(3):
             settings = {"json_schema": WEATHER, "temperature": 1, "seed": seed}
             expected = model.generate("celsius celsius", **settings)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import npuc
+from npuc.runtime.stepper import Stepper
 from tests.checkpoints import FAMILIES, PlainModel, write_checkpoint
 from tests.commands import SMALL, refusal, start_npuc, succeeds
 from tests.commands import npuc as command
@@ -62,7 +63,7 @@ def test_every_length_of_prompt_gives_the_float_models_logits(small_model, small
     tokens = list(b"Random bytes would clip keys, whose range is that of real text...")[:64]
     expected = PlainModel(small_model).logits(tokens)
     with npuc.load(small_bundle) as model:
-        stepper = model._decoder.stepper
+        stepper = Stepper(model.bundle, model._runtime.npu)
         for length in (1, 15, 16, 17, 48, 49, 63, 64):
             stepper.rewind(0)
             (logits,) = stepper.prefill(tokens[:length], length - 1)
@@ -180,9 +181,9 @@ def test_a_damaged_bundle_is_refused(small_bundle, tmp_path, pattern, damage, on
     [
         ({"tols": []}, "unknown setting 'tols'"),
         ({"max_token": 1}, "did you mean 'max_tokens'"),
-        ({"max_tokens": "5"}, "max_tokens cannot be '5'"),
-        ({"temperature": None}, "temperature cannot be None"),
-        ({"speculate": 3}, "speculate cannot be 3"),
+        ({"max_tokens": "5"}, "max_tokens must be of the type integer, not '5'"),
+        ({"temperature": "hot"}, "temperature must be of the type"),
+        ({"speculate": 3}, "speculate must be of the type text or Drafter, not 3"),
     ],
 )
 def test_a_wrong_setting_is_bad_input(small_bundle, settings, cause):

@@ -25,8 +25,7 @@ static void log_line(void *user, const char *line) {
 
 /* Native.kt has these in the same order. */
 enum { CHAT, COMPLETE, CONTINUE, PREPARE };
-enum { MAX_TOKENS, TOP_K, TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, HAS_SEED,
-       STOP_COUNT, DROP_TURNS, DRAFTER, NUMBERS };
+enum { HAS_SEED, DROP_TURNS, DRAFTER, STOP_COUNT, CHOICES };
 
 /* A copy of an array's items, or NULL. */
 #define COPY(Kind, type, array) ({                                       \
@@ -74,55 +73,46 @@ NATIVE(void, close, jlong handle) { npuc_close(MODEL); }
 
 NATIVE(void, cancel, jlong handle) { npuc_cancel(MODEL); }
 
-static npuc_settings settings_of(const jdouble *numbers, jlong seed) {
-    npuc_settings settings = npuc_default_settings();
-    settings.max_tokens = numbers[MAX_TOKENS];
-    settings.top_k = numbers[TOP_K];
-    settings.temperature = numbers[TEMPERATURE];
-    settings.top_p = numbers[TOP_P];
-    settings.min_p = numbers[MIN_P];
-    settings.repetition_penalty = numbers[REPETITION];
-    settings.presence_penalty = numbers[PRESENCE];
-    settings.frequency_penalty = numbers[FREQUENCY];
-    settings.has_seed = numbers[HAS_SEED];
-    settings.seed = seed;
-    settings.stop_count = numbers[STOP_COUNT];
-    settings.drop_turns = numbers[DROP_TURNS];
-    settings.drafter = numbers[DRAFTER];
-    return settings;
+static jint start(npuc_model *model, int kind, const char **texts, const jint *starts, int count,
+                  npuc_message *messages, const jint *tokens, int token_count,
+                  const npuc_settings *settings) {
+    if (kind == CONTINUE) return npuc_continue(model, tokens, token_count, settings);
+    if (kind == COMPLETE) return npuc_complete(model, texts[0], starts[1] - starts[0] - 1, settings);
+    for (int role = 0; role < count; role += 2)
+        messages[role / 2] =
+            (npuc_message){texts[role], texts[role + 1], starts[role + 2] - starts[role + 1] - 1};
+    return (kind == CHAT ? npuc_chat : npuc_prepare)(model, messages, count / 2, settings);
 }
 
-/* The texts are the template's variables, the stop strings, and then each message's role and
- * content, or the one text to complete. */
+/* The texts are the name of each of the `numbers`, the template's variables, the stop strings, and
+ * then each message's role and content, or the one text to complete. */
 NATIVE(jint, start, jlong handle, jint kind, jbyteArray packed, jintArray places, jintArray ids,
-       jdoubleArray given, jlong seed) {
-    jdouble numbers[NUMBERS];
-    (*env)->GetDoubleArrayRegion(env, given, 0, NUMBERS, numbers);
-    npuc_settings settings = settings_of(numbers, seed);
-    int text_count = (*env)->GetArrayLength(env, places) - 1, first = 1 + settings.stop_count;
-    int message_count = (text_count - first) / 2;
+       jdoubleArray numbers, jintArray chosen, jlong seed) {
+    jint choices[CHOICES];
+    (*env)->GetIntArrayRegion(env, chosen, 0, CHOICES, choices);
+    int text_count = (*env)->GetArrayLength(env, places) - 1;
+    int named = (*env)->GetArrayLength(env, numbers), first = named + 1 + choices[STOP_COUNT];
     jbyte *texts = COPY(Byte, jbyte, packed);
     jint *starts = COPY(Int, jint, places), *tokens = COPY(Int, jint, ids),
          result = NPUC_ERROR_MEMORY;
+    jdouble *values = COPY(Double, jdouble, numbers);
     const char **each = calloc(text_count, sizeof *each);
-    npuc_message *messages = calloc(message_count + 1, sizeof *messages);
-    if (texts && starts && tokens && each && messages) {
+    npuc_message *messages = calloc(text_count, sizeof *messages);
+    if (texts && starts && tokens && values && each && messages) {
         for (int at = 0; at < text_count; at++) each[at] = (const char *)texts + starts[at];
-        for (int at = 0, role = first; at < message_count; at++, role += 2)
-            messages[at] =
-                (npuc_message){each[role], each[role + 1], starts[role + 2] - starts[role + 1] - 1};
-        settings.template_variables = each[0];
-        settings.stop = each + 1;
-        if (kind == CONTINUE)
-            result = npuc_continue(MODEL, tokens, (*env)->GetArrayLength(env, ids), &settings);
-        else if (kind == COMPLETE)
-            result =
-                npuc_complete(MODEL, each[first], starts[first + 1] - starts[first] - 1, &settings);
-        else
-            result = (kind == CHAT ? npuc_chat : npuc_prepare)(MODEL, messages, message_count,
-                                                               &settings);
+        npuc_settings settings = npuc_default_settings();
+        settings.has_seed = choices[HAS_SEED], settings.seed = seed;
+        settings.drop_turns = choices[DROP_TURNS], settings.drafter = choices[DRAFTER];
+        settings.template_variables = each[named];
+        settings.stop = each + named + 1, settings.stop_count = choices[STOP_COUNT];
+        result = NPUC_SUCCESS;
+        for (int at = 0; at < named && !result; at++)
+            result = npuc_set(&settings, each[at], values[at]);
+        if (!result)
+            result = start(MODEL, kind, each + first, starts + first, text_count - first, messages,
+                           tokens, (*env)->GetArrayLength(env, ids), &settings);
     }
-    free(texts), free(starts), free(tokens), free(each), free(messages);
+    free(texts), free(starts), free(tokens), free(values), free(each), free(messages);
     return result;
 }
 

@@ -67,9 +67,11 @@ class Model private constructor(private var handle: Long, val contextSize: Int) 
 
     private fun start(turn: Any, kind: Int, prompt: List<String>, settings: Settings, tokens: IntArray) {
         check(handle != 0L) { "the model is closed" }
-        val (texts, starts) = Native.pack(listOf(Native.jsonOf(settings.templateVariables)) + settings.stop + prompt)
+        val numbers = settings.numbers()
+        val (texts, starts) = Native.pack(numbers.keys.toList() + Native.jsonOf(settings.templateVariables) + settings.stop + prompt)
+        val values = numbers.values.map { it.toDouble() }.toDoubleArray()
         current = turn
-        Native.check(Native.start(handle, kind, texts, starts, tokens, Native.numbersOf(settings), settings.seed ?: 0))
+        Native.check(Native.start(handle, kind, texts, starts, tokens, values, Native.choicesOf(settings), settings.seed ?: 0))
     }
 
     private fun next(turn: Any): Piece {

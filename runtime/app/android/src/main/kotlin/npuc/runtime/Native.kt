@@ -18,7 +18,7 @@ internal object Native {
 
     @JvmStatic external fun start(
         handle: Long, kind: Int, texts: ByteArray, starts: IntArray, tokens: IntArray,
-        numbers: DoubleArray, seed: Long,
+        numbers: DoubleArray, choices: IntArray, seed: Long,
     ): Int
 
     /** Fills `facts` with the result, the token, the ending, and the three counts of [Counts]. */
@@ -40,12 +40,8 @@ internal object Native {
         return bytes.toByteArray() to intArrayOf(0) + ends
     }
 
-    fun numbersOf(settings: Settings): DoubleArray = with(settings) {
-        listOf<Number>(
-            maxTokens, topK, temperature, topP, minP, repetitionPenalty, presencePenalty,
-            frequencyPenalty, if (seed != null) 1 else 0, stop.size, if (dropTurns) 1 else 0,
-            drafter.ordinal,
-        ).map { it.toDouble() }.toDoubleArray()
+    fun choicesOf(settings: Settings): IntArray = with(settings) {
+        intArrayOf(if (seed != null) 1 else 0, if (dropTurns) 1 else 0, drafter.ordinal, stop.size)
     }
 
     fun jsonOf(value: Any?): String = when (value) {

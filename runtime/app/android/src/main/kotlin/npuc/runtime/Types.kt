@@ -28,7 +28,19 @@ data class Settings(
     /** If the context is nearly full, leave out the oldest turns. See [Counts.droppedMessages]. */
     val dropTurns: Boolean = false,
     val drafter: Drafter = Drafter.DEFAULT,
-)
+) {
+    /** By their names in npuc.h. */
+    internal fun numbers(): Map<String, Number> = mapOf(
+        "max_tokens" to maxTokens,
+        "temperature" to temperature,
+        "top_k" to topK,
+        "top_p" to topP,
+        "min_p" to minP,
+        "repetition_penalty" to repetitionPenalty,
+        "presence_penalty" to presencePenalty,
+        "frequency_penalty" to frequencyPenalty,
+    )
+}
 
 enum class Ending { STOP_TOKEN, STOP_STRING, MAX_TOKENS, CONTEXT_FULL, CANCELLED }
 

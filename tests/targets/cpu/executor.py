@@ -1,4 +1,4 @@
-"""Running a bundle's CPU functions: each is one native call."""
+"""Calls CPU functions one at a time, outside any step."""
 
 from __future__ import annotations
 
@@ -17,24 +17,10 @@ import numpy as np
 
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError, unknown_name
-from npuc.runtime.device.build import build_library
+from npuc.runtime.binding import native
+from npuc.runtime.library import VARIANT_VARIABLE
+from npuc.runtime.threads import check_threads, default_threads
 from npuc.targets.cpu import folder
-from npuc.targets.cpu.build import Compiler
-
-MOST_THREADS = 256
-VARIANT_VARIABLE = "NPUC_CPU_KERNELS"
-# Decoding is bound by memory long before this, and spare threads only add waiting.
-_MOST_DEFAULT_THREADS = 8
-
-
-def default_threads() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, _MOST_DEFAULT_THREADS)
-
-
-def check_threads(threads: int | None) -> None:
-    if threads is not None and not 1 <= threads <= MOST_THREADS:
-        raise InputError(f"--threads must be from 1 to {MOST_THREADS}, not {threads}")
 
 
 def _aligned(shape: tuple[int, ...], dtype: str) -> Array:
@@ -88,7 +74,7 @@ class CpuExecutor:
     ) -> None:
         self.threads = default_threads() if threads is None else threads
         check_threads(threads)
-        self._library = library = load_library(build_library(Compiler.of_host()))
+        self._library = library = native()
         library.npuc_direct_create.restype = ctypes.c_void_p
         for name in ("variant", "open", "call"):
             getattr(library, f"npuc_direct_{name}").restype = ctypes.c_char_p
@@ -121,11 +107,3 @@ class CpuExecutor:
 def _check(failure: bytes | None) -> None:
     if failure:
         raise InputError(failure.decode(errors="replace"))
-
-
-def load_library(path: Path) -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        remedy = f"check that CC builds for this machine, and delete {path.parent}"
-        raise InputError(f"cannot load libnpuc: {error}", help=remedy) from None
