@@ -1,4 +1,4 @@
-"""Where the context binaries are in an ExecuTorch program, or an ONNX file of EPContext nodes."""
+"""Where the context binaries are in the files of ExecuTorch, LiteRT and ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _QNN_HEADER = struct.Struct("<IqQ")  # the magic number, a signature, and the bi
 _PADDED_HEADER = 256
 _EXTENDED_HEADER = struct.Struct("<4sIQQ")  # "eh00", its length, the program's, the segments' base
 _IN_A_SEGMENT = 1
+_LITERT_LM_HEADER = struct.Struct("<8s3I4xQ")  # the magic, a version, and where the metadata ends
+_TFLITE_SECTION = 3
 
 
 @attrs.frozen
@@ -41,7 +43,7 @@ class Container:
 
 
 class _Table:
-    """A table of ExecuTorch's `program.fbs`, whose fields are known by their numbers."""
+    """A FlatBuffers table, whose fields are known by their numbers."""
 
     def __init__(self, contents: mmap.mmap, position: int) -> None:
         from flatbuffers.table import Table
@@ -101,7 +103,7 @@ def _open_pte(path: Path) -> Container:
     """Methods that share one binary, as prefill and decode do, give it once."""
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            program = _Table(data, struct.unpack_from("<I", data)[0])
+            program = _root(data)
             delegates, names = list(_delegates(program)), dict[Region, str]()
             for name, backend, reference in delegates:
                 if backend == "QnnBackend":
@@ -118,6 +120,62 @@ def _open_pte(path: Path) -> Container:
             help="export it with ExecuTorch's QnnPartitioner, and give npuc that export's log",
         )
     return Container({name: region for region, name in names.items()}, (*dict.fromkeys(on_cpu),))
+
+
+def _root(contents: mmap.mmap, start: int = 0) -> _Table:
+    return _Table(contents, start + struct.unpack_from("<I", contents, start)[0])
+
+
+def _tflite_starts(contents: mmap.mmap, kind: Format) -> list[int]:
+    if kind is Format.TFLITE:
+        return [0]
+    if (major := _LITERT_LM_HEADER.unpack_from(contents)[1]) != 1:
+        raise InputError(f"this is version {major} of LiteRT-LM's format, and npuc reads only 1")
+    sections = _root(contents, _LITERT_LM_HEADER.size).table(1).tables(0)
+    return [each.number(1, "<Q") for each in sections if each.number(3, "<B") == _TFLITE_SECTION]
+
+
+def _open_litert(path: Path, kind: Format) -> Container:
+    """Each DISPATCH_OP's options say where its binary lies, from the start of its own model."""
+    from flatbuffers import flexbuffers
+
+    names, on_cpu = dict[Region, str](), dict[str, None]()
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            for start in _tflite_starts(data, kind):
+                model = _root(data, start)
+                codes = model.tables(1)
+                for op in (op for graph in model.tables(2) for op in graph.tables(3)):
+                    code = codes[op.number(0, "<I")]
+                    if code.text(1) != "DISPATCH_OP":
+                        builtin = max(code.number(0, "<b"), code.number(3, "<i"))
+                        on_cpu[code.text(1) or f"TFLite's op {builtin}"] = None
+                        continue
+                    at, length = op.span(5)
+                    given = flexbuffers.Loads(data[at : at + length])
+                    region = Region(path, start + given["bytecode_offset"], given["bytecode_size"])
+                    if region.offset + given["bytecode_size"] > len(data):
+                        raise IndexError
+                    _check_vendor(path, model)
+                    names.setdefault(region, f"{path.name}:{given['name']}#{len(names)}")
+    except (struct.error, IndexError, KeyError, TypeError, ValueError):
+        message = f"{path} is not {kind.value}, or it is damaged or cut short"
+        raise InputError(message, help="copy it again, or export it again") from None
+    if not names:
+        raise InputError(
+            f"{path} is {kind.value} that is not compiled for an NPU: npuc cannot read its ops",
+            help="convert it with `python -m tf2onnx.convert --tflite FILE --output model.onnx`, "
+            "or with `qnn-tflite-converter`, which writes a *_net.json; or give npuc its log",
+        )
+    return Container({name: region for region, name in names.items()}, (*on_cpu,))
+
+
+def _check_vendor(path: Path, model: _Table) -> None:
+    """The build stamp, where there is one, opens with the chip's maker."""
+    for entry in (each for each in model.tables(6) if each.text(0) == "LiteRtStamp"):
+        maker = model.tables(4)[entry.number(1, "<I")].text(0).partition("\0")[0]
+        if maker and maker.lower() != "qualcomm":
+            raise InputError(f"{path} was compiled for {maker}'s NPU, not for Qualcomm's")
 
 
 def _open_compiled_onnx(path: Path, model: ModelProto) -> Container:
@@ -161,6 +219,8 @@ def container_of(path: Path, kind: Format) -> Container | None:
         return Container({path.name: Region(path)})
     if kind is Format.PTE:
         return _open_pte(path)
+    if kind in (Format.TFLITE, Format.LITERT_LM):
+        return _open_litert(path, kind)
     if kind is Format.ONNX:
         from npuc.importers.onnx.files import read_structure
 

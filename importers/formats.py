@@ -24,6 +24,7 @@ class Format(enum.Enum):
     PTE = "an ExecuTorch program"
     DLC = "a DLC, Qualcomm's container for a converted model"
     TFLITE = "a TFLite (LiteRT) model"
+    LITERT_LM = "a LiteRT-LM model"
     ORT = "a model in ONNX Runtime's own format"
     TORCH = "a PyTorch archive"
     ARCHIVE = "a zip archive"
@@ -35,8 +36,6 @@ class Format(enum.Enum):
 _WAYS_ON = {
     Format.DLC: "give npuc the ONNX file that it was made from; or make a context binary of it, "
     "with `qnn-context-binary-generator --dlc_path`, and give npuc that binary or the log",
-    Format.TFLITE: "convert it with `python -m tf2onnx.convert --tflite FILE --output model.onnx`, "
-    "or with `qnn-tflite-converter`, which writes a *_net.json; or give npuc the delegate's log",
     Format.ORT: "give npuc the .onnx file that it was made from",
     Format.TORCH: "export it with `torch.onnx.export`, and give npuc the .onnx file",
     Format.ARCHIVE: "unpack it, and give npuc the .onnx, .pte, .bin or *_net.json file in it",
@@ -86,6 +85,8 @@ def format_of(path: Path) -> Format:
         return _zipped(path)
     if head.startswith(b"GGUF"):
         return Format.MODEL
+    if head.startswith(b"LITERTLM"):
+        return Format.LITERT_LM
     if re.fullmatch(rb"ET\d\d", head[4:8]):
         return Format.PTE
     if head[4:8] in (b"TFL3", b"ORTM"):

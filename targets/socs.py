@@ -135,12 +135,21 @@ _NOISE = re.compile(
 _PART_NUMBER = re.compile(r"\s*([a-z]+\d{4}[a-z]*)-[a-z0-9-]+\s*")
 
 
+# A laptop's own number, as in X1E80100 or X1P-64-100. The 10-core X Plus is the X Elite's die.
+_LAPTOPS = {
+    "SC8380XP": r"x1e\W?\d\d|x1p\W?6\d|\bx\W*plus(\W*10\W*cores?)?\W*$",
+    "SC8340XP": r"x1p\W?4\d|x1\W?2\d\W?\d{3}",
+    "SC8480XP": r"x2e\W?\d\d",
+}
+
+
 def _key(name: str) -> str:
     """What is left of a name without its case, spacing, brand and bin suffix (SM8650-AB).
 
     A part number's last P goes too: it marks the same chip without a modem.
     """
     name = name.lower().replace("+", "plus")
+    name = next((own.lower() for own, said in _LAPTOPS.items() if re.search(said, name)), name)
     part = _PART_NUMBER.fullmatch(name)
     return re.sub(r"(\d{4}x?)p$", r"\1", _NOISE.sub("", part[1] if part else name))
 

@@ -12,7 +12,7 @@ from npuc.tools.speed.breakdown import breakdown_lines, bundle_breakdown
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", metavar="DIR|FILE", help="a bundle, a context binary, EPContext ONNX or a .pte"
+        "path", metavar="DIR|FILE", help="a bundle, a context binary, or a model that holds some"
     )
     parser.add_argument("--soc", help="say whether it will load on this chip")
     parser.add_argument(

@@ -17,6 +17,8 @@ KINDS = {(soc.arch, soc.vtcm_mb, soc.has_float): soc for soc in SOCS}
         *[("SM7675", 70), ("sm8750p", 69), ("SA8397P", 72), ("QCS6490", 93), ("SC8280XP", 37)],
         *[("Snapdragon® 7s Gen 3", 73), ("7+ gen 2", 54), ("X2 Elite", 88), ("IQ-9075", 77)],
         *[("SM8850-AD", 87), ("8 Elite for Galaxy", 69), ("SXR2230P", 53), ("sd888", 30)],
+        *[("X1E80100", 60), ("X1P64100", 60), ("X Plus", 60), ("X1P-42-100", 120)],
+        *[("Snapdragon(R) X Elite - X1E78100 - Qualcomm(R) Oryon(TM) CPU", 60), ("X2E-88-100", 88)],
     ],
 )
 def test_a_chip_is_found_by_any_of_its_names(name, model):

@@ -10,6 +10,7 @@ import flatbuffers
 import numpy as np
 import onnx
 import pytest
+from flatbuffers import flexbuffers
 from onnx import TensorProto, helper, numpy_helper
 
 from npuc.dialects.qnn.builder import make_node as node
@@ -163,14 +164,15 @@ def compiled_onnx(folder, binary, embedded=True):
     return write_onnx(folder / "model_ctx.onnx", [context], {}, ([1, 8], [1, 8]))
 
 
-def executorch_program(folder, binary):
-    """With the fields of ExecuTorch's `program.fbs` that lead to one inline delegate."""
+def flat_builder():
     build = flatbuffers.Builder()
 
-    def table(fields):
+    def table(fields, numbers=()):
         build.StartObject(8)
         for number, offset in fields.items():
             build.PrependUOffsetTRelativeSlot(number, offset, 0)
+        for number, value in numbers:
+            build.PrependUint64Slot(number, value, 0)
         return build.EndObject()
 
     def listed(offset):
@@ -178,6 +180,33 @@ def executorch_program(folder, binary):
         build.PrependUOffsetTRelative(offset)
         return build.EndVector()
 
+    return build, table, listed
+
+
+def litert_model(folder, binary):
+    """One DISPATCH_OP, whose binary follows the flatbuffer."""
+    build, table, listed = flat_builder()
+    where = {"bytecode_offset": 1024, "bytecode_size": len(binary), "name": "qnn_partition_0"}
+    op = table({5: build.CreateByteVector(flexbuffers.Dumps(where))})
+    code, graph = table({1: build.CreateString("DISPATCH_OP")}), table({3: listed(op)})
+    build.Finish(table({1: listed(code), 2: listed(graph)}), b"TFL3")
+    (path := folder / "model.tflite").write_bytes(build.Output().ljust(1024, b"\0") + binary)
+    return path
+
+
+def litert_lm_model(folder, binary):
+    build, table, listed = flat_builder()
+    model = litert_model(folder, binary).read_bytes()
+    section = table({}, [(1, 16384), (2, 16384 + len(model)), (3, 3)])
+    build.Finish(table({1: table({0: listed(section)})}))
+    head = struct.pack("<8s3I4xQ", b"LITERTLM", 1, 0, 0, 32 + len(build.Output())) + build.Output()
+    (path := folder / "model.litertlm").write_bytes(head.ljust(16384, b"\0") + model)
+    return path
+
+
+def executorch_program(folder, binary):
+    """With the fields of ExecuTorch's `program.fbs` that lead to one inline delegate."""
+    build, table, listed = flat_builder()
     payload = struct.pack("<IqQ", 0x5678ABCD, 1, len(binary)) + binary
     data = table({0: build.CreateByteVector(payload)})
     delegate = table({0: build.CreateString("QnnBackend"), 1: table({})})
@@ -188,7 +217,14 @@ def executorch_program(folder, binary):
 
 
 @pytest.mark.parametrize(
-    "wrap", [compiled_onnx, lambda *given: compiled_onnx(*given, False), executorch_program]
+    "wrap",
+    [
+        compiled_onnx,
+        lambda *given: compiled_onnx(*given, False),
+        executorch_program,
+        litert_model,
+        litert_lm_model,
+    ],
 )
 def test_a_binary_is_read_inside_its_container(tmp_path, binary, wrap):
     path = wrap(tmp_path, binary)
@@ -212,7 +248,9 @@ def test_a_binary_that_records_no_chip_is_not_promised_to_load(tmp_path, binary,
 def test_other_files_are_told_the_way_on(tmp_path):
     with zipfile.ZipFile(tmp_path / "model.dlc", "w") as archive:
         archive.writestr("model", "")
-    (tmp_path / "model.tflite").write_bytes(b"\x1c\0\0\0TFL3")
+    build, table, _ = flat_builder()
+    build.Finish(table({}), b"TFL3")
+    (tmp_path / "model.tflite").write_bytes(build.Output())
     (tmp_path / "info.json").write_text('{"info": {"backendId": 6}}')
     ways = {"model.dlc": "--dlc_path", "model.tflite": "tf2onnx", "info.json": "npuc inspect"}
     for name, way in ways.items():
