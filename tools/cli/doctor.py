@@ -11,7 +11,7 @@ from npuc.ir.diagnostics import Diagnostic, InputError, RefusalError
 from npuc.ir.files import replacing
 from npuc.runtime.device.places import RUNNER_PLACES
 from npuc.targets.bundle.manifest import Bundle
-from npuc.targets.htp.logs.catalogue import NO_KNOWN_MESSAGE, NUMBERS
+from npuc.targets.htp.logs.catalogue import NUMBERS
 from npuc.targets.htp.logs.reading import diagnostics_for
 from npuc.tools.cli.support.arguments import add_format, print_json
 from npuc.tools.device.doctor import Checkup, Examination
@@ -61,7 +61,7 @@ def _lines(finding: Checkup) -> str:
 
 
 def _explain(known: Sequence[Diagnostic], output_format: str) -> int:
-    if all(each.message == NO_KNOWN_MESSAGE.meaning for each in known):
+    if not known:
         raise RefusalError(
             "that shows no error that npuc knows",
             help=f"it knows QNN's usual messages, and {', '.join(map(str, sorted(NUMBERS)))}",

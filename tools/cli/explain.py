@@ -20,8 +20,9 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "input",
         metavar="INPUT",
-        help="ONNX, QNN JSON, IR, a bundle, a checkpoint or its hub name; a context binary or a "
-        ".pte; a log, or - for one on standard input; or a code, such as H012",
+        help="ONNX, QNN JSON, IR, a bundle, a checkpoint or its hub name; a context binary, or a "
+        ".pte, .tflite or .litertlm with some; a log, "
+        "or - for one on standard input; or a code, such as H012",
     )
     parser.add_argument("--soc", help="the chip, such as SM8650, 8gen3 or v75; `all` gives a table")
     parser.add_argument("--offline", action="store_true", help="ask only the rules")
@@ -119,7 +120,7 @@ def _summary(answer: Explanation) -> str:
     codes = [each.code for each in answer.diagnostics if each.severity == "error"]
     lines = [f"its output '{name}' {movement}" for name, movement in answer.moved.items()]
     if answer.verb is None:
-        lines += [] if codes else ["this log shows no error of QNN's that npuc can find"]
+        lines += [] if codes else ["this log shows no error that npuc can find"]
     else:
         verdict = {
             True: f"{answer.verb}s",

@@ -113,9 +113,8 @@ def explain_log(source: str | Path) -> Explanation:
     checked_text(text[:_LOG_HEAD], name)
     # A log that was copied from a web page has no-break spaces.
     found = diagnostics_for(text.replace("\xa0", " ").splitlines(), name)
-    return Explanation(
-        None, False if found else None, found, "the catalogue of messages", verb=None
-    )
+    ok = False if any(each.severity == "error" for each in found) else None
+    return Explanation(None, ok, found, "the catalogue of messages", verb=None)
 
 
 def _explain_binaries(path: Path, soc: Soc) -> Explanation:

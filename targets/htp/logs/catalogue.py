@@ -1,7 +1,8 @@
 """The messages that QNN and the programs around it print, each with its H-code and its remedy.
 
-They come from public reports against ExecuTorch, ONNX Runtime, Genie, mllm and AI Hub, and from
-provoking the backend. Patterns ignore case, and their named groups fill in the meaning.
+They come from public reports against ExecuTorch, ONNX Runtime, Genie, mllm and AI Hub, from
+the sources of LiteRT, MNN and llama.cpp, and from provoking the backend.
+ Patterns ignore case, and their named groups fill in the meaning.
 """
 
 from __future__ import annotations
@@ -59,9 +60,9 @@ _LESS_VTCM = (
 )
 _SHARD = "shard the graph: `npuc compile --max-shard-size`, or ExecuTorch's `--num_sharding`"
 _SMALLER = "compile with a smaller --max-shard-size or --context, or with 4-bit weights"
-_MORE_LOG = (
-    "the cause is in an earlier line, at QNN's log level `error`; ONNX Runtime shows those lines "
-    "only when verbose, and an app only in logcat"
+MORE_LOG = (
+    "the reason may be in lines that this log lacks: ONNX Runtime shows QNN's own errors only when "
+    "verbose, and an app only in logcat"
 )
 _SKEL = (
     "the skel must come from lib/hexagon-vNN/unsigned, for the chip's own HTP version",
@@ -102,8 +103,8 @@ _REFUSALS = (
         "H022",
         "{op} takes no scales for each channel or block",
         r"does not support (per-channel|block-quant|.* quant tensor)"
-        r"|incorrect quantization encoding",
-        "give the tensor one scale",
+        r"|incorrect quantization encoding|\b(LP)?BQ is not supported",
+        "give the tensor one scale, or a weight one for each channel",
     ),
     _op(
         "H023",
@@ -149,9 +150,15 @@ _REFUSALS = (
         "write it with other ops, or register its op package",
     ),
     _op(
+        "H002",
+        "MNN's QNN backend does not implement {op}",
+        r"MNN_QNN: (not registered|don.t support) type",
+        "export the model without that fused op, or run that part on the CPU",
+    ),
+    _op(
         "H006",
         "{op} has a size that is open, and QNN needs them all fixed",
-        r"dynamic shapes? (is|are) not supported|cannot get shape",
+        r"dynamic (shape|tensor|dimension)s? (is|are) not supported|cannot get shape",
         "give the inputs fixed sizes: `npuc explain MODEL.onnx --dim NAME=SIZE --fix` does",
     ),
     _op(
@@ -222,14 +229,16 @@ FAILURES = (
     _cause(
         "H072",
         "the binary was made by a newer SDK than the one that loads it",
-        r"newer context binary|can.t read future blob|binary version.* (newer|not supported)",
+        r"newer context binary|can.t read future blob|binary version.* (newer|not supported)"
+        r"|context binary .* is newer than the current sdk",
         "set QNN_SDK_ROOT to a newer SDK, or compile again with QNN_SDK_ROOT set to this one",
     ),
     _cause(
         "H073",
         "the NPU has no room for the model",
         r"failed to find available pd\b|failed to (map|allocate) (shared )?weights"
-        r"|failed to map buffer|fastrpc[ _](memory map|mmap).*failed|smmu.*(map|mmap).*fail",
+        r"|failed to map buffer|fastrpc[ _](memory map|mmap).*failed|smmu.*(map|mmap).*fail"
+        r"|ggml-hex: .*(buffer mapping failed|failed to allocate buffer)",
         _SMALLER,
         "close other apps that use the NPU, which frees their memory a few seconds later",
     ),
@@ -270,7 +279,8 @@ FAILURES = (
     _cause(
         "H083",
         "the phone allows this program no unsigned process on its NPU",
-        r"unsigned pd .*not supported|createunsignedpd failed|untrusted app.* signed pd"
+        r"unsigned pd .*not supported|failed to enable unsigned pd"
+        r"|createunsignedpd failed|untrusted app.* signed pd"
         r"|(dspclient|fastrpc|adsprpc).*(open\w*|dup-ing).* permission denied",
         "try it from `adb shell`: some firmware lets the shell in, and no app",
         f"{_DECLARE}, and load the system's own, not a copy",
@@ -318,6 +328,13 @@ FAILURES = (
     ),
     _symptom(
         "H082",
+        "llama.cpp's own skel, libggml-htp-vNN.so, did not load on the NPU",
+        r"ggml-hex: .*failed to open session.*0x80000406",
+        "ADSP_LIBRARY_PATH must name its folder before the first session opens",
+        "on Windows it must be signed, as llama.cpp's guide for Snapdragon describes",
+    ),
+    _symptom(
+        "H082",
         "the skel, the NPU's side of QNN, did not load",
         r"(failed|unable) to load skel|0x80000406|open failed for \S*Skel\.so",
         *_SKEL,
@@ -354,14 +371,14 @@ def _number(number: int, code: str, meaning: str, *remedies: str) -> tuple[int, 
 UNKNOWN = "H090"
 NUMBERS = dict(
     (
-        _number(1000, UNKNOWN, "something is not supported, and it does not say what", _MORE_LOG),
+        _number(1000, UNKNOWN, "something is not supported, and it does not say what", MORE_LOG),
         _number(
             1002,
             UNKNOWN,
             "the cause is unknown: this number ends most failures of finalize and of loading",
-            _MORE_LOG,
+            MORE_LOG,
         ),
-        _number(1003, UNKNOWN, "a call to the NPU failed, for an unknown reason", _MORE_LOG),
+        _number(1003, UNKNOWN, "a call to the NPU failed, for an unknown reason", MORE_LOG),
         _number(
             1006,
             "H084",
@@ -385,8 +402,8 @@ NUMBERS = dict(
             "the stub, the skel and the configuration's `dsp_arch` must be for the chip's version",
         ),
         _number(1009, "H080", "QNN could not load one of its libraries", _SAME_SDK),
-        _number(1100, UNKNOWN, "a general error, of unknown cause", _MORE_LOG),
-        _number(3110, "H060", "an op was refused", _MORE_LOG, _ASK_ABOUT_THE_GRAPH),
+        _number(1100, UNKNOWN, "a general error, of unknown cause", MORE_LOG),
+        _number(3110, "H060", "an op was refused", MORE_LOG, _ASK_ABOUT_THE_GRAPH),
         _number(4000, "H080", "the backend could not start, often for lack of the stub", _DECLARE),
         _number(4005, "H002", "QNN has no such op, or no such op package", _ASK_ABOUT_THE_GRAPH),
         _number(
@@ -413,11 +430,11 @@ NUMBERS = dict(
             )
             for number in (5005, 5008)
         ),
-        *(_number(n, UNKNOWN, "a graph could not be built", _MORE_LOG) for n in (6000, 6020, 6022)),
-        *(_number(n, "H060", "an op could not be added", _MORE_LOG) for n in (6004, 6005, 6007)),
-        _number(6001, UNKNOWN, "the graph's handle is invalid, as after a failed load", _MORE_LOG),
-        *(_number(n, UNKNOWN, "the graph's run was cut short", _MORE_LOG) for n in (6031, 6033)),
-        _number(7004, "H001", "a tensor's type, shape or encoding is invalid", _MORE_LOG),
+        *(_number(n, UNKNOWN, "a graph could not be built", MORE_LOG) for n in (6000, 6020, 6022)),
+        *(_number(n, "H060", "an op could not be added", MORE_LOG) for n in (6004, 6005, 6007)),
+        _number(6001, UNKNOWN, "the graph's handle is invalid, as after a failed load", MORE_LOG),
+        *(_number(n, UNKNOWN, "the graph's run was cut short", MORE_LOG) for n in (6031, 6033)),
+        _number(7004, "H001", "a tensor's type, shape or encoding is invalid", MORE_LOG),
         _number(8003, "H073", "a buffer could not be mapped to the NPU", _SMALLER),
         _number(
             14001,
@@ -447,6 +464,3 @@ NAMED_NUMBERS = {
     "QNN_CONTEXT_ERROR_CREATE_FROM_BINARY": 5005,
     "QNN_DEVICE_ERROR_INVALID_CONFIG": 14001,
 }
-NO_KNOWN_MESSAGE = Failure(
-    UNKNOWN, "this is an error of unknown cause", "", (_MORE_LOG,), Weight.NUMBER
-)

@@ -1,9 +1,14 @@
-"""Finding the causes in a whole, noisy log. A message counts for more than a number."""
+"""Finding the causes in a whole, noisy log.
+
+A cause that the catalogue knows leads. Or else the first error that gives a reason does, in its own
+words; or else the first error.
+"""
 
 from __future__ import annotations
 
-import functools
+import math
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 
 import attrs
@@ -11,30 +16,33 @@ import attrs
 from npuc.ir.diagnostics import Diagnostic
 from npuc.targets.htp.logs.catalogue import (
     FAILURES,
+    MORE_LOG,
     NAMED_NUMBERS,
-    NO_KNOWN_MESSAGE,
     NUMBERS,
     UNKNOWN,
     Failure,
     Weight,
 )
+from npuc.targets.htp.logs.messages import Message, Severity, messages_in
 
 _LONGEST_LINE = 240
-_LONGEST_READ = 2000
+_LINES_TO_THE_OP = 6
 _MOST_NAMED = 8
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_A_GUESS = "npuc does not know this message, so that it is the cause is a guess: it is the first "
 # Healthy runs print these too.
 _HARMLESS = re.compile(
     r"GraphHtpSettings option|<[WIV]>|:WARNING:|expected magic number|advise OS on memory"
     r"|No alternate configuration|ignoring error|online-prepare format"
     r"|apps_std_|fopen failed|log_config|file_watcher|open thru HAL"  # FastRPC trying its paths
+    r"|cpuinfo|/sys/devices|/proc/cpuinfo|Load Cache file|XNNPACK|libOpenCL|Access denied finding"
 )
 # A phone's log has every program's errors, some in words like QNN's.
 _LOGCAT = re.compile(
     r"(\d{4}-)?\d\d-\d\d \d\d:\d\d:\d\d\.\d+ +(\d+[ -]|[VDIWEF]/)|[VDIWEF]/\S+ *\("
 )
 _OF_THE_NPU = re.compile(
-    r"qnn|htp|<E>|genie|dsp|fastrpc|onnxruntime|executorch|npuc", re.IGNORECASE
+    r"qnn|htp|<E>|genie|dsp|fastrpc|onnxruntime|executorch|npuc|litert|tflite|mnn|ggml|llama",
+    re.IGNORECASE,
 )
 _OUR_OWN = re.compile(r"\berror\[(?P<code>H\d{3})\]: (?P<said>.*\S)")
 _OUR_PLACE = re.compile(r"\s*--> (?P<name>[^\s,]+)")
@@ -68,8 +76,17 @@ _NAMING_AN_OP = tuple(
             r'failing op before optimization is: "q::(QNN_)?(?P<type>\w+)"',
             r"<E> Op (?P<type>\w+) does not support",
             r"Op Support\]: (?P<source_op>\S+) \| (False|Skipped|No node)",
+            r"due to op ?: (?P<name>[^\s;]+);?( op_type ?: (?P<type>\w+))?",
+            r"registered tensor .* for (?P<name>\S+)",
+            r"MNN_QNN: .* type \d+, (?P<name>\S*?(?P<source_op>[A-Za-z]*))(_\d+)?\.?$",
         ),
     )
+)
+# A quick test that spares most of a long logcat the whole catalogue.
+_WORTH_A_LOOK = re.compile(
+    r"not|no |wrong|false|skipped|datatype|newer|null|none|non-|bad|large|restart|ssr|32|hexagon"
+    r"|disabled|machine|untrusted|needed|scale|err|^\W*\w+\W*$",
+    re.IGNORECASE,
 )
 _WHO = {"name", "source_op"}
 _ENDING_AN_OP = re.compile(r"Failed to (validate op|finalize|add node)|Op Support\]|REASON")
@@ -118,29 +135,19 @@ def _found(match: re.Match[str]) -> dict[str, str]:
     return {key: value for key, value in match.groupdict().items() if value}
 
 
-@functools.cache
-def _anything() -> re.Pattern[str]:
-    """A quick test that spares most of a long logcat the whole catalogue."""
-    words = (
-        r"err|fail|not|n.t|no |unable|unknown|unsupported|incorrect|invalid|mismatch|requires|wrong"
-        r"|false|skipped|datatype|newer|null|none|non-|bad|large|crash|restart|ssr|32|hexagon|disabled"
-        r"|missing|exceeds|greater|machine|untrusted|needed|scale|denied|incompatible|<E>"
-    )
-    return re.compile(rf"{words}|^\W*\w+\W*$", re.IGNORECASE)
-
-
 def _by_number(line: str) -> Failure | None:
     if not _ABOUT_QNN.search(line):
         return None
     numbers = [int(text, 16 if "x" in text.lower() else 10) for text in _NUMBER.findall(line)]
     numbers += [NAMED_NUMBERS.get(word, 0) for word in re.findall(r"QNN_\w+_ERROR_\w+", line)]
-    known = next((NUMBERS[number] for number in numbers if number in NUMBERS), None)
-    return known or (NO_KNOWN_MESSAGE if ERROR_LINE.search(line) else None)
+    return next((NUMBERS[number] for number in numbers if number in NUMBERS), None)
 
 
 class _Reader:
     def __init__(self) -> None:
         self.incidents: list[Incident] = []
+        self.unknown: list[Message] = []
+        """Those that may tell of trouble, and that the catalogue lacks."""
         self._op: Incident | None = None
         self._wants_types = False
         self._own: Incident | None = None
@@ -159,7 +166,11 @@ class _Reader:
             self._own = None
         return self._own is not None
 
-    def read(self, number: int, line: str) -> None:
+    def read(self, message: Message) -> None:
+        number, line = (
+            min(message.lines),
+            message.whole if len(message.lines) > 1 else message.lines[min(message.lines)],
+        )
         is_a_strangers = _LOGCAT.match(line) and not _OF_THE_NPU.search(line)
         if is_a_strangers or self._read_our_own(number, line):
             return
@@ -169,12 +180,18 @@ class _Reader:
         if "datatype set" in line:
             self._wants_types = "Requested" in line and bool(self._op and not self._op.types)
             return
-        if _HARMLESS.search(line) or not _anything().search(line):
+        is_trouble = (
+            message.severity is Severity.ERROR or message.tells_of_failure or message.gives_a_reason
+        )
+        if _HARMLESS.search(line) or not (is_trouble or _WORTH_A_LOOK.search(line)):
             return
         matches = ((failure, failure.pattern.search(line)) for failure in FAILURES)
         failure, match = next((pair for pair in matches if pair[1]), (_by_number(line), None))
         named = next(filter(None, (pattern.search(line) for pattern in _NAMING_AN_OP)), None)
         details = {**(_found(match) if match else {}), **(_found(named) if named else {})}
+        if is_trouble and not match:
+            self.unknown.append(message)
+        number = message.number_of(match and match.re)
         incident = Incident(failure, number, line.strip(), details) if failure else None
         if incident and not incident.failure.is_of_an_op:
             self.incidents.append(incident)
@@ -196,29 +213,75 @@ class _Reader:
             self._op = incident
 
 
-def incidents_in(lines: Iterable[str]) -> list[Incident]:
+def _first_causes(incidents: Sequence[Incident]) -> list[Incident]:
     """What went wrong, the first cause first. What a cause accounts for is left out."""
-    reader = _Reader()
-    for number, line in enumerate(lines, 1):
-        reader.read(number, _COLOUR.sub("", line[:_LONGEST_READ]))
-    of_ops = [each for each in reader.incidents if each.failure.is_of_an_op]
-    others = [each for each in reader.incidents if not each.failure.is_of_an_op]
+    of_ops = [each for each in incidents if each.failure.is_of_an_op]
+    others = [each for each in incidents if not each.failure.is_of_an_op]
     # A refused op need not be fatal, so it accounts only for what refusals lead to.
     is_final = any(each.failure.code in ("H023", "H040", "H050") for each in of_ops)
     accounted = {"H005", "H060", "H002", *[UNKNOWN] * is_final} if of_ops else set()
-    others = [
-        each
-        for each in others
-        if each.failure.code not in accounted and not (of_ops and each.failure is NO_KNOWN_MESSAGE)
-    ]
+    others = [each for each in others if each.failure.code not in accounted]
     weight = min((each.failure.weight for each in others), default=Weight.CAUSE)
     others = [each for each in others if each.failure.weight is weight]
     if weight is not Weight.CAUSE:
-        others.sort(key=lambda e: (e.failure is NO_KNOWN_MESSAGE, e.failure.code == UNKNOWN))
-        del others[1:]
+        others = sorted(others, key=lambda each: each.failure.code == UNKNOWN)[:1]
     return sorted(
         (*of_ops, *others), key=lambda each: (each.failure.weight is Weight.NUMBER, each.number)
     )
+
+
+def _first_error(unknown: Sequence[Message], known: Sequence[Incident]) -> Message | None:
+    """The message to lead with, where no known one says more."""
+    if any(each.failure.weight is Weight.CAUSE for each in known):
+        return None
+    has_marked = any(each.severity is Severity.ERROR for each in unknown)
+    errors = [
+        each
+        for each in unknown
+        if each.severity is Severity.ERROR
+        or (each.severity is Severity.UNMARKED and (each.tells_of_failure or not has_marked))
+    ]
+    symptom = min((e.number for e in known if e.failure.weight is Weight.SYMPTOM), default=None)
+    # After a symptom, a reason is most likely of something that followed from it.
+    reach = math.inf if symptom is None else symptom + 1
+    reasons = (each for each in errors if each.gives_a_reason and min(each.lines) <= reach)
+    if (reason := next(reasons, None)) or symptom:
+        return reason
+    failures = [e for e in errors if e.severity is Severity.ERROR or e.tells_of_failure]
+    if failures:
+        return None if known and known[0].number in failures[0].lines else failures[0]
+    return None if known else next((e for e in unknown if e.tells_of_failure), None)
+
+
+def _in_its_own_words(
+    message: Message, incidents: Sequence[Incident], source: str | None
+) -> Diagnostic:
+    number, is_error = message.number_of(), message.severity in (Severity.ERROR, Severity.UNMARKED)
+    what = "error that gives a reason" if message.gives_a_reason else "error"
+    notes = [_A_GUESS + (what if is_error else "sign of trouble, in a log that marks no error")]
+    nearby = (e.name for e in incidents if 0 <= e.number - number <= _LINES_TO_THE_OP and e.name)
+    named = next(filter(None, (each.search(message.whole) for each in _NAMING_AN_OP)), None)
+    if name := (named and _found(named).get("name")) or next(nearby, None):
+        notes.append(f"it seems to be about the op `{name}`")
+    later = next((e for e in incidents if not e.failure.is_of_an_op and e.number >= number), None)
+    if later and later.failure.code != UNKNOWN:
+        notes.append(f"line {later.number} follows from it: {later.meaning(later.subject)}")
+    remedies = later.failure.remedies if later and later.failure.code != UNKNOWN else ()
+    remedies = tuple(each for each in remedies if each != MORE_LOG)
+    return Diagnostic(
+        textwrap.shorten(message.words, 2 * _LONGEST_LINE, placeholder=" …"),
+        "error" if is_error else "warning",
+        code=UNKNOWN,
+        place=source and f"{source}:{number}",
+        op=name,
+        notes=(*notes,),
+        help=remedies if message.gives_a_reason else (*remedies, MORE_LOG),
+    )
+
+
+def is_a_guess(diagnostic: Diagnostic) -> bool:
+    """Whether it only repeats a line that npuc does not know."""
+    return any(note.startswith(_A_GUESS) for note in diagnostic.notes)
 
 
 def _diagnostic(alike: Sequence[Incident], source: str | None) -> Diagnostic:
@@ -243,8 +306,14 @@ def _diagnostic(alike: Sequence[Incident], source: str | None) -> Diagnostic:
 
 def diagnostics_for(lines: Iterable[str], source: str | None = None) -> list[Diagnostic]:
     """One for each cause, with its repeats folded in. `source` is the log's file."""
+    reader = _Reader()
+    for message in messages_in(lines):
+        reader.read(message)
+    known = _first_causes(reader.incidents)
+    if first := _first_error(reader.unknown, known):
+        return [_in_its_own_words(first, known, source)]
     by_cause: dict[object, list[Incident]] = {}
-    for incident in incidents_in(lines):
+    for incident in known:
         kind = incident.details.get("type") or incident.details.get("source_op")
         key = incident.failure, kind, incident.details.get("library")
         by_cause.setdefault(key, []).append(incident)

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npuc.targets.htp.logs.catalogue import NO_KNOWN_MESSAGE
-from npuc.targets.htp.logs.reading import diagnostics_for
+from npuc.targets.htp.logs.reading import diagnostics_for, is_a_guess
 from tests.commands import npuc
 
 FINALIZE = "QnnDsp <E> Failed to finalize graph (id: 1) with err 1002"
@@ -97,9 +96,60 @@ def test_the_first_cause_leads_whatever_noise_is_around_it(name, data):
     assert "out of memory" not in first.splitlines()[0]
 
 
-@pytest.mark.parametrize("lines", [HARMLESS, ("map::at:  key not found",)])
-def test_what_is_unknown_is_not_guessed_at(lines):
-    assert {each.message for each in diagnostics_for(lines)} <= {NO_KNOWN_MESSAGE.meaning}
+def test_a_healthy_log_has_no_cause():
+    assert diagnostics_for(HARMLESS) == []
+
+
+# Made-up reasons, in each tool's stamps: what comes before one, its line, and what follows it.
+STAMPED = {
+    "ExecuTorch": (ET + "QnnDsp <E> {}", ET + "Failed to add node to Qnn Graph with error: 6005"),
+    "ONNX Runtime": ("2025-01-02 10:11:12.13 [E:onnxruntime:, a.cc:1 Run] {}", FINALIZE),
+    "LiteRT": ("ERROR: [qnn_manager.cc:70] {}", "ERROR: [a.cc:2] Failed to create QNN context"),
+    "Abseil": ("E0000 00:00:17.1 99 engine.cc:31] {}", "F0000 00:00:17.2 99 a.cc:1] Failed to run"),
+    "logcat": ("02-07 17:48:59.582  85  85 E MNNJNI  : {}", "Segmentation fault"),
+    "AI Hub": (
+        "[2025-01-02 10:11:12,130] [INFO]    3.1ms [ ERROR ] {}",
+        "failed with exit code 14",
+    ),
+    "Genie": ('[ERROR] "{}"', DIALOG[0]),
+    "llama.cpp": ("{}", "llama_model_load_from_file_impl: failed to load model"),
+}
+REASONS = ("Ragged lanes are not supported", "a frob needs 3 prongs, but exceeds its socket")
+BEFORE = (*HARMLESS, "[WARNING] Unsupported fan speed, ignored", "INFO: no such cache, making one")
+
+
+@pytest.mark.parametrize("tool", STAMPED)
+@given(st.sampled_from(REASONS), st.lists(st.sampled_from(BEFORE), max_size=3))
+def test_an_unknown_reason_leads_in_its_own_words(tool, reason, before):
+    stamp, consequence = STAMPED[tool]
+    (first,) = diagnostics_for([*before, stamp.format(reason), consequence], "log")
+    assert (first.message, first.place) == (reason, f"log:{len(before) + 1}")
+    assert is_a_guess(first)
+    assert "lines that this log lacks" not in first.render()
+
+
+def test_a_message_over_several_lines_is_one():
+    lines = (
+        "The job failed with exit code 14",
+        *("Error occurred due to op : gate;", "op_type : Conv2d;", "reason : odd taps are invalid"),
+        "Failed to validate op gate with error 0xc26",
+    )
+    (first,) = diagnostics_for(lines, "log")
+    assert (first.place, first.op) == ("log:4", "gate")
+    assert first.message.endswith("op_type : Conv2d; reason : odd taps are invalid")
+
+
+def test_a_traceback_is_read_for_its_exception():
+    frame = ('  File "export.py", line 3, in main', '    raise KeyError("not found")')
+    (first,) = diagnostics_for(["Traceback (most recent call last):", *frame, "KeyError: 'x'"])
+    assert first.message == "KeyError: 'x'"
+
+
+def test_with_no_reason_the_first_error_leads_and_no_warning():
+    lines = ["[WARNING] Failed to warm up", "[ERROR] Failed to wake", "[ERROR] QNN error 1008"]
+    (first,) = diagnostics_for(lines)
+    assert first.message == "Failed to wake"
+    assert "line 3 follows from it: QNN error 1008" in first.render()
 
 
 def test_a_log_from_a_web_page_names_its_op(tmp_path):
