@@ -24,6 +24,7 @@ from npuc.ir.rewriting import Build, erase_unused, functions, replace, returned,
 from npuc.ir.tensors import element_of, shape_of, tensor
 from npuc.ir.verify import at_op
 from npuc.ir.weights import from_array
+from npuc.passes.cpu.lowering.layers import distance_bias
 from npuc.passes.cpu.lowering.rewriter import why_not_on_cpu
 from npuc.passes.steps.marks import marks_of
 
@@ -71,6 +72,8 @@ class _Step:
                 self._look_up_rotations(op)
             elif isinstance(op, step.RopeTableOp):
                 _keep_in_float(op)
+            elif isinstance(op, step.CacheWriteOp) and op.buffer.lifetime is not None:
+                _as_entries(op.operands[0], op.buffer.option("holds"))
         selects = any(isinstance(op, step.WantedRowsOp | step.WantedOp) for op in ops)
         if is_whole and not selects and generates(self._function):
             self._select_wanted_rows()
@@ -89,17 +92,22 @@ class _Step:
         refusal = why_not_on_cpu(op) or (len(reads) < len(op.past) and "its past is not a cache")
         if refusal:
             raise RefusalError(at_op(op, f"{op.name} cannot run on the CPU: {refusal}"))
-        build, cache = Build.before(op), []
+        build, mask, cache = Build.before(op), op.mask.owner, []
+        assert isinstance(mask, step.MaskOp)
+        options = {"element": element_of(op.result), "scale": op.score_scale, **marks_of(op)}
+        options["soft_cap"] = op.soft_cap
+        if mask.cache is not None:
+            replace(op, build(cpu.CrossAttentionOp, *op.operands, **options))
+            return
         for read in reads:
             whole = step.CacheReadOp.make(types=[read.buffer.type], cache=read.cache)
             cache.append(build.insert(whole).result)
             set_name(whole.result, read.result.name_hint)
         entries = _as_entries(op.key, "key"), _as_entries(op.value, "value")
         tree = self._fact(step.ParentsOp), self._fact(step.ExtentOp)
-        options = {"element": element_of(op.result), "scale": op.score_scale, **marks_of(op)}
-        assert isinstance(op.mask.owner, step.MaskOp)
-        options |= {"window": op.mask.owner.option("window"), "soft_cap": op.soft_cap}
-        replace(op, build(cpu.AttentionOp, op.query, *entries, *tree, *cache, **options))
+        operands = (op.query, *entries, *tree, *cache, *distance_bias(build, op))
+        options |= {"window": mask.window, "bidirectional": mask.bidirectional}
+        replace(op, build(cpu.AttentionOp, *operands, **options))
 
     def _look_up_rotations(self, op: step.RopeTableOp) -> None:
         build, looked_up = Build.before(op), []

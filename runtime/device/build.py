@@ -75,6 +75,7 @@ def _link(compiler: Compiler, name: str, files: list[Path], flags: tuple[str, ..
     output = compiler.place_for(files, *flags) / name
     if not cache.has(output):
         objects = compiler.objects(files, "libnpuc", *_FLAGS)
+        output = compiler.place_for(files, *flags) / name  # again, in case of an edit meanwhile
         system = () if compiler.builds_for_windows else POSIX_LIBRARIES
         compiler.make({output: (*flags, *objects, *system)}, name)
     return output

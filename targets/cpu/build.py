@@ -92,12 +92,18 @@ class Compiler:
 
     def objects(self, files: Sequence[Path], what: str, *flags: str) -> list[Path]:
         """One for each C file among `files`, which also hold the headers."""
-        commands: dict[Path, Sequence[str | Path]] = {}
-        for source in (path for path in files if path.suffix == ".c"):
-            output = self.place_for(_with_headers(source, files), *flags) / f"{source.stem}.o"
-            commands[output] = (*KERNEL_FLAGS, *SHARED_FLAGS, *flags, "-c", source)
-        self.make(commands, what)
-        return list(commands)
+
+        def output_of(source: Path) -> Path:
+            return self.place_for(_with_headers(source, files), *flags) / f"{source.stem}.o"
+
+        sources = {output_of(path): path for path in files if path.suffix == ".c"}
+        options = (*KERNEL_FLAGS, *SHARED_FLAGS, *flags, "-c")
+        self.make({output: (*options, source) for output, source in sources.items()}, what)
+        # A source that was edited meanwhile may have left its object under the old contents' name.
+        edited = [output for output, source in sources.items() if output != output_of(source)]
+        for output in edited:
+            output.unlink(missing_ok=True)
+        return self.objects(files, what, *flags) if edited else list(sources)
 
     def make(self, commands: Mapping[Path, Sequence[str | Path]], what: str) -> None:
         """Write those of these cached files that are missing. Other processes may be at it too."""

@@ -8,7 +8,9 @@ from xdsl.ir import SSAValue
 from npuc.dialects import cpu, llm, qdq
 from npuc.dialects.interfaces.structure import Conversion
 from npuc.dialects.step.ops import MaskOp
+from npuc.ir.rewriting import Build
 from npuc.ir.tensors import element_of, shape_of
+from npuc.ir.weights import from_array
 from npuc.passes.cpu.lowering.rewriter import CpuRewriter
 from npuc.targets.lowering import lowering
 
@@ -68,7 +70,17 @@ def lower_attention(to: CpuRewriter, op: llm.AttentionOp) -> SSAValue:
     values = to(cpu.CacheEntriesOp, op.value, holds="value")
     chain = to.integers([*range(-1, rows - 1)]), to.integers([rows, 0, 0])
     options = {"scale": op.score_scale, "window": op.window, "soft_cap": op.soft_cap}
-    return to(cpu.AttentionOp, op.query, keys, values, *chain, **options)
+    operands = (op.query, keys, values, *chain, *distance_bias(to.build, op))
+    return to(cpu.AttentionOp, *operands, bidirectional=op.bidirectional, **options)
+
+
+def distance_bias(build: Build, op: llm.AttentionOp | llm.CachedAttentionOp) -> list[SSAValue]:
+    """It as the kernel takes it, with a row for each head, if the op has one."""
+    if op.distance_bias is None:
+        return []
+    shape = (shape_of(op.query)[1], 2 * op.option("reach") + 1)
+    table = op.distance_bias.data.read().reshape(shape[::-1]).T
+    return [llm.constant(build, from_array(table), shape)]
 
 
 def _odd_cache(op: llm.CachedAttentionOp) -> str | None:

@@ -17,10 +17,11 @@ import numpy as np
 
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError, unknown_name
-from npuc.runtime.binding import native
+from npuc.runtime.device.build import build_program
 from npuc.runtime.library import VARIANT_VARIABLE
 from npuc.runtime.threads import check_threads, default_threads
 from npuc.targets.cpu import folder
+from npuc.targets.cpu.build import Compiler
 
 
 def _aligned(shape: tuple[int, ...], dtype: str) -> Array:
@@ -74,7 +75,9 @@ class CpuExecutor:
     ) -> None:
         self.threads = default_threads() if threads is None else threads
         check_threads(threads)
-        self._library = library = native()
+        source = Path(__file__).with_name("direct.c")
+        built = build_program(Compiler.of_host(), source, "direct.so", "-shared")
+        self._library = library = ctypes.CDLL(str(built))
         library.npuc_direct_create.restype = ctypes.c_void_p
         for name in ("variant", "open", "call"):
             getattr(library, f"npuc_direct_{name}").restype = ctypes.c_char_p

@@ -1,5 +1,5 @@
-/* Calls one CPU function at a time, outside any step, for runtime/cpu.py. Each function returns
- * NULL, or why it failed. */
+/* Calls one CPU function at a time, outside any step, for executor.py. Each function returns NULL,
+ * or why it failed. */
 #include <stdlib.h>
 
 #include "cpu/executor.h"
