@@ -14,10 +14,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from npuc.ir.diagnostics import InputError
 from npuc.tools.assistant.call_format import CallFormat, Pairs
 from npuc.tools.assistant.grammar import Grammar, unenforceable
+from npuc.tools.assistant.schemas import MOST_PROPERTIES
 from npuc.tools.assistant.validation import Validator
 from npuc.tools.assistant.validation import read_bare as read_bare
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+_LIMITS = LLParserLimits(
+    max_items_in_row=20 * MOST_PROPERTIES, step_max_items=500_000, verbose_errors=False
+)
 sys.setrecursionlimit(10_000)
 
 

@@ -210,6 +210,13 @@ def test_what_cannot_be_enforced_is_refused_by_name(loaded, schema, cause):
             model.stream("?", **settings)
 
 
+@pytest.mark.parametrize("style", ["xml", "hermes"])
+def test_a_schema_at_the_limits_is_enforced(loaded, style):
+    model, schema = speaking(loaded, FORMS[style]), record(**{f"p{n}": DIGIT for n in range(500)})
+    tokens = written(model, [("f", {"p3": 1, "p499": 2})])
+    assert mask_allows(model, tokens, tools=tool(schema), tool_choice="f")
+
+
 def test_a_remote_reference_is_never_fetched(loaded):
     model = speaking(loaded, FORMS["xml"])
     with socket.create_server(("127.0.0.1", 0)) as server:
