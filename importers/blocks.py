@@ -13,7 +13,8 @@ from xdsl.ir import SSAValue
 
 from npuc.dialects import blocks, llm
 from npuc.dialects.model import ports
-from npuc.dialects.model.entries import GENERATE, Entry
+from npuc.dialects.model.entries import declare
+from npuc.dialects.model.ports import GENERATE, Entry
 from npuc.dialects.step.ops import PoolOp, RopeTableOp
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
@@ -63,7 +64,7 @@ class Blocks:
         """The function, with a value for each of the entry's output ports."""
         self._function.body.block.add_op(ReturnOp(*outputs))
         self._function.update_function_type()
-        self._entry.declare(self._function)
+        declare(self._function, self._entry)
         erase_unused(self._function)
         return self._function
 

@@ -13,7 +13,7 @@ from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm
 from npuc.dialects.interfaces.structure import Normalization
-from npuc.dialects.model.entries import GENERATE, Entry
+from npuc.dialects.model.ports import GENERATE, Entry
 from npuc.importers.blocks import Blocks
 from npuc.importers.pooled import Dense, Pooled, Pooling
 from npuc.importers.settings import Settings

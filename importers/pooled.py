@@ -8,7 +8,7 @@ import attrs
 from xdsl.ir import SSAValue
 
 from npuc.dialects import llm
-from npuc.dialects.model.entries import Entry
+from npuc.dialects.model.ports import Entry
 from npuc.importers.blocks import Blocks
 
 Pooling: TypeAlias = Literal["mean", "max", "first", "last"]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from npuc.dialects.model import ports
-from npuc.dialects.model.entries import Entry
+from npuc.dialects.model.ports import Entry
 from npuc.importers.tokenizers.frames import cut_to
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 

@@ -1,4 +1,4 @@
-"""Entries: the things that a model can be asked to do, and the functions that do them.
+"""How a function declares which entry it does the work of.
 
 ```mlir
 func.func @forward(%tokens: tensor<?xi32> {model.port = "tokens"},
@@ -11,16 +11,16 @@ func.func @forward(%tokens: tensor<?xi32> {model.port = "tokens"},
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any
 
-import attrs
 import cattrs
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, i32
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument
 
 from npuc.dialects.model import ports
-from npuc.ir.arrays import Array
+from npuc.dialects.model.ports import GENERATE, Entry
+from npuc.dialects.model.ports import Lifetime as Lifetime
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.locations import source_of
 from npuc.ir.rewriting import functions
@@ -30,59 +30,11 @@ from npuc.ir.tensors import element_of, shape_of
 ENTRY = "model.entry"
 PORT = "model.port"
 
-Lifetime: TypeAlias = Literal["sequence", "request"]
-"""Of state. A sequence's grows with each step. A request's is written once, and then only read."""
 
-_Port = TypeVar("_Port", bound=ports.Port)
-
-
-@attrs.frozen
-class Entry:
-    """Several functions may do one entry's work: one for each target, and later each shape."""
-
-    name: str
-    inputs: tuple[ports.Input, ...]
-    outputs: tuple[ports.Output, ...] = ()
-    """One port, or else only state for other entries."""
-
-    def __attrs_post_init__(self) -> None:
-        own = [port for port in self.inputs if not isinstance(port, ports.State)]
-        kinds = [port.kind for port in own]
-        if not self.inputs or not isinstance(self.inputs[0], ports.Tokens):
-            raise ValueError("an entry's first input must be its tokens")
-        if len(set(kinds)) < len(kinds):
-            raise ValueError("only state can come in by two ports")
-        if len({port.open for port in own}) > 1:
-            raise ValueError("an entry's inputs must give their open size one name")
-        if len(self.outputs) > 1 and not all(isinstance(p, ports.State) for p in self.outputs):
-            raise ValueError("an entry gives one output, or else only state")
-
-    def port(self, kind: type[_Port]) -> _Port | None:
-        return next((p for p in (*self.inputs, *self.outputs) if isinstance(p, kind)), None)
-
-    @property
-    def tokens(self) -> ports.Tokens:
-        return next(port for port in self.inputs if isinstance(port, ports.Tokens))
-
-    @property
-    def generates(self) -> bool:
-        """Whether it extends a sequence, step by step. Any other entry reads whole texts."""
-        return self.port(ports.Logits) is not None
-
-    @property
-    def gives_state(self) -> bool:
-        return all(isinstance(port, ports.State) for port in self.outputs)
-
-    def arguments(self, text: ports.Text) -> list[Array]:
-        return [port.values(text) for port in self.inputs]
-
-    def declare(self, function: FuncOp) -> None:
-        function.attributes[ENTRY] = StringAttr(self.name)
-        function.arg_attrs = with_each(None, PORT, [*map(_spelt, self.inputs)])
-        function.res_attrs = with_each(None, PORT, [*map(_spelt, self.outputs)])
-
-
-GENERATE = Entry("generate", (ports.Tokens(), ports.Positions()), (ports.Logits(),))
+def declare(function: FuncOp, entry: Entry) -> None:
+    function.attributes[ENTRY] = StringAttr(entry.name)
+    function.arg_attrs = with_each(None, PORT, [*map(_spelt, entry.inputs)])
+    function.res_attrs = with_each(None, PORT, [*map(_spelt, entry.outputs)])
 
 
 def entry_of(function: FuncOp) -> Entry | None:

@@ -1,9 +1,9 @@
-"""The kinds of tensor that an entry takes and gives. The IR and a manifest spell them alike."""
+"""Entries, and the kinds of tensor that they take and give, as plain data for IR and manifests."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import attrs
 import cattrs
@@ -13,6 +13,8 @@ from attrs.validators import gt, optional
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import nearest
 
+Lifetime: TypeAlias = Literal["sequence", "request"]
+"""Of state. A sequence's grows with each step. A request's is written once, and then only read."""
 _Port = TypeVar("_Port", bound="Port")
 _converter = cattrs.Converter(forbid_extra_keys=True)
 
@@ -135,6 +137,50 @@ class State(Input, Output):
 
     def values(self, text: Text) -> Array:
         return text.state[self.name]
+
+
+@attrs.frozen
+class Entry:
+    """Several functions may do one entry's work: one for each target, and later each shape."""
+
+    name: str
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...] = ()
+    """One port, or else only state for other entries."""
+
+    def __attrs_post_init__(self) -> None:
+        own = [port for port in self.inputs if not isinstance(port, State)]
+        kinds = [port.kind for port in own]
+        if not self.inputs or not isinstance(self.inputs[0], Tokens):
+            raise ValueError("an entry's first input must be its tokens")
+        if len(set(kinds)) < len(kinds):
+            raise ValueError("only state can come in by two ports")
+        if len({port.open for port in own}) > 1:
+            raise ValueError("an entry's inputs must give their open size one name")
+        if len(self.outputs) > 1 and not all(isinstance(p, State) for p in self.outputs):
+            raise ValueError("an entry gives one output, or else only state")
+
+    def port(self, kind: type[_Port]) -> _Port | None:
+        return next((p for p in (*self.inputs, *self.outputs) if isinstance(p, kind)), None)
+
+    @property
+    def tokens(self) -> Tokens:
+        return next(port for port in self.inputs if isinstance(port, Tokens))
+
+    @property
+    def generates(self) -> bool:
+        """Whether it extends a sequence, step by step. Any other entry reads whole texts."""
+        return self.port(Logits) is not None
+
+    @property
+    def gives_state(self) -> bool:
+        return all(isinstance(port, State) for port in self.outputs)
+
+    def arguments(self, text: Text) -> list[Array]:
+        return [port.values(text) for port in self.inputs]
+
+
+GENERATE = Entry("generate", (Tokens(), Positions()), (Logits(),))
 
 
 INPUTS: dict[str, type[Input]] = {

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from npuc.dialects.encodings import PerTensor, dequantize, quantize
-from npuc.dialects.model.entries import GENERATE, Lifetime
+from npuc.dialects.model.ports import GENERATE, Lifetime
 from npuc.ir.arrays import Array
 
 Kind: TypeAlias = Literal["prefill", "decode", "verify", "encode"]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import attrs
 
 from npuc.dialects.model import ports
-from npuc.dialects.model.entries import Entry
+from npuc.dialects.model.ports import Entry
 from npuc.importers import config as limits
 from npuc.importers.config import ModelConfig
 from npuc.importers.encoder import EncoderConfig

@@ -18,7 +18,8 @@ from npuc.dialects.interfaces.state import Appended, Appending, BoundEntries, Re
 from npuc.dialects.llm.attention import cache_shape
 from npuc.dialects.llm.model import ModelInfo
 from npuc.dialects.model import ports
-from npuc.dialects.model.entries import Entry, argument, entries, entry_of
+from npuc.dialects.model.entries import argument, declare, entries, entry_of
+from npuc.dialects.model.ports import Entry
 from npuc.dialects.step import ops as step
 from npuc.dialects.step.variants import TARGET, caches
 from npuc.ir import remarks
@@ -111,7 +112,7 @@ class BindKvCachePass(ModulePass):
         _check_position_tables(function, longest)
         _check_pooled(function, entry)
         inputs = (attrs.evolve(entry.tokens, longest=longest), *entry.inputs[1:])
-        attrs.evolve(entry, inputs=inputs).declare(function)
+        declare(function, attrs.evolve(entry, inputs=inputs))
 
     def _layout(self, state: Appended) -> tuple[int, Attribute]:
         """The axis that counts these entries' tokens in a buffer, and their element there."""

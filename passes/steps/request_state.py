@@ -14,7 +14,8 @@ from npuc.dialects.interfaces.state import Appended, Appending, BoundEntries
 from npuc.dialects.interfaces.structure import Conversion
 from npuc.dialects.llm.attention import cache_shape
 from npuc.dialects.model import ports
-from npuc.dialects.model.entries import Entry, entries
+from npuc.dialects.model.entries import declare, entries
+from npuc.dialects.model.ports import Entry
 from npuc.dialects.step import ops as step
 from npuc.ir.diagnostics import InputError
 from npuc.ir.rewriting import Build, erase_unused, functions, replace, returned, set_name
@@ -53,7 +54,7 @@ def bind_request_state(module: ModuleOp, layout: Layout, mask_type: _MaskType) -
                 binder.bind_writes(function, entry)
             function.update_function_type()
             outputs = () if entry.gives_state else entry.outputs
-            Entry(entry.name, inputs, outputs).declare(function)
+            declare(function, Entry(entry.name, inputs, outputs))
 
 
 @attrs.define

@@ -16,7 +16,8 @@ from npuc.dialects import llm
 from npuc.dialects.interfaces.state import Stateful
 from npuc.dialects.interfaces.structure import Normalization, RowWise
 from npuc.dialects.model import ports
-from npuc.dialects.model.entries import Entry, entry_of
+from npuc.dialects.model.entries import entry_of
+from npuc.dialects.model.ports import Entry
 from npuc.dialects.step import ops as step
 from npuc.dialects.step.program import Kind
 from npuc.dialects.step.variants import Variant, is_step, sequence_accesses, variant_of

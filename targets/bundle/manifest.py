@@ -15,7 +15,7 @@ import numpy as np
 from cattrs.gen import make_dict_unstructure_fn
 
 from npuc.dialects.model import ports
-from npuc.dialects.model.entries import GENERATE, Entry
+from npuc.dialects.model.ports import GENERATE, Entry
 from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.dialects.step.program import Buffer, CacheBuffer, Instruction, Program
 from npuc.ir.diagnostics import InputError

@@ -5,7 +5,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import SSAValue
 
-from npuc.dialects.model.entries import Entry, entries
+from npuc.dialects.model.entries import entries
+from npuc.dialects.model.ports import Entry
 from npuc.dialects.step import ops as step
 from npuc.dialects.step.program import Instruction, Program
 from npuc.dialects.step.variants import (
