@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from tests.assistants import write_assistant
 from tests.checkpoints import write_checkpoint
 from tests.commands import SMALL, succeeds
+from tests.encoders import write_embedder, write_reranker
 
 settings.register_profile(
     "npuc",
@@ -57,3 +58,22 @@ def assistant(tmp_path_factory, private_cache):
     flags = ("--mode", "cpu", "--context", "512", "--chunk", "16", "--no-gate")
     succeeds("compile", write_assistant(folder / "model"), *flags, "-o", folder / "bundle")
     return folder / "bundle"
+
+
+def _exact_on_cpu(model, bundle):
+    succeeds("compile", model, "--mode", "cpu", "--quant", "f32", "--no-gate", "-o", bundle)
+    return bundle
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory, private_cache):
+    """A float CPU bundle that takes 64 tokens, with a prompt for queries. Leave it unchanged."""
+    folder = tmp_path_factory.mktemp("embedder")
+    model = write_embedder(folder / "model", prompts={"query": "Q: "})
+    return _exact_on_cpu(model, folder / "embedder")
+
+
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory, private_cache):
+    folder = tmp_path_factory.mktemp("reranker")
+    return _exact_on_cpu(write_reranker(folder / "model"), folder / "reranker")

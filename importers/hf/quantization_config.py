@@ -15,7 +15,7 @@ REMEDY = "start from the unquantized checkpoint or a GGUF file: npuc quantizes i
 _BITS = range(1, 9)
 _GPTQ_FORMAT = ("checkpoint_format", "format")
 _COMPRESSED = ("dense", "pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-_OF_ANY = ("quant_method", "modules_to_not_convert", "dequantize")
+_OF_ANY = ("quant_method", "modules_to_not_convert", "dequantize", "provider", "autoround_version")
 _OF_A_MODULE = (
     "group_size",
     "sym",
@@ -33,7 +33,7 @@ _OF_GPTQ_AND_AWQ = (
     *("block_name_to_quantize", "module_name_preceding_first_block", "model_name_or_path"),
     *("modules_in_block_to_quantize", "model_file_base_name", "*exllama*", "use_cuda_fp16"),
     # AutoRound's
-    *("autoround_version", "provider", "iters", "lr", "minmax_lr", "nsamples", "seqlen", "amp"),
+    *("iters", "lr", "minmax_lr", "nsamples", "seqlen", "amp"),
     *("enable_quanted_input", "enable_minmax_tuning", "enable_norm_bias_tuning", "scale_dtype"),
     *("gradient_accumulate_steps", "low_gpu_mem_usage", "quant_block_list", "to_quant_block_names"),
 )

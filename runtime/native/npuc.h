@@ -204,6 +204,38 @@ NPUC_PUBLIC npuc_result npuc_prepare(npuc_model *model, const npuc_message *mess
 NPUC_PUBLIC npuc_result npuc_save(npuc_model *model, const char *path);
 NPUC_PUBLIC npuc_result npuc_restore(npuc_model *model, const char *path);
 
+/* ---- Embedding and reranking ---- */
+
+typedef struct {
+    const char *text;
+    size_t length; /* or 0 if a NUL ends it */
+} npuc_text;
+
+/* These mean what `npuc embed`'s flags do. */
+typedef struct {
+    size_t size;
+    const char *prompt_name; /* one of the model's, as "query"; NULL takes its default, if any */
+    const char *prompt;      /* your own, in place of that */
+    bool truncate;           /* without it, a text that is too long is NPUC_ERROR_CONTEXT */
+    int dimensions;          /* how many numbers of each embedding to keep; 0 keeps them all */
+} npuc_reading;
+
+static inline npuc_reading npuc_default_reading(void) {
+    npuc_reading reading = {sizeof reading, NULL, NULL, false, 0};
+    return reading;
+}
+
+/* How many numbers each text or document gets. 0 if the model does not embed, or does not rerank. */
+NPUC_PUBLIC int npuc_embedding_size(const npuc_model *model);
+NPUC_PUBLIC int npuc_score_size(const npuc_model *model);
+
+/* Each fills its last argument, a text after another. Short texts share a step, so give many in one
+ * call. `reading` may be NULL. A call that `npuc_cancel` stops is NPUC_ERROR_REQUEST. */
+NPUC_PUBLIC npuc_result npuc_embed(npuc_model *model, const npuc_text *texts, int count,
+                                   const npuc_reading *reading, float *vectors);
+NPUC_PUBLIC npuc_result npuc_rerank(npuc_model *model, npuc_text query, const npuc_text *documents,
+                                    int count, const npuc_reading *reading, float *scores);
+
 /* ---- Entries that read whole texts ---- */
 
 typedef struct {

@@ -93,7 +93,9 @@ def _write_app(args: argparse.Namespace) -> int:
         f"wrote {output}, "
         + (f"for {', '.join(socs)} and QNN {version}" if socs else "for any CPU"),
         f"  cmake -S {folder} -B {build} && cmake --build {build}",
-        f"  {shlex.join([str(output / 'build/npuc-chat'), str(output / 'bundle')])}",
+        f"  {shlex.join([str(output / 'build/npuc-chat'), str(output / 'bundle')])}"
+        if any(entry.generates for entry in bundles[0].manifest.entries)
+        else f"then call npuc_embed or npuc_rerank, as {output / 'include/npuc.h'} describes",
     ]
     _say(args, {"path": str(output), "socs": socs, "qnn_runtime": version}, "\n".join(lines))
     return 0

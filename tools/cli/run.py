@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from npuc.dialects.model import ports
 from npuc.dialects.step.lookahead import LookaheadOptions
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
@@ -19,6 +20,7 @@ from npuc.tools.cli.support.arguments import Parser, add_flags, add_format, give
 from npuc.tools.cli.support.generation import add_reply_arguments, settings_of
 from npuc.tools.cli.support.streams import read_input
 from npuc.tools.running.model import Model, bundle_for
+from npuc.tools.running.reading import entry_for
 from npuc.tools.running.reply import Reply
 
 _LOOKAHEAD_FLAGS = declared(LookaheadOptions)
@@ -52,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
     if args.prompt is None and (args.format == "json" or args.raw):
         raise InputError(f"{'--raw' if args.raw else '--format json'} needs --prompt")
     with opened_model(args) as model:
+        entry_for(model.bundle.manifest, ports.Logits)
         if args.prompt is None:
             return _chat(model, _opening(args), settings)
         respond(model, args, settings)

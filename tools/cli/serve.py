@@ -10,9 +10,10 @@ from pathlib import Path
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
 from npuc.tools.cli.run import add_model_arguments, opened_model
-from npuc.tools.cli.support.arguments import Parser
+from npuc.tools.cli.support.arguments import Parser, add_flags, given_flags
 from npuc.tools.cli.support.generation import add_setting_arguments, settings_of
 from npuc.tools.running.model import choose_drafter
+from npuc.tools.running.reading import Reading, prompt_for
 from npuc.tools.running.settings import TOOL_FIELDS, Settings
 
 _KEY_VARIABLE = "NPUC_API_KEY"
@@ -38,6 +39,7 @@ def add_arguments(parser: Parser) -> None:
         help="the requests that may wait while another is answered (default %(default)s)",
     )
     add_setting_arguments(parser, skip=OF_ONE_REPLY)
+    add_flags(parser, [Reading], "embedding and reranking")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -50,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
     if args.api_key == "":
         raise InputError("the API key is empty")
     defaults, is_local = settings_of(args), args.host in LOCAL_NAMES
+    Reading.of(reading := given_flags(args, [Reading]))
     with _listen(args.host, args.port) as listener, opened_model(args) as model:
         if model.tokenizer is None:
             raise InputError(
@@ -57,6 +60,8 @@ def run(args: argparse.Namespace) -> int:
                 help="put tokenizer.json beside its weights, and compile it again",
             )
         choose_drafter(model.bundle, Settings.of(defaults))
+        for entry in model.bundle.manifest.entries:
+            prompt_for(entry, Reading.of(reading))
         if not is_local and args.api_key is None:
             remarks.warn(f"whoever can reach {args.host} can use the model", help="add --api-key")
         server = Server(
@@ -66,6 +71,7 @@ def run(args: argparse.Namespace) -> int:
             api_key=args.api_key,
             is_local=is_local,
             defaults=defaults,
+            reading=reading,
         )
         host = f"[{args.host}]" if ":" in args.host else args.host
         print(f"serving http://{host}:{listener.getsockname()[1]}/v1", file=sys.stderr, flush=True)

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 from npuc.ir.options import Option, declared, value_text
 from npuc.tools.cli.serve import OF_ONE_REPLY
 from npuc.tools.compiling.compile import ALL_OPTIONS
+from npuc.tools.running.reading import Reading
 from npuc.tools.running.settings import Settings
 from npuc.tools.serve.requests import Chat
 
@@ -24,6 +25,12 @@ def options_page() -> Iterator[str]:
         "penalties, the temperature, top-k, top-p and min-p apply in that order."
     )
     yield _table(["server"], *([*_cells(o), _served(o)] for o in declared(Settings).values()))
+    yield (
+        "## Embedding and reranking\n\nFor [`npuc embed` and `npuc rerank`]"
+        "(../guides/embeddings.md), `Model.embed` and `Model.rerank`. The server takes each both "
+        "as a flag and as a request's field."
+    )
+    yield _table([], *map(_cells, declared(Reading).values()))
 
 
 def _table(more: list[str], *rows: list[str]) -> str:

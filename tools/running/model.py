@@ -1,18 +1,20 @@
-"""Generating text from a bundle."""
+"""A loaded bundle, which generates text, embeds or reranks."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
+from npuc.dialects.model import ports
 from npuc.dialects.step.lookahead import NEEDS_TREES, LookaheadShape
 from npuc.importers.tokenizers.chat import Message
 from npuc.importers.tokenizers.tokenizer import Tokenizer
+from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.ir.options import flag_name
 from npuc.runtime.decoding import Drafting, Mask, Record, Request, check_prompt
@@ -25,6 +27,7 @@ from npuc.targets.htp.socs import find_soc
 from npuc.tools.assistant.constraints import Constraints
 from npuc.tools.assistant.toolbox import Toolbox
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
+from npuc.tools.running.reading import Reader, Reading, Text, entry_for
 from npuc.tools.running.reply import Reply as Reply
 from npuc.tools.running.settings import Settings
 
@@ -61,6 +64,7 @@ class Model:
                 npu = open_npu(bundle, on, stack, threads)
                 self._runtime = stack.enter_context(Library(bundle, npu, threads))
             self._resources.push(stack.pop_all())
+        self.reader = Reader(bundle.manifest, self.tokenizer, self._runtime.run)
         self._opening_seconds = time.perf_counter() - started
 
     @property
@@ -83,6 +87,7 @@ class Model:
 
     def stream(self, prompt: str | Sequence[Message] | Sequence[int], **settings: Any) -> Reply:
         """Start a reply to text, chat messages or token ids. It ends any reply still under way."""
+        entry_for(self.bundle.manifest, ports.Logits)
         chosen = Settings.of(settings)
         encoded = encode_prompt(prompt, self.tokenizer, chosen, self.context)
         check_prompt(encoded.tokens, self.context, self.bundle.manifest.vocabulary)
@@ -103,6 +108,16 @@ class Model:
     def generate(self, prompt: str | Sequence[Message] | Sequence[int], **settings: Any) -> Reply:
         """A whole reply."""
         return self.stream(prompt, **settings).finish()
+
+    def embed(self, texts: str | Iterable[Text], **settings: Any) -> Array:
+        """A row for each text, or one vector for a single string."""
+        if isinstance(texts, str):
+            return self.embed([texts], **settings).reshape(-1)
+        return self.reader.embed(texts, Reading.of(settings)).rows
+
+    def rerank(self, query: str, documents: Iterable[str], **settings: Any) -> Array:
+        """A score for each document, in their order. The higher, the better it answers."""
+        return self.reader.rerank(query, documents, Reading.of(settings)).rows
 
 
 def load(

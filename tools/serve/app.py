@@ -22,15 +22,18 @@ from npuc.tools.running.model import Model
 from npuc.tools.running.settings import Settings
 from npuc.tools.serve.answers import ChatAnswer, CompletionAnswer, Document
 from npuc.tools.serve.errors import ApiError
-from npuc.tools.serve.queue import Job, Queue
+from npuc.tools.serve.queue import Call, Job, Queue
 from npuc.tools.serve.requests import Body, Chat, Completion
+from npuc.tools.serve.retrieval import Embeddings, Rerank, Retrieval
 
 LOCAL_NAMES = ("127.0.0.1", "localhost", "::1")
 _BODY_BYTES, _BODY_BYTES_A_TOKEN = 1 << 20, 64
+_BYTES_OF_TEXTS = 16 << 20
 
 
 class Server:
-    """`defaults` are settings for every reply, which a request's own replace."""
+    """`defaults` are settings for every reply, and `reading` those for embedding and reranking.
+    A request's own replace them."""
 
     def __init__(
         self,
@@ -41,9 +44,10 @@ class Server:
         api_key: str | None = None,
         is_local: bool = True,
         defaults: Mapping[str, Any] = {},
+        reading: Mapping[str, Any] = {},
     ) -> None:
         self._name, self._context, self._defaults = name, model.context, dict(defaults)
-        self._api_key, self._is_local = api_key, is_local
+        self._api_key, self._is_local, self._reading = api_key, is_local, dict(reading)
         self._queue, self._started = Queue(model, most_waiting), int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()
         self.app = Starlette(
@@ -52,6 +56,8 @@ class Server:
                 Route("/v1/models/{name:path}", self._models),
                 Route("/v1/chat/completions", self._chat, methods=["POST"]),
                 Route("/v1/completions", self._completion, methods=["POST"]),
+                Route("/v1/embeddings", self._embeddings, methods=["POST"]),
+                Route("/v1/rerank", self._rerank, methods=["POST"]),
             ],
             exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _failure),
             lifespan=self._lifespan,
@@ -92,9 +98,31 @@ class Server:
         body = Completion.read(await self._read(request))
         return await self._answer(request, body, CompletionAnswer(self._name))
 
-    async def _read(self, request: Request) -> bytes:
+    async def _embeddings(self, request: Request) -> Response:
+        return await self._retrieve(request, Embeddings)
+
+    async def _rerank(self, request: Request) -> Response:
+        return await self._retrieve(request, Rerank)
+
+    async def _retrieve(self, request: Request, kind: type[Retrieval]) -> Response:
+        body = kind.read(await self._read(request, _BYTES_OF_TEXTS))
+
+        def work(model: Model) -> Response:
+            document = body.answer(model.reader, body.reading(self._reading))
+            return JSONResponse(document | {"model": self._name})
+
+        self._watch(request, call := self._queue.call(work))
+        response: Response = await call.result()
+        return response
+
+    def _watch(self, request: Request, job: Job | Call) -> None:
+        watcher = asyncio.create_task(_cancel_on_leaving(request, job))
+        self._watchers.add(watcher)  # the loop holds a task only weakly
+        watcher.add_done_callback(self._watchers.discard)
+
+    async def _read(self, request: Request, most: int | None = None) -> bytes:
         self._admit(request)
-        most, body = _BODY_BYTES + _BODY_BYTES_A_TOKEN * self._context, bytearray()
+        most, body = most or _BODY_BYTES + _BODY_BYTES_A_TOKEN * self._context, bytearray()
         try:
             async for part in request.stream():
                 body += part
@@ -111,10 +139,7 @@ class Server:
             Settings.of(settings)  # so that a bad request does not wait for its turn
         except InputError as error:
             raise ApiError.of(error, is_clients=True) from None
-        job = self._queue.submit(body.given_prompt(), settings)
-        watcher = asyncio.create_task(_cancel_on_leaving(request, job))
-        self._watchers.add(watcher)  # the loop holds a task only weakly
-        watcher.add_done_callback(self._watchers.discard)
+        self._watch(request, job := self._queue.submit(body.given_prompt(), settings))
         event = await job.next()
         if body.stream:
             events = _events(job, answer, body.wants_usage)
@@ -133,7 +158,7 @@ def _is_local(address: str) -> bool:
         return False
 
 
-async def _cancel_on_leaving(request: Request, job: Job) -> None:
+async def _cancel_on_leaving(request: Request, job: Job | Call) -> None:
     """ASGI also says that the client has left once it has had its whole response."""
     while (await request.receive())["type"] != "http.disconnect":
         pass

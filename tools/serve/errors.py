@@ -10,11 +10,13 @@ from npuc.ir.diagnostics import InputError, NpucError
 from npuc.ir.options import OptionError, flag_name
 from npuc.runtime.decoding import ContextError
 from npuc.tools.assistant.constraints import SchemaError
+from npuc.tools.running.reading import TooLongError
 from npuc.tools.running.reply import InvalidReplyError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 _CODES: dict[type, str] = {
     ContextError: "context_length_exceeded",
+    TooLongError: "context_length_exceeded",
     SchemaError: "invalid_schema",
     InvalidReplyError: "schema_not_met",
 }

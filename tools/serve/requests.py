@@ -67,19 +67,14 @@ class _ResponseFormat(_Strict):
         return self.json_schema.body
 
 
-class Body(pydantic.BaseModel):
-    """What both kinds of request have. A field that is null counts as left out."""
+class Fields(pydantic.BaseModel):
+    """Any request's. A field that is null counts as left out."""
 
     model_config = _Strict.model_config | {"extra": "allow"}
-    usual_tokens: ClassVar[int | None] = None
-    setting_names: ClassVar[tuple[str, ...]] = (*declared(Sampling), "stop")
-    """The fields that are settings of the same name. `Settings` checks them."""
+    setting_names: ClassVar[tuple[str, ...]]
+    """The fields that are options of the same name, whose own class checks them."""
 
     model: str | None = None
-    stream: bool | None = None
-    stream_options: _StreamOptions | None = None
-    max_tokens: int | None = Field(None, ge=1)
-    response_format: _ResponseFormat | None = None
 
     @classmethod
     def read(cls, text: bytes) -> Self:
@@ -100,6 +95,18 @@ class Body(pydantic.BaseModel):
                 message = f"'{name}' is not supported, and could change the answer: leave it out"
                 raise ApiError(400, message, name, "unsupported_parameter")
         return body
+
+
+class Body(Fields):
+    """What both kinds of request for a reply have."""
+
+    usual_tokens: ClassVar[int | None] = None
+    setting_names = (*declared(Sampling), "stop")
+
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    response_format: _ResponseFormat | None = None
 
     @property
     def wants_usage(self) -> bool:

@@ -64,6 +64,14 @@ void *allocate_with(size_t size, void (*finalize)(void *memory)) {
     return memory;
 }
 
+static void clear_heap(void *heap) { heap_clear(heap); }
+
+Heap *heap_within(void) {
+    Heap *heap = allocate_with(sizeof(Heap), clear_heap);
+    heap->limit = current->limit;
+    return heap;
+}
+
 void *copy_of(const void *items, size_t count, size_t size) {
     void *copy = allocate(count, size);
     return count ? memcpy(copy, items, count * size) : copy;

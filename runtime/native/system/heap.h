@@ -18,6 +18,9 @@ Heap *heap_use(Heap *heap);
 /* Runs its finalizers, the newest first, and then frees its memory. */
 void heap_clear(Heap *heap);
 
+/* An empty heap with the current one's limit, which goes when that does or when it is released. */
+Heap *heap_within(void);
+
 /* Zeroed memory, or failure. */
 void *allocate(size_t count, size_t size);
 #define NEW(type, count) ((type *)allocate(count, sizeof(type)))

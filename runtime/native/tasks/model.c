@@ -143,6 +143,11 @@ npuc_result npuc_probe(const npuc_options *options) {
     return result;
 }
 
-int npuc_context_size(const npuc_model *model) { return model ? model->bundle->context : 0; }
+int npuc_context_size(const npuc_model *model) {
+    int most = 0;
+    for (int at = 0; model && at < model->bundle->entry_count; at++)
+        for EACH_PROGRAM(program, &model->bundle->entries[at]) most = MAX(most, program->context);
+    return most;
+}
 
 int npuc_vocabulary_size(const npuc_model *model) { return model ? model->bundle->vocabulary : 0; }

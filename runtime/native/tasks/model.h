@@ -71,6 +71,9 @@ void reply_displace(npuc_model *model);
 void reply_end(npuc_model *model);
 
 /* In prompts.c. */
+const Tokenizer *tokenizer_of(const npuc_model *model);
+/* A caller's text, whose `length` is 0 if a NUL ends it. `what` names it in an error. */
+Chars chars_given(const char *text, size_t length, uint32_t mark, const char *what);
 Text encode_text(const npuc_model *model, const char *text, size_t length);
 Text encode_chat(npuc_model *model, const npuc_message *messages, int count,
                  const npuc_settings *settings, int *dropped);

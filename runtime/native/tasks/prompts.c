@@ -1,18 +1,18 @@
 /* From text or a chat to tokens, as tools/running/prompts.py does it. */
 #include <string.h>
 
-#include "tasks/model.h"
+#include "tasks/entries.h"
 #include "text/template.h"
 
 static const JsonSource VARIABLES = {"request", "template_variables"};
 
-static const Tokenizer *tokenizer_of(const npuc_model *model) {
+const Tokenizer *tokenizer_of(const npuc_model *model) {
     require(model->tokenizer, "request",
             "this bundle takes only token ids: `npuc deploy --app` writes one that takes text");
     return model->tokenizer;
 }
 
-static Chars chars_given(const char *text, size_t length, uint32_t mark, const char *what) {
+Chars chars_given(const char *text, size_t length, uint32_t mark, const char *what) {
     require(text, "request", "%s is NULL", what);
     return chars_from(text, length ? length : strlen(text), mark, what);
 }
@@ -37,14 +37,11 @@ static Value variables_for(const npuc_model *model, const char *given) {
     return variables;
 }
 
-static void clear_heap(void *heap) { heap_clear(heap); }
-
 /* The chat without the messages from `gap` up to `resumed`. Only the result takes up the call's
  * heap, since a call may render many times. */
 static Text render(npuc_model *model, const npuc_message *messages, int count, int gap, int resumed,
                    const npuc_settings *settings) {
-    Heap *work = allocate_with(sizeof(Heap), clear_heap);
-    work->limit = model->of_call.limit;
+    Heap *work = heap_within();
     Heap *outer = heap_use(work);
     Value chat = empty(LIST), variables = variables_for(model, settings->template_variables);
     for (int at = 0; at < count; at++) {
@@ -67,6 +64,7 @@ static Text render(npuc_model *model, const npuc_message *messages, int count, i
 }
 
 static void check_chat(const npuc_model *model, const npuc_message *messages, int count) {
+    entry_giving(model, GIVES_LOGITS);
     tokenizer_of(model);
     require(model->template, "request", "the bundle has no chat template: use npuc_complete");
     require(messages && count > 0, "request", "the chat has no messages");

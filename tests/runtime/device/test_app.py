@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import npuc
@@ -161,7 +162,7 @@ def test_the_whole_header_is_clean_under_the_sanitizers(app, model, tmp_path):
     not (shutil.which("kotlinc") and shutil.which("cmake") and os.environ.get("JAVA_HOME")),
     reason="needs kotlinc, cmake and JAVA_HOME",
 )
-def test_kotlin_streams_cancels_and_restores(app, model, bundles, tmp_path):
+def test_kotlin_streams_cancels_and_restores(app, model, bundles, embedder, reranker, tmp_path):
     run("cmake", "-S", app, "-B", build := tmp_path / "build", "-DNPUC_JNI=ON")
     run("cmake", "--build", build)
     flags = ("--max-tokens", "5", "--threads", "1")
@@ -172,7 +173,7 @@ def test_kotlin_streams_cancels_and_restores(app, model, bundles, tmp_path):
     jars = [home / f"lib/{name}.jar" for name in ("kotlinx-coroutines-core-jvm", "kotlin-stdlib")]
     path = os.pathsep.join(map(str, [*jars, classes := tmp_path / "classes"]))
     quick = "-XX:TieredStopAtLevel=1"
-    sources = (app / "android/src/main/kotlin", HERE / "ModelChecks.kt")
+    sources = (app / "android/src/main/kotlin", *HERE.glob("*Checks.kt"))
     run("kotlinc", f"-J{quick}", "-cp", jars[0], "-d", classes, *sources)
     java = (Path(os.environ["JAVA_HOME"], "bin/java"), quick, "-Xcheck:jni", "-cp", path)
     checks = (*java, f"-Djava.library.path={build}", "ModelChecksKt")
@@ -181,6 +182,13 @@ def test_kotlin_streams_cancels_and_restores(app, model, bundles, tmp_path):
     settings = {"max_tokens": 8, "temperature": 0.7, "seed": 3, "repetition_penalty": 1.2}
     on_cpu = run(*checks, app / "bundle", tmp_path / "cpu.cache")
     assert json.loads(on_cpu) == model.generate(chat, **settings).tokens
+    readers = [written(each, tmp_path / each.name) / "bundle" for each in (embedder, reranker)]
+    vectors, scores = map(json.loads, run(*checks[:-1], "ReadingChecksKt", *readers).splitlines())
+    texts = ["A short one", "", "Où? 😀\0 more", "word " * 40]
+    with npuc.load(embedder) as first, npuc.load(reranker) as second:
+        expected = first.embed(texts, prompt_name="query", truncate=True, dimensions=8)
+        np.testing.assert_allclose(vectors, expected, atol=1e-5)
+        np.testing.assert_allclose(scores, second.rerank("Hi", texts, truncate=True), atol=1e-5)
     npu = written(bundles("hybrid").path, tmp_path / "npu") / "bundle"
     on_npu = run(*checks, npu, tmp_path / "npu.cache", tmp_path / "cpu.cache")
     with npuc.Model(bundles("hybrid"), "emulator") as emulated:

@@ -14,9 +14,13 @@ from npuc.tools.cli.support.streams import text_argument
 from npuc.tools.running.settings import Settings
 
 
-def add_setting_arguments(parser: argparse.ArgumentParser, skip: Collection[str]) -> None:
+def add_place_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--serial", help="the phone for --on adb, if adb sees several")
     parser.add_argument("--threads", type=int, metavar="N", help="for the CPU's kernels")
+
+
+def add_setting_arguments(parser: argparse.ArgumentParser, skip: Collection[str]) -> None:
+    add_place_arguments(parser)
     add_flags(
         parser,
         [Settings],

@@ -26,6 +26,7 @@ static void log_line(void *user, const char *line) {
 /* Native.kt has these in the same order. */
 enum { CHAT, COMPLETE, CONTINUE, PREPARE };
 enum { HAS_SEED, DROP_TURNS, DRAFTER, STOP_COUNT, CHOICES };
+enum { HAS_PROMPT_NAME, HAS_PROMPT, RERANKS, TRUNCATES, READING_FLAGS };
 
 /* A copy of an array's items, or NULL. */
 #define COPY(Kind, type, array) ({                                       \
@@ -132,5 +133,33 @@ NATIVE(jint, transfer, jlong handle, jbyteArray file, jboolean saves) {
     jint result =
         path ? (saves ? npuc_save : npuc_restore)(MODEL, (char *)path) : NPUC_ERROR_MEMORY;
     free(path);
+    return result;
+}
+
+NATIVE(jint, size, jlong handle, jboolean reranks) {
+    return (reranks ? npuc_score_size : npuc_embedding_size)(MODEL);
+}
+
+/* The texts are the prompt's name, the prompt, the query, and then those to embed or rerank. */
+NATIVE(jint, read, jlong handle, jbyteArray packed, jintArray places, jbooleanArray chosen,
+       jint dimensions, jfloatArray results) {
+    jboolean flags[READING_FLAGS];
+    (*env)->GetBooleanArrayRegion(env, chosen, 0, READING_FLAGS, flags);
+    int count = (*env)->GetArrayLength(env, places) - 1;
+    jbyte *texts = COPY(Byte, jbyte, packed);
+    jint *starts = COPY(Int, jint, places), result = NPUC_ERROR_MEMORY;
+    jfloat *numbers = COPY(Float, jfloat, results);
+    npuc_text *each = calloc(count, sizeof *each);
+    if (texts && starts && numbers && each) {
+        for (int at = 0; at < count; at++)
+            each[at] = (npuc_text){(char *)texts + starts[at], starts[at + 1] - starts[at] - 1};
+        npuc_reading reading = {sizeof reading, flags[HAS_PROMPT_NAME] ? each[0].text : NULL,
+                                flags[HAS_PROMPT] ? each[1].text : NULL, flags[TRUNCATES],
+                                dimensions};
+        result = flags[RERANKS] ? npuc_rerank(MODEL, each[2], each + 3, count - 3, &reading, numbers)
+                                : npuc_embed(MODEL, each + 3, count - 3, &reading, numbers);
+        (*env)->SetFloatArrayRegion(env, results, 0, (*env)->GetArrayLength(env, results), numbers);
+    }
+    free(texts), free(starts), free(numbers), free(each);
     return result;
 }

@@ -40,6 +40,17 @@ class Model private constructor(private var handle: Long, val contextSize: Int) 
         call(turn) { start(turn, Native.PREPARE, textsOf(messages), settings, IntArray(0)) }
     }
 
+    /** A vector for each text. Short texts share a step, so give many at once. */
+    suspend fun embed(texts: List<String>, reading: Reading = Reading()): List<FloatArray> {
+        val numbers = read(null, texts, reading)
+        val size = numbers.size / maxOf(texts.size, 1)
+        return texts.indices.map { numbers.copyOfRange(it * size, (it + 1) * size) }
+    }
+
+    /** Each document's score, in their order. With several labels, a document's scores stand together. */
+    suspend fun rerank(query: String, documents: List<String>, reading: Reading = Reading()): FloatArray =
+        read(query, documents, reading)
+
     /** Writes the cache to a file, whole or not at all. */
     suspend fun save(file: File) = call(Any()) {
         Native.check(Native.transfer(handle, file.path.encodeToByteArray(), true))
@@ -72,6 +83,21 @@ class Model private constructor(private var handle: Long, val contextSize: Int) 
         val values = numbers.values.map { it.toDouble() }.toDoubleArray()
         current = turn
         Native.check(Native.start(handle, kind, texts, starts, tokens, values, Native.choicesOf(settings), settings.seed ?: 0))
+    }
+
+    private suspend fun read(query: String?, given: List<String>, reading: Reading): FloatArray = with(reading) {
+        require((dimensions ?: 1) > 0) { "the dimensions must be at least 1" }
+        val turn = Any()
+        call(turn) {
+            check(handle != 0L) { "the model is closed" }
+            val (texts, starts) = Native.pack(listOf(promptName, prompt, query).map { it ?: "" } + given)
+            val flags = booleanArrayOf(promptName != null, prompt != null, query != null, truncate)
+            val size = minOf(Native.size(handle, query != null), dimensions ?: Int.MAX_VALUE)
+            current = turn
+            FloatArray(Math.multiplyExact(given.size, size)).also {
+                Native.check(Native.read(handle, texts, starts, flags, dimensions ?: 0, it))
+            }
+        }
     }
 
     private fun next(turn: Any): Piece {

@@ -24,6 +24,10 @@ internal object Native {
     /** Fills `facts` with the result, the token, the ending, and the three counts of [Counts]. */
     @JvmStatic external fun next(handle: Long, facts: IntArray): ByteArray
     @JvmStatic external fun transfer(handle: Long, path: ByteArray, saves: Boolean): Int
+    @JvmStatic external fun size(handle: Long, reranks: Boolean): Int
+    @JvmStatic external fun read(
+        handle: Long, texts: ByteArray, starts: IntArray, flags: BooleanArray, dimensions: Int, results: FloatArray,
+    ): Int
     @JvmStatic external fun cancel(handle: Long)
     @JvmStatic external fun close(handle: Long)
     @JvmStatic external fun error(): ByteArray

@@ -42,6 +42,17 @@ data class Settings(
     )
 }
 
+/** These mean what `npuc embed`'s flags do. */
+data class Reading(
+    /** One of the model's saved prompts, such as "query". Null takes its default, if it has one. */
+    val promptName: String? = null,
+    val prompt: String? = null,
+    /** Without it, a text that is too long fails with [NpucException.Kind.CONTEXT]. */
+    val truncate: Boolean = false,
+    /** How many numbers of each embedding to keep. Null keeps them all. */
+    val dimensions: Int? = null,
+)
+
 enum class Ending { STOP_TOKEN, STOP_STRING, MAX_TOKENS, CONTEXT_FULL, CANCELLED }
 
 data class Counts(
