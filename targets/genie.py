@@ -123,6 +123,11 @@ def _frequencies(step: Program) -> tuple[float, ...]:
     tables = [each for each in step.instructions if each.op == "rope_table"]
     if len(tables) != 1:
         raise _refusal(f"it has {len(tables)} RoPE tables, and Genie computes one")
+    if limit := tables[0].options.get("limit"):
+        raise _refusal(
+            f"LongRoPE reads a text again when it passes {limit} tokens, which Genie does not; "
+            f"use --context {limit} or less"
+        )
     return tuple(tables[0].options["frequencies"])
 
 

@@ -125,6 +125,10 @@ class Attends(TensorOp, HasEncodings):
 class RelativePositions(PlainOp):
     """The model's results depend only on the differences between the positions that it reads."""
 
+    def short_span(self) -> int | None:
+        """If it treats long texts otherwise, the most positions that a short one has."""
+        return None
+
 
 def role_of(use: Use) -> OperandRole:
     op = use.operation

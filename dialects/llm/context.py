@@ -15,7 +15,7 @@ from npuc.ir.tensors import Shape, is_integer, shape_of
 class ByLengthOp(TensorOp):
     """Its first operand in a text of at most `limit` tokens, and its second in a longer one.
 
-    The text ends at the last of the positions. `fit-context` chooses one for a whole bundle.
+    The text ends at the last of the positions. `fit-context` removes it.
 
     ```mlir
     %cos = llm.by_length %short, %long, %positions {limit = 4096} : tensor<?x2xf32>

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar, Self, get_args
+from typing import Any, ClassVar, Self, cast, get_args
 
 import attrs
 import numpy as np
@@ -62,6 +62,8 @@ class Running:
 
     rows: host.Rows
     cache: host.KvCache
+    length: int = 0
+    """That of the whole text, if it goes on past these rows."""
 
 
 def _running(context: Context) -> Running:
@@ -324,6 +326,9 @@ class MaskOp(HostOp):
 class RopeTableOp(HostOp, HasEncodings, RelativePositions):
     """The cosine and sine of each position times each frequency, for `llm.rope`.
 
+    LongRoPE also has a `limit`. A text of more tokens than that takes the `long_frequencies` from
+    its first token on, so a runtime reads a text again when it grows past the limit.
+
     ```mlir
     %cos, %sin = step.rope_table %positions {frequencies = [1.0, 0.01]}
         : tensor<?x2xf32>, tensor<?x2xf32>
@@ -333,6 +338,8 @@ class RopeTableOp(HostOp, HasEncodings, RelativePositions):
     name = "step.rope_table"
     positions = operand_def()
     frequencies = attr_def(ArrayAttr[FloatAttr])
+    long_frequencies = opt_attr_def(ArrayAttr[FloatAttr])
+    limit = opt_attr_def(IntegerAttr)
     cos = result_def()
     sin = result_def()
     traits = traits_def(Pure())
@@ -343,13 +350,24 @@ class RopeTableOp(HostOp, HasEncodings, RelativePositions):
         require(tensors.is_integer(self.positions), "the positions must be integers")
         expect_shape("cosines", self.cos, (rows, len(self.frequencies)))
         expect_shape("sines", self.sin, (rows, len(self.frequencies)))
+        count = len(self.frequencies) if self.option("limit", 0) > 0 else None
+        has_long = self.limit is not None or self.long_frequencies is not None
+        fits = not has_long or len(self.option("long_frequencies", ())) == count
+        require(fits, "a positive limit goes with a long frequency for each frequency")
+
+    def short_span(self) -> int | None:
+        return cast("int | None", self.option("limit"))
 
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
-        table = host.rope_table(inputs[0], np.array(self.option("frequencies")))
+        length = context.host.length if isinstance(context.host, Running) else 0
+        is_long = (limit := self.short_span()) and max(length, inputs[0].max() + 1) > limit
+        frequencies = self.option("long_frequencies" if is_long else "frequencies")
+        table = host.rope_table(inputs[0], np.array(frequencies))
         return [tensors.from_real(*pair) for pair in zip(table, self.results, strict=True)]
 
     def instruction_options(self) -> dict[str, Any]:
-        return {"frequencies": self.option("frequencies")}
+        names = ("frequencies", "long_frequencies", "limit")
+        return {name: self.option(name) for name in names if name in self.attributes}
 
     def result_element(self, usual: Attribute, target: Encodings) -> Attribute:
         return target.activation_type(-1, 1, 16, centred=True)

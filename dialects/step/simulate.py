@@ -55,7 +55,7 @@ class Simulation:
         if not fitting:
             raise InputError(f"no step of the entry {name} takes {count} tokens")
         function = min(fitting, key=lambda f: shape_of(f.args[0])[0])
-        results = self._run(entry, function, text, [0])
+        results = self._run(entry, function, text, [0], count)
         if not entry.gives_state:
             return np.asarray(results[0][0])
         self._cache.keep_for_request(count)
@@ -79,20 +79,20 @@ class Simulation:
             function = max(rooms, key=lambda f: (rooms[f], -shape_of(f.args[0])[0]))
             count = rooms[function]
             text = ports.Text(tokens[done : done + count], first_position=done)
-            pieces.append(self._run(entry, function, text, range(count))[0][:count])
+            pieces.append(self._run(entry, function, text, range(count), len(tokens))[0][:count])
             if cache.capacity:
                 cache.commit(range(count))
             done += count
         return np.concatenate(pieces)
 
     def _run(
-        self, entry: Entry, function: FuncOp, text: ports.Text, wanted: Sequence[int]
+        self, entry: Entry, function: FuncOp, text: ports.Text, wanted: Sequence[int], length: int
     ) -> list[Array]:
         for port in entry.inputs:
             if isinstance(port, ports.State) and port.name not in self.state:
                 raise InputError(f"no entry has written the state {port.name} yet")
         rows = host.Rows.in_line(text.tokens, text.first_position, wanted)
-        self._context.host = step.Running(rows, self._cache)
+        self._context.host = step.Running(rows, self._cache, length)
         values = entry.arguments(attrs.evolve(text, state=self.state))
         arguments = [
             host.padded(x.tolist(), step.buffer_of(arg)) if x.ndim == 1 else from_real(x, arg)

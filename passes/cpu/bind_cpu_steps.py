@@ -68,10 +68,10 @@ class _Step:
         for op in ops:
             if isinstance(op, llm.CachedAttentionOp) and target_of(op) == "cpu":
                 self._bind_attention(op)
-            elif isinstance(op, step.RopeTableOp) and is_whole:
+            elif isinstance(op, step.RopeTableOp) and is_whole and not op.short_span():
                 self._look_up_rotations(op)
             elif isinstance(op, step.RopeTableOp):
-                _keep_in_float(op)
+                _keep_in_float(op)  # LongRoPE's too: only the host knows the text's length
             elif isinstance(op, step.CacheWriteOp) and op.buffer.lifetime is not None:
                 _as_entries(op.operands[0], op.buffer.option("holds"))
         selects = any(isinstance(op, step.WantedRowsOp | step.WantedOp) for op in ops)

@@ -86,8 +86,12 @@ def _extremes(keys: SSAValue, sweep: Sweep, positions: Positions) -> tuple[Array
     def ends_of(draw: int) -> tuple[Array, Array]:
         turned = seen
         if draw and isinstance(turn, Operation) and isinstance(table, RelativePositions):
-            wanted = np.random.default_rng(draw).integers(positions.span, size=len(seen))
-            angles = evaluate(table, [wanted - positions.seen])
+            span, origins = positions.span, positions.seen
+            if draw % 2 and (short := table.short_span()) and short < span:
+                # Short texts turn faster, so a long text's keys count as not turned yet.
+                span, origins = short, np.where(origins < short, origins, 0)
+            wanted = np.random.default_rng(draw).integers(span, size=len(seen))
+            angles = evaluate(table, [wanted - origins])
             (turned,) = evaluate(turn, [seen, *angles])
         return turned.min(axis=0), turned.max(axis=0)
 
