@@ -12,7 +12,6 @@ from xdsl.ir import SSAValue
 from npuc.dialects import llm
 from npuc.importers.blocks import Blocks
 from npuc.importers.config import ModelConfig
-from npuc.importers.contents import Checkpoint
 from npuc.importers.rope import LongRope, Rope
 from npuc.ir.diagnostics import InputError
 
@@ -170,6 +169,3 @@ class DecoderConfig(ModelConfig):
 
     def linear(self, net: Blocks, path: str, x: SSAValue, outputs: int) -> SSAValue:
         return net.linear(path, x, outputs, bias=path.rpartition(".")[2] in self.biased)
-
-
-import_checkpoint = Checkpoint.to_module

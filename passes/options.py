@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
-from npuc.dialects.step.lookahead import LookaheadShape
-from npuc.ir import remarks
-from npuc.ir.diagnostics import InputError, unknown_name
-from npuc.passes.flags import flag, flags_of
-from npuc.passes.htp.set_target import WORTH_SHARING, shares_weights
+from npuc.dialects.step.lookahead import LookaheadOptions, LookaheadShape
+from npuc.ir.diagnostics import InputError
+from npuc.ir.options import as_text, option, sort_options
 from npuc.passes.stages.lowering import LoweringOptions, prefill_shapes
 from npuc.passes.stages.placement import PlacementOptions
 from npuc.passes.stages.quantization import QuantizationOptions
+from npuc.passes.stages.target import TargetStages
 from npuc.passes.steps.bind_kv_cache import LONGEST_CONTEXT
 from npuc.passes.steps.shard_sizes import USUAL_GIGABYTES
 from npuc.passes.steps.specialize import MOST_ROWS, text_lengths
-from npuc.targets.htp import limits
-from npuc.targets.htp.socs import Soc, find_soc
+from npuc.targets.modes import MODES, USUAL_MODE, Mode, ModeName
+from npuc.targets.parts import part
+from npuc.targets.socs import Soc, find_soc
 
-MODES = ("hybrid", "npu-prefill", "cpu", "lookahead")
 _DEFAULT_CHUNK = 128
 _DEFAULT_VERIFY_ROWS = 16
 _DEFAULT_UNIVERSAL_ROWS = 32
@@ -31,63 +30,65 @@ _MOST_RUNGS = 8
 
 
 @attrs.frozen(kw_only=True)
-class CompileOptions:
+class CompileOptions(LookaheadOptions):
     """Each field, and each field of the stages' options, is a flag of `npuc compile`."""
 
-    soc: str | None = flag(None, "the chip, such as SM8650 or 8gen3; see `npuc socs`")
-    mode: str = flag("hybrid", "where prefill and decode run", choices=MODES)
-    context: int = flag(
+    soc: str | None = option(
+        None, "the chip, such as SM8650 or 8gen3; see `npuc socs`", metavar="SOC"
+    )
+    mode: ModeName = option(USUAL_MODE, "where prefill and decode run")
+    context: int = option(
         1024,
         "the most tokens in a prompt and its reply",
         metavar="N",
         least=2,
         most=LONGEST_CONTEXT,
     )
-    chunk: int | None = flag(
+    chunk: int | None = option(
         None, "tokens in a prefill step (default 128)", metavar="N", least=1, most=MOST_ROWS
     )
-    extra_graphs: bool | None = flag(
+    extra_graphs: bool | None = option(
         None,
         "build the graphs that only make a phone faster: rungs, more prefill shapes, and a verify "
         "step (default: those that pay for the model's size)",
     )
-    rung: tuple[int, ...] = flag(
+    rung: tuple[int, ...] = option(
         (),
         "also build the steps for this shorter context, which a short text then runs faster on "
         "(default: those that pay; give the context itself for none)",
         metavar="N",
     )
-    length: tuple[int, ...] = flag(
+    length: tuple[int, ...] = option(
         (),
         "for an embedder or a reranker, build a step for texts of up to this many tokens, beside "
         "the one for its longest (default: 32, 128, 256, 512 and so on)",
         metavar="N",
     )
-    one_graph: bool | None = flag(
+    one_graph: bool | None = option(
         None,
         "let one graph of --chunk rows (default 32) read prompts, decode and check drafts, so that "
         "the weights are held once without sharing (default: on HTP v68 and v69, above 32 MB)",
     )
-    verify_rows: int | None = flag(
+    verify_rows: int | None = option(
         None,
         "rows in the step that checks drafts; 0 for none (default 16, or 4 with a large state)",
         metavar="N",
         least=0,
         most=MOST_ROWS,
     )
-    ngram: int | None = flag(None, "lookahead: tokens in a guess (default 3)", metavar="N")
-    window: int | None = flag(None, "lookahead: guesses grown at once (default 2)", metavar="N")
-    gcap: int | None = flag(None, "lookahead: guesses checked at once (default 2)", metavar="N")
-    runtime: str = flag("npuc", "what will run it on the phone", choices=("npuc", "genie"))
-    max_shard_size: str | None = flag(
-        None, "the most weights in one context binary, such as 500MB", metavar="SIZE"
+    runtime: Literal["npuc", "genie"] = option("npuc", "what will run it on the phone")
+    max_shard_size: str | None = option(
+        None,
+        "the most weights in one context binary, such as 500MB",
+        metavar="SIZE",
+        converter=as_text,
     )
-    share_weights: bool | None = flag(
+    share_weights: bool | None = option(
         None,
         "store weights once for all the graphs in a binary, which a phone can load but the "
         "emulator cannot (default: above 32 MB, from HTP v73 on)",
     )
-    vtcm: int | None = flag(
+    vtcm: int | None = option(
         None,
         "the NPU's fast memory that a graph may use (default: all that the SoC has)",
         metavar="MB",
@@ -105,20 +106,17 @@ class CompileOptions:
 
     def __attrs_post_init__(self) -> None:
         if self.soc is not None:
-            limits.with_vtcm(find_soc(self.soc), self.vtcm)
-        if self.vtcm and self.mode == "cpu":
-            raise InputError("--vtcm has no use in --mode cpu")
+            find_soc(self.soc)
+        if self.runtime == "genie" and self.phases != MODES["hybrid"]:
+            raise InputError(f"Genie runs only --mode hybrid, not {self.mode}")
+        for target in self.targets:
+            target.check()
         if self.one_graph and (obstacle := self._obstacle_to_one_graph):
             raise InputError(f"--one-graph contradicts {obstacle}")
         if self.chunk is not None and self.chunk > self.context:
             raise InputError(f"--chunk {self.chunk} is more than --context {self.context}")
-        if self.runtime == "genie" and self.mode != "hybrid":
-            raise InputError(f"Genie runs only --mode hybrid, not {self.mode}")
-        if self.runtime == "genie" and (self.placement.pin or self.placement.attention_on == "cpu"):
-            raise InputError("Genie runs everything on the NPU, so ops cannot be placed on the CPU")
-        self.placement.check(self.mode, self.quantization.quant)
-        if self.mode != "lookahead" and self._lookahead_settings:
-            raise InputError(f"--{next(iter(self._lookahead_settings))} needs --mode lookahead")
+        if self.given_shape and not self.phases.looks_ahead:
+            raise InputError(f"--{next(iter(self.given_shape))} needs --mode lookahead")
         if (
             (shape := self.lookahead)
             and self.verify_rows is not None
@@ -136,9 +134,6 @@ class CompileOptions:
         self._check_rungs()
 
     def _check_rungs(self) -> None:
-        if self.rung and (self.mode == "cpu" or self.runtime == "genie"):
-            obstacle = "--mode cpu" if self.mode == "cpu" else "--runtime genie"
-            raise InputError(f"--rung has no use with {obstacle}")
         if len(self.rung) > _MOST_RUNGS:
             raise InputError(f"there can be at most {_MOST_RUNGS} rungs, not {len(self.rung)}")
         for rung in self.rung:
@@ -151,15 +146,33 @@ class CompileOptions:
     @staticmethod
     def from_flags(**flags: Any) -> CompileOptions:
         """The options from one flat list, in which the stages' fields stand beside these."""
-        known = {name for kind in OPTION_CLASSES for name in flags_of(kind)}
-        for name in flags.keys() - known:
-            raise unknown_name("compile option", name, known)
+        own, *others = sort_options(flags, "compile option", *OPTION_CLASSES)
+        stages = {n: kind(**each) for (n, kind), each in zip(_STAGES.items(), others, strict=True)}
+        options = CompileOptions(**own, **stages)
+        for name in options.phases.targets:
+            options = options._stages_of(name).settled()
+        return options
 
-        def of(kind: type) -> dict[str, Any]:
-            return {name: flags[name] for name in flags_of(kind) if name in flags}
+    @property
+    def phases(self) -> Mode:
+        return MODES[self.mode]
 
-        stages = {name: kind(**of(kind)) for name, kind in _STAGES.items()}
-        return CompileOptions(**of(CompileOptions), **stages)._for_chip()
+    @property
+    def targets(self) -> list[TargetStages]:
+        return [self._stages_of(name) for name in self.phases.targets]
+
+    @property
+    def prefiller(self) -> TargetStages:
+        """The target that reads prompts, and so lays out the cache."""
+        return self._stages_of(self.phases.prefill)
+
+    @property
+    def decoder(self) -> TargetStages:
+        return self._stages_of(self.phases.decode)
+
+    def _stages_of(self, target: str) -> TargetStages:
+        stages: TargetStages = part(target, "passes", "stages").Stages(self)
+        return stages
 
     @property
     def chip(self) -> Soc:
@@ -190,7 +203,7 @@ class CompileOptions:
     def wants_rungs(self) -> bool:
         """Whether they are still to be chosen."""
         is_tuned = self.lowering.lowering == "tuned"
-        return not self.rung and self.mode != "cpu" and self._has_extra_graphs and is_tuned
+        return not self.rung and self._has_extra_graphs and is_tuned
 
     def on_every_rung(self, rows: int) -> tuple[str, ...]:
         """The shapes of a step, as `specialize` takes them."""
@@ -198,7 +211,7 @@ class CompileOptions:
 
     @property
     def prefill_shapes(self) -> tuple[str, ...]:
-        if self.mode == "cpu" or self.is_large or not self._has_extra_graphs:
+        if self.is_large or not self._has_extra_graphs:
             return tuple(f"{self.chunk_rows}x{each}" for each in (self.context, *self._rungs))
         return tuple(prefill_shapes(self.lowering, self.chunk_rows, self.context, self._rungs))
 
@@ -209,19 +222,18 @@ class CompileOptions:
             return tuple(map(str, self.length))
         if self.one_graph:
             return self.on_every_rung(self.universal_rows)
-        decoding = () if self.mode == "npu-prefill" else {1, max(1, self.draft_rows)}
+        decoding = () if self.phases.is_split else {1, max(1, self.draft_rows)}
         return (*self.prefill_shapes, *(s for rows in decoding for s in self.on_every_rung(rows)))
 
     @property
     def has_head_graph(self) -> bool:
         """Genie and the baseline take every row's logits, and the CPU picks its rows itself."""
-        return (
-            self.mode != "cpu" and self.runtime != "genie" and self.lowering.lowering != "baseline"
-        )
+        is_plain = self.runtime == "genie" or self.lowering.lowering == "baseline"
+        return self.prefiller.has_fixed_shapes and not is_plain
 
     @property
     def lookahead(self) -> LookaheadShape | None:
-        return LookaheadShape(**self._lookahead_settings) if self.mode == "lookahead" else None
+        return LookaheadShape(**self.given_shape) if self.phases.looks_ahead else None
 
     @property
     def draft_rows(self) -> int:
@@ -230,27 +242,17 @@ class CompileOptions:
             return self.verify_rows
         if self.lookahead:
             return self.lookahead.graph_rows
-        # A step on the CPU takes no time to build.
-        wanted = self._has_extra_graphs or self.mode in ("cpu", "npu-prefill")
+        wanted = self._has_extra_graphs or not self.decoder.has_fixed_shapes
         return min(_DEFAULT_VERIFY_ROWS, self.context // 2) if wanted else 0
 
     @property
     def graphs_in_a_binary(self) -> int:
         return len(self.npu_shapes)
 
-    def _copies_weights(self, parameters: int) -> bool:
-        """On a chip that cannot share weights, each graph is one more copy of them."""
-        return (
-            self.soc is not None
-            and self.mode != "cpu"
-            and parameters > WORTH_SHARING
-            and not (self.share_weights or shares_weights(None, parameters, self.chip))
-        )
-
     def for_whole_texts(self, parameters: int, longest: int | None) -> CompileOptions:
         """For a model that embeds or scores texts of up to so many tokens, and generates none."""
         idle = {
-            f"--mode {self.mode}": self.mode not in ("hybrid", "cpu"),
+            f"--mode {self.mode}": self.phases.is_split or self.phases.looks_ahead,
             "--runtime genie": self.runtime == "genie",
             "--chunk": self.chunk,
             "--rung": self.rung,
@@ -260,10 +262,9 @@ class CompileOptions:
             message = f"{name} is for a model that generates text, and this one embeds or scores it"
             raise InputError(message, help="leave it out; --length chooses this model's steps")
         context, asked = max(2, min(self.context, longest or self.context)), self.length
-        # A step on the CPU computes only the rows in use.
-        if not asked and (self.mode == "cpu" or self.one_graph or self.extra_graphs is False):
+        if not asked and (self.one_graph or not self._has_extra_graphs):
             asked = (context,)
-        elif not asked and self._copies_weights(parameters) and not self.extra_graphs:
+        elif not asked and self.prefiller.copies_weights(parameters) and not self.extra_graphs:
             asked = (_DEFAULT_CHUNK,)
         lengths = tuple(text_lengths(context, asked))
         return attrs.evolve(
@@ -275,7 +276,7 @@ class CompileOptions:
         if self.length:
             message = "--length is for an embedder or a reranker, and this model generates text"
             raise InputError(message, help="use --context and --rung")
-        options, is_copied = self, self._copies_weights(parameters)
+        options, is_copied = self, self.prefiller.copies_weights(parameters)
         if self.one_graph is None and is_copied and not self._obstacle_to_one_graph:
             options = attrs.evolve(options, one_graph=True)
         if self.extra_graphs is not None or options.one_graph:
@@ -285,25 +286,10 @@ class CompileOptions:
             return attrs.evolve(options, extra_graphs=False)
         return attrs.evolve(options, is_large=is_large)
 
-    def _for_chip(self) -> CompileOptions:
-        """`w4a16` names the usual 4 bits, which are in blocks only where a chip runs those."""
-        if self.has_blocks or (self.quantization.quant or "").lower() != "w4a16":
-            return self
-        remarks.warn(
-            f"{self.chip} has no weights in blocks (LPBQ), so w4a16 means w4a16-pc for it",
-            help="that is less accurate; a recipe file can give w8a16 to some modules",
-        )
-        return attrs.evolve(self, quantization=attrs.evolve(self.quantization, quant="w4a16-pc"))
-
-    @property
-    def has_blocks(self) -> bool:
-        """Whether the NPU, if there is one, is documented to run LPBQ."""
-        return self.soc is None or self.mode == "cpu" or self.chip.arch >= limits.FIRST_WITH_BLOCKS
-
     @property
     def _obstacle_to_one_graph(self) -> str | None:
         obstacles = {
-            f"--mode {self.mode}": self.mode in ("cpu", "npu-prefill"),
+            f"--mode {self.mode}": not self.decoder.has_fixed_shapes,
             "--runtime genie": self.runtime == "genie",
             "--extra-graphs": self.extra_graphs,
             "--lowering baseline": self.lowering.lowering == "baseline",
@@ -316,12 +302,8 @@ class CompileOptions:
 
     @property
     def _has_extra_graphs(self) -> bool:
-        return self.extra_graphs is not False and self.runtime != "genie"
-
-    @property
-    def _lookahead_settings(self) -> dict[str, int]:
-        values = {"ngram": self.ngram, "window": self.window, "gcap": self.gcap}
-        return {name: value for name, value in values.items() if value is not None}
+        is_wanted = self.extra_graphs is not False and self.runtime != "genie"
+        return is_wanted and self.prefiller.has_fixed_shapes
 
 
 _STAGES: dict[str, type] = {

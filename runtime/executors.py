@@ -12,7 +12,7 @@ from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import unknown_name
 from npuc.runtime.threads import check_threads
 from npuc.targets.bundle.manifest import GRAPHS, WEIGHTS, Bundle
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.parts import part
 
 NPU_EXECUTORS = ("twin", "emulator")
 
@@ -32,7 +32,8 @@ def open_npu(
     bundle.check(bundle.manifest.files, contents=False)
     if not bundle.manifest.binaries:
         return None
-    return _twin(bundle, threads) if on == "twin" else _emulator(bundle, stack)
+    found: Executor = part("npu", "runtime", "executor").open_executor(bundle, on, stack, threads)
+    return found
 
 
 def graph_loader(bundle: Bundle) -> Callable[[str], Graph]:
@@ -45,17 +46,3 @@ def graph_loader(bundle: Bundle) -> Callable[[str], Graph]:
         return graph
 
     return load
-
-
-def _twin(bundle: Bundle, threads: int | None) -> Executor:
-    from npuc.runtime.twin import Twin
-
-    return Twin(graph_loader(bundle), find_soc(str(bundle.manifest.soc)).arch, threads)
-
-
-def _emulator(bundle: Bundle, stack: ExitStack) -> Executor:
-    from npuc.runtime.emulator import Emulator
-
-    bundle.check(bundle.manifest.binaries)
-    binaries = [bundle.path / name for name in bundle.manifest.binaries]
-    return stack.enter_context(Emulator(str(bundle.manifest.soc), binaries, graph_loader(bundle)))

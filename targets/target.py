@@ -36,6 +36,10 @@ class Accelerator(Target):
     """A bias is held in the units of its product's sums. A larger one is added apart."""
 
     @abstractmethod
+    def most_weights(self, memory: int, graphs: int) -> int:
+        """The bytes of weights that a binary may have, if building it may take so much memory."""
+
+    @abstractmethod
     def activation_type(
         self, low: float, high: float, bits: int, centred: bool = False
     ) -> QuantizedType:

@@ -7,8 +7,19 @@ from pathlib import Path
 import networkx as nx
 import pytest
 
+from npuc.targets.parts import NAMES, module_name
+
 LAYERS = ["ir", "dialects", "importers", "targets", "passes", "runtime", "tools"]
-GENERAL = ("passes.model", "passes.quant", "passes.steps")
+GENERAL = ("passes.model", "passes.quant", "passes.steps", "passes.stages", "passes.options")
+GENERAL += ("passes.pipelines", "targets.bundle.emitter", "targets.bundle.binaries")
+HTP = ("targets.htp", "passes.htp", "runtime.htp")
+# Their subject is Qualcomm's NPU or its libraries. Anything else goes through targets/parts.py.
+ABOUT_THE_HTP = (
+    *("targets.genie", "runtime.device", "tools.device.doctor", "tools.cli.doctor"),
+    *("tools.explain", "tools.cli.explain", "tools.reports.inspecting", "tools.cli.inspect"),
+    *("tools.speed", "tools.compiling.plan", "tools.gate.emulation", "tools.diff.tracing"),
+    "tools.compiling.compile",
+)
 ROOT = Path(__file__).parents[1]
 
 
@@ -63,15 +74,27 @@ def test_a_layer_imports_only_those_before_it(layer):
     assert wrong == []
 
 
-def test_no_general_pass_imports_a_target():
+def test_no_general_pass_reaches_a_target():
     graph = import_graph()
     general = [name for name in graph if name.startswith(GENERAL)]
-    assert "passes.steps.partition" in general
-    assert any(map(is_of_a_target, graph["passes.stages.lowering"])), "a target can be seen"
-    # The bundle's format serves every target, and is where the walk stops.
-    within = graph.subgraph(name for name in graph if not name.startswith("targets.bundle"))
-    reached = ((name, used) for name in general for used in nx.descendants(within, name))
+    assert {"passes.steps.partition", "passes.pipelines", "targets.bundle.emitter"} <= {*general}
+    assert any(map(is_of_a_target, graph["passes.htp.stages"])), "a target can be seen"
+    reached = ((name, used) for name in general for used in nx.descendants(graph, name))
     assert [pair for pair in reached if is_of_a_target(pair[1])] == []
+
+
+def test_only_the_htps_own_tools_import_it():
+    graph = import_graph()
+    users = {name for name, used in graph.edges if used.startswith(HTP)}
+    assert sorted(name for name in users if not name.startswith(HTP + ABOUT_THE_HTP)) == []
+    assert [start for start in ABOUT_THE_HTP if not any(n.startswith(start) for n in users)] == []
+
+
+@pytest.mark.parametrize("target", NAMES)
+def test_a_target_has_each_part(target):
+    for layer, names in {"targets": "costs emitter", "passes": "target stages"}.items():
+        for name in names.split():
+            assert module_name(target, layer, name).removeprefix("npuc.") in import_graph()
 
 
 def test_the_tools_import_each_other_in_no_circle():

@@ -21,7 +21,7 @@ from npuc.runtime.stepper import Stepper
 from npuc.runtime.twin import Twin
 from npuc.targets.bundle.emitter import Unfinished, begin_bundle
 from npuc.targets.bundle.manifest import Bundle
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 from npuc.tools.compiling.compile import Request
 from npuc.tools.compiling.staging import content_key, run_cached
 

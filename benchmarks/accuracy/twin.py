@@ -17,8 +17,8 @@ from npuc.dialects.step.simulate import logits_of
 from npuc.importers.checkpoint import open_checkpoint
 from npuc.importers.model import import_model
 from npuc.ir.arrays import Array
-from npuc.runtime.emulator import Emulator
 from npuc.runtime.executors import Executor, graph_loader
+from npuc.runtime.htp.emulator import Emulator
 from npuc.runtime.scoring import Score
 from npuc.targets.socs import find_soc
 from npuc.tools.compiling.jobs import JobOptions, run_jobs

@@ -8,7 +8,8 @@ from pathlib import Path
 from benchmarks.npu.common import Setting, Tables, millions
 from benchmarks.npu.sweeps import LAYERS, short_bench
 from npuc.ir.files import read_text
-from npuc.passes.stages.lowering import LoweringOptions, default_tuning
+from npuc.passes.htp.tuning import default_tuning
+from npuc.passes.stages.lowering import LoweringOptions
 from npuc.tools.speed.estimate import Estimator
 
 MOST_CYCLES, MOST_KL = 0.80, 0.15

@@ -11,7 +11,7 @@ from benchmarks.npu.common import Setting, Tables, cycles_of, workloads
 from benchmarks.random_checkpoints import SHAPES, write_random_checkpoint
 from npuc.dialects.step.variants import graphs
 from npuc.ir.pipeline import pipeline_text
-from npuc.passes.stages.lowering import BASELINE, Tuning, default_tuning
+from npuc.passes.htp.tuning import BASELINE, Tuning, default_tuning
 from npuc.passes.steps.bind_kv_cache import BindKvCachePass
 from npuc.targets.bundle.programs import step_programs
 from npuc.tools.compiling.compile import Request

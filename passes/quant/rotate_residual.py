@@ -13,10 +13,9 @@ from npuc.dialects.interfaces.linearity import PassesRotation
 from npuc.dialects.interfaces.quantization import Lookup
 from npuc.dialects.model.entries import entry_of
 from npuc.ir import remarks
-from npuc.ir.locations import source_of
+from npuc.ir.locations import at_op, source_of
 from npuc.ir.rewriting import Build
 from npuc.ir.tensors import OPEN, shape_of
-from npuc.ir.verify import at_op
 from npuc.ir.weights import Weight, from_array
 from npuc.passes.quant import channels
 from npuc.passes.quant.constants import float_weight

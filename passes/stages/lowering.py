@@ -1,19 +1,12 @@
 """The lowering stage: which graphs to build, and how to write each for the NPU."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
 from typing import Literal
 
 import attrs
 
 from npuc.ir.options import option
-from npuc.ir.pipeline import pipeline_text
-from npuc.passes.htp.lower_to_qnn import LowerToQnnPass
-from npuc.passes.htp.lowering.choices import FEW_ROWS, Choices
-from npuc.targets.socs import Soc
 
-SHORT_CONTEXT = 128
-"""With no more tokens than this to look at, attention is a small part of a layer."""
 _WIDEST_CHUNK = 256  # more rows cost as much a token
 
 
@@ -23,60 +16,6 @@ class LoweringOptions:
         "tuned",
         "how to write the graphs: as `npuc tune` found fastest, or the usual way, to compare with",
     )
-
-
-@attrs.frozen
-class Tuning:
-    """The choices for graphs of few rows, for those of a short context, and for the others."""
-
-    decode: Choices
-    short: Choices
-    prefill: Choices
-
-    def passes(self) -> list[LowerToQnnPass]:
-        passes = [
-            LowerToQnnPass(**asdict(self.decode), max_rows=FEW_ROWS),
-            LowerToQnnPass(**asdict(self.short), max_context=SHORT_CONTEXT),
-            LowerToQnnPass(**asdict(self.prefill)),
-        ]
-        if self.short == self.prefill:
-            del passes[0 if self.decode == self.prefill else 1 : 2]
-        return passes
-
-
-_BY_HAND = Choices(
-    mask="add",
-    scale="scores",
-    projections="head",
-    rope="halves",
-    norm_pieces=1,
-    logit_pieces=1,
-    height=1,
-)
-BASELINE = Tuning(_BY_HAND, _BY_HAND, _BY_HAND)
-"""The usual lowering by hand, which is ExecuTorch's."""
-
-_PREFILL = Choices()
-_GROUPED = replace(_PREFILL, attention="group")
-# Before v73, adding a mask takes longer than all the rest of a layer.
-_TUNED_BEFORE_V73 = Tuning(_GROUPED, _PREFILL, _PREFILL)
-_TUNED = Tuning(
-    decode=replace(_GROUPED, norm="mirror", mlp_pieces=3),
-    short=replace(_PREFILL, mask="add"),
-    prefill=replace(_PREFILL, keys="apart"),
-)
-
-
-def default_tuning(options: LoweringOptions, soc: Soc | None = None) -> Tuning:
-    if soc is None or soc.arch >= 73:
-        return BASELINE if options.lowering == "baseline" else _TUNED
-    tuning = BASELINE if options.lowering == "baseline" else _TUNED_BEFORE_V73
-    return Tuning(*(replace(each, wide_products=False) for each in attrs.astuple(tuning)))
-
-
-def lowering_passes(options: LoweringOptions, soc: Soc | None = None) -> list[str]:
-    lowerings = default_tuning(options, soc).passes()
-    return ["split-heads", *(pipeline_text([each]) for each in lowerings)]
 
 
 def prefill_shapes(

@@ -25,10 +25,10 @@ from npuc.dialects.step.variants import TARGET, caches
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
 from npuc.ir.graphs import users
+from npuc.ir.locations import at_op
 from npuc.ir.rewriting import Build, functions, replace, returned, set_name
 from npuc.ir.syntax import to_attribute
 from npuc.ir.tensors import OPEN, element_of, is_quantized, shape_of, tensor
-from npuc.ir.verify import at_op
 from npuc.passes.quant.reference import keep_reference
 from npuc.passes.steps.request_state import Layout, bind_request_state, laid_out
 

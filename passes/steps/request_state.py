@@ -18,10 +18,10 @@ from npuc.dialects.model.entries import declare, entries
 from npuc.dialects.model.ports import Entry
 from npuc.dialects.step import ops as step
 from npuc.ir.diagnostics import InputError
+from npuc.ir.locations import at_op
 from npuc.ir.rewriting import Build, erase_unused, functions, replace, returned, set_name
 from npuc.ir.syntax import to_attribute
 from npuc.ir.tensors import QuantizedElement, element_of, is_quantized, shape_of, tensor
-from npuc.ir.verify import at_op
 
 Layout: TypeAlias = Callable[[Appended], tuple[int, Attribute]]
 """Gives the axis that counts some entries' tokens in a buffer, and their element there."""

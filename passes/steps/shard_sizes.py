@@ -10,7 +10,7 @@ from npuc.dialects import llm, qdq
 from npuc.dialects.encodings import Blockwise, PerAxis
 from npuc.ir.sizes import parse_size
 from npuc.ir.tensors import shape_of, size_in_bytes
-from npuc.targets.bundle.memory import most_weights
+from npuc.targets.target import npu
 
 GRAPH_LIMIT = 2 << 30
 """Qualcomm's compiler is reported to fail on a graph with more constants than this."""
@@ -35,7 +35,7 @@ class Size:
 def shard_limit(max_size: str | None, graphs: int, gigabytes: int = USUAL_GIGABYTES) -> Size:
     """The user's limit, up to the NPU's own, or else what can be compiled in so much memory."""
     if max_size is None:
-        most = min(most_weights(gigabytes * 10**9, max(1, graphs)), GRAPH_LIMIT)
+        most = min(npu().most_weights(gigabytes * 10**9, max(1, graphs)), GRAPH_LIMIT)
         return Size(most, most)
     return Size(min(parse_size(max_size, "the shard size"), GRAPH_LIMIT), GRAPH_LIMIT)
 

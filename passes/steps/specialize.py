@@ -22,11 +22,11 @@ from npuc.dialects.step import ops as step
 from npuc.dialects.step.program import Kind
 from npuc.dialects.step.variants import Variant, is_step, sequence_accesses, variant_of
 from npuc.ir.diagnostics import InputError, unknown_name
+from npuc.ir.locations import at_op
 from npuc.ir.ops import TensorOp
 from npuc.ir.rewriting import Build, erase_unused, functions, returned, retype, set_name
 from npuc.ir.symbols import symbol_name
 from npuc.ir.tensors import OPEN, Shape, element_of, is_static, shape_of, tensor
-from npuc.ir.verify import at_op
 
 MOST_ROWS = 4096
 _DEFAULT_CHUNK = 128

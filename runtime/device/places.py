@@ -17,7 +17,7 @@ from npuc.runtime.threads import check_threads
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.bundle.released_cpu import table_for
 from npuc.targets.htp.backend import read_metadata
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.socs import find_soc
 
 RUNNER_PLACES = (*DEVICES, "emulator")
 """On the emulator, the runner rehearses what it would do on a device."""

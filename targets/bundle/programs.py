@@ -18,7 +18,7 @@ from npuc.dialects.step.variants import (
     variant_of,
 )
 from npuc.ir.diagnostics import InputError
-from npuc.ir.verify import at_op
+from npuc.ir.locations import at_op
 from npuc.targets.bundle.step_costs import step_costs
 
 

@@ -24,9 +24,9 @@ from npuc.targets.bundle import settings
 from npuc.targets.bundle.binaries import BinaryJob, Built
 from npuc.targets.bundle.emitter import REMEDY
 from npuc.targets.bundle.manifest import GRAPHS, Manifest
-from npuc.targets.bundle.memory import finalize_memory
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import require_libraries
+from npuc.targets.htp.memory import finalize_memory
 from npuc.targets.htp.records import GraphOptions
 from npuc.targets.socs import find_soc
 

@@ -118,7 +118,32 @@ def test_a_chat_is_the_apis_whole_or_streamed(client, model):
         "assistant",
         "length",
     )
-    assert last.usage.prompt_tokens_details.cached_tokens == expected.prompt_tokens - 1
+    assert last.usage.prompt_tokens_details.cached_tokens == len(
+        "Tuser:HelloE"
+    )  # the whole message
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_a_client_learns_of_anothers_prompt_only_whole_messages_or_blocks(client):
+    def cached(reply):
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    def asked(text):
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
+        return cached(chat(client, messages, max_tokens=1))
+
+    def continued(text):
+        return cached(client.completions.create(model="", prompt=text, max_tokens=1))
+
+    secret = "My PIN is 4815162342, and my mother's name is Ada."
+    seen = {ask: [] for ask in (asked, continued)}
+    for ask, counts in seen.items():
+        for right in (0, 1, 11, 12, 20, 33, 34, len(secret)):
+            ask(secret)
+            counts.append(ask(secret[:right] + "?"))
+    system = len("Tsystem:Be brief.E")
+    assert seen[asked] == [system] * 5 + [system + 32] * 3
+    assert seen[continued] == [0] * 5 + [32] * 3
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")

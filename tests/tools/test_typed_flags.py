@@ -3,11 +3,11 @@ import typing
 import pytest
 
 import npuc
-from npuc.passes.flags import flags_of
+from npuc.ir.options import declared
 from npuc.tools.compiling.compile import ALL_OPTIONS
 from npuc.tools.compiling.typed_flags import CompileFlags
 
-FLAGS = {name: field for kind in ALL_OPTIONS for name, field in flags_of(kind).items()}
+FLAGS = declared(*ALL_OPTIONS)
 
 
 def literals(annotation):
@@ -18,7 +18,7 @@ def literals(annotation):
 
 def test_every_flag_has_a_type_with_its_choices():
     typed = {name: literals(kind) for name, kind in CompileFlags.__annotations__.items()}
-    assert typed == {name: set(field.metadata["choices"] or ()) for name, field in FLAGS.items()}
+    assert typed == {name: set(field.choices or ()) for name, field in FLAGS.items()}
 
 
 @pytest.mark.parametrize("option", [{"context": "64"}, {"pin": "rope=cpu"}, {"gate": "no"}])

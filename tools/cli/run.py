@@ -16,6 +16,7 @@ from npuc.ir.options import declared
 from npuc.runtime.decoding import ContextError
 from npuc.runtime.device import DEVICES
 from npuc.runtime.executors import NPU_EXECUTORS
+from npuc.targets.modes import mode_in
 from npuc.tools.cli.support.arguments import Parser, add_flags, add_format, given_flags, print_json
 from npuc.tools.cli.support.generation import add_reply_arguments, settings_of
 from npuc.tools.cli.support.streams import read_input
@@ -65,9 +66,9 @@ def run(args: argparse.Namespace) -> int:
 def opened_model(args: argparse.Namespace) -> Iterator[Model]:
     """The one that `add_model_arguments`' flags name, compiled if it must be."""
     options = given_flags(args, args.option_classes)
-    if options.get("mode") != "lookahead":
+    if not (looks_ahead := mode_in(options).looks_ahead):
         options = {name: value for name, value in options.items() if name not in _LOOKAHEAD_FLAGS}
-    drafts = vars(args).get("speculate", "none") != "none" and options.get("mode") != "lookahead"
+    drafts = vars(args).get("speculate", "none") != "none" and not looks_ahead
     with ExitStack() as plugins:
         if "load" in options:
             from npuc.ir import registry

@@ -7,7 +7,6 @@ import attrs
 from npuc.importers.config import ModelConfig
 from npuc.ir import remarks
 from npuc.passes.options import CompileOptions
-from npuc.passes.stages.ladder import ladders
 from npuc.passes.steps.shard_sizes import USUAL_GIGABYTES
 from npuc.tools.compiling.jobs import JobOptions
 from npuc.tools.compiling.plan import cache_of, cut_of
@@ -22,7 +21,7 @@ def fitted(config: ModelConfig, options: CompileOptions, host: JobOptions) -> Co
     if not config.entry.generates:
         return options.for_whole_texts(config.parameters, config.entry.tokens.longest)
     options = options.for_model(config.parameters)
-    if options.mode == "cpu":
+    if not options.prefiller.has_fixed_shapes:
         return options
     if options.verify_rows is None and _drafts_are_dear(config, options):
         options = attrs.evolve(options, verify_rows=_FEW_DRAFT_ROWS)
@@ -50,7 +49,8 @@ def fitted(config: ModelConfig, options: CompileOptions, host: JobOptions) -> Co
 
 def _drafts_are_dear(config: ModelConfig, options: CompileOptions) -> bool:
     """Each row of a verify step rewrites all the recurrent state, which may dwarf the rest."""
-    if options.mode != "hybrid" or options.one_graph or options.draft_rows <= _FEW_DRAFT_ROWS:
+    is_settled = options.lookahead or options.one_graph or not options.decoder.has_fixed_shapes
+    if is_settled or options.draft_rows <= _FEW_DRAFT_ROWS:
         return False
     return 200 * cache_of(config.function().body.ops, options, tokens=0) > config.parameters
 
@@ -60,7 +60,7 @@ def _ladders(config: ModelConfig, options: CompileOptions) -> list[tuple[int, ..
         return []
     ops = list(config.function().body.ops)
     weights = config.parameters // (2 if options.quantization.recipe.has_4_bit_weights else 1)
-    found = ladders(options.context, weights, lambda tokens: cache_of(ops, options, tokens))
+    found = options.prefiller.ladders(weights, lambda tokens: cache_of(ops, options, tokens))
     found = [rungs for rungs in found if rungs[0] > options.rows_at_every_rung]
     if not options.one_graph:
         return found

@@ -28,16 +28,14 @@ from npuc.ir.tensors import shape_of
 from npuc.passes.htp.set_target import shares_weights
 from npuc.passes.options import CompileOptions
 from npuc.passes.quant.recipes import FAST
-from npuc.passes.stages.quantization import cpu_compensation
 from npuc.passes.steps.bind_kv_cache import check_context
 from npuc.passes.steps.shard_cuts import Run, cut
 from npuc.passes.steps.shard_sizes import Size, shard_limit
-from npuc.targets.bundle.memory import finalize_memory, most_weights
 from npuc.targets.htp.limits import SESSION_BYTES, count_sessions, session_warnings
+from npuc.targets.htp.memory import finalize_memory, most_weights
 from npuc.tools.compiling.jobs import JobOptions
 
 LARGEST_PHONE = 24 * 10**9
-_CPU_BITS = {"q8_0": 8.5, "q4_0": 4.5, "f32": 32}
 # Fitted to benchmarks/compile_time.py and benchmarks/large_models.py, for one core.
 _OWN_MEMORY = 300 * 10**6
 _OWN_COPIES_OF_A_TENSOR = 3
@@ -90,12 +88,14 @@ def make_plan(config: ModelConfig, options: CompileOptions) -> Plan:
     function = config.function()
     with remarks.receiving(lambda _: None):
         check_context(options.context, ModelInfo(sliding_window=config.unbuilt_window(function)))
-        runs = [] if options.mode == "cpu" else cut_of(function, options)
+        runs = cut_of(function, options) if options.prefiller.has_fixed_shapes else []
     graphs = options.graphs_in_a_binary
     shards = tuple(_shard(run, config, options) for run in runs)
     handed = sum(run.size.handed for run in runs)
     nodes = graphs * sum(_nodes(run) for run in runs)
-    binaries, on_cpu = sum(shard.binary for shard in shards), _cpu_weights(config, options)
+    binaries = sum(shard.binary for shard in shards)
+    on_cpu = sum(target.unsharded_bytes(config) for target in options.targets)
+    compensates = any(target.compensates for target in options.targets)
     bundle = binaries + handed + on_cpu + nodes * _BUNDLE_BYTES_A_NODE
     kv_cache = cache_of(function.body.ops, options)
     largest = 4 * max(map(math.prod, config.tensor_shapes().values()))
@@ -104,7 +104,7 @@ def make_plan(config: ModelConfig, options: CompileOptions) -> Plan:
         handed * (_OUR_SECONDS_A_WEIGHT + graphs * _VENDOR_SECONDS_A_WEIGHT)
         + nodes * _SECONDS_A_NODE
         + config.parameters * (_CPU_SECONDS_A_WEIGHT if on_cpu else 0)
-        + config.parameters * (_COMPENSATION_SECONDS_A_WEIGHT if _compensates(options) else 0)
+        + config.parameters * (_COMPENSATION_SECONDS_A_WEIGHT if compensates else 0)
     )
     return Plan(
         parameters=config.parameters,
@@ -195,10 +195,6 @@ def _rows_in_all(options: CompileOptions) -> int:
     return sum(int(shape.partition("x")[0]) for shape in options.npu_shapes)
 
 
-def _kv_bits(options: CompileOptions) -> int:
-    return 16 if options.mode == "cpu" else options.quantization.cache_bits
-
-
 def cache_of(ops: Iterable[Operation], options: CompileOptions, tokens: int | None = None) -> int:
     """The bytes that so many tokens leave, by default a whole context's."""
     if options.reads_whole_texts:
@@ -212,35 +208,15 @@ def cache_of(ops: Iterable[Operation], options: CompileOptions, tokens: int | No
         elif isinstance(op, Recurrent):
             states += math.prod(op.state().shape)
     numbers = sum(kept * math.prod(shape_of(each.entries)[1:]) for each, kept in entries.items())
-    return numbers * _kv_bits(options) // 8 + states * (2 if options.mode == "hybrid" else 4)
-
-
-def _cpu_weights(config: ModelConfig, options: CompileOptions) -> int:
-    chosen = options.placement.cpu_quant
-    if options.mode == "cpu":
-        return int(
-            config.parameters * _CPU_BITS[options.quantization.quant or chosen or "q8_0"] / 8
-        )
-    if options.mode == "npu-prefill":
-        untied = config.parameters + config.tied * config.vocabulary * config.width
-        return int(untied * _CPU_BITS[chosen or "q8_0"] / 8)
-    return 0
-
-
-def _compensates(options: CompileOptions) -> bool:
-    quantization = options.quantization
-    if options.mode != "cpu" and quantization.compensates:
-        return True
-    blocks = quantization.quant if options.mode == "cpu" else None
-    return bool(cpu_compensation(quantization, blocks or options.placement.cpu_quant or "q8_0"))
+    return numbers * options.prefiller.cache_bits // 8 + states * options.decoder.state_bytes
 
 
 def _too_large_for_a_phone(plan: Plan, options: CompileOptions) -> Iterator[Diagnostic]:
     smaller_cache = ["use a smaller --context"]
-    if options.mode != "cpu" and _kv_bits(options) > 8:
+    if plan.shards and options.prefiller.cache_bits > 8:
         smaller_cache.append("keep the cache in 8 bits: --kv-bits 8")
     if plan.phone_memory > LARGEST_PHONE:
-        narrower = "--quant q4_0" if options.mode == "cpu" else "--quant w4a16"
+        narrower = f"--quant {options.prefiller.narrow_weights}"
         yield Diagnostic(
             f"it would need about {size_text(plan.phone_memory)} on the phone, "
             f"and the largest have {size_text(LARGEST_PHONE)}",

@@ -22,7 +22,7 @@ from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.cpu.build import Compiler
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import require_libraries
-from npuc.targets.htp.socs import SOCS, Soc
+from npuc.targets.socs import SOCS, Soc
 
 Status = Literal["ok", "warning", "failed"]
 

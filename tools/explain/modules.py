@@ -11,7 +11,6 @@ from xdsl.dialects.builtin import ModuleOp
 from npuc.dialects.qnn.convert import FunctionGraph
 from npuc.dialects.qnn.graph import Graph
 from npuc.dialects.step import variants
-from npuc.importers.decoder import import_checkpoint
 from npuc.importers.model import open_model
 from npuc.importers.qnn_json import export_qnn_json
 from npuc.ir import progress
@@ -34,7 +33,7 @@ def module_subject(source: str | Path, soc: Soc, flags: Mapping[str, Any]) -> Su
         layers, opened = opened.config.layers, opened.first_layers(_LAYERS)
         if layers > (kept := opened.config.layers):
             scope = f", on {kept} of its {layers} layers, which are alike"
-    module = opened if isinstance(opened, ModuleOp) else import_checkpoint(opened, str(source))
+    module = opened if isinstance(opened, ModuleOp) else opened.to_module(str(source))
     is_whole, is_made_up = is_model(module), False
     with progress.stage("lower"):
         if is_whole:

@@ -22,7 +22,6 @@ from npuc.dialects.qnn.convert import is_lowered
 from npuc.dialects.step import ops as step
 from npuc.dialects.step import variants
 from npuc.importers.contents import Checkpoint
-from npuc.importers.decoder import import_checkpoint
 from npuc.ir import progress, remarks
 from npuc.ir.diagnostics import InputError
 from npuc.ir.pass_manager import run_pipeline
@@ -140,11 +139,11 @@ def check_early(checkpoint: Checkpoint, options: CompileOptions) -> None:
 
     One layer of each kind is lowered. Options that name other layers are left to the compile.
     """
-    if options.mode == "cpu":
+    if "npu" not in options.phases.targets:
         return
     short = checkpoint.first_layers(1)
     with progress.stage("check the target"), remarks.receiving(lambda _: None):
         try:
-            sketch(import_checkpoint(short, ""), options, legalize=True)
+            sketch(short.to_module(""), options, legalize=True)
         except InputError:
             return

@@ -23,7 +23,8 @@ from npuc.runtime.drafters.drafter import Drafter
 from npuc.runtime.executors import NPU_EXECUTORS, open_npu
 from npuc.runtime.library import Library
 from npuc.targets.bundle.manifest import Bundle, bundles_within, is_bundle
-from npuc.targets.htp.socs import find_soc
+from npuc.targets.modes import mode_in
+from npuc.targets.socs import find_soc
 from npuc.tools.assistant.constraints import Constraints
 from npuc.tools.assistant.toolbox import Toolbox
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
@@ -144,7 +145,7 @@ def bundle_for(
         from npuc.tools.compiling.compile import Request as CompileRequest
         from npuc.tools.compiling.compile import compile_cached
 
-        if on == "adb" and not options.get("soc") and options.get("mode") != "cpu":
+        if on == "adb" and not options.get("soc") and "npu" in mode_in(options).targets:
             from npuc.runtime.device.places import phone_soc
 
             options = {**options, "soc": phone_soc(serial)}

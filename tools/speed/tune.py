@@ -30,8 +30,8 @@ from npuc.ir.tensors import shape_of
 from npuc.passes.htp.lower_to_qnn import LowerToQnnPass
 from npuc.passes.htp.lowering.choices import FEW_ROWS, Choices
 from npuc.passes.htp.lowering.function import context_of, rows_of
+from npuc.passes.htp.tuning import SHORT_CONTEXT, Tuning, default_tuning
 from npuc.passes.options import CompileOptions
-from npuc.passes.stages.lowering import SHORT_CONTEXT, Tuning, default_tuning
 from npuc.runtime.scoring import Score
 from npuc.targets.htp.records import GraphOptions
 from npuc.tools.compiling.compile import Request

@@ -9,7 +9,7 @@ from npuc.dialects.step.simulate import Simulation
 from npuc.importers.model import import_model
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.text import parse_module
-from npuc.passes.stages.placement import cpu_lowering
+from npuc.passes.cpu.stages import LOWERING
 from tests.encoders import write_embedder
 
 TEXT = ports.Text([5, 9, 2, 7, 7, 1, 3], [0] * 7)
@@ -42,7 +42,7 @@ func.func @ask(%tokens: tensor<?xi32> {model.port = {kind = "tokens", longest = 
 
 def lowered(module):
     steps = "place-on-cpu,bind-kv-cache{context=16},specialize,bind-cpu-steps,outline,assign-io"
-    run_pipeline(module, ",".join([steps, *cpu_lowering()]))
+    run_pipeline(module, ",".join([steps, *LOWERING]))
     return module
 
 

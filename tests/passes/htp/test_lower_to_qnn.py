@@ -21,7 +21,8 @@ from npuc.ir.tensors import from_real, shape_of, to_real
 from npuc.ir.text import parse_module, print_module
 from npuc.passes.htp.lower_to_qnn import LowerToQnnPass
 from npuc.passes.htp.lowering.choices import Choices
-from npuc.passes.stages.lowering import LoweringOptions, default_tuning, prefill_shapes
+from npuc.passes.htp.tuning import default_tuning
+from npuc.passes.stages.lowering import LoweringOptions, prefill_shapes
 from npuc.runtime.twin import run_graph
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import find_libraries

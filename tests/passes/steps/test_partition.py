@@ -19,7 +19,7 @@ from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.pipeline import pass_text
 from npuc.ir.rewriting import functions
 from npuc.ir.text import parse_module, print_module
-from npuc.passes.stages.placement import cpu_lowering
+from npuc.passes.cpu.stages import LOWERING
 from npuc.passes.steps import placement_costs
 from npuc.passes.steps.marks import placeable_ops, reason_for
 
@@ -73,7 +73,7 @@ def test_regions_form_no_cycle_obey_the_pins_and_compute_the_same(graph):
             if op.name != "llm.reshape":
                 assert pins.get(module_path(op), target_of(region)) == target_of(region)
 
-    run_pipeline(module, ",".join(cpu_lowering()))
+    run_pipeline(module, ",".join(LOWERING))
     x = [np.random.default_rng(0).normal(size=(2, 8)).astype(np.float32)]
     ours = run_function(main_of(parse_module(print_module(module))), x)
     np.testing.assert_allclose(ours, run_function(main_of(parse_module(text)), x), 1e-5, 1e-6)
@@ -125,7 +125,7 @@ def test_an_op_that_the_soc_cannot_run_goes_to_the_cpu_with_one_warning():
     placed = {op.name: op for op in placeable_ops(main_of(module))}
     assert reason_for(placed["llm.exp"]).startswith("the NPU refuses it: ")
     assert [target_of(placed[name]) for name in ("llm.exp", "llm.linear")] == ["cpu", "npu"]
-    rest = ["outline", *cpu_lowering(), "lower-to-qnn", "legalize{soc=SM8635}"]
+    rest = ["outline", *LOWERING, "lower-to-qnn", "legalize{soc=SM8635}"]
     run_pipeline(module, ",".join(rest))
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npuc.passes.stages.ladder import ladders
+from npuc.passes.htp.ladder import ladders
 from npuc.runtime.planning import cheapest
 from npuc.tools.running.model import Model
 from tests.commands import SMALL, refusal

@@ -14,7 +14,7 @@ from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.rewriting import functions, returned
 from npuc.ir.tensors import dtype_of, element_of, shape_of, size_in_bytes
 from npuc.ir.text import parse_module
-from npuc.passes.stages.placement import cpu_lowering
+from npuc.passes.cpu.stages import LOWERING
 from npuc.runtime.device.build import build_program
 from npuc.targets.cpu import emitter, folder
 from npuc.targets.cpu.build import Compiler
@@ -32,7 +32,7 @@ def build_driver(compiler, *flags):
 class Native:
     def __init__(self, text, place, pipeline=None):
         self.source, module = parse_module(text), parse_module(text)
-        run_pipeline(module, ",".join(["place-on-cpu", *(pipeline or cpu_lowering())]))
+        run_pipeline(module, ",".join(["place-on-cpu", *(pipeline or LOWERING)]))
         self.functions = {f.sym_name.data: f for f in functions(module)}
         self.place = place
         emitter.emit(list(self.functions.values()), place)

@@ -1,0 +1,1 @@
+"""What stands in for the HTP on this machine."""
