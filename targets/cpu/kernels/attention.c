@@ -6,6 +6,8 @@ enum {
     MOST_SPLIT_ROWS = 16,
     /* Rows that share the work of decoding a chunk to floats. */
     TASK_ROWS = 32,
+    /* More may when all of them see the same keys, since the tasks are then of one size. */
+    TEXT_TASK_ROWS = 96,
 };
 
 typedef struct {
@@ -19,10 +21,12 @@ typedef struct {
 
 INLINE void transpose(uint8_t *to, int capacity, const uint8_t *from, int rows, int size,
                       size_t bytes) {
-    for (size_t element = 0; element < (size_t)size; element++)
-        for (size_t row = 0; row < (size_t)rows; row++)
-            memcpy(to + (element * capacity + row) * bytes, from + (row * size + element) * bytes,
-                   bytes);
+    for (size_t element = 0; element < (size_t)size; element++) {
+        uint8_t *line = to + element * capacity * bytes;
+        const uint8_t *column = from + element * bytes;
+        _Pragma("GCC unroll 8") for (size_t row = 0; row < (size_t)rows; row++)
+            memcpy(line + row * bytes, column + row * size * bytes, bytes);
+    }
 }
 
 static void make_some_entries(const void *argument, int task, int thread) {
@@ -74,10 +78,10 @@ static int measure_tree(attention_job *job) {
 }
 
 /* Cuts the rows into runs, and texts apart. Returns how many there are. */
-static int cut_runs(attention_job *job) {
+static int cut_runs(attention_job *job, int longest) {
     int count = 0;
     for (int row = 0; row < job->rows; row++)
-        if ((job->is_chain ? job->depths[row] : row) % TASK_ROWS == 0) job->runs[count++] = row;
+        if ((job->is_chain ? job->depths[row] : row) % longest == 0) job->runs[count++] = row;
     job->runs[count] = job->rows;
     return count;
 }
@@ -100,7 +104,8 @@ void npuc_attention(npuc_context *context, float *y, const float *queries, int s
     int reach = past - job.first_start;
 
     size_t partial = partial_floats(job.padded_size);
-    size_t task_queries = (size_t)TASK_ROWS * (heads.heads / heads.kv_heads);
+    int task_rows = heads.sight == NPUC_SEES_TEXT ? TEXT_TASK_ROWS : TASK_ROWS;
+    size_t task_queries = (size_t)task_rows * (heads.heads / heads.kv_heads);
     size_t row_chunks = job.is_split ? (size_t)rows * divide_up(reach + rows, CHUNK) : 0;
     /* A chunk's keys and values, and each query with its result so far and for this chunk. */
     job.scratch_floats = 2 * (size_t)CHUNK * job.padded_size + 3 * task_queries * partial;
@@ -118,7 +123,8 @@ void npuc_attention(npuc_context *context, float *y, const float *queries, int s
         npuc_fail(context, NPUC_BAD_TREE);
         return;
     }
-    job.tasks_per_head = job.is_split ? divide_up(reach + most_seen, CHUNK) : cut_runs(&job);
+    job.tasks_per_head =
+        job.is_split ? divide_up(reach + most_seen, CHUNK) : cut_runs(&job, task_rows);
     npuc_pool_run(context->pool, context->variant->attend, &job,
                   heads.kv_heads * job.tasks_per_head);
     if (job.is_split) npuc_pool_run(context->pool, context->variant->merge_row, &job, rows);

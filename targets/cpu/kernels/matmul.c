@@ -31,15 +31,17 @@ void npuc_matmul_swiglu(npuc_context *context, float *y, const void *x, npuc_mat
     multiply(context, (matmul_job){y, x, matrix, NULL, rows, width, SWIGLU});
 }
 
-static float weight_at(const uint8_t *panel, npuc_format format, int output, int input) {
-    if (format == NPUC_WEIGHTS_F32) return ((const float *)panel)[input * PANEL + output];
-    bool is_q8 = format == NPUC_WEIGHTS_Q8_0;
-    const uint8_t *tile = panel + (size_t)(input / BLOCK) * (is_q8 ? Q8_TILE_BYTES : Q4_TILE_BYTES);
-    const uint8_t *codes = tile + SCALE_BYTES + output * 4 + input % 4;
-    int group = input % BLOCK / 4;
-    int code = is_q8 ? (codes[group * PANEL * 4] ^ 128) - 128
-                     : ((codes[group / 2 * PANEL * 4] >> group % 2 * 4 & 15) ^ 8) - 8;
-    return float_from_half(((const uint16_t *)tile)[output]) * (float)code;
+static void decode_block(float y[BLOCK], const uint8_t *tile, bool is_q8, int output) {
+    const uint8_t *codes = tile + SCALE_BYTES + output * 4;
+    float scale = float_from_half(((const uint16_t *)tile)[output]);
+    int8_t numbers[BLOCK];
+    UNROLLED for (int group = 0; group < BLOCK / 4; group++) {
+        uint32_t four;
+        memcpy(&four, codes + (is_q8 ? group : group / 2) * PANEL * 4, 4);
+        if (!is_q8) four = (group % 2 ? four : four << 4) & 0xF0F0F0F0; /* 16 * the code */
+        memcpy(numbers + group * 4, &four, 4);
+    }
+    for (int at = 0; at < BLOCK; at++) y[at] = (is_q8 ? scale : scale / 16) * numbers[at];
 }
 
 typedef struct {
@@ -55,8 +57,18 @@ static void embed_row(const void *argument, int row, int thread) {
     int token = job->tokens[row];
     const uint8_t *panel = table.panels + (size_t)(token / PANEL) * panel_bytes(table);
     float *y = job->y + (size_t)row * table.inputs;
-    for (int input = 0; input < table.inputs; input++)
-        y[input] = weight_at(panel, table.format, token % PANEL, input);
+    bool is_q8 = table.format == NPUC_WEIGHTS_Q8_0;
+    if (table.format == NPUC_WEIGHTS_F32) {
+        for (int input = 0; input < table.inputs; input++)
+            y[input] = ((const float *)panel)[input * PANEL + token % PANEL];
+        return;
+    }
+    for (int first = 0; first < table.inputs; first += BLOCK) {
+        float block[BLOCK];
+        decode_block(block, panel, is_q8, token % PANEL);
+        memcpy(y + first, block, smaller(BLOCK, table.inputs - first) * sizeof(float));
+        panel += is_q8 ? Q8_TILE_BYTES : Q4_TILE_BYTES;
+    }
 }
 
 void npuc_embedding(npuc_context *context, float *y, npuc_matrix table, const int32_t *tokens,

@@ -46,20 +46,45 @@ INLINE vec vec_clamp(vec x, float least, float most) {
 
 INLINE vec vec_round(vec x) { return vec_sub(vec_add(x, vec_splat(ROUNDER)), vec_splat(ROUNDER)); }
 
+/* A long formula is one chain of dependent instructions, and the processor looks too little ahead
+ * to overlap many. So such functions take `count` vectors, up to this many, a step at a time. */
+enum { ABREAST = REGISTERS / 8 };
+#define EACH UNROLLED for (int i = 0; i < count; i++)
+
 /* exp(x) = 2^n * exp(r), with |r| <= ln(2) / 2, to 3 parts in 10^7. Exactly 0 from -88 down. */
+INLINE void exp_each(vec x[], int count) {
+    static const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    vec biased[ABREAST], n[ABREAST], series[ABREAST];
+    EACH x[i] = vec_clamp(x[i], -88.0f, 88.0f);
+    EACH biased[i] = vec_fma(x[i], vec_splat(1.44269504f), vec_splat(ROUNDER + 127));
+    EACH n[i] = vec_sub(biased[i], vec_splat(ROUNDER + 127));
+    EACH x[i] = vec_fma(n[i], vec_splat(-0x1.62e4p-1f), x[i]); /* ln(2) in two parts */
+    EACH x[i] = vec_fma(n[i], vec_splat(-0x1.7f7d1cp-20f), x[i]);
+    EACH series[i] = vec_splat(1.0f / 720);
+    UNROLLED for (int term = 0; term < 6; term++)
+        EACH series[i] = vec_fma(x[i], series[i], vec_splat(terms[term]));
+    EACH x[i] = vec_mul(series[i], vec_shift_to_exponent(biased[i]));
+}
+
 INLINE vec vec_exp(vec x) {
-    x = vec_clamp(x, -88.0f, 88.0f);
-    vec biased = vec_fma(x, vec_splat(1.44269504f), vec_splat(ROUNDER + 127));
-    vec n = vec_sub(biased, vec_splat(ROUNDER + 127));
-    vec r = vec_fma(n, vec_splat(-0x1.62e4p-1f), x); /* ln(2) in two parts */
-    r = vec_fma(n, vec_splat(-0x1.7f7d1cp-20f), r);
-    vec series = vec_fma(r, vec_splat(1.0f / 720), vec_splat(1.0f / 120));
-    series = vec_fma(r, series, vec_splat(1.0f / 24));
-    series = vec_fma(r, series, vec_splat(1.0f / 6));
-    series = vec_fma(r, series, vec_splat(0.5f));
-    series = vec_fma(r, series, vec_splat(1.0f));
-    series = vec_fma(r, series, vec_splat(1.0f));
-    return vec_mul(series, vec_shift_to_exponent(biased));
+    exp_each(&x, 1);
+    return x;
+}
+
+/* Applies such a function, in place, to floats that fill whole vectors. */
+INLINE void apply_abreast(void (*function)(vec[], int), float *x, int floats) {
+    const int count = ABREAST;
+    vec values[ABREAST];
+    for (; floats >= count * LANES; floats -= count * LANES, x += count * LANES) {
+        EACH values[i] = vec_load(x + i * LANES);
+        function(values, count);
+        EACH vec_store(x + i * LANES, values[i]);
+    }
+    for (; floats > 0; floats -= LANES, x += LANES) {
+        *values = vec_load(x);
+        function(values, 1);
+        vec_store(x, *values);
+    }
 }
 
 INLINE vec vec_swiglu(vec gate, vec up) {

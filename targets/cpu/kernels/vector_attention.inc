@@ -65,29 +65,31 @@ static void multiply_small(small_product p, int rows, int columns) {
 #undef TILE
 }
 
-/* Turns the scores from `first` to `count` into weights, and the rest before `end` into zeros.
- * Fills in a partial's tail. */
-INLINE void weigh_scores(float scores[CHUNK], int first, int count, int end, float *tail) {
-    for (int at = 0; at < smaller(first, count - 1); at++) scores[at] = -INFINITY;
-    for (int at = count; at < end; at++) scores[at] = -INFINITY;
-    vec peaks = vec_load(scores), totals[SUM_VECTORS];
-    for (int at = LANES; at < end; at += LANES) peaks = vec_max(peaks, vec_load(scores + at));
-    float peak = vec_largest(peaks);
-    UNROLLED for (int part = 0; part < SUM_VECTORS; part++) totals[part] = vec_splat(0);
-    for (int at = 0; at < end; at += SUM_LANES) {
-        UNROLLED for (int part = 0; part < SUM_VECTORS; part++) {
-            float *these = scores + at + part * LANES;
-            vec weights = vec_exp(vec_sub(vec_load(these), vec_splat(peak)));
-            vec_store(these, weights);
-            totals[part] = vec_add(totals[part], weights);
-        }
+/* Each query has `columns` scores. Turns those from its `first` to its `count` into weights, and
+ * the rest into zeros. Fills in its partial's tail. Each step is done for all the queries before
+ * the next, so that their work overlaps. */
+INLINE void weigh_scores(float *scores, int queries, int columns, const int *firsts,
+                         const int *counts, float *tails, size_t spacing) {
+    for (int query = 0; query < queries; query++) {
+        float *own = scores + query * columns;
+        for (int at = 0; at < smaller(firsts[query], counts[query] - 1); at++) own[at] = -INFINITY;
+        for (int at = counts[query]; at < columns; at++) own[at] = -INFINITY;
     }
-    tail[0] = sum_of_lanes(totals);
-    tail[1] = peak;
+    for (int query = 0; query < queries; query++) {
+        float *own = scores + query * columns;
+        vec peaks = vec_load(own);
+        for (int at = LANES; at < columns; at += LANES) peaks = vec_max(peaks, vec_load(own + at));
+        vec peak = vec_splat(tails[query * spacing + 1] = vec_largest(peaks));
+        for (int at = 0; at < columns; at += LANES)
+            vec_store(own + at, vec_sub(vec_load(own + at), peak));
+    }
+    apply_abreast(exp_each, scores, queries * columns);
+    for (int query = 0; query < queries; query++)
+        tails[query * spacing] = sum_of(scores + query * columns, columns);
 }
 
 /* `distance` is that of the first of these keys from the query. */
-static void adjust_scores(float scores[CHUNK], int end, const npuc_heads *heads, size_t head,
+static void adjust_scores(float *scores, int end, const npuc_heads *heads, size_t head,
                           int distance) {
     int reach = heads->reach;
     if (heads->distance_bias) {
@@ -199,21 +201,19 @@ static void attend_to_staged(const attention_task *task, int start, int first_ro
             unseen[query] = first_seen(job, job->depths[row]) - start;
         }
         int columns = round_up(most, SUM_LANES);
-        _Alignas(CACHE_LINE) float scores[TILE_QUERIES][CHUNK];
+        _Alignas(CACHE_LINE) float scores[TILE_QUERIES * CHUNK];
         float *partials = task->partials + first * spacing;
-        multiply_small((small_product){*scores, task->queries + first * spacing, task->keys, CHUNK,
+        multiply_small((small_product){scores, task->queries + first * spacing, task->keys, columns,
                                        spacing, CHUNK, job->heads.size, next_keys},
                        queries, columns);
         for (int query = 0; query < queries && is_adjusted; query++) {
             int row = task->first_row + (first + query) / task->group;
-            adjust_scores(scores[query], columns, &job->heads,
+            adjust_scores(scores + query * columns, columns, &job->heads,
                           task->kv_head * task->group + (first + query) % task->group,
                           start - job->past - job->depths[row]);
         }
-        for (int query = 0; query < queries; query++)
-            weigh_scores(scores[query], unseen[query], counts[query], columns,
-                         partials + query * spacing + job->padded_size);
-        multiply_small((small_product){partials, *scores, task->values, spacing, CHUNK,
+        weigh_scores(scores, queries, columns, unseen, counts, partials + job->padded_size, spacing);
+        multiply_small((small_product){partials, scores, task->values, spacing, columns,
                                        job->padded_size, most, next_values},
                        queries, job->padded_size);
         next_keys.row_bytes = next_values.row_bytes = 0;

@@ -92,19 +92,20 @@ static void encode_rows(const row_job *job, int first, int end) {
     }
 }
 
-INLINE void quantize_block(block_pair *pair, int side, const float *x) {
-    enum { VECTORS = BLOCK / LANES };
-    vec values[VECTORS], peaks = vec_splat(0), total = vec_splat(0);
-    UNROLLED for (int part = 0; part < VECTORS; part++) {
-        values[part] = vec_load(x + part * LANES);
-        peaks = vec_max(peaks, vec_abs(values[part]));
-    }
-    float peak = vec_largest(peaks);
-    vec inverse = vec_splat(peak > 0x1p-100f ? 127.0f / peak : 0.0f);
+INLINE float peak_of_block(const float *x) {
+    vec peaks = vec_splat(0);
+    UNROLLED for (int at = 0; at < BLOCK; at += LANES)
+        peaks = vec_max(peaks, vec_abs(vec_load(x + at)));
+    return vec_largest(peaks);
+}
+
+/* Callers find several blocks' peaks first, so that the work on them overlaps. */
+INLINE void quantize_block(block_pair *pair, int side, const float *x, float peak) {
+    vec inverse = vec_splat(peak > 0x1p-100f ? 127.0f / peak : 0.0f), total = vec_splat(0);
     uint8_t codes[BLOCK];
-    UNROLLED for (int part = 0; part < VECTORS; part++) {
-        vec numbers = vec_round(vec_mul(values[part], inverse));
-        vec_store_low8(codes + part * LANES, numbers);
+    UNROLLED for (int at = 0; at < BLOCK; at += LANES) {
+        vec numbers = vec_round(vec_mul(vec_load(x + at), inverse));
+        vec_store_low8(codes + at, numbers);
         total = vec_add(total, numbers);
     }
     UNROLLED for (int run = 0; run < BLOCK / 8; run++)
@@ -114,16 +115,22 @@ INLINE void quantize_block(block_pair *pair, int side, const float *x) {
 }
 
 static void quantize_rows(const row_job *job, int first, int end) {
+    enum { AT_ONCE = 16 };
     int whole = job->width / BLOCK, blocks = divide_up(job->width, BLOCK);
     for (size_t row = first; row < (size_t)end; row++) {
         const float *x = (const float *)job->x + row * job->stride;
         block_pair *pairs = (block_pair *)job->y + row / 2 * blocks;
-        for (int block = 0; block < whole; block++)
-            quantize_block(&pairs[block], row % 2, x + block * BLOCK);
+        for (int start = 0; start < whole; start += AT_ONCE) {
+            float peaks[AT_ONCE];
+            int count = smaller(AT_ONCE, whole - start);
+            for (int i = 0; i < count; i++) peaks[i] = peak_of_block(x + (start + i) * BLOCK);
+            for (int i = 0; i < count; i++)
+                quantize_block(&pairs[start + i], row % 2, x + (start + i) * BLOCK, peaks[i]);
+        }
         if (whole < blocks) {
             float last[BLOCK] = {0};
             memcpy(last, x + whole * BLOCK, job->width % BLOCK * sizeof(float));
-            quantize_block(&pairs[whole], row % 2, last);
+            quantize_block(&pairs[whole], row % 2, last, peak_of_block(last));
         }
     }
 }

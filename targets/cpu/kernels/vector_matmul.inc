@@ -34,32 +34,41 @@ static void multiply_tile(float sums[][PANEL], const uint8_t *panel, const block
 #undef TILE
 }
 
-INLINE void finish_row(const matmul_job *job, int panel, size_t row, const float sums[PANEL]) {
+INLINE void add_bias(const matmul_job *job, int panel, int rows, float sums[][PANEL]) {
+    int first = panel * PANEL, count = job->width - first;
+    for (int at = 0; job->bias && at < smaller(count, PANEL); at += LANES) {
+        vec bias = vec_load_some(job->bias + first + at, count - at);
+        for (int row = 0; row < rows; row++)
+            vec_store(sums[row] + at, vec_add(vec_load(sums[row] + at), bias));
+    }
+}
+
+INLINE void store_rows(const matmul_job *job, int panel, size_t first_row, int rows,
+                       float sums[][PANEL]) {
     int outputs = job->ending == SWIGLU ? PANEL / 2 : PANEL, first = panel * outputs;
     int count = smaller(outputs, job->width - first);
-    float *y = (float *)job->y + row * job->width + first;
     for (int at = 0; at < count; at += LANES) {
-        vec value = vec_load(sums + at);
-        if (job->ending == SWIGLU) value = vec_swiglu(value, vec_load(sums + PANEL / 2 + at));
-        if (job->bias) value = vec_add(value, vec_load_some(job->bias + first + at, count - at));
-        vec_store_some(y + at, value, count - at);
+        float *y = (float *)job->y + first_row * job->width + first + at;
+        for (int row = 0; row < rows; row++, y += job->width) {
+            vec value = vec_load(sums[row] + at);
+            if (job->ending == SWIGLU)
+                value = vec_swiglu(value, vec_load(sums[row] + PANEL / 2 + at));
+            vec_store_some(y, value, count - at);
+        }
     }
 }
 
 /* A panel's outputs are one block of the next product's inputs. Its padding stays zero. */
-static void finish_with_gelu(const matmul_job *job, int panel, size_t first_row, int rows,
-                             float sums[][PANEL]) {
-    int first = panel * PANEL, count = job->width - first, blocks = divide_up(job->width, BLOCK);
-    for (int at = 0; at < smaller(count, PANEL); at += LANES) {
-        vec bias = job->bias ? vec_load_some(job->bias + first + at, count - at) : vec_splat(0);
-        for (int row = 0; row < rows; row++) {
-            vec value = vec_add(vec_load(sums[row] + at), bias);
-            vec_store(sums[row] + at, job->ending == GELU ? vec_gelu(value) : vec_gelu_tanh(value));
-        }
-    }
+static void store_blocks(const matmul_job *job, int panel, size_t first_row, int rows,
+                         float sums[][PANEL]) {
+    float *all = (float *)sums, peaks[TILE_ROWS];
+    if (job->ending == GELU) apply_abreast(gelu_each, all, rows * PANEL);
+    for (int at = 0; job->ending == GELU_TANH && at < rows * PANEL; at += LANES)
+        vec_store(all + at, vec_gelu_tanh(vec_load(all + at)));
+    for (int row = 0; row < rows; row++) peaks[row] = peak_of_block(sums[row]);
     for (int row = 0; row < rows; row++) {
-        block_pair *pairs = (block_pair *)job->y + (first_row + row) / 2 * blocks;
-        quantize_block(&pairs[panel], row % 2, sums[row]);
+        size_t pair = (first_row + row) / 2 * divide_up(job->width, BLOCK) + panel;
+        quantize_block((block_pair *)job->y + pair, row % 2, sums[row], peaks[row]);
     }
 }
 
@@ -88,7 +97,8 @@ static void matmul_panel(const void *argument, int index, int thread) {
             ahead.address += (size_t)ahead.lines * blocks * CACHE_LINE;
             tile_lines -= ahead.lines;
         }
-        if (job.ending >= GELU) finish_with_gelu(&job, index, first, rows, sums);
-        else for (int row = 0; row < rows; row++) finish_row(&job, index, first + row, sums[row]);
+        add_bias(&job, index, rows, sums);
+        if (job.ending >= GELU) store_blocks(&job, index, first, rows, sums);
+        else store_rows(&job, index, first, rows, sums);
     }
 }

@@ -46,7 +46,7 @@ static void add_to_row(float *y, const float *x, const float *each, float all, i
     }
 }
 
-static float mean_of(const float *x, int width) {
+INLINE float sum_of(const float *x, int width) {
     vec sums[SUM_VECTORS];
     UNROLLED for (int part = 0; part < SUM_VECTORS; part++) sums[part] = vec_splat(0);
     for (int at = 0; at < width; at += SUM_LANES) {
@@ -55,7 +55,7 @@ static float mean_of(const float *x, int width) {
             sums[part] = vec_add(sums[part], vec_load_some(x + start, width - start));
         }
     }
-    return sum_of_lanes(sums) / (float)width;
+    return sum_of_lanes(sums);
 }
 
 static void layer_norm_rows(const row_job *job, int first, int end) {
@@ -64,7 +64,7 @@ static void layer_norm_rows(const row_job *job, int first, int end) {
         for (size_t group = 0; group < (size_t)job->groups; group++) {
             const float *x = (const float *)job->x + row * job->stride + group * width;
             float *y = (float *)job->y + (row * job->groups + group) * width;
-            add_to_row(y, x, NULL, -mean_of(x, width), width);
+            add_to_row(y, x, NULL, -sum_of(x, width) / (float)width, width);
             normalize(y, y, job->weights, job->epsilon, width);
             if (job->other) add_to_row(y, y, job->other, 0, width);
         }
@@ -76,15 +76,24 @@ INLINE vec vec_sigmoid(vec x) {
 }
 
 /* With Abramowitz and Stegun's 7.1.26, which is within 1.5e-7 of erf. */
+INLINE void gelu_each(vec x[], int count) {
+    static const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    vec positive[ABREAST], size[ABREAST], t[ABREAST], series[ABREAST], bell[ABREAST];
+    EACH bell[i] = vec_mul(vec_mul(x[i], x[i]), vec_splat(-0.5f));
+    EACH positive[i] = vec_max(x[i], vec_splat(0));
+    EACH size[i] = vec_abs(x[i]);
+    EACH t[i] = vec_div(vec_splat(1), vec_fma(size[i], vec_splat(0.23164189f), vec_splat(1)));
+    exp_each(bell, count);
+    EACH series[i] = vec_splat(1.061405429f);
+    UNROLLED for (int term = 0; term < 4; term++)
+        EACH series[i] = vec_fma(t[i], series[i], vec_splat(terms[term]));
+    EACH series[i] = vec_mul(vec_mul(t[i], series[i]), bell[i]);
+    EACH x[i] = vec_fma(vec_mul(size[i], vec_splat(-0.5f)), series[i], positive[i]);
+}
+
 INLINE vec vec_gelu(vec x) {
-    vec positive = vec_clamp(x, 0, INFINITY), size = vec_sub(vec_add(positive, positive), x);
-    vec t = vec_div(vec_splat(1), vec_fma(size, vec_splat(0.23164189f), vec_splat(1)));
-    vec series = vec_fma(t, vec_splat(1.061405429f), vec_splat(-1.453152027f));
-    series = vec_fma(t, series, vec_splat(1.421413741f));
-    series = vec_fma(t, series, vec_splat(-0.284496736f));
-    series = vec_fma(t, series, vec_splat(0.254829592f));
-    vec tails = vec_mul(vec_mul(t, series), vec_exp(vec_mul(vec_mul(x, x), vec_splat(-0.5f))));
-    return vec_fma(vec_mul(size, vec_splat(-0.5f)), tails, positive);
+    gelu_each(&x, 1);
+    return x;
 }
 
 /* (1 + tanh(u)) / 2 is sigmoid(2u). */
