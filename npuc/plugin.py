@@ -35,6 +35,7 @@ from npuc.ir.locations import at_op, module_path
 from npuc.ir.ops import TensorOp, require
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.plugins import Importer, NamedPipeline
+from npuc.ir.registry import loaded
 from npuc.ir.remarks import remark, warn
 from npuc.ir.rewriting import Build, apply_patterns, erase_unused, functions, replace
 from npuc.ir.tensors import element_of, shape_of
@@ -95,6 +96,7 @@ __all__ = [
     "import_model",
     "irdl_op_definition",
     "llm",
+    "loaded",
     "lowering",
     "module_path",
     "open_checkpoint",

@@ -236,6 +236,10 @@ class CacheReadOp(CacheAccessOp):
         self._check(self.result)
         room = self.buffer.describe().entries
         require(self.tokens_in(self.result) <= room, f"@{self.symbol} has only {room} entries")
+        if self.buffer.describe().lifetime == "sequence" and self.parent:
+            writes = (op for op in reversed(self.parent.ops) if isinstance(op, CacheWriteOp))
+            is_written = any(op.symbol == self.symbol for op in writes)
+            require(is_written, f"@{self.symbol} is read, and this step never writes it")
 
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
         cache, tokens = _running(context).cache, self.tokens_in(self.result)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -63,20 +63,31 @@ class Simulation:
         self.state |= {port.name: x for port, x in given if isinstance(port, ports.State)}
         return np.zeros(0, np.float32)
 
-    def logits(self, tokens: Sequence[int], chunks: Sequence[int] | None = None) -> Array:
+    def logits(
+        self,
+        tokens: Sequence[int],
+        chunks: Sequence[int] | None = None,
+        turns: Mapping[int, FuncOp | None] | None = None,
+    ) -> Array:
         """`chunks` gives the number of tokens in each step, for a module that has a cache. By
-        default each step takes as many as any function can."""
+        default each step takes as many as any function can. A step starts at each position in
+        `turns`, and is that function's if it has room."""
+        turns = turns or {}
         if not (candidates := language_models(self._module)):
             raise InputError("the module has no entry that gives logits")
         entry = next(entry for entry in self.entries if entry.generates)
         cache, sizes, pieces, done = self._cache, iter(chunks or ()), [], 0
         cache.rewind(0)
         while done < len(tokens):
-            asked = min(next(sizes, len(tokens)), len(tokens) - done)
+            asked = min(
+                next(sizes, len(tokens)), *(at - done for at in (*turns, len(tokens)) if at > done)
+            )
             rooms = {f: room for f in candidates if (room := min(asked, _room(f, done, asked))) > 0}
             if not rooms or (done and not cache.capacity) or 0 < cache.capacity < len(tokens):
                 raise InputError(f"no step of the module reaches token {len(tokens)}")
-            function = max(rooms, key=lambda f: (rooms[f], -shape_of(f.args[0])[0]))
+            function = max(
+                rooms, key=lambda f: (f is turns.get(done), rooms[f], -shape_of(f.args[0])[0])
+            )
             count = rooms[function]
             text = ports.Text(tokens[done : done + count], first_position=done)
             pieces.append(self._run(entry, function, text, range(count), len(tokens))[0][:count])

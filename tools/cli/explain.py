@@ -9,7 +9,7 @@ from typing import Any
 from npuc.ir.diagnostics import InputError
 from npuc.targets.htp.explain import pages
 from npuc.tools.cli.support.arguments import Parser, add_flags, add_format, given_flags, print_json
-from npuc.tools.explain.explaining import explain
+from npuc.tools.explain.explaining import explain, with_plugins
 from npuc.tools.explain.explanation import Explanation
 
 _EPILOG = "For a model, `npuc compile`'s options apply too, such as --quant and --context."
@@ -53,6 +53,9 @@ def add_arguments(parser: Parser) -> None:
         metavar="DIR",
         help="where to save the smallest graph that fails in finalize (default: in the cache)",
     )
+    parser.add_argument(
+        "--load", type=Path, action="append", default=[], metavar="FILE", help="a plugin's file"
+    )
     add_format(parser)
     # Compile's options take long to import, so they are added only if the others are not enough.
     parser.on_unknown_flags(_add_compile_flags)
@@ -77,9 +80,10 @@ def run(args: argparse.Namespace) -> int:
     flags = given_flags(args, getattr(args, "option_classes", ()))
     flags.pop("soc", None)
     if args.soc and args.soc.strip().lower() == "all":
-        return _everywhere(args, flags)
+        with with_plugins(args.load):
+            return _everywhere(args, flags)
     options = {"offline": args.offline, "fix": args.output, "reduced": args.reduced}
-    options |= {"dims": _dims(args.dim), "inputs": args.inputs}
+    options |= {"dims": _dims(args.dim), "inputs": args.inputs, "load": args.load}
     answer = explain(args.input, args.soc, **options, **flags)
     if args.format == "json":
         print_json(answer.to_json())

@@ -7,8 +7,8 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
+import attrs
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
@@ -16,14 +16,16 @@ from npuc import __version__
 from npuc.ir import blobs, registry, remarks
 from npuc.ir.diagnostics import Diagnostic, InputError, NpucError, RefusalError, nearest
 from npuc.ir.files import cache_root, read_text
-from npuc.ir.pass_manager import Observer, Reproducing, run_pipeline
+from npuc.ir.pass_manager import Reproducing, run_pipeline
 from npuc.ir.pipeline import parse_pipeline, pipeline_text
 from npuc.ir.rewriting import functions
 from npuc.ir.text import blob_names, parse_module, print_module, save_text
+from npuc.tools.cli.support.arguments import add_flags, given_flags
 from npuc.tools.cli.support.display import showing_progress
 from npuc.tools.cli.support.streams import read_input, use_utf8
 from npuc.tools.opt import expectations, reference
-from npuc.tools.opt.observers import EVERY_PASS, IrPrinter, Statistics
+from npuc.tools.opt.picture import picture
+from npuc.tools.opt.watching import STOPS, WatchOptions, until
 
 _SEPARATOR = "// -----"
 _STANDARD_STREAM = Path("-")
@@ -55,18 +57,11 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--help-pass", metavar="NAME", help="describe one of them, with an example")
     flag("--print-pipeline", "--dump-pass-pipeline", help="spell the pipeline out, and stop")
 
-    add = parser.add_argument_group("watching the passes, on standard error").add_argument
-    flag = functools.partial(add, action="store_true")
-    for when in ("before", "after"):
-        names: dict[str, Any] = {"dest": when, "default": []}
-        add(f"--print-ir-{when}", **names, action="extend", type=_names, metavar="PASS,…")
-        add(f"--print-ir-{when}-all", **names, action="append_const", const=EVERY_PASS)
-    flag("--print-ir-after-change", help="print the IR only after passes that change it")
-    flag("--print-ir-diff", help="print only the lines that each pass changes")
-    flag("--timing", "--statistics", "--pass-statistics", help="each pass's time and op counts")
-    flag("--remarks", help="say why rewrites were declined")
-    flag("--check-results", help="run the module after each pass; name the first to change it")
-    add("--tolerance", type=float, metavar="X", help="the relative change to allow in that")
+    add_flags(parser, [WatchOptions], "watching the passes, on standard error")
+    add = parser.add_argument_group("other results").add_argument
+    add("--statistics", "--pass-statistics", dest="timing", action="store_true", help="--timing")
+    add("--compile-to", metavar="STOP", help=f"stop after {STOPS}")
+    add("--view-op-graph", action="store_true", help="write a Graphviz picture in place of the IR")
     add("--reproducer", type=Path, metavar="FILE", help="where a failing pass leaves its input")
 
     add = parser.add_argument_group("text and tests").add_argument
@@ -78,10 +73,6 @@ def argument_parser() -> argparse.ArgumentParser:
     flag("--print-debuginfo", help="print every op's location")
     flag("--allow-unregistered-dialect", help="accept unknown ops in generic form")
     return parser
-
-
-def _names(text: str) -> list[str]:
-    return text.replace(",", " ").split()
 
 
 def _respelled(words: Sequence[str], flags: Sequence[str]) -> Iterator[str]:
@@ -135,10 +126,10 @@ def run(args: argparse.Namespace) -> int:
         return 0
     texts = (read_text(Path(text[1:])) if text.startswith("@") else text for text in args.pipeline)
     passes = [step for text in texts for step in parse_pipeline(text)]
+    passes = until(args.compile_to, passes) if args.compile_to else passes
     if args.print_pipeline:
         print(pipeline_text(passes))
         return 0
-    _check_watched([*args.before, *args.after], passes)
     name, text = _read(args.input)
     if not text.strip() and args.input.suffix != ".json":
         remarks.warn(f"{name} is empty")
@@ -154,15 +145,6 @@ def run(args: argparse.Namespace) -> int:
     if failures:
         print(*failures, sep="\n\n", file=sys.stderr)
     return max((error.exit_status for error in failures), default=0)
-
-
-def _check_watched(names: list[str], passes: list[ModulePass]) -> None:
-    running = [step.name for step in passes]
-    for name in names:
-        if name != EVERY_PASS and name not in running:
-            match = nearest(name, running)
-            message = f"cannot print the IR around '{name}': it is not in the pipeline"
-            raise InputError(message, help=match and f"did you mean '{match}'?")
 
 
 def _read(path: Path) -> tuple[str, str]:
@@ -207,36 +189,23 @@ def _transform(
     receiver: Callable[[Diagnostic], None] | None = None,
 ) -> list[ModuleOp]:
     module = _parse(text, name, args)
-    statistics = Statistics()
-    observers = [*_observers(args), *([statistics] if args.timing else [])]
-    if passes and any(op.dialect_name() == "llm" for op in module.walk()):
-        from npuc.tools.gate.history import Recorder
-
-        observers.append(Recorder())
     keep = not args.verify_diagnostics
     reproducing = Reproducing(crashes=keep, refusals=keep, path=args.reproducer)
-    shown = functools.cache(_show if args.remarks else remarks.show_warnings)
-    with remarks.receiving(receiver or shown):
+    watch = WatchOptions(**given_flags(args, [WatchOptions]))
+    with (
+        remarks.receiving(receiver or functools.cache(remarks.show_warnings)),
+        attrs.evolve(watch, remarks=watch.remarks and keep).watching(
+            passes, _renderer(args)
+        ) as observers,
+    ):
+        if passes and any(op.dialect_name() == "llm" for op in module.walk()):
+            from npuc.tools.gate.history import Recorder
+
+            observers.append(Recorder())
         run_pipeline(
             module, passes, observers, verify_each=args.verify_each, reproducing=reproducing
         )
-    if args.timing:
-        print(statistics.table(), file=sys.stderr)
     return [module]
-
-
-def _show(diagnostic: Diagnostic) -> None:
-    print(diagnostic.render(), file=sys.stderr)
-
-
-def _observers(args: argparse.Namespace) -> Iterator[Observer]:
-    comparing = args.print_ir_after_change or args.print_ir_diff
-    after = args.after or ([EVERY_PASS] if comparing else [])
-    yield IrPrinter(_renderer(args), args.before, after, comparing, args.print_ir_diff)
-    if args.check_results:
-        from npuc.tools.opt.results import ResultChecker
-
-        yield ResultChecker(args.tolerance)
 
 
 def _transform_expecting(
@@ -266,8 +235,9 @@ def _write(modules: list[ModuleOp], args: argparse.Namespace) -> None:
     if args.output.suffix == ".json":
         _write_graph(modules, args.output)
         return
-    text = f"\n{_SEPARATOR}\n".join(map(_renderer(args), modules))
-    names = {name for module in modules for name in blob_names(module)}
+    is_picture = args.view_op_graph or args.output.suffix == ".dot"
+    text = f"\n{_SEPARATOR}\n".join(map(picture if is_picture else _renderer(args), modules))
+    names = {name for module in modules for name in blob_names(module) if not is_picture}
     if args.output != _STANDARD_STREAM:
         save_text(text, names, args.output)
         return

@@ -19,6 +19,7 @@ from npuc.ir.pipeline import fingerprints
 from npuc.ir.text import blob_names, parse_module, print_module, weights_in
 from npuc.passes.model.fit_context import FitContextPass
 from npuc.tools.gate.history import Recorder
+from npuc.tools.opt.watching import WatchOptions
 
 # Parsing takes about this long for each op, so a result is kept only if redoing it is slower.
 _PARSE_SECONDS_AN_OP = 4e-4
@@ -63,6 +64,13 @@ def run_cached(module: ModuleOp, passes: Sequence[ModulePass], key: str) -> Modu
         has_plugins = any(registry.current().origin(step.name) for step in passes)
         keeper = _Keeper(paths[done:], warnings)
         run_pipeline(module, passes[done:], [Recorder(), keeper], verify_each=has_plugins)
+    return module
+
+
+def run_watched(module: ModuleOp, passes: Sequence[ModulePass], watch: WatchOptions) -> ModuleOp:
+    """Every pass runs, whatever the cache holds."""
+    with watch.watching(passes) as observers:
+        run_pipeline(module, passes, [*observers, Recorder()])
     return module
 
 

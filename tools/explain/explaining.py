@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,7 @@ def explain(
     reduced: str | Path | None = None,
     dims: Mapping[str, int | Sequence[int]] | None = None,
     inputs: str | Path | None = None,
+    load: Sequence[str | Path] = (),
     **options: Any,
 ) -> Explanation:
     """Why a graph or a model would not lower on `soc`, a binary not load, or a log's run failed.
@@ -66,7 +68,7 @@ def explain(
     it is installed and not `offline`; what fails only in its finalize is reduced and saved in the
     folder `reduced`. With `fix`, the answer is about the repaired graphs, which are written there
     if they are fine. For ONNX, `dims` fixes open sizes, and `inputs` is an .npz file on which to
-    measure what the repairs cost.
+    measure what the repairs cost. `load` names plugins' files.
     """
     path = Path(source).expanduser()
     kind = Format.LOG if source == STANDARD_INPUT else readable_format(path)
@@ -93,9 +95,18 @@ def explain(
         samples = Path(inputs) if inputs else None
         answer = explain_onnx(path, chip, dims or {}, folder, output, samples)
     else:
-        answer = _explain_graphs(source, chip, options, folder, output)
+        with with_plugins(load):
+            answer = _explain_graphs(source, chip, options, folder, output)
     caveat = version_caveat(soc)
     return attrs.evolve(answer, diagnostics=[*answer.diagnostics, *filter(None, [caveat])])
+
+
+def with_plugins(files: Sequence[str | Path]) -> AbstractContextManager[object]:
+    if not files:
+        return nullcontext()
+    from npuc.ir import registry  # it imports xDSL, which a log or a QNN graph does without
+
+    return registry.loaded(map(Path, files))
 
 
 def explain_log(source: str | Path) -> Explanation:

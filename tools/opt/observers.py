@@ -18,7 +18,6 @@ from npuc.ir.rewriting import Rewritten
 from npuc.ir.text import print_module
 from npuc.targets.bundle.folder import add_files
 
-EVERY_PASS = "*"
 _MOST_KINDS_SHOWN = 6
 
 
@@ -34,22 +33,18 @@ class IrPrinter(Observer):
     _earlier: str = ""
 
     def before(self, index: int, step: ModulePass, module: ModuleOp) -> None:
-        if _among(step, self.before_passes):
+        if step.name in self.before_passes:
             _dump("Before", step, self.render(module))
-        if _among(step, self.after_passes) and (self.only_if_changed or self.as_diff):
+        if step.name in self.after_passes and (self.only_if_changed or self.as_diff):
             self._earlier = self.render(module)
 
     def after(self, index: int, step: ModulePass, module: ModuleOp, seconds: float) -> None:
-        if not _among(step, self.after_passes) or (text := self.render(module)) == self._earlier:
+        if step.name not in self.after_passes or (text := self.render(module)) == self._earlier:
             return
         if self.as_diff:
             lines = difflib.unified_diff(self._earlier.splitlines(True), text.splitlines(True), n=1)
             text = "".join(list(lines)[2:])
         _dump("After", step, text)
-
-
-def _among(step: ModulePass, names: Collection[str]) -> bool:
-    return EVERY_PASS in names or step.name in names
 
 
 def _dump(when: str, step: ModulePass, text: str) -> None:

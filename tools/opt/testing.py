@@ -36,7 +36,7 @@ def assert_same_results(
     `module` may be text, and is left as it was. `tolerance` bounds the difference's root mean
     square over the results' own: by default 1e-4, or 0.1 once anything is quantized.
     """
-    from npuc.tools.opt.results import ResultChecker
+    from npuc.tools.opt.checking import ResultChecker
 
     changed = parse_module(module) if isinstance(module, str) else module.clone()
     checker = ResultChecker(tolerance, verbose=False)
