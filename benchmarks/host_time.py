@@ -111,7 +111,7 @@ def main() -> None:
             *("-O2", "-shared", "-fPIC", "-I", SOURCES, Path(__file__).with_name("npu_stub.c")),
             *(f'-DREAL_BACKEND="{require_libraries()}/libQnnHtp.so"', "-lm"),
         )
-        runners = [(build_runner(compiler), REPEATS)] + [(args.peer, 1)] * bool(args.peer)
+        runners = [build_runner(compiler), *([args.peer] if args.peer else [])]
         print("Mean ms of host time a step, with the NPU stubbed out; any peer's in brackets.\n")
         print("| sampler | decode, peaked | decode, flat | verify, peaked | verify, flat |")
         print("|---|---|---|---|---|")
@@ -122,10 +122,10 @@ def main() -> None:
                     settings = sampler | {"drafter": drafter}
                     ours, *peers = (
                         least_mean(
-                            [step_times(r, bundle, stub, settings, lead) for _ in range(repeats)],
+                            [step_times(r, bundle, stub, settings, lead) for _ in range(REPEATS)],
                             rows,
                         )
-                        for r, repeats in runners
+                        for r in runners
                     )
                     cells.append(" ".join([ours, *(f"({peer})" for peer in peers)]))
             print(f"| {' | '.join(cells)} |", flush=True)

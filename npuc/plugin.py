@@ -42,7 +42,7 @@ from npuc.ir.tensors import element_of, shape_of
 from npuc.ir.text import parse_module, print_module
 from npuc.ir.weights import Weight, concat, from_array, stored
 from npuc.passes.patterns.rewrite import Match, Rewrite, apply_rewrites
-from npuc.runtime.drafters.drafter import Draft, Drafter
+from npuc.runtime.drafter import Draft, Drafter
 from npuc.targets.lowering import lowering
 from npuc.tools.opt.testing import assert_same_results, check_file
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import enum
 import functools
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_double, c_int, c_int32, c_void_p
 from typing import Any
@@ -37,10 +36,6 @@ class Draft(ctypes.Structure):
         *_fields(POINTER(c_int32), "tokens parents"),
         ("chances", POINTER(c_double)),
     )
-
-
-class ErrandKind(enum.IntEnum):
-    LOG, PROGRESS, RUN_GRAPH, FILL_MASK, FILL_DRAFT, OBSERVE = range(6)
 
 
 class Errand(ctypes.Structure):

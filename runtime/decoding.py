@@ -10,7 +10,7 @@ import attrs
 
 from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.ir.diagnostics import InputError
-from npuc.runtime.drafters.drafter import Drafter
+from npuc.runtime.drafter import Drafter
 from npuc.runtime.sampling import Sampling
 
 LARGEST_COUNT = 2**31 - 1
@@ -31,12 +31,6 @@ class Request:
     mask: Mask | None = None
     reuse_block: int = 0
 
-    def changed_sampling(self) -> dict[str, Any]:
-        """The sampling settings that are not at their defaults, which are the library's too."""
-        usual = attrs.asdict(Sampling())
-        given = {name: getattr(self.sampling, name) for name in usual}
-        return {name: value for name, value in given.items() if value != usual[name]}
-
     def line(self, **more: Any) -> str:
         """As the library reads it: docs/reference/runner.md has the fields."""
         fields: dict[str, Any] = {
@@ -48,13 +42,13 @@ class Request:
         if isinstance(self.drafter, LookaheadShape):
             sizes = {name: int(size) for name, size in attrs.asdict(self.drafter).items()}
             fields |= {"drafter": "lookahead", **sizes}
-        for name, value in self.changed_sampling().items():
-            if name == "seed":
-                fields[name] = divmod(int(value) % 2**64, 2**32)
-            elif isinstance(getattr(Sampling(), name), int):
-                fields[name] = int(min(value, LARGEST_COUNT))
-            else:
-                fields[name] = float(value)
+        for name, usual in attrs.asdict(Sampling()).items():
+            if name != "seed":
+                value = getattr(self.sampling, name)
+                is_whole = isinstance(usual, int)
+                fields[name] = int(min(value, LARGEST_COUNT)) if is_whole else float(value)
+        if self.sampling.seed is not None:
+            fields["seed"] = divmod(int(self.sampling.seed) % 2**64, 2**32)
         optional = {"masked": bool(self.mask), "reuse_block": int(self.reuse_block), **more}
         return json.dumps(fields | {name: value for name, value in optional.items() if value})
 

@@ -14,9 +14,9 @@ from npuc.dialects.step.program import Buffer
 from npuc.ir import progress, remarks
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
-from npuc.runtime.binding import Errand, ErrandKind, native
+from npuc.runtime.binding import Errand, native
 from npuc.runtime.decoding import Record, Request, follow_log
-from npuc.runtime.drafters.drafter import Draft, Drafter
+from npuc.runtime.drafter import Draft, Drafter
 from npuc.runtime.executors import Executor
 from npuc.targets.bundle.manifest import Manifest
 
@@ -57,19 +57,7 @@ class Lender:
         self._calls: dict[tuple[int, int], _Call] = {}
 
     def run(self, errand: Errand) -> None:
-        match errand.kind:
-            case ErrandKind.LOG:
-                self._log(errand.line.decode(errors="replace"))
-            case ErrandKind.PROGRESS:
-                progress.advance(errand.done, errand.total)
-            case ErrandKind.RUN_GRAPH:
-                self._run_graph(errand)
-            case ErrandKind.FILL_MASK:
-                self._fill_mask(errand)
-            case ErrandKind.FILL_DRAFT:
-                self._fill_draft(errand)
-            case ErrandKind.OBSERVE:
-                self._observe(errand)
+        self._WORK[errand.kind](self, errand)
         if self.record.is_cancelled:
             native().npuc_cancel(self.model)
 
@@ -79,13 +67,16 @@ class Lender:
         native().npuc_host_logits(self.model, logits.ctypes)
         return logits
 
-    def _log(self, line: str) -> None:
-        kind, *fields = line.split(" ")
+    def _log(self, errand: Errand) -> None:
+        kind, *fields = errand.line.decode("utf-8", "replace").split(" ")
         if kind == "warning":
             remarks.warn(" ".join(fields))
         elif kind == "fact":
             self.facts[fields[0]] = " ".join(fields[1:])
         follow_log(self.record, kind, fields)
+
+    def _advance(self, errand: Errand) -> None:
+        progress.advance(errand.done, errand.total)
 
     def _run_graph(self, errand: Errand) -> None:
         assert self._npu
@@ -120,6 +111,9 @@ class Lender:
         draft = Draft(checked.tokens[:rows], checked.parents[:rows], chances)
         drafter.observe(_text(errand), draft, self.logits(rows))
 
+    _WORK = (_log, _advance, _run_graph, _fill_mask, _fill_draft, _observe)
+    """In the order of the library's `ErrandKind`."""
+
 
 class Handle(ctypes.c_void_p):
     """An `npuc_model *`. Arrays that look into the model's memory keep it open."""
@@ -129,7 +123,8 @@ class Handle(ctypes.c_void_p):
         self._close = native().npuc_close
 
     def __del__(self) -> None:
-        self._close(self)
+        if self.value:
+            self._close(self)
 
 
 def _text(errand: Errand) -> list[int]:

@@ -13,7 +13,7 @@ from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError, NpucError, RefusalError
 from npuc.runtime.binding import Piece, Serve, last_error, native
 from npuc.runtime.decoding import Record, Request, Stop, check_prompt
-from npuc.runtime.drafters.drafter import Drafter
+from npuc.runtime.drafter import Drafter
 from npuc.runtime.executors import Executor
 from npuc.runtime.lending import Lender, serving
 from npuc.runtime.samples import Sample, run_in_parts
@@ -52,17 +52,17 @@ class Library:
         check_prompt(request.prompt, self.manifest.context, self.manifest.vocabulary)
         self._lender.request, self._lender.record = request, record
         self.call("npuc_host_reply", request.line().encode(), isinstance(request.drafter, Drafter))
-        piece = Piece()
+        place = byref(piece := Piece())
         with progress.stage("read the prompt"):
-            self._next(piece, record)
+            self._next(place)
         while True:
             record.stop = _ENDINGS[piece.ending]
-            if piece.token >= 0:
-                record.tokens.append(piece.token)
-                yield piece.token
+            if (token := piece.token) >= 0:
+                record.tokens.append(token)
+                yield token
             if record.stop:
                 return
-            self._next(piece, record)
+            self._next(place)
 
     def run(self, entry: str, samples: Sequence[Sample], program: Program | None = None) -> Array:
         """A row of the entry's results for each sample, by the cheapest steps or by `program`."""
@@ -96,10 +96,12 @@ class Library:
     def _number_of(self, program: Program | None) -> int:
         return [step.name for step in self.manifest.steps].index(program.name) if program else -1
 
-    def _next(self, piece: Piece, record: Record) -> None:
-        if record.is_cancelled:
-            native().npuc_cancel(self._lender.model)
-        self.call("npuc_next", byref(piece))
+    def _next(self, piece: Any) -> None:
+        lender, _serve, library = self._lender, self._open, native()
+        if lender.record.is_cancelled:
+            library.npuc_cancel(lender.model)
+        if result := library.npuc_next(lender.model, piece):
+            self._check(result)
 
     def _check(self, result: int) -> None:
         """What a callback raised has ended the call, and goes on from here."""

@@ -16,16 +16,16 @@ class Watch:
         self._lengths = (c_int * len(encoded))(*map(len, encoded))
 
     def push(self, text: str) -> str:
+        if not (self._lengths or self.has_found):
+            return text
         self.held = text = self.held + text
         if self.has_found:
             return ""
-        if self._strings:
-            whole, has_found = _encoded(text), c_bool()
-            end = native().npuc_host_before_stop(
-                *(whole, len(whole), self._strings, self._lengths, len(self._strings)),
-                byref(has_found),
-            )
-            text, self.has_found = whole[:end].decode(errors="surrogatepass"), has_found.value
+        whole, has_found = _encoded(text), c_bool()
+        end = native().npuc_host_before_stop(
+            whole, len(whole), self._strings, self._lengths, len(self._strings), byref(has_found)
+        )
+        text, self.has_found = whole[:end].decode("utf-8", "surrogatepass"), has_found.value
         self.held = self.held[len(text) :]
         return text
 

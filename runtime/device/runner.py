@@ -13,7 +13,7 @@ from npuc.ir.diagnostics import InputError, NpucError, RefusalError
 from npuc.runtime.decoding import Mask, Record, Request, Stop, check_prompt, follow_log
 from npuc.runtime.device import compatibility, failures
 from npuc.runtime.device.sites import Process, Site
-from npuc.runtime.drafters.drafter import Drafter
+from npuc.runtime.drafter import Drafter
 from npuc.runtime.samples import Sample, run_in_parts
 from npuc.targets.bundle.manifest import Manifest
 

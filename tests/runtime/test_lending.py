@@ -13,12 +13,14 @@ import pytest
 
 import npuc
 from npuc.ir import progress
+from npuc.plugin import import_model, run_pipeline
 from npuc.runtime import binding
 from npuc.runtime.decoding import Record, Request
-from npuc.runtime.drafters.drafter import Draft, Drafter
+from npuc.runtime.drafter import Draft, Drafter
 from npuc.runtime.lending import serving
 from npuc.runtime.library import Library
 from npuc.targets.bundle.manifest import Bundle
+from tests.commands import start_npuc
 
 PROMPT = list(b"a rose is a rose, or so")
 
@@ -143,3 +145,15 @@ def test_a_shared_model_reuses_only_whole_blocks_and_messages(assistant):
         return len(prompt) - record.prefilled
 
     assert [*map(reused, (7, 8, 15, 20, 21, 28, 29))] == [0, 8, 8, 16, 21, 21, 29]
+
+
+@pytest.mark.extended
+def test_only_running_needs_a_c_compiler(small_model, small_bundle, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-cc")
+    running = start_npuc("run", small_bundle, "--prompt", "a")
+    said = running.communicate()[1]
+    assert (running.returncode, "'no-such-cc'" in said, "Traceback" in said) == (2, True, False)
+    binding.native.cache_clear()
+    assert npuc.explain(small_model, "SM8650", offline=True).ok
+    run_pipeline(import_model(small_model), "fit-context,calibrate{tokens=16}")
+    assert binding.native.cache_info().currsize == 0

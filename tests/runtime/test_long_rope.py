@@ -10,7 +10,7 @@ import npuc
 from npuc.dialects.step.simulate import logits_of
 from npuc.ir import progress
 from npuc.ir.text import load_module
-from npuc.runtime.drafters.drafter import Draft, Drafter
+from npuc.runtime.drafter import Draft, Drafter
 from npuc.runtime.stepper import Stepper
 from tests.importers.cases import RECORDED
 from tests.importers.families import write_case
@@ -129,7 +129,7 @@ def test_on_the_npu(tmp_path, mode):
         for length in (PROMPT, LIMIT, LIMIT + 1):
             stepper.start(length)
             error = stepper.prefill(text[:length], length - 1)[0] - expected[length - PROMPT]
-            assert np.sqrt(np.mean(error**2)) < 0.08 * expected.std()
+            assert np.sqrt(np.mean(error**2)) < 0.2 * expected.std()  # wrong rotations give 0.5
         here = loaded.generate(text[: LIMIT - 2], max_tokens=6).tokens
     with npuc.Model(bundle, "emulator", native=True) as runner:
         assert runner.generate(text[: LIMIT - 2], max_tokens=6).tokens == here

@@ -1,3 +1,8 @@
+import ctypes
+import itertools
+import re
+
+import attrs
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,6 +10,8 @@ from hypothesis import strategies as st
 
 import npuc
 from npuc.ir.diagnostics import InputError
+from npuc.runtime.binding import native
+from npuc.runtime.device.build import SOURCES
 from npuc.runtime.sampling import Sampling
 from npuc.runtime.stepper import Stepper
 from tests.runtime.plain_sampler import PlainSampler, distribution, penalized
@@ -67,3 +74,12 @@ def test_a_reply_is_drawn_by_those_definitions(opened, **settings):
 def test_settings_that_mean_nothing_are_refused(settings):
     with pytest.raises(InputError, match="must be"):
         Sampling(**settings)
+
+
+def test_the_library_and_kotlin_have_each_setting():
+    """Whatever lies between them and `Sampling` passes settings on by name."""
+    name_at = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(("npuc_setting_name", native()))
+    in_c = {name.decode() for name in itertools.takewhile(bool, map(name_at, itertools.count()))}
+    kotlin = next(SOURCES.parent.rglob("Types.kt")).read_text()
+    in_kotlin = {*re.findall(r'"(\w+)" to ', kotlin)}
+    assert {*attrs.fields_dict(Sampling)} - (in_c & in_kotlin) == {"seed"}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import npuc
 from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.runtime.decoding import LARGEST_COUNT, Record, Request
-from npuc.runtime.drafters.drafter import Draft, Drafter
+from npuc.runtime.drafter import Draft, Drafter
 from npuc.runtime.library import Library
 from npuc.runtime.sampling import Sampling
 from tests.checkpoints import PlainModel, write_checkpoint

@@ -19,7 +19,7 @@ from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.ir.options import flag_name
 from npuc.runtime.decoding import Drafting, Mask, Record, Request, check_prompt
 from npuc.runtime.device import DEVICES
-from npuc.runtime.drafters.drafter import Drafter
+from npuc.runtime.drafter import Drafter
 from npuc.runtime.executors import NPU_EXECUTORS, open_npu
 from npuc.runtime.library import Library
 from npuc.targets.bundle.manifest import Bundle, bundles_within, is_bundle

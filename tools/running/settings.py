@@ -11,7 +11,7 @@ import attrs
 from npuc.dialects.step.lookahead import LookaheadOptions
 from npuc.ir.diagnostics import InputError
 from npuc.ir.options import declared, option, sort_options
-from npuc.runtime.drafters.drafter import Drafter
+from npuc.runtime.drafter import Drafter
 from npuc.runtime.sampling import Sampling
 from npuc.tools.assistant.schemas import check_limits, read_schema
 from npuc.tools.assistant.toolbox import are_enforced, chosen_names, read_tools

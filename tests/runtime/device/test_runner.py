@@ -9,7 +9,7 @@ from npuc.runtime.decoding import Record, Request
 from npuc.runtime.device.build import build_runner
 from npuc.runtime.device.runner import RunnerDecoder
 from npuc.runtime.device.sites import Here
-from npuc.runtime.drafters.drafter import Draft, Drafter
+from npuc.runtime.drafter import Draft, Drafter
 from npuc.targets.cpu.build import Compiler
 from npuc.tools.running.model import Model
 
