@@ -43,6 +43,8 @@ class ModelConfig(ABC):
 
     EMBEDDING: ClassVar[str] = EMBEDDING
     """The tensor that a tied model's `lm_head.weight` is."""
+    is_encoder: ClassVar[bool] = False
+    """Whether its tokens see later ones, so that it cannot generate text."""
 
     family: str
     layers: int

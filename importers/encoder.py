@@ -32,6 +32,7 @@ class EncoderConfig(ModelConfig):
     """Learned positions, then post-norm layers of bidirectional attention and a GELU MLP."""
 
     EMBEDDING: ClassVar[str] = "embeddings.word_embeddings.weight"
+    is_encoder: ClassVar[bool] = True
     ATTENTION: ClassVar[tuple[str, ...]] = (
         *("self.query", "self.key", "self.value", "output.dense", "output.LayerNorm"),
     )

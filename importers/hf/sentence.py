@@ -12,7 +12,6 @@ from npuc.dialects.model import ports
 from npuc.dialects.model.ports import Entry
 from npuc.importers import config as limits
 from npuc.importers.config import ModelConfig
-from npuc.importers.encoder import EncoderConfig
 from npuc.importers.pooled import Dense, Pooled, Pooling
 from npuc.importers.settings import Settings, read_json
 from npuc.importers.stored import Place, places_in
@@ -61,7 +60,7 @@ def with_pooling(config: ModelConfig, saved: Settings) -> ModelConfig:
         pooled = _classifier(config, saved)
     elif modules:
         pooled = _pipeline(config, saved, modules[1:])
-    elif isinstance(config, EncoderConfig):
+    elif config.is_encoder:
         remarks.warn(
             f"{folder} has no {MODULES}, so a text's embedding will be its tokens' mean",
             help="for another pooling, save the model with sentence-transformers",
@@ -70,7 +69,7 @@ def with_pooling(config: ModelConfig, saved: Settings) -> ModelConfig:
     else:
         return config
     # A decoder's LM head is not read, so it need not be there.
-    return attrs.evolve(config, pooled=pooled, tied=not isinstance(config, EncoderConfig))
+    return attrs.evolve(config, pooled=pooled, tied=not config.is_encoder)
 
 
 def dense_places(folder: Path) -> dict[str, Place]:
