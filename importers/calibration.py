@@ -1,20 +1,26 @@
 """Text to calibrate on and text to score on, as sequences of tokens."""
 
+import itertools
 import tomllib
 from collections.abc import Iterable, Iterator
 from importlib import resources
 from pathlib import Path
 
+from npuc.importers.examples import (
+    DATE,
+    LARGEST_FILE,
+    holds_examples,
+    read_examples,
+    split_examples,
+)
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import read_text
 
-LARGEST_FILE = 256 << 20
 FEWEST_TOKENS = 32
 _LONGEST_SEQUENCE = 512
 _SHORTEST_SEQUENCE = 192
-# Some chat templates write the date, and a compile must give the same bundle on any day.
-_DATE = "2025-06-15"
+_LONGEST_EXAMPLE = 1024
 # More than any tokenizer needs, so that only the part of a large file that is used is tokenized.
 _CHARACTERS_PER_TOKEN = 12
 
@@ -22,10 +28,18 @@ _CHARACTERS_PER_TOKEN = 12
 def calibration_sequences(
     tokenizer: Tokenizer, tokens: int, file: Path | None = None
 ) -> list[list[int]]:
-    """At most `tokens` tokens of the user's file, or of the built-in prose, chat and code."""
+    """At most `tokens` tokens of the user's file, or of the built-in prose, chat and code.
+
+    Of a file of examples it takes only the half that the gate does not, then the built-in text.
+    """
+    usual = _built_in("calibration.toml", tokenizer)
     if file is None:
-        return list(_limited(_built_in("calibration.toml", tokenizer), tokens))
-    sequences = list(_limited(_excerpts(_read(file), tokenizer, tokens), tokens))
+        return list(_limited(usual, tokens))
+    if holds_examples(text := _read(file), file):
+        examples, _ = split_examples(read_examples(file))
+        own = (each.encode(tokenizer).tokens[:_LONGEST_EXAMPLE] for each in examples)
+        return list(_limited(itertools.chain(own, usual), tokens))
+    sequences = list(_limited(_excerpts(text, tokenizer, tokens), tokens))
     if (found := sum(map(len, sequences))) < min(tokens, FEWEST_TOKENS):
         raise InputError(
             f"{file} is too short to calibrate on: {found} tokens, of at least {FEWEST_TOKENS}",
@@ -39,15 +53,18 @@ def held_out_sequences(tokenizer: Tokenizer, tokens: int) -> list[list[int]]:
     return list(_limited(_built_in("held_out.toml", tokenizer), tokens))
 
 
+def held_out_passages(tokenizer: Tokenizer) -> list[list[int]]:
+    """The same passages one by one, with no start token but those that a chat template writes."""
+    texts = (text for text, _ in _passages("held_out.toml", tokenizer))
+    return [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+
+
 def _read(file: Path) -> str:
     if file.is_file() and file.stat().st_size > LARGEST_FILE:
         raise InputError(
             f"{file} is larger than {LARGEST_FILE >> 20} MB", help="a few pages of it are enough"
         )
-    text = read_text(file)
-    if "\0" in text:
-        raise InputError(f"{file} is not UTF-8 text: it holds NUL bytes", help="save it as UTF-8")
-    return text.strip()
+    return read_text(file).strip()
 
 
 def _excerpts(text: str, tokenizer: Tokenizer, tokens: int) -> Iterator[list[int]]:
@@ -63,17 +80,21 @@ def _excerpts(text: str, tokenizer: Tokenizer, tokens: int) -> Iterator[list[int
         yield [*opening, *ids[start : start + _LONGEST_SEQUENCE]][:_LONGEST_SEQUENCE]
 
 
-def _built_in(name: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """The passages, a few to a sequence."""
+def _passages(name: str, tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
+    """Each, and whether a chat template has written its start token."""
     source = resources.files("npuc.importers") / "texts" / name
     passages = tomllib.loads(source.read_text(encoding="utf-8"))["passage"]
     chats = iter(_render([each["chat"] for each in passages if "chat" in each], tokenizer))
-    sequence: list[int] = []
     for passage in passages:
         text = passage["text"] if "text" in passage else next(chats)
-        # A chat template writes the start token itself.
-        opens = not sequence and ("text" in passage or tokenizer.chat_template is None)
-        sequence += tokenizer.encode(f"{text.rstrip()}\n\n", add_special_tokens=opens)
+        yield f"{text.rstrip()}\n\n", "chat" in passage and tokenizer.chat_template is not None
+
+
+def _built_in(name: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
+    """The passages, a few to a sequence."""
+    sequence: list[int] = []
+    for text, is_opened in _passages(name, tokenizer):
+        sequence += tokenizer.encode(text, add_special_tokens=not (sequence or is_opened))
         if len(sequence) >= _SHORTEST_SEQUENCE:
             yield sequence[:_LONGEST_SEQUENCE]
             sequence = []
@@ -89,7 +110,7 @@ def _render(chats: list[list[str]], tokenizer: Tokenizer) -> list[str]:
     ]
     if tokenizer.chat_template is None:
         return ["\n".join(f"{m['role'].title()}: {m['content']}" for m in c) for c in messages]
-    return tokenizer.render_chats(messages, reply=False, date=_DATE)
+    return tokenizer.render_chats(messages, reply=False, date=DATE)
 
 
 def _limited(sequences: Iterable[list[int]], tokens: int) -> Iterator[list[int]]:

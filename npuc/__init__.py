@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from npuc.tools.compiling.compile import compile
     from npuc.tools.explain.explaining import explain
     from npuc.tools.explain.explanation import Explanation
-    from npuc.tools.running.evaluate import Evaluation, evaluate
+    from npuc.tools.running.evaluate import Evaluation, evaluate, evaluate_examples
+    from npuc.tools.running.examples import ExampleScores
     from npuc.tools.running.model import Model, Reply, load
 
 __version__ = "0.2.0"
 __all__ = [
     "Evaluation",
+    "ExampleScores",
     "Explanation",
     "InputError",
     "Model",
@@ -26,6 +28,7 @@ __all__ = [
     "Reply",
     "compile",
     "evaluate",
+    "evaluate_examples",
     "explain",
     "load",
 ]
@@ -38,7 +41,8 @@ for _switch in ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
 _HOMES = {
     "npuc.ir.diagnostics": ("InputError", "NpucError", "RefusalError"),
     "npuc.tools.compiling.compile": ("compile",),
-    "npuc.tools.running.evaluate": ("Evaluation", "evaluate"),
+    "npuc.tools.running.evaluate": ("Evaluation", "evaluate", "evaluate_examples"),
+    "npuc.tools.running.examples": ("ExampleScores",),
     "npuc.tools.explain.explaining": ("explain",),
     "npuc.tools.explain.explanation": ("Explanation",),
     "npuc.tools.running.model": ("Model", "Reply", "load"),

@@ -22,7 +22,7 @@ from npuc.ir.arrays import Array
 from npuc.ir.interpreter import Context
 from npuc.ir.ops import require
 from npuc.ir.rewriting import Build
-from npuc.ir.tensors import OPEN, Shape, element_of, from_real, shape_of
+from npuc.ir.tensors import OPEN, Shape, element_of, from_real, shape_of, to_real
 
 
 class AttendingOp(Product):
@@ -86,7 +86,13 @@ class AttendingOp(Product):
         return shape
 
     def _attend(
-        self, query: Array, keys: Array, values: Array, visible: Array, context: Context
+        self,
+        query: Array,
+        keys: Array,
+        values: Array,
+        visible: Array,
+        context: Context,
+        weights: Array | None = None,
     ) -> list[Array]:
         """Keys and values are `[kv_heads, tokens, size]`, and `visible` is `[rows, tokens]`."""
         rows, heads, size = query.shape
@@ -99,7 +105,9 @@ class AttendingOp(Product):
             if biases is not None:
                 own = biases[head * len(group) : (head + 1) * len(group)]
                 scores = self._held(scores + own, visible, context)
-            result[head] = softmax(np.where(visible, self.capped(scores), -np.inf)) @ values[head]
+            scores = self.capped(scores)
+            scores = np.where(visible, scores, -np.inf) if weights is None else scores + weights
+            result[head] = softmax(scores) @ values[head]
         return [from_real(result.reshape(heads, rows, size).transpose(1, 0, 2), self.result)]
 
     def _held(self, scores: Array, visible: Array, context: Context) -> Array:
@@ -142,6 +150,13 @@ class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
         query, key, value = self.real_operands(inputs)
         visible = self.visible(len(query), len(key))
         return self._attend(query, key.swapaxes(0, 1), value.swapaxes(0, 1), visible, context)
+
+    def over_copies(self, query: Array, key: Array, value: Array, copies: Array) -> Array:
+        """Its real result if row i saw so many `copies[i, j]` of each key and value j."""
+        with np.errstate(divide="ignore"):
+            keys, values, weights = key.swapaxes(0, 1), value.swapaxes(0, 1), np.log(copies)
+        (codes,) = self._attend(query, keys, values, copies > 0, Context(), weights)
+        return to_real(codes, self.result)
 
     def ignores_shifts(self) -> bool:
         # Another entry's keys go into their buffer as they are, so nothing may shift them.

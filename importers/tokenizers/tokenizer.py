@@ -74,10 +74,12 @@ class Tokenizer:
         *,
         reply: bool = True,
         variables: Mapping[str, Any] | None = None,
+        date: str | None = None,
     ) -> list[int]:
         """A message's content stays text, even where it spells a control token. So do the
         template's `variables`, such as its tools."""
-        return self.encode_pieces(self.chat_pieces(messages, reply=reply, variables=variables))
+        pieces = self.chat_pieces(messages, reply=reply, variables=variables, date=date)
+        return self.encode_pieces(pieces)
 
     def chat_pieces(
         self,
@@ -85,8 +87,9 @@ class Tokenizer:
         *,
         reply: bool = True,
         variables: Mapping[str, Any] | None = None,
+        date: str | None = None,
     ) -> list[Piece]:
-        render = functools.partial(self._render, reply=reply)
+        render = functools.partial(self._render, reply=reply, date=date)
         return render_pieces(render, messages, variables or {}, self.control_tokens)
 
     def _render(

@@ -26,6 +26,8 @@ from npuc.passes.quant.constants import finite_values
 from npuc.passes.quant.samples import Sample
 from npuc.passes.quant.sweep import Sweep
 
+_FORWARD = 0.25  # of the time
+
 
 def backward(
     function: FuncOp, samples: Sequence[Sample]
@@ -43,7 +45,7 @@ def backward(
     weighted: set[SSAValue] = set()  # only what comes of a matrix needs a gradient
     with tempfile.TemporaryDirectory() as folder, np.errstate(over="ignore"):
         sweep, ops, files = Sweep(function, samples), [], dict[SSAValue, Path]()
-        for op in sweep.ops():
+        for op in progress.within(0, _FORWARD, sweep.ops()):
             ops.append(op)
             if isinstance(op, HasMatrix) or not weighted.isdisjoint(op.operands):
                 weighted.update(op.results)
@@ -54,7 +56,7 @@ def backward(
             sweep.run(op)
             for output in (result for result in op.results if result in outputs):
                 gradients[output] = start(sweep[output], random)
-        for op in progress.track(ops[::-1]):
+        for op in progress.within(_FORWARD, 1, progress.track(ops[::-1])):
             if not op.results or (arriving := gradients.pop(op.results[0], None)) is None:
                 continue
             by_operand = [_recall(value, files, len(samples)) for value in op.operands]

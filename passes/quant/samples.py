@@ -36,6 +36,7 @@ USUAL_CONTEXT = 2048
 _PROBES_A_SAMPLE = 16
 _LONGEST = 512
 _REQUESTS = 8
+_LONGEST_JOINED, _LATE_TOKENS, _MOST_LATE_TEXTS = 1024, 256, 4
 _RANDOM_ROWS = 64
 _MOST_RANDOM_SAMPLES = 16
 
@@ -49,6 +50,7 @@ class SamplingPass(ModulePass):
 
     It runs the module's probe tokens too. Where only distances between positions matter, the
     samples are spread over `context` positions, since RoPE turns the keys further at later ones.
+    Where positions are learned, each has keys of its own, so samples are joined to reach them all.
     """
 
     text: Path | None = None
@@ -64,26 +66,30 @@ class SamplingPass(ModulePass):
         if blob is None or entry is None:
             return self._random_samples(function)
         probes = (probed and to_python(module.attributes.get(PROBES))) or []
-        texts = self._texts(_tokenizer(blob), entry, probes)
+        span, reach = self.span(module, function), self._reach(module, function)
+        texts = self._texts(_tokenizer(blob), entry, probes, 0 if span else reach)
         if (rows := shape_of(function.args[0])[0]) != OPEN:
             texts = [ports.Text(np.resize(each.tokens, rows).tolist()) for each in texts]
-        span, states = self.span(module, function), self._states(module, entry)
+        states = self._states(module, entry)
         texts *= -(-len(states) // len(texts))
         # Steps of the golden ratio spread any number of samples evenly.
         starts = (at * 0.618 % 1 * max(0, span - len(each.tokens)) for at, each in enumerate(texts))
         return [
-            entry.arguments(attrs.evolve(text, first_position=int(start), state=state))
+            _sample(entry, attrs.evolve(text, state=state), int(start))
             for text, start, state in zip(texts, starts, itertools.cycle(states))
         ]
 
-    def _texts(self, tokenizer: Tokenizer, entry: Entry, probes: list[int]) -> list[ports.Text]:
+    def _texts(
+        self, tokenizer: Tokenizer, entry: Entry, probes: list[int], reach: int
+    ) -> list[ports.Text]:
         sequences = calibration_sequences(tokenizer, self.tokens, self.text)
         marks, longest = tokenizer.encode(""), min(entry.tokens.longest or _LONGEST, _LONGEST)
         runs = [
             probes[at : at + _PROBES_A_SAMPLE] for at in range(0, len(probes), _PROBES_A_SAMPLE)
         ]
         if entry.generates:
-            return [*map(ports.Text, sequences), *(ports.Text([*marks, *run]) for run in runs)]
+            texts = _reaching(sequences, marks, reach) if reach else map(ports.Text, sequences)
+            return [*texts, *(ports.Text([*marks, *run]) for run in runs)]
         probing = (ports.Text([*marks[:-1], *run, *marks[-1:]][:longest]) for run in runs)
         return [*whole_texts(tokenizer, entry, sequences, longest), *probing]
 
@@ -106,6 +112,12 @@ class SamplingPass(ModulePass):
         positions = argument(function, ports.Positions)
         if not (positions and all(isinstance(op, RelativePositions) for op in users(positions))):
             return 0
+        return self._reach(module, function)
+
+    def _reach(self, module: ModuleOp, function: FuncOp) -> int:
+        """How many positions it may be given, or 0 if it reads none."""
+        if not ((positions := argument(function, ports.Positions)) and positions.uses):
+            return 0
         return min(self.context, ModelInfo.of(module).longest_context or self.context)
 
     def _random_samples(self, function: FuncOp) -> list[Sample]:
@@ -119,6 +131,26 @@ class SamplingPass(ModulePass):
         random = np.random.RandomState(0)
         count = min(-(-self.tokens // _RANDOM_ROWS), _MOST_RANDOM_SAMPLES)
         return [[random_argument(arg, random) for arg in function.args] for _ in range(count)]
+
+
+def _reaching(sequences: list[list[int]], marks: list[int], reach: int) -> list[ports.Text]:
+    """The same tokens in long texts, and a few short ones at the positions past those."""
+    tokens = [token for each in sequences for token in each[len(marks) :]]
+    size = max(1, min(reach, _LONGEST_JOINED) - len(marks))
+    texts = [ports.Text([*marks, *tokens[at : at + size]]) for at in range(0, len(tokens), size)]
+    covered = len(texts[0].tokens)
+    late = texts[0].tokens[:_LATE_TOKENS]
+    count = min(_MOST_LATE_TEXTS, -(-(reach - covered) // len(late)))
+    ends = np.linspace(covered, reach, count + 1)[1:]
+    return [*texts, *(ports.Text(late, first_position=int(end) - len(late)) for end in ends)]
+
+
+def _sample(entry: Entry, text: ports.Text, start: int) -> Sample:
+    sample = entry.arguments(attrs.evolve(text, first_position=text.first_position + start))
+    for port, values in zip(entry.inputs, sample, strict=True):
+        if text.first_position and isinstance(port, ports.Positions):
+            values[0] = 0  # heads with nothing to look for attend to the first position
+    return sample
 
 
 def special_tokens(module: ModuleOp) -> list[int]:

@@ -12,6 +12,7 @@ from xdsl.ir import SSAValue
 from npuc.dialects.interfaces.quantization import Attends, Lookup
 from npuc.dialects.model import ports
 from npuc.dialects.model.entries import argument
+from npuc.ir import progress
 from npuc.passes.quant import centre_table, shrink_rows
 from npuc.passes.quant.balancing import Spread, balance
 from npuc.passes.quant.level_state import run_and_level
@@ -50,7 +51,7 @@ class SmoothOutliers(SamplingPass):
     prescribe: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in rewritable_functions(op):
+        for function in progress.track(rewritable_functions(op)):
             for edit in self._edits(op, function):
                 edit()
 

@@ -31,7 +31,6 @@ from npuc.passes.quant.samples import Sample, SamplingPass
 from npuc.passes.quant.scope import npu_functions
 from npuc.passes.quant.statistics import as_rows, typical_rows
 
-_DEFAULT_BITS = 5.25
 _LEFT_BY_RESCORING = 0.2
 _ROWS_JUDGED = 128
 _DIRECTIONS_COMPENSATED = 32
@@ -50,7 +49,7 @@ class SpendBudget(SamplingPass):
 
     It back-propagates through the model to estimate the KL that rounding each weight to each of
     `precisions` would cause, then buys the upgrades that save the most KL for each byte. `size` is
-    by default 5.25 bits a weight. Modules that match a pattern in `keep` stay as they are.
+    by default so many `bits` a weight. Modules that match a pattern in `keep` stay as they are.
 
     With `time`, it spends cycles instead: a token waits for the weights that share of the time that
     it would at 8 bits. An embedding then costs nothing, since a token reads only its own row.
@@ -68,6 +67,7 @@ class SpendBudget(SamplingPass):
     precisions: tuple[str, ...] = ("w4a16-pc", "w4a16-b64", "w4a16-b32", "w4a16-b16", "w8a16")
     keep: tuple[str, ...] = ()
     time: float | None = None
+    bits: float = 5.25
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -120,7 +120,7 @@ class SpendBudget(SamplingPass):
             return max(least, int(self.time * sum(self._cost(op, DEFAULT) for op in menus)))
         if self.size is None:
             count = sum(int(np.prod(shape_of(op.matrix))) for op in menus)
-            return max(least, int(count * _DEFAULT_BITS / 8))
+            return max(least, int(count * self.bits / 8))
         if (budget := parse_size(self.size, "the size budget")) < least:
             raise InputError(
                 f"the weights do not fit in {size_text(budget)}: at the fewest bits they take "

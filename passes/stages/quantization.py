@@ -15,6 +15,8 @@ from npuc.passes.quant.samples import USUAL_CONTEXT
 FIRST_WITH_WIDE_CACHE = 73
 """The first HTP version that can multiply two 16-bit tensors."""
 USUAL_SHARE = 0.55
+_SHARES, _BITS = (USUAL_SHARE, 0.7, 0.85, 1.0), (None, 6.2, 7.1, 9.0)
+"""The budgets of `fast` and of `auto`: the usual ones, and those to try if the gate fails."""
 _LEAST_RATIO = 30.0
 
 
@@ -42,20 +44,36 @@ class QuantizationOptions:
     repair: bool = option(True, "leave as they are the ops that calibration finds too noisy")
     size_budget: str | None = option(
         None,
-        "for --quant auto, the weights' size, such as 110MB (default 5.25 bits each)",
+        "for --quant auto, the weights' size, such as 110MB "
+        "(default 5.25 bits each, or more if the gate needs it)",
         metavar="SIZE",
         converter=as_text,
     )
     speed_budget: float | None = option(
         None,
         "for --quant fast, the time that a token waits for the weights, as a share of w8a16's, "
-        f"from 0.5 to 1 (default {USUAL_SHARE})",
+        f"from 0.5 to 1 (default {USUAL_SHARE}, or more if the gate needs it)",
         metavar="SHARE",
     )
     rounding: Literal["nearest", "compensated"] | None = option(
         None,
         "how weights are rounded (default: all compensated if any has 4 bits, else a few)",
     )
+    raises: int = 0
+    """How far a budget that the user did not set has been raised."""
+
+    def raised(self, steps: int = 1) -> "QuantizationOptions | None":
+        """With a larger budget, unless there is none that npuc may choose."""
+        is_ours = self.size_budget is None and self.speed_budget is None
+        if not (is_ours and self.recipe.base in (AUTO, FAST) and self.raises + 1 < len(_SHARES)):
+            return None
+        return attrs.evolve(self, raises=min(self.raises + steps, len(_SHARES) - 1))
+
+    @property
+    def raised_budget(self) -> str:
+        if self.recipe.base == FAST:
+            return f"--speed-budget {_SHARES[self.raises]}"
+        return f"up to {min(_BITS[self.raises] or 0, 8)} bits a weight"
 
     @property
     def recipe(self) -> Recipe:
@@ -104,7 +122,7 @@ def _spending(options: QuantizationOptions, context: int, blocks: bool) -> list[
     if recipe.base not in (AUTO, FAST):
         return []
     is_fast = recipe.base == FAST
-    share = USUAL_SHARE if options.speed_budget is None else options.speed_budget
+    share = _SHARES[options.raises] if options.speed_budget is None else options.speed_budget
     if not 0.5 <= share <= 1:
         raise InputError(f"--speed-budget must be from 0.5 to 1, not {share}")
     spend = _sampling(
@@ -113,6 +131,7 @@ def _spending(options: QuantizationOptions, context: int, blocks: bool) -> list[
         context,
         at_most=2048,
         size=options.size_budget,
+        bits=None if is_fast else _BITS[options.raises],
         time=float(share) if is_fast else None,
         keep=tuple(pattern for pattern, _ in recipe.overrides) or None,
         # LPBQ is nearly as slow as 8 bits.

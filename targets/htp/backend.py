@@ -38,6 +38,7 @@ from npuc.targets.htp.records import (
 )
 from npuc.targets.socs import SOCS, Soc, find_soc
 
+_BUILD_SHARE = 0.1  # of a graph's time; the rest is finalizing it
 _DEFAULT_OPTIONS = GraphOptions()
 _BATCH = 256
 # The library ends by other signals when a graph is too much for it.
@@ -147,6 +148,8 @@ class Backend:
             def show(graph: int, step: Stage, place: int | None) -> None:
                 if place is None:
                     stage.close()
+                    if len(graphs) > 1:
+                        progress.advance(graph + (step == "finalize") * _BUILD_SHARE, len(graphs))
                     verb = "finalize" if step == "finalize" else "build"
                     stage.enter_context(progress.stage(f"{verb} {graphs[graph].name}"))
                 elif step == "addNode":

@@ -10,7 +10,8 @@ from safetensors.numpy import save_file
 import npuc
 from npuc.dialects.step.simulate import logits_of
 from npuc.ir import registry
-from npuc.plugin import import_model
+from npuc.passes.quant.calibrate import Calibrate
+from npuc.plugin import functions, import_model
 from tests.checkpoints import write_checkpoint, write_json
 from tests.commands import SMALL, succeeds
 
@@ -67,6 +68,15 @@ def test_it_compiles_and_gives_the_tokens_of_transformers(tmp_path, flags, place
     for place in places:
         reply = succeeds("run", bundle, "--on", place, "--prompt", PROMPT, *greedy)
         assert json.loads(reply.out)["tokens"] == GREEDY
+
+
+def test_calibration_reaches_every_learned_position(tmp_path):
+    with registry.loaded([PLUGIN]):
+        module = import_model(write_gpt2(tmp_path))
+    for tokens in (256, 1024):
+        samples = Calibrate(tokens=tokens).samples(module, next(functions(module)))
+        assert all(positions[0] == 0 for _, positions in samples)
+        assert len(np.unique(np.concatenate([positions for _, positions in samples]))) > 1020
 
 
 def test_a_context_past_the_learned_positions_is_refused(tmp_path):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import attrs
+from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Dialect
 from xdsl.irdl import irdl_op_definition, operand_def
 
@@ -84,3 +85,16 @@ class ScaleLogits(ModulePass):
     def apply(self, ctx, module):
         end = next(functions(module)).get_return_op()
         end.operands[0] = Build.before(end)(TimesOp, end.operands[0], factor=self.factor)
+
+
+@dataclass(frozen=True)
+class SetWindow(ModulePass):
+    """It shows only once a text is longer than this window, or than the model's own."""
+
+    name = "set-window"
+    size: int
+
+    def apply(self, ctx, module):
+        for op in module.walk():
+            if isinstance(op, llm.AttentionOp):
+                op.attributes["window"] = IntegerAttr(self.size, 64)

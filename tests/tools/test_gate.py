@@ -13,6 +13,7 @@ from npuc.dialects.qnn.builder import make_node
 from npuc.dialects.qnn.graph import Graph, Role
 from npuc.tools.cli import opt
 from npuc.tools.gate.parts import parts_of, sample
+from tests.checkpoints import write_checkpoint
 from tests.commands import SMALL, files_of, npuc, refusal, succeeds
 from tests.passes.quant import planted
 from tests.targets.htp.graphs import constant, tensor
@@ -36,15 +37,72 @@ def diff(*words, tmp_path):
 def test_a_sound_model_passes_and_its_score_is_in_the_manifest(small_bundle):
     report = json.loads((small_bundle / "manifest.json").read_text())["reports"]["gate"]
     assert 0 < report["kl"] < 0.005
-    assert (report["tokens"], report["text"], report["max_kl"]) == (128, "held-out", 0.05)
+    assert (report["text"], report["max_kl"]) == ("held-out", 0.05)
     assert list(report["steps"]) == ["prefill_16x64", "decode_1x64"]
+    assert (report["positions"][0]["first"], report["positions"][-1]["last"]) == (0, 63)
+
+
+def long(context):
+    return "--soc", "SM8650", "--context", context, "--no-extra-graphs", "--emulator-check", "none"
+
+
+@pytest.mark.parametrize("context", [extended(1024), 4096])
+def test_a_long_context_is_scored_to_its_end(small_model, tmp_path, context):
+    flags = ("-o", tmp_path / "bundle", "--format", "json")
+    report = succeeds("compile", small_model, *long(context), *flags).json["gate"]
+    assert 1024 <= report["tokens"] < 1300
+    assert report["positions"][-1]["last"] == context - 1
+    assert max(each["kl"] for each in report["positions"]) < 0.005
+
+
+@pytest.mark.parametrize(("context", "kept"), [(1024, 640), extended(4096, 3000)])
+def test_attention_that_forgets_late_in_the_context_fails(small_model, tmp_path, context, kept):
+    fault = ("--load", FAULTS, "--after", f"expand-ops=set-window{{size={kept}}}")
+    flags = ("--max-kl", "0.005", "-o", tmp_path / "bundle")
+    message = refusal("compile", small_model, *long(context), *fault, *flags, status=1)
+    assert "the pass 'set-window' changed" in message
+
+
+@pytest.mark.extended
+def test_a_fault_after_a_ring_wraps_fails(tmp_path):
+    window = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    model = write_checkpoint(tmp_path / "model", **window, sliding_window=300)
+    words = ("compile", model, *long(512), "--max-kl", "0.005", "-o", tmp_path / "bundle")
+    succeeds(*words)
+    fault = ("--load", FAULTS, "--after", "quantize=set-window{size=512}")
+    message = refusal(*words, *fault, status=1)
+    assert int(re.search(r"at positions (\d+)", message)[1]) >= 256
+    assert "the pass 'set-window' moved the model" in message
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("recipe", "budget"), [("fast", ("--speed-budget", 0.55)), ("auto", ("--size-budget", "80kB"))]
+)
+def test_a_budget_that_is_not_the_users_is_raised(small_model, tmp_path, recipe, budget):
+    flags = ("--quant", recipe, "--calibration-tokens", 512, "--max-kl", 0.005)
+    words = ("compile", small_model, *SMALL, *flags, "-o", tmp_path / "bundle")
+    assert "too far from the float one" in refusal(*words, *budget, status=1)
+    result = succeeds(*words, "--format", "json")
+    assert "compiles again" in result.err
+    assert result.json["gate"]["kl"] <= result.json["gate"]["max_kl"] == 0.005
 
 
 @pytest.fixture(scope="module")
 def lowered(small_model, tmp_path_factory):
     """The IR of a bundle with every kind of step."""
     folder = tmp_path_factory.mktemp("every-step")
-    flags = ("--soc", "SM8650", "--context", "64", "--chunk", "16", "--print-pipeline")
+    flags = (
+        "--soc",
+        "SM8650",
+        "--context",
+        "64",
+        "--chunk",
+        "16",
+        "--rung",
+        "32",
+        "--print-pipeline",
+    )
     pipeline = succeeds("compile", small_model, *flags).out
     succeeds("import", small_model, "-o", folder / "model.mlir")
     words = [folder / "model.mlir", f"--pipeline={pipeline}", "-o", folder / "lowered.mlir"]
@@ -53,7 +111,11 @@ def lowered(small_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "step", ["decode_1x64", *map(extended, ["verify_16x64", "prefill_16x16", "prefill_32x64"])]
+    "step",
+    [
+        "decode_1x32",
+        *map(extended, ["decode_1x64", "verify_16x64", "prefill_16x16", "prefill_32x64"]),
+    ],
 )
 def test_a_flat_softmax_in_one_step_fails_that_step(lowered, tmp_path, step):
     def flatten(function):
@@ -116,7 +178,7 @@ def test_the_first_remedy_works(tmp_path, plant, flags, expected):
 
 
 @pytest.mark.parametrize(
-    ("quant", "limit"), [extended("f32", 0.05), ("q8_0", 0.05), extended("q4_0", 0.5)]
+    ("quant", "limit"), [extended("f32", 0.05), ("q8_0", 0.05), extended("q4_0", 0.2)]
 )
 def test_the_cpu_is_gated_and_its_cache_kept_in_range(tmp_path, quant, limit):
     model = planted.write_planted(tmp_path / "model", planted.lopsided_values)

@@ -11,19 +11,19 @@ from npuc.tools.compiling.compile import ALL_OPTIONS
 from npuc.tools.diff.compare import SIDES, compare
 from npuc.tools.diff.findings import Comparison
 from npuc.tools.diff.page import write_page
-from npuc.tools.gate.gate import held_out_tokens
+from npuc.tools.gate.floats import TextSupply
 from npuc.tools.running.model import bundle_for
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
 from npuc.tools.running.settings import Settings
+
+_USUAL_TOKENS = 128
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="DIR|MODEL", help="a bundle, or a model to compile ungated"
     )
-    parser.add_argument(
-        "--prompt", metavar="TEXT", help="by default, the text that the gate scores"
-    )
+    parser.add_argument("--prompt", metavar="TEXT", help="by default, the start of the gate's text")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument(
         "--between",
@@ -37,7 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", type=Path, default=Path("diff.html"), help="the page (default diff.html)"
     )
     add_format(parser)
-    add_flags(parser, ALL_OPTIONS, "compiling a MODEL", skip=("gate", "max_kl", "emulator_check"))
+    add_flags(
+        parser,
+        ALL_OPTIONS,
+        "compiling a MODEL",
+        skip=("gate", "max_kl", "gate_tokens", "emulator_check"),
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -48,7 +53,8 @@ def run(args: argparse.Namespace) -> int:
         options["gate"] = False
     bundle = bundle_for(args.model, "twin", options)
     if args.prompt is None:
-        tokens = held_out_tokens(bundle)[0]
+        supply = TextSupply(load_tokenizer(bundle), bundle.manifest.vocabulary or 1)
+        tokens = supply.take(min(_USUAL_TOKENS, bundle.manifest.context))
     else:
         settings, context = Settings(raw=args.raw), bundle.manifest.context
         tokens = encode_prompt(args.prompt, load_tokenizer(bundle), settings, context).tokens

@@ -18,7 +18,7 @@ from xdsl.passes import ModulePass
 from npuc.importers.checkpoint import Checkpoint, ModelConfig, read_config
 from npuc.importers.hf.hub import hub_name
 from npuc.importers.model import open_model
-from npuc.ir import cache, eviction, progress, registry
+from npuc.ir import cache, eviction, progress, registry, remarks
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import locked, read_text
 from npuc.ir.options import as_text, option, sort_options
@@ -31,6 +31,7 @@ from npuc.targets.bundle.emitter import begin_bundle
 from npuc.targets.bundle.folder import check_destination, replacing_folder
 from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.targets.bundle.settings import TARGET, Target, read_setting
+from npuc.targets.cpu.build import Compiler
 from npuc.targets.htp.versions import check_compiler
 from npuc.targets.socs import find_soc
 from npuc.tools.compiling.fitting import fitted
@@ -40,7 +41,10 @@ from npuc.tools.compiling.staging import content_key, run_cached
 from npuc.tools.compiling.typed_flags import CompileFlags
 from npuc.tools.explain.sketch import check_early
 from npuc.tools.gate.gate import GateOptions, run_gate
+from npuc.tools.gate.generation import TooCoarseError
 from npuc.tools.gate.history import take_history
+
+_FAR_OVER = 2  # times the limit, which the next budget would not make up
 
 
 @attrs.frozen
@@ -84,7 +88,17 @@ class Request:
         given = sort_options(flags, "compile option", *own, *OPTION_CLASSES)
         others: list[Any] = [kind(**each) for kind, each in zip(own, given, strict=False)]
         rest = {name: value for each in given[len(own) :] for name, value in each.items()}
+        if rest.get("calibration") is None and (examples := flags.get("examples")):
+            rest["calibration"] = examples
         return Request(CompileOptions.from_flags(**rest), *others)
+
+    def with_more_bits(self, steps: int = 1) -> Request | None:
+        """With a larger budget, if it has one that the user did not set."""
+        if "npu" not in self.options.phases.targets or self.edits.pipeline is not None:
+            return None
+        if (raised := self.options.quantization.raised(steps)) is None:
+            return None
+        return attrs.evolve(self, options=attrs.evolve(self.options, quantization=raised))
 
     def for_model(self, config: ModelConfig | None) -> Request:
         """With the defaults that depend on the model's size."""
@@ -93,6 +107,7 @@ class Request:
 
     def check_fit(self, config: ModelConfig | None, output: Path) -> None:
         """Refuse at once what could not finish. The user's own pipeline cannot be foreseen."""
+        self.gate.held_out_examples()
         if self.options.soc and self.options.mode != "cpu":
             check_compiler(self.options.chip)
         if config and self.edits.pipeline is None:
@@ -192,8 +207,9 @@ def compile_cached(model: str | Path, request: Request) -> Bundle:
         request = request.for_model(config := config_of(model))
         passes, source = request.passes(), _Source.open(model, request.source)
         on_npu = any(each.name == "set-target" for each in passes)
+        examples = request.gate.examples and read_text(Path(request.gate.examples))
         key = cache.key_of(
-            source.key, fingerprint(passes), request.gate, sdk_digest() if on_npu else ""
+            source.key, fingerprint(passes), request.gate, examples, sdk_digest() if on_npu else ""
         )
         output = cache.folder("bundles") / key
         outside.run(eviction.hold, output)  # it is read for as long as the model runs
@@ -239,6 +255,8 @@ def emit(
     module: ModuleOp, output: Path, gate: GateOptions, host: JobOptions, soc: str | None = None
 ) -> Bundle:
     """Write a module that has been through the pipeline as a bundle."""
+    Compiler.of_host()  # what the gate needs is found missing before the slow work
+    gate.held_out_examples()
     target = read_setting(module, TARGET, Target)
     if soc and target is None:
         run_pipeline(module, pass_text("set-target", soc=soc))
@@ -252,13 +270,25 @@ def emit(
 
 
 def _build(source: _Source, requests: dict[Path, Request]) -> list[Bundle]:
+    Compiler.of_host()  # the gate and the estimates need it: say so before the long work
     source.check(requests.values())
 
     def lowered(request: Request) -> Callable[[], ModuleOp]:
         return lambda: run_cached(source.module.clone(), request.passes(), source.key)
 
-    first = next(iter(requests.values()))
-    return _emit({path: lowered(each) for path, each in requests.items()}, first.gate, first.host)
+    gate = next(iter(requests.values())).gate
+    while True:
+        first = next(iter(requests.values()))
+        gate = attrs.evolve(gate, has_bits_to_spare=first.with_more_bits() is not None)
+        try:
+            return _emit({path: lowered(each) for path, each in requests.items()}, gate, first.host)
+        except TooCoarseError as error:
+            steps = 1 + (error.kl > _FAR_OVER * error.limit)
+            requests = {path: each.with_more_bits(steps) or each for path, each in requests.items()}
+            # The limit stays that of the recipe, even if no 4-bit weight is left.
+            gate = attrs.evolve(gate, max_kl=error.limit)
+            budget = next(iter(requests.values())).options.quantization.raised_budget
+            remarks.warn(f"{error.diagnostics[0].message}, so npuc compiles again, with {budget}")
 
 
 def _emit(

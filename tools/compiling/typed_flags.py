@@ -46,6 +46,8 @@ class CompileFlags(TypedDict, total=False):
     after: Sequence[str]
     gate: bool
     max_kl: float | None
+    gate_tokens: int
+    examples: str | Path | None
     emulator_check: Literal["none", "sample", "all"] | None
     jobs: int
     max_memory: str | None

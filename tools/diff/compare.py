@@ -18,16 +18,17 @@ from npuc.tools.diff.visits import Visit, as_prompt
 
 SIDES = ("float", "twin", "emulator")
 LONGEST_PROMPT = 1024
-# Sound models have a tenth to a quarter of these.
-_KL_LIMIT, _COARSE_KL_LIMIT = 0.05, 0.5
+_KL_LIMIT, _LIMIT_AT_4_BITS, _LIMIT_AT_8_BIT_ACTIVATIONS = 0.05, 0.2, 0.5
 
 
 def kl_limit(bundle: Bundle, reference: ModuleOp | None) -> float:
     """The KL from the float model past which a model of this precision counts as broken."""
-    is_coarse = any(precision_of(op).is_coarse for op in (reference.walk() if reference else ()))
+    precisions = {precision_of(op) for op in (reference.walk() if reference else ())}
+    if any(each.activation_bits == 8 for each in precisions):
+        return _LIMIT_AT_8_BIT_ACTIVATIONS
     # The first bundles don't say which formats their CPU weights have.
-    is_coarse |= "q4_0" in (cpu.get("formats", ["q4_0"]) if (cpu := bundle.manifest.cpu) else ())
-    return _COARSE_KL_LIMIT if is_coarse else _KL_LIMIT
+    has_q4 = "q4_0" in (cpu.get("formats", ["q4_0"]) if (cpu := bundle.manifest.cpu) else ())
+    return _LIMIT_AT_4_BITS if has_q4 or any(each.is_coarse for each in precisions) else _KL_LIMIT
 
 
 def compare(

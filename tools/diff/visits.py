@@ -1,8 +1,8 @@
-"""Sharing a text out among a bundle's steps, so that each runs on a cache that others filled."""
+"""Running chosen steps of a bundle on a text, each on the cache that the others filled."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -13,7 +13,7 @@ from npuc.ir.arrays import Array
 from npuc.runtime.planning import plan_prefill
 from npuc.runtime.stepper import Stepper
 
-_TOKENS_DECODED = 8
+_FIXED_COST = 12
 
 
 @attrs.frozen(eq=False)
@@ -23,6 +23,11 @@ class Visit:
     program: Program
     start: int
     count: int
+
+    @property
+    def cost(self) -> int:
+        """Roughly, in tokens of a long prompt."""
+        return self.count + _FIXED_COST
 
     @property
     def rows(self) -> slice:
@@ -38,43 +43,19 @@ def as_prompt(programs: Sequence[Program], count: int) -> list[Visit]:
     return visits
 
 
-def in_turn(programs: Sequence[Program], count: int, seen: Collection[str] = ()) -> list[Visit]:
-    """A prefill step, then the decode and verify steps, then the prefill steps again, and so on.
-
-    The first is one that is not among those `seen`, and has the least room for cached tokens.
-    """
-    prefills = sorted((p for p in programs if p.kind == "prefill"), key=lambda p: p.past)
-    others = [program for program in programs if program.kind != "prefill"]
-    first = min(prefills or others, key=lambda program: program.name in seen)
-    again = [p for p in prefills if p.past and (p is not first or len(prefills) == 1)]
-    decoded = max(1, min(_TOKENS_DECODED, count // 4 // max(1, len(others))))
-    left = count - sum(decoded if p.rows == 1 else min(p.rows, 2 * decoded) for p in others)
-    share = max(1, -(-left // (1 + len(again))))
-    visits: list[Visit] = []
-
-    def visit(program: Program, done: int) -> int:
-        wanted = share if program.kind == "prefill" else decoded * min(program.rows, 2)
-        for _ in range(wanted if program.rows == 1 else 1):
-            rows = min(wanted, program.rows, count - done, program.context - done)
-            if rows > 0 and program.fits(done, rows):
-                visits.append(Visit(program, done, rows))
-                done += rows
-        return done
-
-    done = visit(first, 0)
-    for turns in ([*others, *again], *[[*prefills[::-1], *others]] * count):
-        for program in turns:
-            done = visit(program, done)
-    return visits
-
-
 def run_visits(
     stepper: Stepper, visits: Sequence[Visit], tokens: Sequence[int]
 ) -> Iterator[tuple[Visit, Array]]:
-    """Each visit with its logits, from an empty cache."""
+    """Each visit with its logits, from an empty cache.
+
+    A gap before a visit is filled with copies of the entries of the one before it.
+    """
+    last = 0
     stepper.start(len(tokens))
-    for visit in progress.track(visits):
+    for visit in progress.track(visits, lambda visit: visit.cost):
+        for _ in range(stepper.cached, visit.start, last or 1):
+            stepper.commit(range(last))
         rows = Rows.in_line(tokens[visit.rows], visit.start, range(visit.count))
         logits = stepper.step(rows.tokens, rows.positions, rows.parents, rows.wanted, visit.program)
-        stepper.commit(range(visit.count))
+        stepper.commit(range(last := visit.count))
         yield visit, logits

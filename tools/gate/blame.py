@@ -3,75 +3,122 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import numpy as np
+from xdsl.dialects.builtin import ModuleOp
 
 from npuc.ir import registry
 from npuc.ir.diagnostics import Diagnostic
 from npuc.passes.model.expand_ops import ExpandOpsPass
+from npuc.passes.quant.reference import reference_of
 from npuc.passes.stages.quantization import FIRST_WITH_WIDE_CACHE
-from npuc.runtime.scoring import Score
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.socs import find_soc
 from npuc.tools.diff.against_float import ON_THE_CPU
 from npuc.tools.diff.compare import compare
 from npuc.tools.diff.findings import Divergence
 from npuc.tools.diff.visits import Visit
+from npuc.tools.gate.floats import float_logits, kl_by_row, takes_copies
 from npuc.tools.gate.history import EDIT, HISTORY, UNTRACKED
+from npuc.tools.gate.tally import Part
+from npuc.tools.running.examples import ExampleScores
 
 _MOST_BLAMED = 4
+_LONGEST_TRACED = 256
+_PLOT = "`npuc diff` with the same model and options plots every op's error"
 _LAST_RESORT = "to keep the model as it is, add --no-gate, or raise --max-kl"
 
 
-@attrs.frozen
-class Trial:
-    """How one visit scored, among those that a text was shared out to."""
-
-    tokens: list[int]
-    visits: list[Visit]
-    visit: Visit
-    kl: float
-
-
 def failure(
-    bundle: Bundle, by_step: Mapping[str, Score], trials: Sequence[Trial], limit: float
+    bundle: Bundle, whole: Part, failing: Sequence[Part], limit: float, culprit: str | None
 ) -> Diagnostic:
-    """The first step to go wrong is blamed, since the later ones read what it cached."""
-    failing = {name: each.kl for name, each in by_step.items() if not each.kl <= limit}
-    turns = ((trial.visit.program.name, trial.kl) for trial in trials)
-    step = next(name for name, kl in turns if name in failing and not kl < failing[name] / 2)
-    score = by_step[step]
-    mine = [trial for trial in trials if trial.visit.program.name == step]
-    worst = mine[int(np.argmax([trial.kl * trial.visit.count for trial in mine]))]
-    last = max(at for at, visit in enumerate(worst.visits) if visit.program.name == step)
-    comparison = compare(bundle, worst.tokens, visits=worst.visits[: last + 1])
-    departures = comparison.departures
-    blamed = departures[:_MOST_BLAMED] or comparison.noisiest(_MOST_BLAMED)
-    notes = ["KL by step: " + ", ".join(f"{name} {s.kl:.3g}" for name, s in by_step.items())]
-    if not departures:
+    """The first step to go wrong in the shortest text is blamed: later ones read what it cached."""
+    steps = whole.by_step()
+    trials = ((t, part) for part in failing for t in part.trials if t.kl.mean() >= part.kl / 2)
+    trial, part = min(trials, key=lambda pair: (pair[0].visit.start, -pair[1].least_kl()))
+    step, (first, last) = trial.visit.program.name, part.span
+    notes = ["KL by step: " + ", ".join(f"{name} {each.kl:.3g}" for name, each in steps.items())]
+    stretches = (f"{s.span[0]}-{s.span[1]} {s.kl:.3g}" for s in whole.by_stretch())
+    notes.append(f"KL by position: {', '.join(stretches)}")
+    remedies: list[str] = []
+    if culprit and culprit != UNTRACKED:
+        notes.append(f"the pass '{culprit}' moved the model that far")
+        remedies.append(f"leave out '{culprit}', or see what it did: npuc-opt {_watching(culprit)}")
+    blamed, departures = _blamed_ops(bundle, part)
+    if blamed and not departures:
         notes.append("the error is spread over the model: no one op departs")
     notes += [f"{'departs' if departures else 'noisy'}: {each.describe()}" for each in blamed]
-    if len(departures) > len(blamed):
-        notes.append(f"{len(departures) - len(blamed)} more ops depart")
-    remedies = list(_remedies(bundle, blamed, stand_out=bool(departures)))
-    best = min(each.kl for each in by_step.values())
-    if bundle.manifest.binaries and best < limit / 4 and not any(each.tokens for each in blamed):
-        remedies.insert(0, _remedy_for_step(worst.visit))
+    if departures > len(blamed):
+        notes.append(f"{departures - len(blamed)} more ops depart")
+    is_rare = any(each.tokens for each in blamed)
+    if bundle.manifest.binaries and min(s.kl for s in steps.values()) < limit / 4 and not is_rare:
+        only_this = all(each.trials[0].visit.program.name == step for each in failing)
+        remedies += [_remedy_for_step(trial.visit)] if only_this else []
+    remedies += _remedies(bundle, blamed, stand_out=bool(departures)) if blamed else []
+    if trial.visit.start >= _LONGEST_TRACED:
+        remedies.append(f"the model is sound in short texts: compile with --context {first}")
+    if trial.text.has_copies and trial.visit.start > trial.rows[0]:
+        notes.append("the cache before those tokens was partly filled with copied entries")
+        remedies.append(f"to read a real text that long, add --gate-tokens {trial.reading.length}")
     return Diagnostic(
-        f"the compiled model is too far from the float one: KL {score.kl:.3g} is over the limit of "
-        f"{limit} in the step {step}, and {score.top1:.0%} of {score.tokens} held-out tokens have "
-        "the same top token",
-        place=blamed[0].source,
-        op=blamed[0].tensor,
+        f"the compiled model is too far from the float one: KL {part.kl:.3g} is over the limit of "
+        f"{limit} in the step {step}, at positions {first} to {last}, and {part.top1:.0%} of those "
+        f"{part.tokens} held-out tokens have the same top token",
+        place=blamed[0].source if blamed else None,
+        op=blamed[0].tensor if blamed else None,
         notes=tuple(notes),
-        help=(
-            *remedies,
-            "`npuc diff` with the same model and options plots every op's error",
-            _LAST_RESORT,
-        ),
+        help=(*remedies, _PLOT, _LAST_RESORT),
     )
+
+
+def _blamed_ops(bundle: Bundle, part: Part) -> tuple[list[Divergence], int]:
+    """The worst ops and how many depart, unless the text is too long to keep every tensor of."""
+    short = [
+        trial
+        for trial in part.trials
+        if trial.visit.rows.stop <= _LONGEST_TRACED and trial.positions[0] == trial.rows[0]
+    ]
+    if not short or reference_of(bundle) is None:
+        return [], 0
+    worst = max(short, key=lambda trial: trial.kl.sum())
+    last = max(trial.visit.start for trial in short if trial.text is worst.text)
+    visits = [visit for visit in worst.reading.visits if visit.start <= last]
+    comparison = compare(bundle, worst.text.tokens[: visits[-1].rows.stop], visits=visits)
+    departures = comparison.departures
+    return departures[:_MOST_BLAMED] or comparison.noisiest(_MOST_BLAMED), len(departures)
+
+
+def distance_on(part: Part, model: ModuleOp) -> Callable[[ModuleOp], float]:
+    """The KL of another form of the model, on the part's tokens in its worst text."""
+    text = max(part.trials, key=lambda trial: trial.kl.sum()).text
+    rows = np.concatenate([trial.rows for trial in part.trials if trial.text is text])
+    text = attrs.evolve(text, first=int(rows.min()))
+    (exact,) = float_logits(model, [text])
+
+    def distance(module: ModuleOp) -> float:
+        if text.has_copies and not takes_copies(module):
+            return 0.0
+        (found,) = float_logits(module, [text])
+        return float(kl_by_row(found, exact)[rows - text.first].mean())
+
+    return distance
+
+
+def on_examples(bundle: Bundle, scores: ExampleScores, limit: float) -> Diagnostic:
+    worst = sorted(scores.changed, key=lambda change: -change.kl)[:_MOST_BLAMED]
+    finer = "--quant w8a16 --kv-bits 16" if bundle.manifest.binaries else "--quant f32"
+    return Diagnostic(
+        f"the compiled model is too far from the float one on your examples: KL {scores.kl:.3g} "
+        f"on their answers is over the limit of {limit}",
+        notes=(scores.summary(), *(change.describe() for change in worst)),
+        help=(f"give it more bits, such as {finer}", _LAST_RESORT),
+    )
+
+
+def _watching(name: str) -> str:
+    return f"--print-ir-diff --print-ir-after={name}"
 
 
 def moved_by(culprit: str, kl: float, limit: float) -> Diagnostic:
@@ -83,7 +130,7 @@ def moved_by(culprit: str, kl: float, limit: float) -> Diagnostic:
         cause, remedies = "rounding", ["run the pass that says changes_model before `calibrate`"]
     else:
         cause, known = f"the pass '{culprit}'", registry.current()
-        remedies = [f"to see what it did: npuc-opt --print-ir-diff --print-ir-after={culprit}"]
+        remedies = [f"to see what it did: npuc-opt {_watching(culprit)}"]
         if culprit == ExpandOpsPass.name:
             remedies.insert(0, "a plugin's op must `expand` to what its `evaluate` computes")
         elif known.find_step(culprit) and not known.origin(culprit):

@@ -63,6 +63,10 @@ class History:
         """What the bundle should compute."""
         return self.snapshots[0].module()
 
+    def furthest(self) -> str:
+        """The culprit that accounts for most of `moved`."""
+        return max(self.moved, key=lambda each: each[1])[0]
+
     def before_rounding(self) -> History:
         early = itertools.takewhile(lambda each: each.after != UNTRACKED, self.snapshots)
         return attrs.evolve(self, snapshots=tuple(early))

@@ -1,4 +1,4 @@
-"""Scoring a bundle on a text, beside the float model that it was compiled from."""
+"""Scoring a bundle on a text or on examples, beside the float model that it was compiled from."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ import attrs
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from npuc.dialects.step.simulate import logits_of
 from npuc.importers.contents import ADAPTERS
+from npuc.importers.examples import holds_examples, read_examples
 from npuc.importers.model import import_model
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import progress, remarks
+from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import replacing
 from npuc.runtime import scoring
@@ -23,9 +25,13 @@ from npuc.runtime.saturation import Saturation, SaturationReport
 from npuc.runtime.stepper import Stepper
 from npuc.runtime.twin import Twin
 from npuc.targets.bundle.manifest import Bundle
+from npuc.tools.gate.floats import Text, float_logits, require_weights, vocabulary_of
+from npuc.tools.gate.history import History
+from npuc.tools.running.examples import ExampleScores, score_examples
 from npuc.tools.running.prompts import load_tokenizer
 
 DEFAULT_WINDOW = 512
+_TOKENS_AT_ONCE = 1024
 
 
 @attrs.frozen
@@ -51,13 +57,17 @@ def evaluate(
     reference: str | Path | None = None,
     save_logits: Path | None = None,
     threads: int | None = None,
+    limit: int | None = None,
 ) -> Evaluation:
-    """Cut the text into windows, start each with an empty cache, and score its second half."""
-    bundle = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
-    tokenizer, window = load_tokenizer(bundle), _window(window, bundle.manifest.context)
-    if tokenizer is None:
-        raise InputError(f"the bundle {bundle.path} has no tokenizer, so it cannot score text")
-    windows, first = scoring.windows(text, tokenizer, window), scoring.first_scored(window)
+    """Cut the text into windows, start each with an empty cache, and score its second half.
+
+    `limit` is the most windows to score.
+    """
+    if holds_examples(text):
+        raise not_plain_text("the text")
+    bundle, tokenizer = _opened(bundle, limit)
+    window = _window(window, bundle.manifest.context)
+    windows, first = scoring.windows(text, tokenizer, window)[:limit], scoring.first_scored(window)
     score, saturation = scoring.Score(), None
     with ExitStack() as stack:
         if isinstance(npu := open_npu(bundle, on, stack, threads), Twin):
@@ -67,19 +77,14 @@ def evaluate(
         shape = (len(windows) * (window - 1 - first), stepper.vocabulary)
         saved = stack.enter_context(_logits_file(save_logits, shape)) if save_logits else None
         stack.enter_context(progress.stage("score"))
-        for tokens in progress.track(windows):
+        for tokens, expected in _beside_float(windows, exact, first):
             stepper.start(window - 1)
             with progress.listening(progress.Listener()):
                 logits = stepper.prefill(tokens[:-1], first)
-            float_logits = logits_of(exact, tokens[:-1])[first:]
-            if float_logits.shape != logits.shape:
-                raise InputError(
-                    f"the reference has a vocabulary of {float_logits.shape[1]}, "
-                    f"and the bundle one of {logits.shape[1]}"
-                )
             if saved:
                 saved.write(np.ascontiguousarray(logits, "<f4").data)
-            score.add(logits, float_logits, tokens[first + 1 :])
+            score.add(logits, expected, tokens[first + 1 :])
+            progress.note(f"perplexity {score.perplexity:.2f}, KL {score.kl:.4f}")
     return Evaluation(
         score.perplexity,
         score.float_perplexity,
@@ -91,6 +96,55 @@ def evaluate(
     )
 
 
+def evaluate_examples(
+    bundle: Bundle | str | Path,
+    examples: str | Path,
+    *,
+    on: str = "twin",
+    reference: str | Path | None = None,
+    threads: int | None = None,
+    limit: int | None = None,
+) -> ExampleScores:
+    """Score the examples in a JSON Lines file, or the first `limit` of them."""
+    bundle, tokenizer = _opened(bundle, limit)
+    chosen, model = read_examples(Path(examples))[:limit], _reference(bundle, reference)
+    with ExitStack() as stack:
+        stepper = stack.enter_context(
+            Stepper(bundle, open_npu(bundle, on, stack, threads), threads)
+        )
+        with progress.stage("score"):
+            return score_examples(chosen, stepper, tokenizer, model)
+
+
+def not_plain_text(name: str) -> InputError:
+    return InputError(
+        f"{name} is JSON, and as plain text its braces and keys would be scored too",
+        help="score chats, or prompts with completions, with --examples",
+    )
+
+
+def _opened(bundle: Bundle | str | Path, limit: int | None) -> tuple[Bundle, Tokenizer]:
+    if limit is not None and limit < 1:
+        raise InputError(f"--limit must be at least 1, not {limit}")
+    bundle = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
+    if (tokenizer := load_tokenizer(bundle)) is None:
+        raise InputError(f"the bundle {bundle.path} has no tokenizer, so it cannot score text")
+    return bundle, tokenizer
+
+
+def _beside_float(
+    windows: list[list[int]], model: ModuleOp, first: int
+) -> Iterator[tuple[list[int], Array]]:
+    """Each window with its float logits, which are computed for a few windows at once."""
+    count = -(-_TOKENS_AT_ONCE // len(windows[0]))
+    for start in progress.track(range(0, len(windows), count)):
+        batch = windows[start : start + count]
+        with progress.part(0, 0.5):
+            logits = float_logits(model, [Text(each[:-1], first) for each in batch])
+        with progress.part(0.5, 1):
+            yield from progress.track([*zip(batch, logits, strict=True)])
+
+
 def _window(asked: int | None, context: int) -> int:
     if asked is None and context < DEFAULT_WINDOW:
         remarks.warn(f"windows are {context} tokens, the bundle's context, and not the usual 512")
@@ -100,16 +154,30 @@ def _window(asked: int | None, context: int) -> int:
 
 
 def _reference(bundle: Bundle, reference: str | Path | None) -> ModuleOp:
-    remedy = "name the float model with --reference"
-    if (model := reference or bundle.manifest.model) is None:
-        raise InputError("the bundle does not say which model it came from", help=remedy)
-    try:
-        return import_model(model, () if reference else bundle.manifest.reports.get(ADAPTERS, ()))
-    except InputError as error:
-        if reference:
-            raise
-        cause = f"cannot open {model}, which the bundle came from: {error.diagnostics[0].message}"
-        raise InputError(cause, help=remedy) from None
+    model = import_model(reference) if reference else _compiled_from(bundle)
+    if (vocabulary := vocabulary_of(model)) != bundle.manifest.vocabulary:
+        raise InputError(
+            f"the reference has a vocabulary of {vocabulary}, "
+            f"and the bundle one of {bundle.manifest.vocabulary}"
+        )
+    return model
+
+
+def _compiled_from(bundle: Bundle) -> ModuleOp:
+    """It is imported again, since its checkpoint may have moved, unless that would not give it."""
+    remedy, history = "name the float model with --reference", History.in_bundle(bundle)
+    cause = "the bundle does not say which model it came from"
+    if (name := bundle.manifest.model) and not (history and history.changed_by):
+        try:
+            return import_model(name, bundle.manifest.reports.get(ADAPTERS, ()))
+        except InputError as error:
+            cause = (
+                f"cannot open {name}, which the bundle came from: {error.diagnostics[0].message}"
+            )
+    if history is None:
+        raise InputError(cause, help=remedy)
+    require_weights(model := history.model(), remedy)
+    return model
 
 
 @contextmanager

@@ -19,13 +19,35 @@ if TYPE_CHECKING:
 _TICK_SECONDS = 0.2
 _WORTH_A_LINE_SECONDS = 1.0
 _LOG_SECONDS = 10.0
+_ENOUGH_TO_JUDGE = 0.02
 
 
 @attrs.define
 class _Stage:
     title: str
     started: float = attrs.Factory(time.monotonic)
-    count: str = ""
+    note: str = ""
+    share: float = 0.0
+    _first: tuple[float, float] | None = None
+    """When it first said how far it was, and its share then."""
+    _ends: float = 0.0
+
+    def advance(self, share: float, now: float) -> None:
+        self._first = self._first or (now, share)
+        then, earlier = self._first
+        if share > self.share and share > earlier + _ENOUGH_TO_JUDGE:
+            self._ends = now + (1 - share) * (now - then) / (share - earlier)
+        self.share = max(self.share, share)
+
+    def describe(self) -> str:
+        share = f" {self.share:.0%}" if self.share else ""
+        return f"{self.title}{share}{f' ({self.note})' if self.note else ''}"
+
+    def time_left(self, now: float) -> str:
+        if (seconds := self._ends - now) < 1:
+            return ""
+        rounded = f"{seconds:.0f} s" if seconds < 90 else f"{seconds / 60:.0f} minutes"
+        return f", about {rounded} left"
 
 
 class _Display(progress.Listener):
@@ -41,9 +63,15 @@ class _Display(progress.Listener):
         with self._lock:
             self._stages.append(_Stage(title))
 
-    def advanced(self, done: int, total: int) -> None:
-        if self._stages and total > 1:
-            self._stages[-1].count = f" {done}/{total}"
+    def advanced(self, done: float, total: float) -> None:
+        with self._lock:
+            if self._stages and total:
+                self._stages[-1].advance(done / total, time.monotonic())
+
+    def noted(self, text: str) -> None:
+        with self._lock:
+            if self._stages:
+                self._stages[-1].note = text
 
     def finished(self, title: str, seconds: float) -> None:
         with self._lock:
@@ -61,7 +89,10 @@ class _Display(progress.Listener):
                 or (elapsed := now - self._stages[0].started) < _WORTH_A_LINE_SECONDS
             ):
                 return
-            doing = ": ".join(stage.title + stage.count for stage in self._stages)
+            # Inner stages come and go, so only the outermost that counts gives figures.
+            counting = next((stage for stage in self._stages if stage.share), self._stages[-1])
+            titles = (s.describe() if s is counting else s.title for s in self._stages)
+            doing = ": ".join(titles) + counting.time_left(now)
             if sys.stderr.isatty():
                 self._show(f"{elapsed:4.0f} s  {doing}")
             elif now - max(self._logged, self._stages[0].started) > _LOG_SECONDS:

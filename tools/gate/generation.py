@@ -1,0 +1,142 @@
+"""Holding the steps that generate text to the float model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from npuc.importers.examples import Example
+from npuc.ir import progress
+from npuc.ir.diagnostics import RefusalError
+from npuc.runtime.stepper import Stepper
+from npuc.targets.bundle.manifest import Bundle
+from npuc.tools.diff.visits import run_visits
+from npuc.tools.gate import blame
+from npuc.tools.gate.floats import (
+    Text,
+    TextSupply,
+    float_logits,
+    kl_by_row,
+    takes_copies,
+    vocabulary_of,
+)
+from npuc.tools.gate.history import History
+from npuc.tools.gate.schedule import Reading, schedule
+from npuc.tools.gate.tally import Part, Trial
+from npuc.tools.running.examples import score_examples
+from npuc.tools.running.prompts import load_tokenizer
+
+_MOST_ROUNDS = 3
+_FLOAT_SHARE = 0.4  # of a round's time
+_EXAMPLES_FOR_EACH_1024 = 32
+
+
+class TooCoarseError(RefusalError):
+    """The error is over the limit all through the model, so more bits would mend it."""
+
+    def __init__(self, kl: float, limit: float) -> None:
+        super().__init__(f"the gate found KL {kl:.3g}, which is over its limit of {limit}")
+        self.kl, self.limit = kl, limit
+
+
+@attrs.frozen
+class Standard:
+    """What a bundle is held to."""
+
+    model: ModuleOp
+    history: History | None
+    limit: float
+    tokens: int
+    examples: Sequence[Example] = ()
+    has_bits_to_spare: bool = False
+    """The compile will try again if it is told that the model is too coarse."""
+
+    @property
+    def moved(self) -> float:
+        """How far `model` is already from the model as imported."""
+        return sum(kl for _, kl in self.history.moved) if self.history else 0.0
+
+
+def hold_generation(bundle: Bundle, stepper: Stepper, standard: Standard) -> dict[str, Any]:
+    """The figures for the gate's report. It reads more text while the verdict is in doubt."""
+    tokenizer, limit = load_tokenizer(bundle), standard.limit
+    examples = standard.examples[: max(1, standard.tokens * _EXAMPLES_FOR_EACH_1024 // 1024)]
+    own = [each.encode(tokenizer).tokens for each in examples] if tokenizer else []
+    supply = TextSupply(tokenizer, min(stepper.vocabulary, vocabulary_of(standard.model)), own)
+    reach = None if takes_copies(standard.model) else standard.tokens
+    readings, whole = schedule(stepper.programs, standard.tokens, reach), Part([])
+    for title in ["gate", *["gate, on more text"] * (_MOST_ROUNDS - 1)]:
+        with progress.stage(title):
+            texts = [Text(supply.take(each.tokens), sources=each.sources()) for each in readings]
+            whole.trials.extend(_trials(stepper, standard, readings, texts))
+        if whole.is_settled(limit):
+            break
+    if failing := whole.failing(limit):
+        with progress.stage("find why the gate failed"):
+            raise _refusal(bundle, standard, whole, failing)
+    report = whole.figures() | {
+        "text": "held-out" if tokenizer else "random",
+        "steps": {name: step.figures() for name, step in whole.by_step().items()},
+        "positions": [
+            dict(zip(("first", "last"), stretch.span, strict=True)) | stretch.figures()
+            for stretch in whole.by_stretch()
+        ],
+    }
+    if tokenizer and examples:
+        with progress.stage("gate, on the examples"):
+            scores = score_examples(examples, stepper, tokenizer, standard.model)
+        if not scores.kl + standard.moved <= limit:
+            if standard.has_bits_to_spare:
+                raise TooCoarseError(scores.kl, limit)
+            raise RefusalError(blame.on_examples(bundle, scores, limit))
+        # Only line numbers, since a bundle goes to people who should not see the examples.
+        report["examples"] = attrs.asdict(scores) | {"changed": [c.line for c in scores.changed]}
+    return report
+
+
+def run_each_step(bundle: Bundle, stepper: Stepper) -> None:
+    """For the sake of whatever watches the twin."""
+    supply = TextSupply(load_tokenizer(bundle), stepper.vocabulary)
+    for reading in progress.track(schedule(stepper.programs, 0)):
+        tokens = np.array(supply.take(reading.tokens))[reading.sources()].tolist()
+        for _ in run_visits(stepper, reading.visits, tokens):
+            pass
+
+
+def _trials(
+    stepper: Stepper, standard: Standard, readings: Sequence[Reading], texts: Sequence[Text]
+) -> Iterator[Trial]:
+    with progress.part(0, _FLOAT_SHARE):
+        exact = float_logits(standard.model, texts)
+    kl_sum, count = 0.0, 0
+    with progress.part(_FLOAT_SHARE, 1):
+        costs = [sum(visit.cost for visit in each.visits) for each in readings]
+        for at in progress.track(range(len(readings)), costs.__getitem__):
+            reading, text, done = readings[at], texts[at], 0
+            tokens = np.array(text.tokens)[text.sources].tolist()
+            for visit, logits in run_visits(stepper, reading.visits, tokens):
+                rows, wanted = np.arange(done, done + visit.count), exact[at][done:][: visit.count]
+                kl = kl_by_row(logits, wanted) + standard.moved
+                same_top = logits.argmax(axis=1) == wanted.argmax(axis=1)
+                yield Trial(reading, text, visit, rows, rows - done + visit.start, kl, same_top)
+                done, kl_sum, count = done + visit.count, kl_sum + kl.sum(), count + visit.count
+                progress.note(f"KL {kl_sum / count:.4f}")
+
+
+def _refusal(bundle: Bundle, standard: Standard, whole: Part, failing: list[Part]) -> RefusalError:
+    worst, history, limit = max(failing, key=Part.least_kl), standard.history, standard.limit
+    culprit = None
+    if history and standard.moved > limit / 2 and standard.moved > worst.kl / 2:
+        return RefusalError(blame.moved_by(history.furthest(), worst.kl, limit))
+    if history and len(history.snapshots) > 1:
+        distance, least = blame.distance_on(worst, standard.model), max(limit / 2, worst.kl / 4)
+        if early := history.before_rounding().culprit(distance, least):
+            return RefusalError(blame.moved_by(early, worst.kl, limit))
+        culprit = history.culprit(distance, least) if history != history.before_rounding() else None
+    if standard.has_bits_to_spare and not culprit and whole.kl > limit / 2:
+        return TooCoarseError(max(whole.kl, worst.least_kl()), limit)
+    return RefusalError(blame.failure(bundle, whole, failing, limit, culprit))
