@@ -12,6 +12,7 @@ import re
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,15 @@ DECODED_TOKENS = 48
 
 class Npuc:
     def __init__(self, bundle_path: str, threads: int) -> None:
+        from npuc.runtime.executors import open_npu
         from npuc.runtime.stepper import Stepper
         from npuc.targets.bundle.manifest import Bundle
         from npuc.tools.running.prompts import load_tokenizer
 
         bundle = Bundle.open(Path(bundle_path))
         self._tokenizer = load_tokenizer(bundle)  # llama.cpp holds its own too
-        self._stepper = Stepper(bundle, threads=threads)
-        self.about = f"{self._stepper.facts['cpu_kernels']} kernels"
+        self._stepper = Stepper(bundle, open_npu(bundle, "twin", ExitStack(), threads), threads)
+        self.about = f"{self._stepper.facts.get('cpu_kernels')} kernels"
 
     def rewind(self, tokens: int) -> None:
         self._stepper.rewind(tokens)

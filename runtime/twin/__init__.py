@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from npuc.dialects.qnn.graph import Graph
 from npuc.ir.arrays import Array
-from npuc.ir.parallel import cores
+from npuc.runtime.threads import default_threads
 from npuc.runtime.twin.library import Machine
 from npuc.runtime.twin.lowering import Shared
 from npuc.runtime.twin.memory import Constants
@@ -34,7 +34,7 @@ class Twin:
         variant: str | None = None,
     ) -> None:
         self.load, self._shared = load, Shared(htp_version)
-        self._machine = functools.cache(lambda: Machine(threads or cores(), variant))
+        self._machine = functools.cache(lambda: Machine(threads or default_threads(), variant))
         self.observer: Observer | None = None
         self._graphs: dict[str, Graph] = {}
         self._programs: dict[tuple[str, int], tuple[Observer | None, Program]] = {}
