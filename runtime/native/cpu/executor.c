@@ -28,8 +28,20 @@ static npuc_status run_call(npuc_context *context, const Call *call, const CpuFu
     return npuc_take_status(context);
 }
 
+/* The weights stream through the caches and push the table out, which would cost 1% of decoding.
+ * Unless this is inlined, GCC finds that it has no effect, and drops it. */
+static inline __attribute__((always_inline)) void fetch_following(const Call *call) {
+    for (size_t at = 0; at < sizeof *call; at += CACHE_LINE)
+        __builtin_prefetch((const char *)&call[2] + at);
+    for (int index = 0; index < call[1].count; index++) {
+        __builtin_prefetch(call[1].tensors[index]);
+        __builtin_prefetch(&call[1].tensors[index]->start);
+    }
+}
+
 void cpu_call(const Cpu *cpu, const CpuFunction *function) {
     for (int index = 0; index < function->call_count; index++) {
+        if (index + 2 < function->call_count) fetch_following(&function->calls[index]);
         npuc_status status = run_call(cpu->context, &function->calls[index], function);
         require(status == NPUC_OK, status == NPUC_OUT_OF_MEMORY ? "memory" : "damaged",
                 "the CPU function %s cannot run: %s", function->name, FAILURES[status]);
