@@ -8,33 +8,38 @@ import numpy as np
 from npuc.ir.arrays import Array
 
 _LARGEST_FACTOR = 512
-_ELEMENTS_AT_ONCE = 1 << 16
+_ELEMENTS_AT_ONCE, _COLUMNS_AT_ONCE = 1 << 16, 128
 
 
-def rotate(array: Array, axis: int, size: int, seed: int = 0) -> Array:
+def rotate(array: Array, axis: int, size: int, seed: int = 0, *, out: Array | None = None) -> Array:
     """Each run of `size` elements along `axis`, times a Hadamard matrix with random signs.
 
     The matrix is a Kronecker product of two small ones, which are applied one after the other.
+    `out`, if given, is contiguous and may be the array itself.
     """
     if size < 1 or array.shape[axis] % size:
         raise ValueError(f"runs of {size} do not divide {array.shape[axis]} elements")
     outer, inner = _factors(size)
     signs = _signs(size, seed)
     trailing = math.prod(array.shape[axis % array.ndim + 1 :])
+    out = np.empty(array.shape, np.float32) if out is None else out
     if trailing > 1:
-        columns = array.reshape(-1, size, trailing) * signs[:, None]
-        columns = inner.T @ columns.reshape(-1, len(inner), trailing)
-        columns = outer.T @ columns.reshape(-1, len(outer), len(inner) * trailing)
-        return np.asarray(columns, np.float32).reshape(array.shape)
-    runs = array.reshape(-1, size)
-    result = np.empty(runs.shape, np.float32)
+        columns, result = (each.reshape(-1, size, trailing) for each in (array, out))
+        for start in range(0, trailing, _COLUMNS_AT_ONCE):
+            part = columns[..., start : start + _COLUMNS_AT_ONCE] * signs[:, None]
+            width = part.shape[-1]
+            part = inner.T @ part.reshape(-1, len(inner), width)
+            part = outer.T @ part.reshape(-1, len(outer), len(inner) * width)
+            result[..., start : start + width] = part.reshape(-1, size, width)
+        return out
+    runs, result = array.reshape(-1, size), out.reshape(-1, size)
     batch = max(1, _ELEMENTS_AT_ONCE // size)
     for start in range(0, len(runs), batch):
         part = (runs[start : start + batch] * signs).reshape(-1, len(inner)) @ inner
         if len(outer) > 1:
             part = outer.T @ part.reshape(-1, len(outer), len(inner))
         result[start : start + batch] = part.reshape(-1, size)
-    return result.reshape(array.shape)
+    return out
 
 
 @functools.cache

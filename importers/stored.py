@@ -15,7 +15,7 @@ from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError, nearest
 from npuc.ir.weights import Weight, stored
 
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE, _ELEMENTS_AT_ONCE = 1024, 1 << 18
 _LFS_POINTER = b"version https://git-lfs"
 # bfloat16 is read as the top half of a float32, because ml_dtypes is slow to import.
 FLOAT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
@@ -118,10 +118,20 @@ def _read_floats(path: Path, name: str, start: int, stop: int | None) -> Array:
     if tensor.type not in FLOAT_TYPES:
         require_dequantizable(path, name)
         return _dequantized(_read_blocks(path, name, start, stop), tensor.type)
-    values = _read_rows(path, tensor, np.dtype(FLOAT_TYPES[tensor.type]), tensor.shape, start, stop)
-    if tensor.type == "BF16":
-        return np.asarray(np.left_shift(values, 16, dtype=np.uint32)).view(np.float32)
-    return np.asarray(values, np.float32)
+    dtype, shape = np.dtype(FLOAT_TYPES[tensor.type]), tensor.shape or (1,)
+    if dtype == np.float32:
+        return _read_rows(path, tensor, dtype, tensor.shape, start, stop)
+    # A few rows at a time, which stay in the processor's cache until they are widened.
+    rows, step = range(shape[0])[start:stop], _ELEMENTS_AT_ONCE // max(1, math.prod(shape[1:])) + 1
+    result = np.empty((len(rows), *shape[1:]), np.float32)
+    for done in range(0, len(rows), step):
+        part = result[done : done + step]
+        values = _read_rows(path, tensor, dtype, shape, rows[done], rows[done] + len(part))
+        if tensor.type == "BF16":
+            np.left_shift(values, 16, out=part.view(np.uint32), dtype=np.uint32)
+        else:
+            part[:] = values
+    return result if tensor.shape else result.reshape(())
 
 
 def open_stored(path: Path) -> StoredFile:

@@ -20,6 +20,7 @@ Argument: TypeAlias = "Weight | int | float | str | Path | tuple[Argument, ...]"
 
 # Arrays up to this size are written out in the text, where people can read and edit them.
 _LARGEST_LITERAL = 8
+_IN_PLACE = ("add", "mul", "rotate")  # they take `out`, and otherwise give a new array
 MOST_MADE_ELEMENTS = 2**28
 """The limit on an array that the text asks for by its shape alone."""
 
@@ -42,9 +43,26 @@ class Weight:
                     # The tensor may be many times the size of memory that the run needs.
                     return np.asarray(function_named("stored")(*place, run=tuple(run)))
             values = [a.read() if isinstance(a, Weight) else a for a in self.arguments]
-            return np.asarray(function_named(self.function)(*values))
+            spare = {"out": values[0]} if self._may_overwrite(values) else {}
+            return np.asarray(function_named(self.function)(*values, **spare))
         except (TypeError, ValueError, IndexError, OverflowError, MemoryError) as error:
             raise InputError(f"cannot compute the weight {self.function}(…): {error}") from None
+
+    def _may_overwrite(self, values: Sequence[Any]) -> bool:
+        """Whether the result fits in its first argument, which nothing else has.
+
+        For a large matrix, fresh memory takes longer than the arithmetic.
+        """
+        if self.function not in _IN_PLACE or not isinstance(source := self.arguments[0], Weight):
+            return False
+        first, *others = values
+        return (
+            source.function in (*_IN_PLACE, "stored")
+            and first.flags.carray
+            and not any(isinstance(each, tuple | str) for each in others)
+            and np.result_type(*values) == first.dtype == np.float32
+            and np.broadcast_shapes(first.shape, *map(np.shape, others)) == first.shape
+        )
 
     def walk(self) -> Iterator[Weight]:
         """This expression and all those inside it."""
@@ -151,8 +169,8 @@ FUNCTIONS: dict[str, Callable[..., Any] | str] = {
     "values": lambda dtype, values: np.array(values, dtype),
     "full": lambda shape, value: np.full(_made(shape), value, np.float32),
     "random": _random,
-    "add": lambda left, right: np.add(left, right),
-    "mul": lambda left, right: np.multiply(left, right),
+    "add": lambda left, right, *, out=None: np.add(left, right, out),
+    "mul": lambda left, right, *, out=None: np.multiply(left, right, out),
     "power": lambda array, exponent: np.power(array, exponent),
     "matmul": lambda left, right: np.matmul(left, right),
     "broadcast": lambda array, shape: np.broadcast_to(array, shape),

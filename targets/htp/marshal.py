@@ -1,6 +1,7 @@
 """Plain tensors and nodes as QNN's C structures."""
 
 import ctypes
+import math
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from npuc.targets.htp import capi
 
 _DEFINED = 1
 _MULTIPLIER_BITS = 4
+_STRIP, _CACHE_LINE = 256, 64
 _LARGEST_BUFFER = 2**32 - 1
 
 
@@ -44,7 +46,7 @@ class CTensor:
             self.struct.data, self.struct.size = self._own(self._codes()), tensor.nbytes
 
     def _own(self, array: Array) -> int:
-        self._owned.append(np.ascontiguousarray(array))
+        self._owned.append(_contiguous(array))
         return self._owned[-1].ctypes.data
 
     def _random(self, what: str) -> np.random.Generator:
@@ -110,6 +112,22 @@ class CTensor:
             encoding.bits, encoding.axis, scales.size, self._own(scales)
         )
         return capi.Quantization(_DEFINED, EncodingKind.NARROW_PER_AXIS, narrow_per_axis=narrow)
+
+
+def _contiguous(array: Array) -> Array:
+    """A projection's weight is a transposed matrix, whose rows often lie a power of two apart.
+
+    They then evict each other from the cache, unless they go through a strip with longer rows.
+    """
+    if array.flags.c_contiguous or array.ndim < 2 or array.size != math.prod(array.shape[-2:]):
+        return np.ascontiguousarray(array)
+    rows, result = array.reshape(array.shape[-2:]).T, np.empty(array.shape[-2:], array.dtype)
+    strip = np.empty((_STRIP, rows.shape[1] + _CACHE_LINE), array.dtype)[:, : rows.shape[1]]
+    for first in range(0, len(rows), _STRIP):
+        part = strip[: len(rows) - first]
+        part[:] = rows[first : first + _STRIP]
+        result[:, first : first + _STRIP] = part.T
+    return result
 
 
 def filler(tensor: Tensor, random: np.random.Generator) -> Array:
