@@ -71,7 +71,7 @@ class _Function:
     def _call(self, op: cpu.KernelOp) -> _Entry:
         for value in (op.operands[index] for index in op.PACKED_FIRST if index < len(op.operands)):
             self._place(value)
-        call = {
+        call: _Entry = {
             "kernel": op.kernel,
             "results": [*map(self._tensor, op.results)],
             "operands": [*self._operands(op)],
