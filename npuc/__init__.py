@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from npuc.ir.diagnostics import InputError, NpucError, RefusalError
     from npuc.tools.compiling.compile import compile
+    from npuc.tools.compiling.typed_flags import CompileFlags
     from npuc.tools.explain.explaining import explain
     from npuc.tools.explain.explanation import Explanation
     from npuc.tools.running.evaluate import Evaluation, evaluate, evaluate_examples
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "CompileFlags",
     "Evaluation",
     "ExampleScores",
     "Explanation",
@@ -41,6 +43,7 @@ for _switch in ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
 _HOMES = {
     "npuc.ir.diagnostics": ("InputError", "NpucError", "RefusalError"),
     "npuc.tools.compiling.compile": ("compile",),
+    "npuc.tools.compiling.typed_flags": ("CompileFlags",),
     "npuc.tools.running.evaluate": ("Evaluation", "evaluate", "evaluate_examples"),
     "npuc.tools.running.examples": ("ExampleScores",),
     "npuc.tools.explain.explaining": ("explain",),
