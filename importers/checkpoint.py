@@ -12,6 +12,7 @@ from npuc.importers.gguf import model as gguf_model
 from npuc.importers.hf import adapter, hub
 from npuc.importers.hf import folder as hf_folder
 from npuc.importers.stored import is_gguf
+from npuc.importers.traced import extra, trust
 from npuc.ir.diagnostics import InputError
 
 __all__ = ["Checkpoint", "ModelConfig", "open_checkpoint", "read_config", "with_adapters"]
@@ -72,7 +73,10 @@ def _config(path: Path) -> ModelConfig:
 
 
 def _locate(model: str | Path, files: Sequence[str], is_whole: Callable[[Path], bool]) -> Path:
-    return hub.locate(model, files, lambda folder: is_whole(folder) or adapter.is_adapter(folder))
+    def is_there(folder: Path) -> bool:
+        return (is_whole(folder) and not extra.lacks_code(folder)) or adapter.is_adapter(folder)
+
+    return hub.locate(model, [*files, *[extra.CODE_FILES] * trust.is_trusted()], is_there)
 
 
 def _name(model: str | Path, folder: Path) -> str:

@@ -20,6 +20,7 @@ from npuc.ir.weights import Weight
 
 ADAPTERS = "lora"
 """The name of the manifest's report that lists them."""
+TRACED = "traced"
 MERGED = "merged_adapters"
 _MOST_LISTED = 5
 _VALUES_AT_ONCE = 1 << 22
@@ -43,6 +44,8 @@ class Checkpoint:
     """The LoRA folders that were named beside the model, and are merged into its weights."""
     merged: tuple[str, ...] = ()
     """The name of each adapter in the weights, the model itself included if it is one."""
+    traced: str | None = None
+    """The PyTorch class that was traced, if the model has no family."""
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -52,7 +55,7 @@ class Checkpoint:
             )
         return self.tokenizer
 
-    def to_module(self, source: str) -> ModuleOp:
+    def to_module(self, source: str | None) -> ModuleOp:
         """The model as IR. No weight is read: the module only refers to them."""
         config = self.config
         verify(module := ModuleOp([function := config.function(self.weights)]), is_input=True)
@@ -63,6 +66,8 @@ class Checkpoint:
             module.attributes[f"report.{ADAPTERS}"] = to_attribute([*map(str, self.adapters)])
         if self.merged:
             module.attributes[f"report.{MERGED}"] = to_attribute([*self.merged])
+        if self.traced:
+            module.attributes[f"report.{TRACED}"] = to_attribute(self.traced)
         return module
 
     def first_layers(self, count: int) -> "Checkpoint":

@@ -1,16 +1,23 @@
 """Importing whatever a user names: a checkpoint, a GGUF file, IR, or a plugin's own format."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any, Protocol
 
 import attrs
 from xdsl.dialects.builtin import ModuleOp
 
 from npuc.dialects.llm.model import ModelInfo
 from npuc.importers.checkpoint import Checkpoint, open_checkpoint, with_adapters
+from npuc.importers.hf import hub
+from npuc.importers.hf.folder import CONFIG
+from npuc.importers.settings import Settings
 from npuc.importers.stored import FLOAT_TYPES, open_stored
+from npuc.importers.tokenizers import hf as hf_tokenizer
 from npuc.importers.tokenizers.hf import read_tokenizer
 from npuc.importers.tokenizers.tokenizer import Tokenizer
+from npuc.importers.traced import extra
 from npuc.ir import blobs, cache, registry
 from npuc.ir.diagnostics import InputError
 from npuc.ir.plugins import Importer, blaming
@@ -18,8 +25,18 @@ from npuc.ir.text import blob_names, load_module, weights_in
 from npuc.ir.verify import verify
 
 
-def open_model(model: str | Path, lora: Sequence[str | Path] = ()) -> Checkpoint | ModuleOp:
+class InMemory(Protocol):
+    """A model of transformers, which may not be installed."""
+
+    def named_parameters(self) -> Iterable[tuple[str, Any]]: ...
+
+
+def open_model(
+    model: str | Path | Checkpoint, lora: Sequence[str | Path] = ()
+) -> Checkpoint | ModuleOp:
     """The model as its importer gives it, with these adapters. Plugins are asked first."""
+    if isinstance(model, Checkpoint):
+        return with_adapters(model, lora)
     path = Path(model).expanduser()
     if path.exists() and (importer := registry.current().importer_for(path)):
         opened = _load_with(importer, path.absolute())
@@ -35,18 +52,55 @@ def open_model(model: str | Path, lora: Sequence[str | Path] = ()) -> Checkpoint
     return opened
 
 
-def import_model(model: str | Path, lora: Sequence[str | Path] = ()) -> ModuleOp:
-    """The model as IR. A checkpoint's weights are read once, to refuse NaN and infinity."""
-    opened = open_model(model, lora)
+def import_model(model: str | Path | InMemory, lora: Sequence[str | Path] = ()) -> ModuleOp:
+    """The model as IR. A checkpoint's weights are checked, and with torch its import too."""
+    given = named_or_traced(model)
+    opened = open_model(given, lora)
     if isinstance(opened, ModuleOp):
         # So that its text still means the same when it is printed and parsed again.
-        beside = blobs.folder_beside(Path(model).expanduser())
+        beside = blobs.folder_beside(Path(str(given)).expanduser())
         near = (name for name in blob_names(opened) if (beside / f"{name}.npy").is_file())
         blobs.export(near, cache.folder("blobs"))
         return opened
     opened.check_values()
-    is_local = Path(model).expanduser().exists()
-    return opened.to_module(str(opened.path if is_local else model))
+    extra.compare_with_torch(opened)
+    return opened.to_module(source_name(given, opened))
+
+
+def named_or_traced(
+    model: str | Path | InMemory, tokenizer: str | Path | None = None
+) -> str | Path | Checkpoint:
+    if not isinstance(model, str | os.PathLike):
+        return in_memory(model, tokenizer)
+    if tokenizer is not None:
+        raise InputError(f"tokenizer= is for a model in memory, and {model} brings its own")
+    return model if isinstance(model, str) else Path(model)
+
+
+def in_memory(model: object, tokenizer: str | Path | None) -> Checkpoint:
+    """A model of transformers, with the tokenizer in that folder or of that name on the hub."""
+    extra.require_torch("a model that is not a name or a path")
+    from npuc.importers.traced.checkpoints import from_memory
+
+    found = None
+    if tokenizer is not None:
+        folder = hub.locate(tokenizer, [CONFIG, *hf_tokenizer.FILES], _has_tokenizer)
+        if (found := read_tokenizer(folder, Settings.read_if_present(folder / CONFIG))) is None:
+            raise InputError(
+                f"{tokenizer} has no tokenizer", help="name a folder with tokenizer.json"
+            )
+    return from_memory(model, found)
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in hf_tokenizer.VOCABULARY_FILES)
+
+
+def source_name(model: str | Path | Checkpoint, opened: Checkpoint) -> str | None:
+    """What opens the model again. One that was in memory has no such name."""
+    if isinstance(model, Checkpoint):
+        return None
+    return str(opened.path if Path(model).expanduser().exists() else model)
 
 
 def block_types(module: ModuleOp) -> list[str]:

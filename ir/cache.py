@@ -6,6 +6,7 @@ Nothing in it is trusted. A file counts only with its seal, which is its size an
 import functools
 import hashlib
 import importlib.util
+from collections.abc import Callable
 from pathlib import Path
 
 import npuc
@@ -69,6 +70,15 @@ def write(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
     seal(path)
+
+
+def unless_passed(check: Callable[[], None], *inputs: object) -> None:
+    """Run a check that raises if it fails, unless it has passed on these inputs."""
+    note = folder("digests") / f"{key_of(*inputs)}.passed"
+    eviction.hold(note)
+    if not note.exists():
+        check()
+        note.touch()
 
 
 def warn_of_damage(path: Path) -> None:

@@ -42,7 +42,7 @@ from npuc.ir.plugins import (
 ENTRY_POINTS = "npuc.plugins"
 _XDSL_ENTRY_POINTS = "xdsl.universe"
 _PIPELINES = "npuc.passes.pipelines"
-_PASS_FOLDERS = ("model", "quant", "steps", "htp", "cpu")
+_PASS_FOLDERS = ("raising", "model", "quant", "steps", "htp", "cpu")
 _DIALECTS = ("llm", "qdq", "qnn", "step", "cpu")
 # xDSL's other passes are for its own dialects, and their names are left free for plugins.
 _XDSL_PASSES = ("canonicalize", "cse", "dce")

@@ -11,6 +11,15 @@ from npuc.passes.options import CompileOptions
 
 _DECLARED = declared(CompileOptions)
 
+# Constants are folded last, since the other passes know ops by theirs.
+RAISING = [
+    "raise-norms",
+    "raise-rope",
+    "raise-activations",
+    "fold-into-weights",
+    "report-primitives",
+]
+
 
 def compile_pipeline(options: CompileOptions) -> str:
     """From an imported model to what `npuc emit` takes. Each target gives its own passes.
@@ -19,8 +28,9 @@ def compile_pipeline(options: CompileOptions) -> str:
     """
     targets = options.targets
     stages = [
-        # Plugins' ops and spelled-out norms become the ops that later passes know.
+        # A traced model's primitives, and plugins' ops, become the ops that later passes know.
         [pass_text("fit-context", context=options.context)],
+        RAISING,
         ["expand-ops", "fuse-rmsnorm", "name-tensors"],
         # On one function with open rows, so that every step gets the same weights and ranges.
         *(target.as_imported() for target in targets),
@@ -86,4 +96,10 @@ def _default(
     return compile_pipeline(options)
 
 
+def _raise() -> str:
+    """The passes that turn a traced model's primitives into the ops that later passes know."""
+    return ",".join(RAISING)
+
+
 COMPILE = NamedPipeline("compile", _default)
+RAISE = NamedPipeline("raise", _raise)

@@ -14,9 +14,11 @@ from npuc.importers.hf.quantization_config import SETTINGS_FILES, quantization_o
 from npuc.importers.settings import Settings
 from npuc.importers.stored import Place, places_in
 from npuc.importers.tokenizers import hf as hf_tokenizer
+from npuc.importers.traced import extra
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError, nearest
 from npuc.ir.plugins import blaming
+from npuc.ir.weights import Weight
 
 CONFIG = "config.json"
 _BODY = "model."
@@ -68,13 +70,35 @@ def weights_in(folder: Path) -> Path | None:
 
 
 def read_config(folder: Path) -> ModelConfig:
-    return _config(_text_settings(_read_settings(folder)))
+    if not extra.is_traced(saved := _read_settings(folder)):
+        return _config(_text_settings(saved))
+    from npuc.importers.traced import checkpoints
+
+    return checkpoints.read_config(saved, _places(folder) if has_weights(folder) else {})
 
 
 def open_folder(folder: Path) -> Checkpoint:
-    settings = _text_settings(saved := _read_settings(folder))
-    weight_files = _weight_files(folder)
-    places = _read_headers(weight_files, _family(settings))
+    saved = _read_settings(folder)
+    return (_open_traced if extra.is_traced(saved) else _open_family)(folder, saved)
+
+
+def _open_traced(folder: Path, saved: Settings) -> Checkpoint:
+    from npuc.importers.traced import checkpoints
+
+    config = checkpoints.read_config(saved, places := _places(folder))
+    weights = checkpoints.stored_weights(config, places | sentence.dense_places(folder), saved)
+    opened = _checkpoint(folder, saved, config, weights)
+    files = (*opened.files, *sorted(folder.glob(extra.CODE_FILES)))
+    return attrs.evolve(opened, files=files, traced=type(config.model).__name__)
+
+
+def _places(folder: Path) -> dict[str, Place]:
+    return {place.name: place for file in _weight_files(folder) for place in places_in(file)}
+
+
+def _open_family(folder: Path, saved: Settings) -> Checkpoint:
+    settings = _text_settings(saved)
+    places = _read_headers(_weight_files(folder), _family(settings))
     has_head = any(name.startswith("lm_head.") for name in places)
     if settings is not saved and has_head:
         # Multimodal checkpoints say in two places whether it is tied, and often wrongly.
@@ -106,14 +130,20 @@ def open_folder(folder: Path) -> Checkpoint:
     if config.tied:
         stored_tied_head = weights.get(LM_HEAD) if embedding in weights else None
         weights[LM_HEAD] = weights[embedding] = weights.get(embedding) or weights[LM_HEAD]
+    opened = _checkpoint(folder, settings, config, weights)
+    return attrs.evolve(opened, stored_tied_head=stored_tied_head)
+
+
+def _checkpoint(
+    folder: Path, settings: Settings, config: ModelConfig, weights: dict[str, Weight]
+) -> Checkpoint:
     optional = (folder / name for name in (_INDEX, *hf_tokenizer.FILES))
     return Checkpoint(
         config,
         weights,
         sentence.tokenizer_of(folder, hf_tokenizer.read_tokenizer(folder, settings)),
-        (folder / CONFIG, *weight_files, *(file for file in optional if file.is_file())),
+        (folder / CONFIG, *_weight_files(folder), *(file for file in optional if file.is_file())),
         folder,
-        stored_tied_head,
     )
 
 
@@ -139,7 +169,10 @@ def _family(settings: Settings) -> Family:
     architectures, known = settings.get("architectures", []), families()
     if name not in known:
         match = nearest(name, known)
-        remedy = f"npuc imports {', '.join(known)}; a plugin can add a family"
+        remedy = (
+            f"to trace it from its PyTorch code, run {extra.INSTALL}. "
+            f"Without that, npuc imports {', '.join(known)}; a plugin can add a family"
+        )
         named = f" ({architectures[0]})" if architectures and type(architectures) is list else ""
         raise settings.error(
             f"unknown architecture: model_type '{name}'{named}{_what_it_is(settings)}",

@@ -171,9 +171,9 @@ def check_context(context: int, model: ModelInfo) -> None:
         raise InputError(f"the context must be from 1 to {LONGEST_CONTEXT} tokens, not {context}")
     if model.sliding_window is not None and context > model.sliding_window:
         raise InputError(
-            f"the model sets sliding_window = {model.sliding_window}, which its attention lacks, "
-            f"and a context of {context} would reach past it",
-            help=f"use --context {model.sliding_window} or less, where the window changes nothing",
+            f"the import holds for at most {model.sliding_window} tokens, and not for a context of "
+            f"{context}: past that, the model has no positions, or a window or code that it lacks",
+            help=f"use --context {model.sliding_window} or less",
         )
     if model.longest_context is not None and context > model.longest_context:
         remarks.warn(

@@ -23,10 +23,17 @@ PROGRAMS = {"npuc": "npuc.tools.cli.main", "npuc-opt": "npuc.tools.cli.opt", "py
     ],
 )
 def test_the_tutorial_works_as_written(tmp_path, tutorial, op, count):
+    follow(tutorial, tmp_path)
+    (decode,) = tmp_path.glob("bundle/graphs/token*.json")
+    assert decode.read_text().count(f'"{op}"') == count
+
+
+def follow(tutorial, tmp_path):
     page = (ROOT / "docs" / "tutorials" / f"{tutorial}.md").read_text(encoding="utf-8")
     for name, text in re.findall(r"Save \w+ as `(.+?)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(text, encoding="utf-8")
     shims = "".join(f'{name}() {{ "$PYTHON" -m {to} "$@"; }}\n' for name, to in PROGRAMS.items())
+    shims += 'python() { "$PYTHON" "$@"; }\n'
     model = write_checkpoint(tmp_path / "model", num_hidden_layers=1)
     variables = {"MODEL": str(model), "PYTHON": sys.executable, "PYTHONPATH": str(ROOT)}
     sessions = "".join(re.findall(r"```console\n(.*?)```", page, re.DOTALL))
@@ -42,8 +49,6 @@ def test_the_tutorial_works_as_written(tmp_path, tutorial, op, count):
         )
         assert done.returncode == 0, done.stdout
         assert [line for line in expected if line not in done.stdout] == [], done.stdout
-    (decode,) = tmp_path.glob("bundle/graphs/token*.json")
-    assert decode.read_text().count(f'"{op}"') == count
 
 
 def test_the_reference_names_the_whole_api():

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from npuc.importers.traced import trust
 from npuc.ir.diagnostics import InputError
 from npuc.targets.htp.explain import pages
 from npuc.tools.cli.support.arguments import Parser, add_flags, add_format, given_flags, print_json
@@ -24,6 +25,7 @@ def add_arguments(parser: Parser) -> None:
         ".pte, .tflite or .litertlm with some; a log, "
         "or - for one on standard input; or a code, such as H012",
     )
+    parser.add_argument("--trust-remote-code", action="store_true", help=trust.HELP)
     parser.add_argument("--soc", help="the chip, such as SM8650, 8gen3 or v75; `all` gives a table")
     parser.add_argument("--offline", action="store_true", help="ask only the rules")
     parser.add_argument("--fix", action="store_true", help="write the repaired graph to OUT")

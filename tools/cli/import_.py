@@ -5,12 +5,14 @@ import sys
 from pathlib import Path
 
 from npuc.importers.model import import_model
+from npuc.importers.traced import trust
 from npuc.ir import registry
 from npuc.ir.text import print_module, save_module
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a checkpoint or a GGUF file")
+    parser.add_argument("--trust-remote-code", action="store_true", help=trust.HELP)
     parser.add_argument("-o", "--output", metavar="FILE.mlir", help="by default, standard output")
     parser.add_argument(
         "--lora", action="append", default=[], metavar="DIR", help="merge this PEFT adapter"

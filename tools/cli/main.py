@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import npuc
+from npuc.importers.traced.trust import trusting
 from npuc.ir.diagnostics import InputError, NpucError, unknown_name
 from npuc.tools.cli.support.arguments import Parser, print_json
 from npuc.tools.cli.support.display import showing_progress
@@ -79,7 +80,7 @@ def _dispatch(words: list[str], args: argparse.Namespace) -> int:
     parser = Parser(prog=f"npuc {words[0]}", description=module.__doc__, allow_abbrev=False)
     module.add_arguments(parser)
     parser.parse_args(words[1:], args)
-    with showing_progress():
+    with showing_progress(), trusting(getattr(args, "trust_remote_code", False)):
         status: int = module.run(args)
     sys.stdout.flush()
     return status

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import attrs
 
+from npuc.importers.traced import trust
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import replacing
 from npuc.passes.options import OPTION_CLASSES
@@ -20,6 +21,7 @@ _TITLES = {"decode": "decode", "short": "a first chunk", "prefill": "a full-cont
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a checkpoint, a GGUF file or IR")
+    parser.add_argument("--trust-remote-code", action="store_true", help=trust.HELP)
     parser.add_argument(
         "-o",
         "--output",

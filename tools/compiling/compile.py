@@ -17,7 +17,8 @@ from xdsl.passes import ModulePass
 
 from npuc.importers.checkpoint import Checkpoint, ModelConfig, read_config
 from npuc.importers.hf.hub import hub_name
-from npuc.importers.model import open_model
+from npuc.importers.model import InMemory, named_or_traced, open_model, source_name
+from npuc.importers.traced import extra, trust
 from npuc.ir import cache, eviction, progress, registry, remarks
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import locked, read_text
@@ -67,6 +68,7 @@ class SourceOptions:
     """Changes to the model as it is imported."""
 
     lora: tuple[Path, ...] = option((), "merge this PEFT adapter into the model", metavar="DIR")
+    trust_remote_code: bool = option(False, trust.HELP)
 
 
 ALL_OPTIONS = (SourceOptions, *OPTION_CLASSES, PipelineOptions, GateOptions, JobOptions)
@@ -113,8 +115,14 @@ class Request:
         if config and self.edits.pipeline is None:
             check_plan(make_plan(config, self.options), self.options, self.host, output)
 
+    @contextmanager
+    def surroundings(self) -> Iterator[None]:
+        """Within the block, its plugins are loaded, and a checkpoint's code runs if it says so."""
+        with registry.loaded(self.edits.load), trust.trusting(self.source.trust_remote_code):
+            yield
+
     def passes(self) -> list[ModulePass]:
-        """Call it with the plugins loaded."""
+        """Call it in its `surroundings`."""
         edits = self.edits
         text = compile_pipeline(self.options) if edits.pipeline is None else edits.pipeline
         if text.startswith("@"):
@@ -138,40 +146,43 @@ class _Source:
     key: str
 
     @staticmethod
-    def open(model: str | Path, options: SourceOptions) -> _Source:
+    def open(model: str | Path | Checkpoint, options: SourceOptions) -> _Source:
         with progress.stage("import"):
             opened = open_model(model, options.lora)
             if isinstance(opened, ModuleOp):
                 return _Source(opened, None, content_key(opened))
-            name = opened.path if Path(model).expanduser().exists() else model
-            module = opened.to_module(str(name))
+            module = opened.to_module(source_name(model, opened))
             return _Source(module, opened, content_key(module))
 
     def check(self, requests: Iterable[Request]) -> None:
-        """Refuse NaN weights, and ops that a SoC cannot run, before any slow pass starts."""
+        """Refuse NaN weights, a wrong import and ops that a SoC lacks, before the slow passes."""
         if (checkpoint := self.checkpoint) is None:
             return
-        _unless_passed(checkpoint.check_values, self.key)
+        cache.unless_passed(checkpoint.check_values, self.key)
+        extra.compare_with_torch(checkpoint)
         for request in requests:
             if request.edits == PipelineOptions() and not registry.current().plugin_passes():
                 check = functools.partial(check_early, checkpoint, request.options)
-                _unless_passed(check, self.key, request.options)
+                cache.unless_passed(check, self.key, request.options)
 
 
-def _unless_passed(check: Callable[[], None], *inputs: object) -> None:
-    note = cache.folder("digests") / f"{cache.key_of(*inputs)}.passed"
-    eviction.hold(note)
-    if not note.exists():
-        check()
-        note.touch()
-
-
-def compile(model: str | Path, output: str | Path, **options: Unpack[CompileFlags]) -> Bundle:
+def compile(
+    model: str | Path | InMemory,
+    output: str | Path,
+    *,
+    tokenizer: str | Path | None = None,
+    **options: Unpack[CompileFlags],
+) -> Bundle:
     """Compile a hub name, a checkpoint, a GGUF file or IR into the bundle folder `output`.
+
+    With the extra `torch`, the model may also be one of transformers' in memory. `tokenizer` is
+    then the folder or the hub name that has its tokenizer.
 
     The options are the flags of `npuc compile`, as in `soc="SM8650", context=2048`.
     """
-    (bundle,) = compile_all(model, {Path(output): Request.from_flags(**options)})
+    request = Request.from_flags(**options)
+    with eviction.leasing():  # of the weights that a model in memory leaves in the cache
+        (bundle,) = compile_all(named_or_traced(model, tokenizer), {Path(output): request})
     return bundle
 
 
@@ -185,10 +196,10 @@ def requests_for(socs: Sequence[str], output: Path, **flags: Any) -> dict[Path, 
     return {output: Request.from_flags(soc=next(iter(names), None), **flags)}
 
 
-def compile_all(model: str | Path, requests: dict[Path, Request]) -> list[Bundle]:
+def compile_all(model: str | Path | Checkpoint, requests: dict[Path, Request]) -> list[Bundle]:
     """Several bundles of one model, which share the stages that they have in common."""
     first = next(iter(requests.values()))
-    with registry.loaded(first.edits.load), eviction.leasing():
+    with first.surroundings(), eviction.leasing():
         first.passes()  # a mistake in the options is found before anything is downloaded
         config = config_of(model)
         requests = {output: request.for_model(config) for output, request in requests.items()}
@@ -202,7 +213,7 @@ def compile_cached(model: str | Path, request: Request) -> Bundle:
     """The model's bundle from the cache, compiled now if it is not there."""
     hub_name(model)  # a misspelt bundle is not a model that lacks its options
     outside = contextvars.copy_context()
-    with registry.loaded(request.edits.load), eviction.leasing():
+    with request.surroundings(), eviction.leasing():
         request.passes()
         request = request.for_model(config := config_of(model))
         passes, source = request.passes(), _Source.open(model, request.source)
@@ -226,8 +237,10 @@ def compile_cached(model: str | Path, request: Request) -> Bundle:
         return bundle
 
 
-def config_of(model: str | Path) -> ModelConfig | None:
+def config_of(model: str | Path | Checkpoint) -> ModelConfig | None:
     """A checkpoint's configuration, without its weights. IR and plugins' formats have none."""
+    if isinstance(model, Checkpoint):
+        return model.config
     path = Path(model).expanduser()
     if is_bundle(path):
         raise InputError(f"{model} is a compiled bundle", help="name the model that it came from")
@@ -237,13 +250,13 @@ def config_of(model: str | Path) -> ModelConfig | None:
 
 
 def describe_pipeline(model: str | Path | None, request: Request) -> str:
-    with registry.loaded(request.edits.load):
+    with request.surroundings():
         return pipeline_text(request.for_model(config_of(model) if model else None).passes())
 
 
 def dry_run(model: str | Path, request: Request) -> tuple[Plan, Request]:
     """The plan, and the request as the model's size completes it. Nothing is refused yet."""
-    with registry.loaded(request.edits.load):
+    with request.surroundings():
         request.passes()
         if (config := config_of(model)) is None or request.edits.pipeline is not None:
             raise InputError("--dry-run plans only a checkpoint or a GGUF file, without --pipeline")

@@ -39,6 +39,7 @@ class CompileFlags(TypedDict, total=False):
     strict: bool
     lowering: Literal["tuned", "baseline"]
     lora: Sequence[str | Path]
+    trust_remote_code: bool
     pipeline: str | None
     load: Sequence[str | Path]
     add_pass: Sequence[str]

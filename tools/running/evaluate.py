@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from npuc.importers.contents import ADAPTERS
+from npuc.importers.contents import ADAPTERS, TRACED
 from npuc.importers.examples import holds_examples, read_examples
 from npuc.importers.model import import_model
 from npuc.importers.tokenizers.tokenizer import Tokenizer
@@ -167,7 +167,8 @@ def _compiled_from(bundle: Bundle) -> ModuleOp:
     """It is imported again, since its checkpoint may have moved, unless that would not give it."""
     remedy, history = "name the float model with --reference", History.in_bundle(bundle)
     cause = "the bundle does not say which model it came from"
-    if (name := bundle.manifest.model) and not (history and history.changed_by):
+    is_own = history and (history.changed_by or TRACED in bundle.manifest.reports)
+    if (name := bundle.manifest.model) and not is_own:
         try:
             return import_model(name, bundle.manifest.reports.get(ADAPTERS, ()))
         except InputError as error:

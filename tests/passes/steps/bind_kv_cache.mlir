@@ -10,7 +10,7 @@
 // CHECK-NEXT: step.cache @key.1 {{.*}} : tensor<1x4x32xf32>
 // OTHER:      step.cache @key.1 {layer = 1, holds = "key", token_axis = 1} : tensor<1x32x4xf16>
 // OTHER-NEXT: step.cache @value.1 {layer = 1, holds = "value", token_axis = 2} : tensor<1x4x32xf16>
-// WINDOW:     error: the model sets sliding_window = 64, which its attention lacks
+// WINDOW:     error: the import holds for at most 64 tokens
 // WINDOW:     use --context 64 or less
 builtin.module attributes {llm.model = {sliding_window = 64}} {
   // A float function rounds its entries into the cache that the quantized one has typed.

@@ -1,0 +1,1 @@
+"""Which of transformers' causal models compile by tracing."""
