@@ -16,11 +16,15 @@ from npuc.dialects.interfaces.quantization import (
     OperandRole,
 )
 from npuc.dialects.interfaces.structure import HeadWise, Normalization, RowWise
+from npuc.dialects.model import ports
+from npuc.dialects.model.entries import declare, entry_of
+from npuc.dialects.model.ports import Entry
 from npuc.dialects.qnn import plain as qnn
 from npuc.importers.blocks import Blocks
 from npuc.importers.checkpoint import Checkpoint, open_checkpoint
 from npuc.importers.config import ModelConfig
 from npuc.importers.decoder import DecoderConfig
+from npuc.importers.encoder import EncoderConfig, encoder_config
 from npuc.importers.family import Family
 from npuc.importers.hf.config import decoder_config
 from npuc.importers.model import import_model
@@ -57,7 +61,9 @@ __all__ = [
     "Draft",
     "Drafter",
     "Elementwise",
+    "EncoderConfig",
     "EndsInGain",
+    "Entry",
     "Family",
     "GivesProbabilities",
     "HasEncodings",
@@ -88,8 +94,11 @@ __all__ = [
     "attr_def",
     "check_file",
     "concat",
+    "declare",
     "decoder_config",
     "element_of",
+    "encoder_config",
+    "entry_of",
     "erase_unused",
     "from_array",
     "functions",
@@ -103,6 +112,7 @@ __all__ = [
     "operand_def",
     "opt_attr_def",
     "parse_module",
+    "ports",
     "print_module",
     "qdq",
     "qnn",

@@ -104,6 +104,8 @@ def _check_steps(manifest: Manifest) -> None:
             raise _refusal(f"part of it runs on the CPU ({name})")
     if not manifest.steps or not manifest.caches:
         raise _refusal("it has no steps with a KV cache")
+    if len(manifest.entries) > 1:
+        raise _refusal("it has several entries")
     if any(cache.forgets for cache in manifest.caches):
         raise _refusal("it has sliding windows or recurrent state")
     if len({cache.type.shape[3 - cache.token_axis] for cache in manifest.caches}) > 1:

@@ -11,6 +11,7 @@ from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, v
 
 from npuc.dialects.interfaces.gradients import Differentiable
 from npuc.dialects.interfaces.linearity import EndsInGain, PassesScale
+from npuc.dialects.interfaces.quantization import HasEncodings, OperandRole
 from npuc.dialects.interfaces.structure import Normalization
 from npuc.dialects.llm.layers import by_last_axis, expect_shape
 from npuc.dialects.llm.primitives import UnaryOp
@@ -41,7 +42,7 @@ def layer_norm(x: Array, epsilon: float, *affine: Array) -> Array:
 
 
 @irdl_op_definition
-class LayerNormOp(Normalization, EndsInGain, PassesScale, Differentiable):
+class LayerNormOp(Normalization, EndsInGain, PassesScale, Differentiable, HasEncodings):
     """(x − mean) / √(variance + epsilon) over the last axis, times a weight and plus a bias.
 
     The bias may be left out, or both.
@@ -73,6 +74,9 @@ class LayerNormOp(Normalization, EndsInGain, PassesScale, Differentiable):
         g, normal = gradient * inputs[1] if self.affine else gradient, layer_norm(x, epsilon)
         g = g - g.mean(-1, keepdims=True) - normal * (g * normal).mean(-1, keepdims=True)
         return [g / np.sqrt(x.var(-1, keepdims=True) + epsilon)]
+
+    def operand_role(self, index: int) -> OperandRole:
+        return OperandRole.FACTOR if index == 1 else OperandRole.PLAIN
 
     def scale_routes(self) -> Sequence[Sequence[int]]:
         return [range(1, len(self.operands))] if self.affine else []

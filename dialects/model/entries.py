@@ -20,7 +20,6 @@ from xdsl.ir import BlockArgument
 
 from npuc.dialects.model import ports
 from npuc.dialects.model.ports import GENERATE, Entry
-from npuc.dialects.model.ports import Lifetime as Lifetime
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.locations import source_of
 from npuc.ir.rewriting import functions

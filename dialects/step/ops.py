@@ -43,7 +43,7 @@ from xdsl.utils.exceptions import VerifyException
 from npuc.dialects.encodings import PerTensor
 from npuc.dialects.interfaces.quantization import Encodings, HasEncodings, RelativePositions
 from npuc.dialects.llm.layers import expect_axes, expect_shape
-from npuc.dialects.model.entries import Lifetime
+from npuc.dialects.model.ports import Lifetime
 from npuc.dialects.qdq import QuantizedType
 from npuc.dialects.step import host
 from npuc.dialects.step.program import Buffer, CacheBuffer

@@ -10,7 +10,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from npuc.dialects.model import ports
-from npuc.dialects.model.entries import Entry, entries
+from npuc.dialects.model.entries import entries
+from npuc.dialects.model.ports import Entry
 from npuc.dialects.step import host
 from npuc.dialects.step import ops as step
 from npuc.dialects.step.variants import caches, most_past, variant_of

@@ -88,7 +88,8 @@ def lacks_files(folder: Path, with_weights: bool) -> bool:
     try:
         if not (modules := _modules(folder)):
             saved = Settings.read(folder / "config.json")
-            return "type_vocab_size" in saved.values or saved.get("model_type") == "mpnet"
+            is_encoder = "type_vocab_size" in saved.values or saved.get("model_type") == "mpnet"
+            return is_encoder and CLASSIFIER not in str(saved.get("architectures"))
         for module in modules[1:]:
             _ = module.settings, with_weights and module.kind == "Dense" and _weights_of(module)
     except InputError:

@@ -207,7 +207,7 @@ def _noise(op: Projection, sweep: Sweep, weight: Array, rounded: Array) -> float
     x = as_rows([some(each, _JUDGED // 2) for each in sweep[op.input][:4]])
     exact = x @ weight.T
     middle = np.median(exact, axis=0)
-    if is_only_returned(op):
+    if is_only_returned(op) and exact.shape[1] >= _JUDGED:
         # What all of a token's logits share is no signal, and in GPT-2 it is most of their size.
         middle = middle + np.median(exact - middle, axis=1, keepdims=True)
     return noise_share(exact - middle, x @ rounded.T - middle)

@@ -16,7 +16,8 @@ from xdsl.passes import ModulePass
 from npuc.dialects.interfaces.quantization import Lookup, RelativePositions
 from npuc.dialects.llm.model import ModelInfo
 from npuc.dialects.model import ports
-from npuc.dialects.model.entries import Entry, argument, entries, entry_of
+from npuc.dialects.model.entries import argument, entries, entry_of
+from npuc.dialects.model.ports import Entry
 from npuc.importers.calibration import calibration_sequences
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.importers.whole_texts import whole_texts
@@ -159,10 +160,6 @@ def special_tokens(module: ModuleOp) -> list[int]:
         return []
     named = map(_tokenizer(blob).token_id, _tokenizer(blob).special_tokens.values())
     return sorted({*_tokenizer(blob).end_tokens, *(token for token in named if token is not None)})
-
-
-def token_sample(tokens: list[int], first_position: int = 0) -> Sample:
-    return [np.array(tokens, np.int32), np.arange(len(tokens), dtype=np.int32) + first_position]
 
 
 def random_argument(value: SSAValue, random: np.random.RandomState) -> Array:

@@ -1,6 +1,7 @@
 """Records what transformers or llama.cpp computes on the small models, for the ordinary tests.
 
 python -m tests.importers.record transformers
+python -m tests.importers.record sentence-transformers
 python -m tests.importers.record llama.cpp      (needs llama-cpp-python)
 """
 
@@ -12,7 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from tests.checkpoints import FAMILIES, write_checkpoint
+from tests.importers import encoder_cases
 from tests.importers.cases import MODELS, RECORDED, ROWS, TEXTS, TOKENS
+from tests.importers.encoder_cases import sentence_transformers_rows, write_encoder_case
 from tests.importers.families import CASES, write_case
 from tests.importers.gguf_files import TOKENIZERS, write_gguf
 
@@ -73,6 +76,12 @@ def record_long_rope(scratch):
     np.savez_compressed(RECORDED / "transformers_long_rope.npz", **recorded)
 
 
+def record_sentence_transformers(scratch):
+    folders = {name: write_encoder_case(scratch / name, name) for name in encoder_cases.CASES}
+    rows = {name: sentence_transformers_rows(folder, name) for name, folder in folders.items()}
+    np.savez(RECORDED / "sentence_transformers.npz", **rows)
+
+
 def record_llama_cpp(scratch):
     logits = {}
     for family in FAMILIES:
@@ -87,6 +96,10 @@ def record_llama_cpp(scratch):
 
 
 if __name__ == "__main__":
-    record = {"transformers": record_transformers, "llama.cpp": record_llama_cpp}[sys.argv[1]]
+    record = {
+        "transformers": record_transformers,
+        "sentence-transformers": record_sentence_transformers,
+        "llama.cpp": record_llama_cpp,
+    }[sys.argv[1]]
     with tempfile.TemporaryDirectory() as folder:
         record(Path(folder))

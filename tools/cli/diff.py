@@ -4,14 +4,16 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
+from npuc.dialects.model import ports
 from npuc.ir.diagnostics import InputError
-from npuc.targets.bundle.manifest import is_bundle
+from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags, print_json
 from npuc.tools.compiling.compile import ALL_OPTIONS
-from npuc.tools.diff.compare import SIDES, compare
+from npuc.tools.diff.compare import SIDES, compare, entry_to_compare
 from npuc.tools.diff.findings import Comparison
 from npuc.tools.diff.page import write_page
 from npuc.tools.gate.floats import TextSupply
+from npuc.tools.gate.whole_texts import HeldOutTexts
 from npuc.tools.running.model import bundle_for
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
 from npuc.tools.running.settings import Settings
@@ -52,13 +54,7 @@ def run(args: argparse.Namespace) -> int:
     if not is_bundle(Path(args.model).expanduser()):
         options["gate"] = False
     bundle = bundle_for(args.model, "twin", options)
-    if args.prompt is None:
-        supply = TextSupply(load_tokenizer(bundle), bundle.manifest.vocabulary or 1)
-        tokens = supply.take(min(_USUAL_TOKENS, bundle.manifest.context))
-    else:
-        settings, context = Settings(raw=args.raw), bundle.manifest.context
-        tokens = encode_prompt(args.prompt, load_tokenizer(bundle), settings, context).tokens
-    comparison = compare(bundle, tokens, args.between)
+    comparison = compare(bundle, _text(bundle, args.prompt, args.raw), args.between)
     write_page(comparison, args.model, args.output)
     if args.format == "json":
         print_json({"page": str(args.output), **comparison.to_json()})
@@ -67,12 +63,28 @@ def run(args: argparse.Namespace) -> int:
     return int(comparison.diverges)
 
 
+def _text(bundle: Bundle, prompt: str | None, raw: bool) -> ports.Text:
+    """A reranker takes the prompt as both its query and its document."""
+    entry, tokenizer, manifest = entry_to_compare(bundle), load_tokenizer(bundle), bundle.manifest
+    count = min(_USUAL_TOKENS, manifest.context)
+    if prompt is None and entry.generates:
+        return ports.Text(TextSupply(tokenizer, manifest.vocabulary).take(count))
+    if prompt is None:
+        return HeldOutTexts(tokenizer, entry).take(2 * count, count)[-1]
+    if entry.generates or tokenizer is None:
+        encoded = encode_prompt(prompt, tokenizer, Settings(raw=raw), manifest.context)
+        return ports.Text(encoded.tokens)
+    parts = [tokenizer.encode(prompt, add_special_tokens=False)] * (
+        1 + bool(entry.port(ports.Score))
+    )
+    return ports.Text(*tokenizer.frame(len(parts)).filled(parts))
+
+
 def _lines(comparison: Comparison) -> Iterator[str]:
     first, second = comparison.sides
     yield (
         f"{first} and {second} {'diverge' if comparison.diverges else 'agree'} over "
-        f"{comparison.tokens} tokens: KL {comparison.kl:.4f} (limit {comparison.kl_limit}), "
-        f"same top token {comparison.top1:.0%}, {len(comparison.findings)} ops compared"
+        f"{comparison.tokens} tokens: {comparison.outcome}, {len(comparison.findings)} ops compared"
     )
     if departures := comparison.departures:
         yield f"first to depart in isolation, of {len(departures)}:\n  {departures[0].describe()}"

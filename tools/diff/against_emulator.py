@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
+from npuc.dialects.model.ports import Text
 from npuc.dialects.qnn import semantics
 from npuc.dialects.qnn.graph import Node
 from npuc.dialects.qnn.semantics.kernels import Coder, Context
@@ -22,7 +23,7 @@ FLOOR = 25.0
 
 
 def compare_with_emulator(
-    bundle: Bundle, tokens: list[int], visits: Sequence[Visit]
+    bundle: Bundle, text: Text, visits: Sequence[Visit]
 ) -> tuple[list[Divergence], Array, Array]:
     """A finding for each node that computes, then the twin's logits and the emulator's."""
     version = find_soc(str(bundle.manifest.soc)).arch
@@ -44,9 +45,9 @@ def compare_with_emulator(
         calls[node.name].append((node, isolated, accumulated, clipped))
 
     with progress.stage("run on the twin"):
-        twin = trace(bundle, "twin", tokens, visits, keep)
+        twin = trace(bundle, "twin", text, visits, keep)
     with progress.stage("run on the emulator"):
-        emulator = trace(bundle, "emulator", tokens, visits, compare)
+        emulator = trace(bundle, "emulator", text, visits, compare)
     findings = []
     for records in calls.values():
         nodes, isolated, accumulated, clipped = zip(*records, strict=True)

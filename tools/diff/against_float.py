@@ -14,6 +14,8 @@ from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects.interfaces.quantization import Attends
 from npuc.dialects.interfaces.state import Appending
+from npuc.dialects.model.entries import entry_of
+from npuc.dialects.model.ports import Text
 from npuc.dialects.qnn.graph import Node
 from npuc.dialects.qnn.semantics.kernels import Context
 from npuc.ir import progress
@@ -25,7 +27,6 @@ from npuc.ir.tensors import OPEN, shape_of
 from npuc.ir.weights import Weight
 from npuc.passes.quant.precision import precision_of
 from npuc.passes.quant.repairs import is_helper
-from npuc.passes.quant.samples import token_sample
 from npuc.passes.quant.statistics import noise_by_row
 from npuc.passes.quant.sweep import Sweep
 from npuc.runtime.saturation import clipped_values
@@ -112,17 +113,18 @@ class _Recorder:
 
 
 def compare_with_float(
-    function: FuncOp, bundle: Bundle, on: str, tokens: list[int], visits: Sequence[Visit]
+    function: FuncOp, bundle: Bundle, on: str, text: Text, visits: Sequence[Visit]
 ) -> tuple[list[Divergence], Array, Array]:
-    """A finding for each op whose result the bundle also holds, then both sides' logits.
+    """A finding for each op whose result the bundle also holds, then both sides' outputs.
 
     The float model runs twice, side by side. One run is left alone. The other has each such result
     replaced by the bundle's, so that the next op's error is that op's own.
     """
-    recorder = _Recorder(function)
+    recorder, entry, tokens = _Recorder(function), entry_of(function), text.tokens
+    assert entry is not None
     with progress.stage(f"run on the {on}"):
-        logits = trace(bundle, on, tokens, visits, recorder, recorder.end_step)
-    sweep, findings = Sweep(function, [token_sample(tokens)] * 2), []
+        logits = trace(bundle, on, text, visits, recorder, recorder.end_step)
+    sweep, findings = Sweep(function, [entry.arguments(text)] * 2), []
     (last,), floors, exact = returned(function).operands, dict[SSAValue, float](), logits
     with progress.stage("run in float"):
         for op in sweep.ops():
@@ -131,6 +133,7 @@ def compare_with_float(
             for result in op.results:
                 name, both = str(result.name_hint), sweep[result]
                 if result is last:
+                    both = [*map(entry.outputs[0].finished, both)]
                     found, exact = {visit: logits[visit.rows] for visit in visits}, both[_PURE]
                 elif is_helper(op) or not (found := recorder.take(result, both[_PURE], visits)):
                     floors[result] = floor
@@ -138,8 +141,8 @@ def compare_with_float(
                 worst, isolated = _worst_step(both[_FORCED], found)
                 place: tuple[str, str, str | None] = (name, op.name, source_of(op))
                 if result is last and worst[0].program.target == "cpu":
-                    place = ("logits", ON_THE_CPU, None)
-                rows = [row for visit in worst for row in range(len(tokens))[visit.rows]]
+                    place = (entry.outputs[0].kind, ON_THE_CPU, None)
+                rows = [row for visit in worst for row in range(len(both[_PURE]))[visit.rows]]
                 theirs, clip = np.concatenate([found[v] for v in worst]), recorder.clips[name]
                 accumulated = signal_to_noise(both[_PURE][rows], theirs)
                 culprits = _culprits(

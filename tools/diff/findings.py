@@ -64,12 +64,15 @@ class Divergence:
 
 @attrs.frozen
 class Comparison:
-    """`kl` is KL(first ‖ second) in nats a token, and `findings` are in the order of running."""
+    """`kl` is KL(first ‖ second) in nats a token, and `findings` are in the order of running.
+
+    For an embedding or a score, `kl` and its limit hold a distance instead, and `top1` is None.
+    """
 
     sides: tuple[str, str]
     tokens: int
     kl: float
-    top1: float
+    top1: float | None
     kl_limit: float
     findings: tuple[Divergence, ...]
 
@@ -98,17 +101,28 @@ class Comparison:
     def diverges(self) -> bool:
         return not self.kl <= self.kl_limit or bool(self.departures)
 
+    @property
+    def outcome(self) -> str:
+        figure = f"{self.kl:.4f} (limit {self.kl_limit})"
+        if self.top1 is None:
+            return f"distance {figure}"
+        return f"KL {figure}, same top token {self.top1:.0%}"
+
     def noisiest(self, count: int) -> list[Divergence]:
         return sorted(self.findings, key=lambda each: each.isolated)[:count]
 
     def to_json(self) -> dict[str, Any]:
         first, lost = next(iter(self.departures), None), self.first_accumulated
+        fields = attrs.asdict(self)
+        if self.top1 is None:
+            del fields["top1"]
+            fields |= {"distance": fields.pop("kl"), "max_distance": fields.pop("kl_limit")}
         return {
             "ok": not self.diverges,
             "first_isolated": first and attrs.asdict(first),
             "first_accumulated": lost and attrs.asdict(lost),
             "departures": [each.tensor for each in self.departures],
-            **attrs.asdict(self),
+            **fields,
         }
 
     def _usual(self) -> dict[tuple[str, float], float]:

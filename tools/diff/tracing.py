@@ -10,7 +10,9 @@ from pathlib import Path
 import attrs
 import numpy as np
 
+from npuc.dialects.model.ports import Text
 from npuc.dialects.qnn.graph import Graph, Role, Tensor
+from npuc.dialects.step.program import Program
 from npuc.ir.arrays import Array
 from npuc.runtime.executors import open_npu
 from npuc.runtime.stepper import Stepper
@@ -37,18 +39,28 @@ def open_stepper(
     return stack.enter_context(Stepper(bundle, npu))
 
 
+def run_whole(stepper: Stepper, step: Program, texts: Sequence[Text]) -> Array:
+    """A row for each text, from this one step."""
+    samples = [{"tokens": text.tokens, "token_types": text.token_types or ()} for text in texts]
+    return stepper.run(step.entry, [{k: v for k, v in each.items() if v} for each in samples], step)
+
+
 def trace(
     bundle: Bundle,
     on: str,
-    tokens: Sequence[int],
+    text: Text,
     visits: Sequence[Visit],
     observer: Observer,
     after_step: Callable[[Visit, Stepper], None] = lambda visit, stepper: None,
 ) -> Array:
-    """The logits of every token that the visits take."""
+    """The logits of every token that the visits take, or the row of a text that is read whole."""
     with ExitStack() as stack:
         stepper, pieces = open_stepper(bundle, on, observer, stack), []
-        for visit, logits in run_visits(stepper, visits, tokens):
+        if (whole := visits[0]).program.kind == "encode":
+            row = run_whole(stepper, whole.program, [text])
+            after_step(whole, stepper)
+            return row
+        for visit, logits in run_visits(stepper, visits, text.tokens):
             pieces.append(logits)
             after_step(visit, stepper)
     return np.concatenate(pieces)

@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from npuc.dialects.model import ports
 from npuc.ir import registry
 from npuc.ir.diagnostics import Diagnostic
 from npuc.passes.model.expand_ops import ExpandOpsPass
@@ -85,7 +86,9 @@ def _blamed_ops(bundle: Bundle, part: Part) -> tuple[list[Divergence], int]:
     worst = max(short, key=lambda trial: trial.kl.sum())
     last = max(trial.visit.start for trial in short if trial.text is worst.text)
     visits = [visit for visit in worst.reading.visits if visit.start <= last]
-    comparison = compare(bundle, worst.text.tokens[: visits[-1].rows.stop], visits=visits)
+    comparison = compare(
+        bundle, ports.Text(worst.text.tokens[: visits[-1].rows.stop]), visits=visits
+    )
     departures = comparison.departures
     return departures[:_MOST_BLAMED] or comparison.noisiest(_MOST_BLAMED), len(departures)
 
@@ -121,7 +124,7 @@ def _watching(name: str) -> str:
     return f"--print-ir-diff --print-ir-after={name}"
 
 
-def moved_by(culprit: str, kl: float, limit: float) -> Diagnostic:
+def moved_by(culprit: str, kl: float, limit: float, measure: str = "KL") -> Diagnostic:
     """For a model that had changed before the compile's own rounding could be to blame."""
     if culprit == EDIT:
         cause = "an edit to the IR between two passes"
@@ -138,8 +141,8 @@ def moved_by(culprit: str, kl: float, limit: float) -> Diagnostic:
         else:
             remedies.insert(0, "if it is meant to, give its class `changes_model = True`")
     return Diagnostic(
-        f"{cause} changed what the model computes: KL {kl:.3g} from the model as imported is over "
-        f"the limit of {limit}",
+        f"{cause} changed what the model computes: {measure} {kl:.3g} from the model as imported "
+        f"is over the limit of {limit}",
         help=(*remedies, _LAST_RESORT),
     )
 

@@ -43,7 +43,8 @@ class EmulatorCheck:
         }
         self.load = functools.cache(graph_loader(bundle))
         names = self._options if extent != "none" else ()
-        parts = [part for name in names for part in parts_of(self.load(name))]
+        generates = any(entry.generates for entry in bundle.manifest.entries)
+        parts = [part for name in names for part in parts_of(self.load(name), generates)]
         self.parts = parts if extent == "all" else sample(parts)
         self._codes: dict[Part, dict[str, Array]] = {part: {} for part in self.parts}
         self._edges = defaultdict[int, list[tuple[Part, set[str]]]](list)

@@ -11,6 +11,7 @@ import attrs
 from xdsl.dialects.builtin import ModuleOp
 
 from npuc.dialects import blocks
+from npuc.dialects.model.ports import Logits
 from npuc.importers.examples import Example, read_examples, split_examples
 from npuc.importers.model import block_types
 from npuc.ir import progress
@@ -20,14 +21,17 @@ from npuc.passes.quant.reference import reference_of
 from npuc.runtime.stepper import Stepper
 from npuc.targets.bundle.binaries import BinaryJob
 from npuc.targets.bundle.manifest import Bundle
-from npuc.tools.diff.compare import kl_limit
+from npuc.tools.diff.compare import usual_limit
 from npuc.tools.diff.tracing import open_stepper
 from npuc.tools.gate.blame import moved_by
 from npuc.tools.gate.emulation import EmulatorCheck
 from npuc.tools.gate.floats import require_weights
 from npuc.tools.gate.generation import Standard, hold_generation, run_each_step
 from npuc.tools.gate.history import History
+from npuc.tools.gate.whole_texts import hold_requests, hold_whole_texts, run_each_whole_step
 from npuc.tools.running.examples import ExampleScores
+
+_FIGURES = {"cosine": "mean cosine", "least_cosine": "least", "spearman": "Spearman's correlation"}
 
 
 @attrs.frozen
@@ -36,7 +40,7 @@ class GateOptions:
     max_kl: float | None = option(
         None,
         "the KL past which the gate fails (default 0.05; 0.2 with 4-bit weights; 0.5 with 8-bit "
-        "activations)",
+        "activations), or an embedder's or a reranker's distance (default 0.4 of those)",
         metavar="KL",
     )
     gate_tokens: int = option(
@@ -69,7 +73,7 @@ def run_gate(
 ) -> dict[str, Any]:
     """The reports for the manifest, by name. The jobs need not have made their binaries yet."""
     if not bundle.manifest.steps:
-        return {"gate": {"skipped": "the bundle holds no language model"}}
+        return {"gate": {"skipped": "the bundle declares no entry, only graphs"}}
     model = None
     if options.gate:
         model = history.model() if history else reference_of(bundle)
@@ -86,7 +90,9 @@ def run_gate(
                 reports["gate"] = _hold_to_limit(bundle, stepper, model, history, options)
             else:
                 with progress.stage("run on the twin"):
-                    run_each_step(bundle, stepper)
+                    run_each_whole_step(bundle, stepper)
+                    if stepper.programs:
+                        run_each_step(bundle, stepper)
     return reports | ({"emulator": check.run()} if jobs else {})
 
 
@@ -94,13 +100,29 @@ def _hold_to_limit(
     bundle: Bundle, stepper: Stepper, model: ModuleOp, history: History | None, options: GateOptions
 ) -> dict[str, Any]:
     require_weights(model, "put the checkpoint back for the gate, or add --no-gate")
-    limit = options.max_kl or kl_limit(bundle, reference_of(bundle))
     examples, can_retry = options.held_out_examples(), options.has_bits_to_spare
-    standard = Standard(model, history, limit, options.gate_tokens, examples, can_retry)
-    if history and standard.moved > limit:
-        raise RefusalError(moved_by(history.furthest(), standard.moved, limit))
-    return hold_generation(bundle, stepper, standard) | {
-        "max_kl": limit,
+    manifest, reference, reports = bundle.manifest, reference_of(bundle), {}
+    has_requests = any(entry.gives_state for entry in manifest.entries)
+    if examples and (has_requests or not stepper.programs):
+        message = "--examples is for a model that generates from a prompt alone"
+        raise InputError(message, help="give your own text with --calibration")
+    for entry in (entry for entry in manifest.entries if entry.outputs):
+        limit = options.max_kl or usual_limit(entry, bundle, reference)
+        standard = Standard(model, history, limit, options.gate_tokens, examples, can_retry)
+        measure = "KL" if entry.generates else "distance"
+        if history and standard.moved > limit:
+            raise RefusalError(moved_by(history.furthest(), standard.moved, limit, measure))
+        if not entry.generates:
+            report = hold_whole_texts(bundle, stepper, entry, standard)
+        elif entry == manifest.entry_giving(Logits):
+            report = (hold_requests if has_requests else hold_generation)(bundle, stepper, standard)
+        else:
+            raise InputError(f"'{entry.name}' is a second entry that generates, which cannot run")
+        reports[entry.name] = report | {f"max_{measure.lower()}": limit}
+    if not reports:
+        return {"skipped": "no entry gives a result"}
+    first = reports.pop(next(iter(reports))) | ({"other_entries": reports} if reports else {})
+    return first | {
         "changed_by": list(history.changed_by if history else ()),
         "requantized_from": [
             kind
@@ -114,8 +136,14 @@ def gate_summary(report: Mapping[str, Any]) -> str:
     """One line on the report named "gate"."""
     if "skipped" in report:
         return f"not checked: {report['skipped']}"
-    formats = ", ".join(report["requantized_from"])
+    formats = ", ".join(report.get("requantized_from", ()))
     cause = f"requantizing from {formats} cost " if formats else ""
+    if "distance" in report:
+        known = (f", {word} {report[key]:.4f}" for key, word in _FIGURES.items() if key in report)
+        return (
+            f"{cause}distance {report['distance']:.4f} (limit {report['max_distance']})"
+            f"{''.join(known)}, on {report['texts']} {report['text']} texts"
+        )
     return (
         f"{cause}KL {report['kl']:.4f} (limit {report['max_kl']}), same top token "
         f"{report['top1']:.0%}, on {report['tokens']} {report['text']} tokens"
@@ -126,10 +154,11 @@ def gate_lines(report: Mapping[str, Any]) -> list[str]:
     steps, stretches = report.get("steps", {}).items(), report.get("positions", ())
     details = {
         "against the model as changed by": report.get("changed_by", ()),
-        "by step:": [f"{name} {each['kl']:.4f}" for name, each in steps],
+        "by step:": [f"{name} {each.get('kl', each.get('distance')):.4f}" for name, each in steps],
         "by position:": [f"{each['first']}-{each['last']} {each['kl']:.4f}" for each in stretches],
     }
     if "examples" in report:
         details["held-out examples:"] = [ExampleScores(**report["examples"]).summary()]
     lines = (f"{title} {', '.join(items)}" for title, items in details.items() if items)
-    return [gate_summary(report), *lines]
+    others = report.get("other_entries", {}).items()
+    return [gate_summary(report), *lines, *(f"{name}: {gate_summary(x)}" for name, x in others)]

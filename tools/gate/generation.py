@@ -38,8 +38,8 @@ _EXAMPLES_FOR_EACH_1024 = 32
 class TooCoarseError(RefusalError):
     """The error is over the limit all through the model, so more bits would mend it."""
 
-    def __init__(self, kl: float, limit: float) -> None:
-        super().__init__(f"the gate found KL {kl:.3g}, which is over its limit of {limit}")
+    def __init__(self, kl: float, limit: float, measure: str = "KL") -> None:
+        super().__init__(f"the gate found {measure} {kl:.3g}, which is over its limit of {limit}")
         self.kl, self.limit = kl, limit
 
 

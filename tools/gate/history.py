@@ -17,8 +17,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from npuc.dialects.llm import WeightAttr
-from npuc.dialects.step.simulate import language_models
-from npuc.dialects.step.variants import caches
+from npuc.dialects.model.entries import entries
+from npuc.dialects.step.ops import CacheOp, MaskOp
 from npuc.ir import blobs, progress, registry, remarks
 from npuc.ir.diagnostics import InputError, NpucError
 from npuc.ir.pass_manager import Observer
@@ -169,7 +169,9 @@ class Recorder(Observer):
 
 def _is_float_model(module: ModuleOp) -> bool:
     """Whether it is a model that nothing has yet rounded, or bound to a cache."""
-    if "float.reference" in module.attributes or caches(module) or not language_models(module):
+    if "float.reference" in module.attributes or not entries(module):
+        return False
+    if any(isinstance(op, CacheOp | MaskOp) for op in module.walk()):
         return False
     return not any(is_quantized(result) for op in module.walk() for result in op.results)
 
@@ -206,11 +208,15 @@ def _moved(history: History) -> tuple[tuple[str, float], ...]:
     """Its `moved`, with how far its last snapshot is from its first."""
     if len(history.snapshots) == 1:
         return history.moved
-    from npuc.tools.gate.floats import distance_from  # slow to import, and seldom needed
+    # Slow to import, and seldom needed.
+    from npuc.tools.gate.floats import distance_from
+    from npuc.tools.gate.whole_texts import distance_of_whole_texts
 
     try:
         with progress.stage("compare with the model as imported"):
-            distance = distance_from(history.model())
+            model = history.model()
+            only_generates = all(entry.generates for entry in entries(model))
+            distance = distance_from(model) if only_generates else distance_of_whole_texts(model)
             if (kl := distance(history.snapshots[-1].module())) <= _NOISE:
                 return history.moved
             culprit = history.culprit(distance, kl / 2)

@@ -66,11 +66,11 @@ def _kind_of(node: Node) -> object:
     return node.type, *((tensor.dims, tensor.dtype) for tensor in (*node.inputs, *node.outputs))
 
 
-def parts_of(graph: Graph) -> Iterator[Part]:
+def parts_of(graph: Graph, generates: bool = True) -> Iterator[Part]:
     shared, groups = _shared_nodes(graph), defaultdict[str, list[Node]](list)
     for node in graph.nodes:
         if node.outputs[0].name not in shared:
-            groups[_title(node, groups)].append(node)
+            groups[_title(node, groups, generates)].append(node)
     for title, own in groups.items():
         wanted = {node.name for node in own}
         waiting = [tensor.name for node in own for tensor in node.inputs]
@@ -84,12 +84,14 @@ def parts_of(graph: Graph) -> Iterator[Part]:
             yield Part(title, subgraph(graph, nodes), nodes, modules)
 
 
-def _title(node: Node, so_far: dict[str, list[Node]]) -> str:
+def _title(node: Node, so_far: dict[str, list[Node]], generates: bool) -> str:
     if (layer := layer_of(node)) is not None:
         return f"layer {layer}"
     is_early = not so_far or [*so_far] == ["the embedding"]
     has_lookup = any(each.type == "Gather" for each in (node, *so_far.get("the embedding", ())))
-    return "the embedding" if is_early and has_lookup else "the LM head"
+    if is_early and has_lookup:
+        return "the embedding"
+    return "the LM head" if generates else "what follows the layers"
 
 
 def _shared_nodes(graph: Graph) -> dict[str, Node]:

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from npuc.dialects.encodings import PerTensor
+from npuc.dialects.model.ports import Port
 from npuc.dialects.qnn.graph import Tensor
 from npuc.importers.containers import Container, Region, container_of
 from npuc.importers.formats import readable_format
@@ -24,6 +25,7 @@ from npuc.targets.htp.rules.facts import TYPE_NAMES
 from npuc.targets.socs import SOCS, Soc, find_soc, soc_with_model
 
 _MOST_TENSORS = 6
+_OF_A_STEP = ("name", "entry", "kind", "rows", "context", "target")
 
 
 @attrs.frozen
@@ -44,15 +46,23 @@ class Inspection:
             return False
         return None if self.is_in_doubt else True
 
+    def entries(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": entry.name,
+                "inputs": [port.fields() for port in entry.inputs],
+                "outputs": [port.fields() for port in entry.outputs],
+            }
+            for entry in (self.bundle.manifest.entries if self.bundle else ())
+        ]
+
     def steps(self) -> list[dict[str, Any]]:
         if self.bundle is None:
             return []
         graphs = self.bundle.manifest.graphs
         return [
             {
-                **{
-                    key: getattr(step, key) for key in ("name", "kind", "rows", "context", "target")
-                },
+                **{key: getattr(step, key) for key in _OF_A_STEP},
                 "graphs": [graphs[name].file for name in step.graphs() if graphs[name].file],
             }
             for step in self.bundle.manifest.steps
@@ -67,6 +77,7 @@ class Inspection:
                 key: first.get(key) for key in ("sdk", "soc", "soc_model", "htp_version", "vtcm_mb")
             },
             "model": self.bundle and self.bundle.manifest.model,
+            "entries": self.entries(),
             "steps": self.steps(),
             "binaries": binaries,
             "diagnostics": [diagnostic.to_json() for diagnostic in self.diagnostics],
@@ -75,6 +86,10 @@ class Inspection:
     def lines(self) -> Iterator[str]:
         if self.bundle:
             yield f"{self.path}: a bundle of {self.bundle.manifest.model or 'a model'}"
+            for entry in self.bundle.manifest.entries:
+                given = ", ".join(map(_port_text, entry.outputs)) or "state for another entry"
+                taken = ", ".join(map(_port_text, entry.inputs))
+                yield f"  entry {entry.name}: from {taken} to {given}"
             for step in self.steps():
                 shape = f"{step['rows']:>5} rows, context {step['context']:<6}"
                 yield f"  {step['kind']:<8}{shape} on the {step['target'].upper()}"
@@ -88,6 +103,11 @@ class Inspection:
         if self.soc:
             verdict = {True: "will", None: "may or may not", False: "will not"}[self.ok]
             yield f"\nit {verdict} load on {self.soc}, by its metadata"
+
+
+def _port_text(port: Port) -> str:
+    settings = [f"{key} {value!r}" for key, value in port.fields().items() if key != "kind"]
+    return f"{port.kind} ({', '.join(settings)})" if settings else port.kind
 
 
 def _tensor_json(tensor: Tensor) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from npuc.dialects.model import ports
-from npuc.dialects.model.entries import Entry
+from npuc.dialects.model.ports import Entry
 from npuc.importers.tokenizers.frames import Frame, cut_to
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import progress

@@ -158,7 +158,7 @@ def prompt_graphs(steps: Iterable[Program], tokens: int) -> list[str]:
 def prompt_host_time(manifest: Manifest, tokens: int) -> float:
     """Microseconds of the host's own work on a prompt, up to its first token."""
     spent, cached, laid_for = sampling_microseconds(manifest.vocabulary), 0, None
-    for step, rows in plan_prefill(manifest.steps, 0, tokens):
+    for step, rows in plan_prefill(_generating(manifest), 0, tokens):
         spent += layout_microseconds(laid_for or step, step, manifest.caches, cached)
         spent += host_microseconds(step, manifest.caches, rows, drafts=False)
         cached, laid_for = cached + rows, step if step.past else laid_for
@@ -167,6 +167,8 @@ def prompt_host_time(manifest: Manifest, tokens: int) -> float:
 
 def step_host_time(manifest: Manifest, step: Program, rows: int | None = None) -> float:
     """The same for one step and the choice of a token. By default, all its rows are in use."""
+    if step.kind == "encode":
+        return host_microseconds(step, (), step.rows)
     own = host_microseconds(step, manifest.caches, rows or step.rows)
     return own + sampling_microseconds(manifest.vocabulary)
 
@@ -176,50 +178,21 @@ def total(names: Iterable[str], cost_of: Callable[[str], Cost]) -> Cost:
 
 
 def speed_report(bundle: Bundle) -> dict[str, Any] | None:
-    """The time to a prompt's first token, and decode's speed, where the NPU runs every graph."""
+    """The time for a whole text, a prompt and each new token, where the NPU runs every graph."""
     manifest = bundle.manifest
     if not (manifest.soc and manifest.steps and find_libraries()):
         return None
-    prefill = [step for step in manifest.steps if step.kind == "prefill"] or manifest.steps
-    chunk = min(step.rows for step in prefill)
-    decoding = {"decode": cheapest(manifest.steps, manifest.context - 1, 1)}
-    if (lowest := cheapest(manifest.steps, 1, 1)) and lowest.context < manifest.context:
-        decoding["decode_on_lowest_rung"] = lowest
-
-    def is_on_npu(names: list[str]) -> bool:
-        return bool(names) and all(manifest.graphs[name].target == "npu" for name in names)
-
     with Estimator(manifest.soc) as estimator, progress.stage("estimate"):
-        costs, report = BundleCosts(bundle, estimator), dict[str, Any]()
-        # A second length would more than double the wait where graphs must be estimated anew.
-        lengths = {chunk} if costs.is_extrapolated else {chunk, max(1, manifest.context - chunk)}
-        prompts = {tokens: prompt_graphs(manifest.steps, tokens) for tokens in sorted(lengths)}
+        costs = BundleCosts(bundle, estimator)
         try:
-            report["first_token"] = [
-                {
-                    "prompt_tokens": tokens,
-                    **total(names, costs).to_json(),
-                    "host_microseconds": round(prompt_host_time(manifest, tokens)),
-                }
-                for tokens, names in prompts.items()
-                if is_on_npu(names)
-            ]
-            for key, step in decoding.items():
-                if step and is_on_npu(step.graphs()):
-                    cost = total(step.graphs(), costs)
-                    host = round(step_host_time(manifest, step, 1))
-                    report[key] = {
-                        "tokens_per_s": round(1e6 / (cost.microseconds + host), 1),
-                        **cost.to_json(),
-                        "host_microseconds": host,
-                        "context": step.context,
-                    }
+            report = _of_generation(manifest, costs) | _of_whole_texts(manifest, costs)
         except RefusalError as error:
             reason = error.diagnostics[0].message
             remarks.warn(f"there is no estimate of the bundle's speed: {reason}")
             return None
     # An older SDK may report no time at all.
-    entries = [*report["first_token"], *filter(None, [report.get("decode")])]
+    entries = [*report["first_token"], *report.get("whole_texts", ())]
+    entries += filter(None, [report.get("decode")])
     if not entries or not all(entry["microseconds"] for entry in entries):
         return None
     return report | {
@@ -229,6 +202,57 @@ def speed_report(bundle: Bundle) -> dict[str, Any] | None:
     }
 
 
+def _are_on_npu(manifest: Manifest, names: list[str]) -> bool:
+    return bool(names) and all(manifest.graphs[name].target == "npu" for name in names)
+
+
+def _generating(manifest: Manifest) -> list[Program]:
+    return [step for step in manifest.steps if step.kind != "encode"]
+
+
+def _of_generation(manifest: Manifest, costs: BundleCosts) -> dict[str, Any]:
+    if not (steps := _generating(manifest)):
+        return {"first_token": []}
+    chunk = min(step.rows for step in [s for s in steps if s.kind == "prefill"] or steps)
+    decoding = {"decode": cheapest(steps, manifest.context - 1, 1)}
+    if (lowest := cheapest(steps, 1, 1)) and lowest.context < manifest.context:
+        decoding["decode_on_lowest_rung"] = lowest
+    # A second length would more than double the wait where graphs must be estimated anew.
+    lengths = {chunk} if costs.is_extrapolated else {chunk, max(1, manifest.context - chunk)}
+    prompts = {tokens: prompt_graphs(steps, tokens) for tokens in sorted(lengths)}
+    report: dict[str, Any] = {
+        "first_token": [
+            {
+                "prompt_tokens": tokens,
+                **total(names, costs).to_json(),
+                "host_microseconds": round(prompt_host_time(manifest, tokens)),
+            }
+            for tokens, names in prompts.items()
+            if _are_on_npu(manifest, names)
+        ]
+    }
+    for key, step in decoding.items():
+        if step and _are_on_npu(manifest, step.graphs()):
+            cost, host = total(step.graphs(), costs), round(step_host_time(manifest, step, 1))
+            report[key] = {
+                "tokens_per_s": round(1e6 / (cost.microseconds + host), 1),
+                **cost.to_json(),
+                "host_microseconds": host,
+                "context": step.context,
+            }
+    return report
+
+
+def _of_whole_texts(manifest: Manifest, costs: BundleCosts) -> dict[str, Any]:
+    steps = [
+        {"entry": step.entry, "tokens": step.rows, **total(step.graphs(), costs).to_json()}
+        | {"host_microseconds": round(host_microseconds(step, (), step.rows))}
+        for step in manifest.steps
+        if step.kind == "encode" and _are_on_npu(manifest, step.graphs())
+    ]
+    return {"whole_texts": steps} if steps else {}
+
+
 def speed_lines(report: dict[str, Any]) -> list[str]:
     """`speed_report` in words."""
     lines = [
@@ -236,6 +260,11 @@ def speed_lines(report: dict[str, Any]) -> list[str]:
         "to the first token after "
         f"{prompt['prompt_tokens']} tokens of prompt"
         for prompt in report["first_token"]
+    ]
+    lines += [
+        f"{(step['microseconds'] + step['host_microseconds']) / 1000:,.1f} ms "
+        f"to {step['entry']} up to {step['tokens']} tokens, of one text or several"
+        for step in report.get("whole_texts", ())
     ]
     if short := report.get("decode_on_lowest_rung"):
         lines.append(f"{short['tokens_per_s']:,.0f} tokens/s up to {short['context']:,} tokens")

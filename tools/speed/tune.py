@@ -14,6 +14,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
 from npuc.dialects.llm.model import ModelInfo
+from npuc.dialects.model.entries import entries
 from npuc.dialects.qnn.convert import graph_of
 from npuc.dialects.qnn.subgraphs import subgraph
 from npuc.dialects.step.simulate import language_models, logits_of
@@ -36,6 +37,7 @@ from npuc.runtime.scoring import Score
 from npuc.targets.htp.records import GraphOptions
 from npuc.tools.compiling.compile import Request
 from npuc.tools.compiling.staging import content_key, run_cached
+from npuc.tools.gate.whole_texts import distance_of_whole_texts
 from npuc.tools.speed.estimate import Estimator, borrowing_note
 from npuc.tools.speed.layers import layer_of
 
@@ -175,14 +177,18 @@ class Bench:
         return self._known[function, choices]
 
     def divergence(self, before: Tuning, after: Tuning) -> float:
-        """The KL of the logits under `after` from those under `before`, over all kinds of step."""
-        tokens = self._tokens()
-        logits = []
-        for tuning in (after, before):
-            lowered = self.module.clone()
-            with progress.listening(progress.Listener()):
+        """The KL of the logits under `after` from those under `before`, over all kinds of step.
+
+        For an embedder or a reranker, it is the gate's distance.
+        """
+        modules = [self.module.clone(), self.module.clone()]
+        with progress.listening(progress.Listener()):
+            for lowered, tuning in zip(modules, (after, before), strict=True):
                 run_pipeline(lowered, tuning.passes(), verify_each=False)
-            logits.append(logits_of(lowered, tokens, [max(1, len(tokens) - 1), 1]))
+        if not all(entry.generates for entry in entries(self.module)):
+            return distance_of_whole_texts(modules[1], _CHECKED_TOKENS)(modules[0])
+        tokens = self._tokens()
+        logits = [logits_of(each, tokens, [max(1, len(tokens) - 1), 1]) for each in modules]
         score = Score()
         score.add(logits[0], logits[1], [0] * len(tokens))
         return max(score.kl, 0.0)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from npuc.dialects import llm, qdq
 from npuc.dialects.interfaces.gradients import Differentiable
+from npuc.dialects.model.ports import GENERATE, Text
 from npuc.dialects.qnn.semantics.rounding import coarse_gain
 from npuc.dialects.step.simulate import logits_of
 from npuc.importers.model import import_model
@@ -24,7 +25,6 @@ from npuc.passes.quant.precision import PRECISIONS, precision_of
 from npuc.passes.quant.ranges import Range, least_error_range
 from npuc.passes.quant.recipes import Recipe, find_recipe
 from npuc.passes.quant.rounding import Compensator, round_to_nearest
-from npuc.passes.quant.samples import token_sample
 from npuc.passes.quant.sweep import Sweep, evaluate
 from npuc.passes.stages.quantization import QuantizationOptions, rewrites, rounding
 from npuc.runtime.scoring import Score
@@ -97,7 +97,7 @@ def test_every_projection_has_a_gain_that_v69_applies_exactly(small_model):
 def test_each_gradient_matches_finite_differences(tmp_path):
     function = next(functions(import_model(write_checkpoint(tmp_path, family="qwen3"))))
     sweep, rng, checked = (
-        Sweep(function, [token_sample(TOKENS[:6])]),
+        Sweep(function, [GENERATE.arguments(Text(TOKENS[:6]))]),
         np.random.default_rng(0),
         set(),
     )
