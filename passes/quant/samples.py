@@ -84,13 +84,14 @@ class SamplingPass(ModulePass):
         self, tokenizer: Tokenizer, entry: Entry, probes: list[int], reach: int
     ) -> list[ports.Text]:
         sequences = calibration_sequences(tokenizer, self.tokens, self.text)
-        marks, longest = tokenizer.encode(""), min(entry.tokens.longest or _LONGEST, _LONGEST)
+        marks = tokenizer.encode("")
         runs = [
             probes[at : at + _PROBES_A_SAMPLE] for at in range(0, len(probes), _PROBES_A_SAMPLE)
         ]
         if entry.generates:
             texts = _reaching(sequences, marks, reach) if reach else map(ports.Text, sequences)
             return [*texts, *(ports.Text([*marks, *run]) for run in runs)]
+        longest = min(entry.tokens.longest or _LONGEST, reach or _LONGEST, _LONGEST_JOINED)
         probing = (ports.Text([*marks[:-1], *run, *marks[-1:]][:longest]) for run in runs)
         return [*whole_texts(tokenizer, entry, sequences, longest), *probing]
 
@@ -119,7 +120,8 @@ class SamplingPass(ModulePass):
         """How many positions it may be given, or 0 if it reads none."""
         if not ((positions := argument(function, ports.Positions)) and positions.uses):
             return 0
-        return min(self.context, ModelInfo.of(module).longest_context or self.context)
+        learned = (shape_of(op.table)[0] for op in users(positions) if isinstance(op, Lookup))
+        return min(self.context, ModelInfo.of(module).longest_context or self.context, *learned)
 
     def _random_samples(self, function: FuncOp) -> list[Sample]:
         why = f"@{function.sym_name.data} does not take text through a tokenizer"

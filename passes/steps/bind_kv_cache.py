@@ -76,6 +76,8 @@ class BindKvCachePass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if self.float_type == "f16" and any(map(_layers_of_stateful, functions(op))):
             keep_reference(op)
+        if others := [entry.name for entry in entries(op) if entry.generates][1:]:
+            raise InputError(f"only one entry can give logits, and '{others[0]}' is a second")
         readers = [f for entry, each in entries(op).items() if not entry.generates for f in each]
         for function in readers:
             self._limit_texts(function, ModelInfo.of(op))
