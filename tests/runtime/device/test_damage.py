@@ -37,7 +37,8 @@ class Copy:
             env=os.environ | LIMITS | {"LD_LIBRARY_PATH": str(find_libraries())},
         )
         self.lines = done.stdout.splitlines()
-        assert "Sanitizer" not in done.stderr
+        # An allocation past LIMITS fails with a warning, and the library then reports it.
+        assert "Sanitizer" not in done.stderr.replace("Sanitizer failed to allocate", "")
         assert "runtime error" not in done.stderr
         assert done.returncode == (2 if self.lines[-1].startswith("error ") else 0), done.stderr
         return self.lines[-1]
