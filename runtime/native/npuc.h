@@ -128,11 +128,12 @@ typedef struct {
      * a stop token, or to a multiple of so many tokens after one. Then the count of reused tokens
      * cannot spell out another's prompt, a token at a time. */
     int reuse_block;
+    int unused; /* in place of padding, so that a field that is added later changes `size` */
 } npuc_settings;
 
 static inline npuc_settings npuc_default_settings(void) {
     npuc_settings settings = {sizeof settings, 256, 0, 0, 1, 0, 1, 0, 0, false, 0, NULL, 0, NULL, 0,
-                              NULL, false, NPUC_DRAFTER_DEFAULT, 0, 0, 0, NULL, NULL, 0};
+                              NULL, false, NPUC_DRAFTER_DEFAULT, 0, 0, 0, NULL, NULL, 0, 0};
     return settings;
 }
 
