@@ -50,5 +50,5 @@ class _Within(progress.Listener):
     def __init__(self, before: int, total: int) -> None:
         self._before, self._total, self._outer = before, total, contextvars.copy_context()
 
-    def advanced(self, done: int, total: int) -> None:
+    def advanced(self, done: float, total: float) -> None:
         self._outer.run(progress.advance, self._before + done, self._total)
