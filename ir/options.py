@@ -11,6 +11,7 @@ import math
 import numbers
 import operator
 import re
+import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -68,7 +69,8 @@ def option(
     """
 
     def check(options: object, field: "attrs.Attribute[Any]", value: Any) -> None:
-        declared(type(options))[field.name].check(value)
+        kind: Any = type(options)
+        declared(kind)[field.name].check(value)
 
     more = {"metavar": metavar, "least": least, "above": above, "most": most, "own_flag": flag}
     metadata = {"option": {"help": help, **more}}
@@ -141,7 +143,7 @@ class Option:
             wanted = self.expects.replace("|", " or ")
             message = f"the option {self.field} must be of the type {wanted}, not {value!r:.200}"
             raise OptionError(self.field, message)
-        if isinstance(value, numbers.Real) and not abs(value) < math.inf:
+        if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
             raise OptionError(self.field, f"{self.flag} must be a number, not {value}")
         for word, end in self._ends.items() if value is not None else ():
             if not _HOLDS[word](value, end):

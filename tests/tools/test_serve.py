@@ -234,6 +234,8 @@ def test_content_stays_text_and_variables_reach_the_template(client):
         ),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": 1}]}]}, 400, "must have a name"),
         ({"temperature": "hot"}, 400, "temperature"),
+        ({"temperature": 10**400}, 400, "temperature must be a number"),
+        ({"top_p": 2}, 400, "top_p must be at most 1"),
         ({"n": 2}, 400, "'n' is not supported"),
         ({"logit_bias": {"1": 5}}, 400, "'logit_bias' is not supported"),
         ({"tool_choice": "required"}, 400, "needs tools"),

@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from jsonschema import Draft202012Validator, SchemaError
+from jsonschema import Draft202012Validator, FormatChecker, SchemaError
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
 from npuc.ir.diagnostics import InputError
@@ -266,7 +266,7 @@ class Grammar:
 
 @functools.lru_cache(maxsize=1024)
 def _check_form(schema: str) -> None:
-    Draft202012Validator.check_schema(json.loads(schema), format_checker=None)
+    Draft202012Validator.check_schema(json.loads(schema), format_checker=FormatChecker(()))
 
 
 def _refuse(keyword: str) -> Any:

@@ -126,8 +126,8 @@ class Linked:
         waiting = [part]
         while waiting:
             for value in leaves(waiting.pop()):
-                name = str(value).removeprefix(_DEFINITIONS)
-                if name != value and name in self.definitions and name not in reached:
+                name = str(value).partition(_DEFINITIONS)[2]
+                if name in self.definitions and name not in reached:
                     reached[name] = self.definitions[name]
                     waiting.append(reached[name])
         return {"allOf": [part], "$defs": reached}

@@ -83,8 +83,8 @@ class Validator:
         except ValueError as error:
             return f"it is not JSON ({error})"
         with decimal.localcontext(prec=_DIGITS):
-            error = best_match(self._validator.iter_errors(value))
-        return error and f"at {error.json_path}, {error.message[:300]}"
+            worst = best_match(self._validator.iter_errors(value))
+        return worst and f"at {worst.json_path}, {worst.message[:300]}"
 
 
 def read_bare(schema: Any, arguments: Mapping[str, Any], bare: Sequence[str], null: str) -> Any:

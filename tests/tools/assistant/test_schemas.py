@@ -130,6 +130,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.extended
 @given(first=VALUES, second=VALUES, style=st.sampled_from([*FORMS]), seed=st.integers(0, 99))
 def test_whatever_the_model_picks_fits(loaded, first, second, style, seed):
     schema = record("a", a={"$ref": "#/$defs/a"}, b=second) | {"$defs": {"a": first}}
@@ -211,6 +212,7 @@ def test_what_cannot_be_enforced_is_refused_by_name(loaded, schema, cause):
 
 
 @pytest.mark.parametrize("style", ["xml", "hermes"])
+@pytest.mark.extended
 def test_a_schema_at_the_limits_is_enforced(loaded, style):
     model, schema = speaking(loaded, FORMS[style]), record(**{f"p{n}": DIGIT for n in range(500)})
     tokens = written(model, [("f", {"p3": 1, "p499": 2})])

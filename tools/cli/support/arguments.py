@@ -54,7 +54,7 @@ def add_flags(
     kinds: Iterable[type],
     title: str,
     skip: Collection[str] = (),
-    **own: Mapping[str, Any],
+    **own: dict[str, Any],
 ) -> None:
     """A flag for each option of these classes. Those not given stay out of the namespace.
 
