@@ -22,6 +22,7 @@ from npuc.importers.traced.program import (
     Program,
     UntranslatableError,
     at_source,
+    first_line,
     layout_of,
     name_of,
     open_axes,
@@ -63,13 +64,15 @@ def translate(program: Program, longest: int, usual_tokens: Array, task: Task) -
             try:
                 if node not in program.inputs:
                     _visit(to, node)
-            except (UntranslatableError, VerifyException, IndexError) as error:
-                refused[node] = str(error)
+                if node is program.nodes[-1] and not refused:
+                    result = to.rows(node, (to.layout.count,))
+            except Exception as error:  # torch may raise anything, on an op that it is given anew
+                is_ours = isinstance(error, UntranslatableError | VerifyException)
+                refused[node] = str(error) if is_ours else f"npuc fails on it ({first_line(error)})"
                 to.values[node] = _stand_in(to, node)
     if refused:
         raise InputError(*_diagnostics(refused))
-    result = program.nodes[-1]
-    function = net.returning(to.rows(result, (to.layout.count,)))
+    function = net.returning(result)
     stateful = (op for op in function.body.ops if isinstance(op, Stateful))
     for number, op in enumerate(stateful):
         op.attributes["layer"] = to_attribute(number)
