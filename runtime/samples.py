@@ -25,7 +25,7 @@ def run_in_parts(
     entries = {entry.name: entry for entry in manifest.entries}
     if name not in entries:
         raise unknown_name("entry", name, entries)
-    width = manifest.steps_of(entries[name])[0].output_size if entries[name].outputs else 0
+    width = 0 if entries[name].gives_state else manifest.steps_of(entries[name])[0].output_size
     results = np.empty((len(samples), width), np.float32)
     for part in _parts(samples):
         listed = [{port: [*map(int, ids)] for port, ids in each.items()} for each in samples[part]]

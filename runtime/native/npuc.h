@@ -178,8 +178,8 @@ typedef struct {
 /* Computes the reply's next token. The first call reads the prompt. */
 NPUC_PUBLIC npuc_result npuc_next(npuc_model *model, npuc_piece *piece);
 
-/* Ends the reply under way, `npuc_prepare` or `npuc_run`, after the step that is running. Any thread
- * or callback may call it while the model is open. */
+/* Ends the reply under way, `npuc_prepare` or `npuc_run`, after the step that is running. Any
+ * thread or callback may call it while the model is open. */
 NPUC_PUBLIC void npuc_cancel(npuc_model *model);
 
 typedef struct {
@@ -245,8 +245,8 @@ typedef struct {
     int count;
 } npuc_sample;
 
-/* Runs an entry of the bundle, such as "embed", on texts that are already token ids. `results` takes
- * `npuc_result_size` numbers for each. It ends any reply, and fails if it is cancelled. */
+/* Runs an entry of the bundle, such as "embed", on texts that are already token ids. `results`
+ * takes `npuc_result_size` numbers for each. It ends any reply, and fails if it is cancelled. */
 NPUC_PUBLIC npuc_result npuc_run(npuc_model *model, const char *entry, const npuc_sample *samples,
                                  int count, float *results);
 

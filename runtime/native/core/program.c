@@ -78,7 +78,8 @@ static bool can_be_read(const Buffer *buffer, const Cache *cache, int past) {
 
 static float *read_floats(const Json *list) {
     float *floats = NEW(float, list->count);
-    for (int index = 0; index < list->count; index++) floats[index] = json_number(&list->items[index]);
+    for (int index = 0; index < list->count; index++)
+        floats[index] = json_number(&list->items[index]);
     return floats;
 }
 

@@ -1,5 +1,5 @@
-/* What npuc's Python calls besides npuc.h. runtime/binding.py declares the same, and both may change
- * in any release. Apps don't need this folder.
+/* What npuc's Python calls besides npuc.h. runtime/binding.py declares the same, and both may
+ * change in any release. Apps don't need this folder.
  *
  * Python lends the library one function, which runs errands: the NPU's graphs on the twin or the
  * emulator, a mask, a plugin's drafter, and the log. An errand that isn't marked as done fails the

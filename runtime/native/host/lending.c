@@ -37,7 +37,8 @@ static void lend_graphs(npuc_model *model, Bundle *bundle) {
                              .instruction = call - program->instructions};
             call->binding = copy_of(&errand, 1, sizeof errand);
             call->batch = 0, call->ports = call->buffers;
-            call->graph->run = run_graph, call->graph->state = model, call->graph->port_bytes = NULL;
+            call->graph->run = run_graph, call->graph->state = model;
+            call->graph->port_bytes = NULL;
         }
     }
 }

@@ -19,7 +19,8 @@ bool request_has(const Json *request, const char *flag) {
 static Text read_list(const Json *object, const char *key, int64_t highest) {
     const Json *list = json_find(object, key) ? json_list(object, key) : &(Json){0};
     int32_t *numbers = NEW(int32_t, list->count);
-    for (int at = 0; at < list->count; at++) numbers[at] = json_integer(&list->items[at], 0, highest);
+    for (int at = 0; at < list->count; at++)
+        numbers[at] = json_integer(&list->items[at], 0, highest);
     return (Text){numbers, list->count};
 }
 
@@ -36,7 +37,8 @@ Text request_reply(const Json *request, npuc_settings *settings) {
         const Json *field = &request->items[at];
 #define IS(name) (strcmp(field->key, name) == 0)
         if (IS("drafter")) settings->drafter = json_choice(field, DRAFTERS);
-        else if (!IS("prompt") && !IS("stop_tokens") && !IS("seed") && !IS("masked") && !IS("listens"))
+        else if (!IS("prompt") && !IS("stop_tokens") && !IS("seed") && !IS("masked") &&
+                 !IS("listens"))
             setting_set(settings, field->key, json_number(field));
     }
     return read_list(request, "prompt", INT32_MAX);

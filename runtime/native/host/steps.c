@@ -17,8 +17,9 @@ static void step_by(npuc_model *model, int step, Rows rows) {
     require(rows.count > 0, "request", "a step needs a token");
     const Program *program =
         step < 0 ? cheapest(bundle, stepper->cached, rows.count) : &bundle->all_programs[step];
-    require(program && program->kind != ENCODE && program_fits(program, stepper->cached, rows.count),
-            "request", "no step takes %d tokens after %d cached ones", rows.count, stepper->cached);
+    bool fits = program && program_fits(program, stepper->cached, rows.count);
+    require(fits && program->kind != ENCODE, "request",
+            "no step takes %d tokens after %d cached ones", rows.count, stepper->cached);
     for (int row = 0; row < rows.count; row++) {
         require(rows.parents[row] >= -1 && rows.parents[row] < row, "request",
                 "a row's parent does not come before it");
@@ -97,8 +98,10 @@ npuc_result npuc_host_cheapest(const Outline *steps, int step_count, int cached,
 
 static void plan(Bundle bundle, int cached, int count, int (*numbers)[2]) {
     const Move *moves = plan_prefill(&bundle, cached, count);
-    for (int done = 0; done < count; done += moves[done].rows)
-        numbers[done][0] = moves[done].program - bundle.programs, numbers[done][1] = moves[done].rows;
+    for (int done = 0; done < count; done += moves[done].rows) {
+        numbers[done][0] = moves[done].program - bundle.programs;
+        numbers[done][1] = moves[done].rows;
+    }
 }
 
 npuc_result npuc_host_plan(const Outline *steps, int step_count, int cached, int count,

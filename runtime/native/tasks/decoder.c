@@ -171,7 +171,8 @@ static void decode_step(Decoder *decoder) {
     Stepper *stepper = &decoder->stepper;
     double started = seconds_now();
     Text known = {decoder->text, decoder->length};
-    int wanted = decoder->request.settings.max_tokens - (known.count - decoder->request.prompt.count);
+    const Request *request = &decoder->request;
+    int wanted = request->settings.max_tokens - (known.count - request->prompt.count);
     const Draft *draft = speculator_propose(&decoder->speculator, known, wanted);
     bool has_state = stepper->bundle->has_state;
     Rows rows = has_state ? rows_of_line(decoder, draft) : rows_of_tree(decoder, draft);

@@ -9,8 +9,8 @@
 static const char *const ACTIVATIONS[] = {"none", "sigmoid", NULL};
 
 static const Entry *find_entry(const Bundle *bundle, const char *name) {
-    for (const Entry *entry = bundle->entries; entry < bundle->entries + bundle->entry_count; entry++)
-        if (name && strcmp(entry->name, name) == 0) return entry;
+    for (int at = 0; name && at < bundle->entry_count; at++)
+        if (strcmp(bundle->entries[at].name, name) == 0) return &bundle->entries[at];
     return NULL;
 }
 
@@ -45,8 +45,8 @@ int entry_longest(const Entry *entry) {
 
 static void check_ids(const int32_t *ids, int count, int size, const char *what) {
     for (int at = 0; at < count; at++)
-        require(ids[at] >= 0 && ids[at] < size, "request", "%s %d is not among the model's %d", what,
-                ids[at], size);
+        require(ids[at] >= 0 && ids[at] < size, "request", "%s %d is not among the model's %d",
+                what, ids[at], size);
 }
 
 static void check_sample(const Entry *entry, Sample sample, int longest) {
@@ -76,7 +76,8 @@ static void step_on(Stepper *stepper, const Program *program, const Sample *samp
 
 /* Does what the output port leaves to the runtime. */
 static void finish(const Json *port, float *row, int size) {
-    const Json *normalize = json_find(port, "normalize"), *activation = json_find(port, "activation");
+    const Json *normalize = json_find(port, "normalize");
+    const Json *activation = json_find(port, "activation");
     double squares = 0;
     for (int at = 0; at < size; at++) squares += (double)row[at] * row[at];
     require(isfinite(squares), "logits", "the model's results are not finite");

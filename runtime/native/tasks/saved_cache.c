@@ -46,7 +46,8 @@ static void save(npuc_model *model, const char *path) {
     check_written(writer, (writer->file = fopen(partial, "wb")));
     writer->partial = partial;
 
-    /* The file's length tells which rotations it has, so the short start of a long text is dropped. */
+    /* A restore tells LongRoPE's rotations by the count of tokens, so a long text that was
+     * cancelled short of the limit is dropped. */
     stepper_expect(stepper, stepper->cached);
     Header header = {.bundle = model->bundle->identity, .tokens = stepper->cached};
     memcpy(header.magic, MAGIC, sizeof MAGIC);

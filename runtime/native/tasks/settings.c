@@ -35,7 +35,8 @@ void setting_set(npuc_settings *settings, const char *name, double value) {
     require(settings && name, "request", "the settings or the name is NULL");
     const Setting *setting;
     for (int index = 0; (setting = setting_at(index)) && strcmp(setting->name, name);) index++;
-    require(setting && setting->offset < settings->size, "request", "there is no setting '%s'", name);
+    require(setting && setting->offset < settings->size, "request",
+            "there is no setting '%s'", name);
     check(setting, value);
     void *field = (char *)settings + setting->offset;
     if (setting->is_whole) *(int *)field = value;

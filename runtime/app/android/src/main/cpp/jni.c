@@ -78,7 +78,8 @@ static jint start(npuc_model *model, int kind, const char **texts, const jint *s
                   npuc_message *messages, const jint *tokens, int token_count,
                   const npuc_settings *settings) {
     if (kind == CONTINUE) return npuc_continue(model, tokens, token_count, settings);
-    if (kind == COMPLETE) return npuc_complete(model, texts[0], starts[1] - starts[0] - 1, settings);
+    if (kind == COMPLETE)
+        return npuc_complete(model, texts[0], starts[1] - starts[0] - 1, settings);
     for (int role = 0; role < count; role += 2)
         messages[role / 2] =
             (npuc_message){texts[role], texts[role + 1], starts[role + 2] - starts[role + 1] - 1};
