@@ -199,7 +199,7 @@ def _transform(
         ) as observers,
     ):
         if passes and any(op.dialect_name() == "llm" for op in module.walk()):
-            from npuc.tools.gate.history import Recorder
+            from npuc.tools.gate.recorder import Recorder
 
             observers.append(Recorder())
         run_pipeline(

@@ -18,7 +18,7 @@ from npuc.ir.pass_manager import Observer, run_pipeline
 from npuc.ir.pipeline import fingerprints
 from npuc.ir.text import blob_names, parse_module, print_module, weights_in
 from npuc.passes.model.fit_context import FitContextPass
-from npuc.tools.gate.history import Recorder
+from npuc.tools.gate.recorder import Recorder
 from npuc.tools.opt.watching import WatchOptions
 
 # Parsing takes about this long for each op, so a result is kept only if redoing it is slower.
