@@ -98,7 +98,8 @@ def _places(folder: Path) -> dict[str, Place]:
 
 def _open_family(folder: Path, saved: Settings) -> Checkpoint:
     settings = _text_settings(saved)
-    places = _read_headers(_weight_files(folder), _family(settings))
+    family = _family(settings)
+    places = _read_headers(_weight_files(folder), family)
     has_head = any(name.startswith("lm_head.") for name in places)
     if settings is not saved and has_head:
         # Multimodal checkpoints say in two places whether it is tied, and often wrongly.

@@ -22,7 +22,7 @@ from npuc.importers.traced.config import TracedConfig, usual_tokens
 from npuc.importers.traced.loading import by_own_names, empty_model, is_in_transformers
 from npuc.importers.traced.program import first_line
 from npuc.importers.traced.running import Forward, Task, WithWeights, changing, hollowed
-from npuc.ir import progress, remarks
+from npuc.ir import progress
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError, RefusalError
 from npuc.ir.interpreter import Context, run_op
@@ -49,20 +49,17 @@ def check_traced(checkpoint: Checkpoint) -> float:
         )
 
 
-def check_family(checkpoint: Checkpoint) -> None:
+def check_family(checkpoint: Checkpoint) -> float | None:
     """The same for the first layers of a family's import, if transformers has that model."""
     saved = Settings.read(checkpoint.files[0])
     if not is_in_transformers(saved):
-        return
+        return None
     task = Task.EMBED if checkpoint.config.pooled else Task.GENERATE
-    try:
-        model = empty_model(saved, task, trusted=False, text_only=True)
-        names = by_own_names(model, checkpoint.weights)
-        weights = {own: checkpoint.weights[name] for own, name in names.items()}
-        with hollowed(model, attention=None):
-            _check(checkpoint, checkpoint.first_layers(2), Forward(model, task), weights)
-    except InputError as error:
-        remarks.warn(f"the import was not compared with PyTorch: {error.diagnostics[0].message}")
+    model = empty_model(saved, task, trusted=False, text_only=True)
+    names = by_own_names(model, checkpoint.weights)
+    weights = {own: checkpoint.weights[name] for own, name in names.items()}
+    with hollowed(model, attention=None):
+        return _check(checkpoint, checkpoint.first_layers(2), Forward(model, task), weights)
 
 
 def _check(

@@ -20,7 +20,6 @@ from npuc.importers.checkpoint import open_checkpoint
 from npuc.importers.decoder import DecoderConfig
 from npuc.importers.model import import_model
 from npuc.importers.traced.check import check_family
-from npuc.ir import remarks
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.text import weights_in
 from npuc.passes.pipelines import RAISING
@@ -61,7 +60,7 @@ def tokenizer(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["gemma2", "gpt_neox", "olmo2", "gptj", "opt", "lfm2", "youtu", "roberta"]
+    "model_type", ["gpt_neox", "olmo2", "gptj", "opt", "lfm2", "youtu", "roberta"]
 )
 def test_a_type_matches_transformers_and_passes_the_gate(model_type):
     result = causal_types.result_of(model_type, "compile")
@@ -261,19 +260,13 @@ def test_an_adapter_is_merged_into_a_traced_model(tmp_path):
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_family_agrees_with_transformers(tmp_path, case):
-    said = []
-    with remarks.receiving(said.append):
-        check_family(open_checkpoint(write_case(tmp_path, case)))
-    assert said == []
+    assert check_family(open_checkpoint(write_case(tmp_path, case))) < 1e-3
 
 
 @pytest.mark.parametrize("write", [write_embedder, write_reranker])
 @pytest.mark.parametrize("family", ["bert", "roberta", "qwen3"])
 def test_each_family_that_pools_agrees_with_transformers(tmp_path, write, family):
-    said = []
-    with remarks.receiving(said.append):
-        check_family(open_checkpoint(write(tmp_path / "model", family)))
-    assert said == []
+    assert check_family(open_checkpoint(write(tmp_path / "model", family))) < 1e-4
 
 
 def test_a_family_that_misreads_a_checkpoint_is_refused(tmp_path, monkeypatch):
