@@ -2,19 +2,22 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from npuc.dialects import llm
-from npuc.dialects.interfaces.linearity import EndsInGain
+from npuc.dialects.interfaces.linearity import EndsInGain, PassesRotation
 from npuc.dialects.interfaces.quantization import Projection
+from npuc.dialects.step.ops import PoolOp
 from npuc.ir.remarks import remark
 from npuc.ir.rewriting import Build, erase_unused
 from npuc.ir.tensors import shape_of
-from npuc.ir.weights import Weight
+from npuc.ir.weights import Weight, from_array
 from npuc.passes.quant.channels import change, readers_of
 from npuc.passes.quant.constants import float_weight
+from npuc.passes.quant.precision import DEFAULT
 from npuc.passes.quant.scope import rewritable_functions
 
 
@@ -22,7 +25,8 @@ from npuc.passes.quant.scope import rewritable_functions
 class FoldNorms(ModulePass):
     """Moves a norm's weight and bias into the projections that read it. Exact in float.
 
-    A norm with no weight is cheaper on the NPU, and commutes with a rotation.
+    A norm with no weight is cheaper on the NPU, and commutes with a rotation. So where such a
+    norm is pooled, as a decoder's last one is in an embedder, its weight becomes a projection.
 
     ```mlir
     %n = llm.rms_norm %x, %gamma {epsilon = 1.0e-05} : tensor<?x8xf32>
@@ -47,7 +51,7 @@ def _fold(norm: EndsInGain) -> None:
     constants = [weight for x in norm.operands[1:] if (weight := float_weight(x))]
     if len(constants) < len(norm.operands) - 1:
         remark(norm, "not folded: the norm's weight is not a float constant")
-    elif not (readers := readers_of(norm.result)):
+    elif not (readers := readers_of(norm.result) or _before_pooling(norm)):
         remark(norm, "not folded: the norm is read by more than projections with float weights")
     else:
         for reader in readers:
@@ -55,6 +59,19 @@ def _fold(norm: EndsInGain) -> None:
                 _add_to_bias(reader, shift)
             change(reader, reader.MATRIX, lambda weight: weight * constants[0])
         norm.operands = norm.operands[:1]
+
+
+def _before_pooling(norm: EndsInGain) -> list[Projection]:
+    """A projection that changes nothing yet, if the norm would let a rotation through to it."""
+    pool = norm.result.get_user_of_unique_use()
+    if not (isinstance(pool, PoolOp) and isinstance(norm, PassesRotation)):
+        return []
+    build, width = Build.after(norm), shape_of(norm.result)[-1]
+    name = f"{norm.result.name_hint or 'norm'}.gain"
+    same = from_array(np.eye(width, dtype=np.float32))
+    weight = llm.constant(build, same, (width, width), name=f"{name}.weight")
+    pool.operands[0] = build(llm.LinearOp, norm.result, weight, name=name, precision=DEFAULT.name)
+    return readers_of(norm.result)
 
 
 def _add_to_bias(op: Projection, shift: Weight) -> None:

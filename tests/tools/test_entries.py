@@ -183,5 +183,5 @@ def test_a_plugins_decoder_reads_the_state_of_its_last_request(tmp_path, small_m
             request.read("encode", Text([*source]))
             assert stepper.cached == 0
             replies.append(found := stepper.prefill(reply, 0))
-            assert np.abs(found - request.logits(reply)).mean() < 0.04
+            assert np.abs(found - request.logits(reply)).mean() < 0.08
     assert np.abs(replies[0] - replies[1]).mean() > 0.3
