@@ -13,11 +13,13 @@ from npuc.tools.cli.support.summary import print_bundles, print_plan
 from npuc.tools.compiling.compile import (
     ALL_OPTIONS,
     compile_all,
+    compile_to,
     describe_pipeline,
     dry_run,
     requests_for,
 )
 from npuc.tools.compiling.plan import check_plan
+from npuc.tools.opt.watching import STOPS, WatchOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--print-pipeline", action="store_true", help="print the passes, and stop")
     parser.add_argument("--dry-run", action="store_true", help="estimate sizes and time, and stop")
+    parser.add_argument("--compile-to", metavar="STOP", help=f"write IR to -o, after {STOPS}")
     add_format(parser)
     add_flags(parser, ALL_OPTIONS, "options", skip=["soc"])
+    add_flags(parser, [WatchOptions], "watching the passes, on standard error")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -60,5 +64,11 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if args.output is None:
         raise InputError("there is nowhere to put the bundle", help="add -o DIR")
-    print_bundles(compile_all(args.model, requests), args.format)
+    watch = WatchOptions(**given_flags(args, [WatchOptions]))
+    if args.compile_to is None:
+        print_bundles(compile_all(args.model, requests, watch), args.format)
+    elif len(requests) > 1:
+        raise InputError("--compile-to writes one file", help="name one SoC")
+    else:
+        compile_to(args.compile_to, args.model, requests[args.output], args.output, watch)
     return 0

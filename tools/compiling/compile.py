@@ -25,6 +25,7 @@ from npuc.ir.files import locked, read_text
 from npuc.ir.options import as_text, option, sort_options
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.pipeline import fingerprint, parse_pipeline, pass_text, pipeline_text, with_plugins
+from npuc.ir.text import save_module
 from npuc.passes.options import OPTION_CLASSES, CompileOptions
 from npuc.passes.pipelines import compile_pipeline
 from npuc.targets.bundle.binaries import sdk_digest
@@ -38,12 +39,13 @@ from npuc.targets.socs import find_soc
 from npuc.tools.compiling.fitting import fitted
 from npuc.tools.compiling.jobs import JobOptions, run_jobs
 from npuc.tools.compiling.plan import Plan, check_plan, make_plan
-from npuc.tools.compiling.staging import content_key, run_cached
+from npuc.tools.compiling.staging import content_key, run_cached, run_watched
 from npuc.tools.compiling.typed_flags import CompileFlags
 from npuc.tools.explain.sketch import check_early
 from npuc.tools.gate.gate import GateOptions, run_gate
 from npuc.tools.gate.generation import TooCoarseError
 from npuc.tools.gate.history import take_history
+from npuc.tools.opt.watching import WatchOptions, until
 
 _FAR_OVER = 2  # times the limit, which the next budget would not make up
 
@@ -72,6 +74,7 @@ class SourceOptions:
 
 
 ALL_OPTIONS = (SourceOptions, *OPTION_CLASSES, PipelineOptions, GateOptions, JobOptions)
+_UNWATCHED = WatchOptions()
 
 
 @attrs.frozen
@@ -154,6 +157,11 @@ class _Source:
             module = opened.to_module(source_name(model, opened))
             return _Source(module, opened, content_key(module))
 
+    def run(self, passes: Sequence[ModulePass], watch: WatchOptions) -> ModuleOp:
+        if watch == _UNWATCHED:
+            return run_cached(self.module.clone(), passes, self.key)
+        return run_watched(self.module.clone(), passes, watch)
+
     def check(self, requests: Iterable[Request]) -> None:
         """Refuse NaN weights, a wrong import and ops that a SoC lacks, before the slow passes."""
         if (checkpoint := self.checkpoint) is None:
@@ -196,7 +204,11 @@ def requests_for(socs: Sequence[str], output: Path, **flags: Any) -> dict[Path, 
     return {output: Request.from_flags(soc=next(iter(names), None), **flags)}
 
 
-def compile_all(model: str | Path | Checkpoint, requests: dict[Path, Request]) -> list[Bundle]:
+def compile_all(
+    model: str | Path | Checkpoint,
+    requests: dict[Path, Request],
+    watch: WatchOptions = _UNWATCHED,
+) -> list[Bundle]:
     """Several bundles of one model, which share the stages that they have in common."""
     first = next(iter(requests.values()))
     with first.surroundings(), eviction.leasing():
@@ -206,7 +218,14 @@ def compile_all(model: str | Path | Checkpoint, requests: dict[Path, Request]) -
         for output, request in requests.items():
             check_destination(output)
             request.check_fit(config, output)
-        return _build(_Source.open(model, first.source), requests)
+        return _build(_Source.open(model, first.source), requests, watch)
+
+
+def compile_to(stop: str, model: str, request: Request, output: Path, watch: WatchOptions) -> None:
+    """Write the IR as it stands after a pass or a stage."""
+    with request.surroundings(), eviction.leasing():
+        passes = until(stop, request.for_model(config_of(model)).passes())
+        save_module(_Source.open(model, request.source).run(passes, watch), output)
 
 
 def compile_cached(model: str | Path, request: Request) -> Bundle:
@@ -282,12 +301,14 @@ def emit(
     return bundle
 
 
-def _build(source: _Source, requests: dict[Path, Request]) -> list[Bundle]:
+def _build(
+    source: _Source, requests: dict[Path, Request], watch: WatchOptions = _UNWATCHED
+) -> list[Bundle]:
     Compiler.of_host()  # the gate and the estimates need it: say so before the long work
     source.check(requests.values())
 
     def lowered(request: Request) -> Callable[[], ModuleOp]:
-        return lambda: run_cached(source.module.clone(), request.passes(), source.key)
+        return lambda: source.run(request.passes(), watch)
 
     gate = next(iter(requests.values())).gate
     while True:

@@ -14,7 +14,7 @@ from npuc.plugin import ModulePass, import_model, loaded, parse_module, print_mo
 from npuc.tools.cli import opt
 from npuc.tools.opt.checking import ResultChecker
 from npuc.tools.opt.watching import until
-from tests.commands import refusal, succeeds
+from tests.commands import SMALL, npuc, refusal, succeeds
 from tests.importers.families import write_case
 from tests.tools import faults
 
@@ -235,6 +235,22 @@ def test_the_picture_draws_alike_layers_once(run_opt):
     _, picture, _ = run_opt("--view-op-graph")
     assert "model.layers.0 to model.layers.1 (×2)" in picture
     assert (picture.count("llm.swiglu"), picture.count("style=dashed") > 0) == (1, True)
+
+
+def test_compile_stops_at_a_stage_and_checks_results(small_model, tmp_path):
+    succeeds(
+        "compile", small_model, *SMALL, "--compile-to", "float", "-o", ir := tmp_path / "a.mlir"
+    )
+    assert "llm.attention" in ir.read_text()
+    assert "did you mean 'float'" in refusal(
+        "compile", small_model, *SMALL, "--compile-to", "flaot", "-o", ir
+    )
+    planted = ("--load", faults.__file__, "--add-pass", "swap-operands", "--check-results")
+    result = npuc("compile", small_model, *SMALL, *planted, "-o", tmp_path / "bundle")
+    assert (result.status, "'swap-operands' changed the module's results" in result.err) == (
+        1,
+        True,
+    )
 
 
 @pytest.mark.extended
