@@ -2,11 +2,13 @@
 
 import ast
 import functools
+import re
 from pathlib import Path
 
 import networkx as nx
 import pytest
 
+from npuc.targets.modes import MODES
 from npuc.targets.parts import NAMES, module_name
 
 LAYERS = ["ir", "dialects", "importers", "targets", "passes", "runtime", "tools"]
@@ -18,7 +20,6 @@ ABOUT_THE_HTP = (
     *("targets.genie", "runtime.device", "tools.device.doctor", "tools.cli.doctor"),
     *("tools.explain", "tools.cli.explain", "tools.reports.inspecting", "tools.cli.inspect"),
     *("tools.speed", "tools.compiling.plan", "tools.gate.emulation", "tools.diff.tracing"),
-    "tools.compiling.compile",
 )
 ROOT = Path(__file__).parents[1]
 
@@ -95,6 +96,18 @@ def test_a_target_has_each_part(target):
     for layer, names in {"targets": "costs emitter", "passes": "target stages"}.items():
         for name in names.split():
             assert module_name(target, layer, name).removeprefix("npuc.") in import_graph()
+
+
+def test_nothing_tests_the_name_of_a_mode():
+    """Code asks the mode's entry in targets/modes.py, or a target, for what it needs to know."""
+    found = []
+    for file in (file for layer in LAYERS[3:] for file in (ROOT / layer).rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Compare):
+                words = set(re.findall(r"[\w-]+", ast.unparse(node)))
+                if "mode" in words and words & MODES.keys():
+                    found.append(f"{file.relative_to(ROOT)}:{node.lineno}")
+    assert found == []
 
 
 def test_the_tools_import_each_other_in_no_circle():

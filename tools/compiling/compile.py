@@ -34,7 +34,6 @@ from npuc.targets.bundle.folder import check_destination, replacing_folder
 from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.targets.bundle.settings import TARGET, Target, read_setting
 from npuc.targets.cpu.build import Compiler
-from npuc.targets.htp.versions import check_compiler
 from npuc.targets.socs import find_soc
 from npuc.tools.compiling.fitting import fitted
 from npuc.tools.compiling.jobs import JobOptions, run_jobs
@@ -113,8 +112,8 @@ class Request:
     def check_fit(self, config: ModelConfig | None, output: Path) -> None:
         """Refuse at once what could not finish. The user's own pipeline cannot be foreseen."""
         self.gate.held_out_examples()
-        if self.options.soc and self.options.mode != "cpu":
-            check_compiler(self.options.chip)
+        for target in self.options.targets:
+            target.check_host()
         if config and self.edits.pipeline is None:
             check_plan(make_plan(config, self.options), self.options, self.host, output)
 
