@@ -19,10 +19,10 @@ from npuc.dialects.step import ops as step
 from npuc.dialects.step.variants import target_of, variant_of
 from npuc.ir.diagnostics import RefusalError
 from npuc.ir.graphs import users
+from npuc.ir.locations import at_op
 from npuc.ir.ops import TensorOp
 from npuc.ir.rewriting import Build, erase_unused, functions, replace, returned, retype, set_name
 from npuc.ir.tensors import element_of, shape_of, tensor
-from npuc.ir.verify import at_op
 from npuc.ir.weights import from_array
 from npuc.passes.cpu.lowering.layers import distance_bias
 from npuc.passes.cpu.lowering.rewriter import why_not_on_cpu

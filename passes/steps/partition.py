@@ -19,7 +19,8 @@ from npuc.ir.syntax import to_python
 from npuc.passes.steps import placement_costs
 from npuc.passes.steps.marks import WHY, place, placeable_ops
 from npuc.passes.steps.pins import Pin, parse_pin
-from npuc.targets.target import NAMES, Target, cpu, npu
+from npuc.targets.parts import NAMES
+from npuc.targets.target import Target, cpu, npu
 
 
 @dataclass(frozen=True)
