@@ -37,15 +37,17 @@ class Blocks:
         self._weights, self._entry = weights, entry
         self.shapes: dict[str, Shape] = {}
         """The checkpoint's tensors that have been asked for."""
-        types = [tensor([OPEN], i32)] * len(entry.inputs)
+        types = [
+            tensor([OPEN, port.width]) if isinstance(port, ports.Features) else tensor([OPEN], i32)
+            for port in entry.inputs
+        ]
         self._function = FuncOp("forward" if entry.generates else entry.name, (types, []))
         self._inputs = dict(zip(map(type, entry.inputs), self._function.args, strict=True))
         for kind, argument in self._inputs.items():
             argument.name_hint = kind.kind
-        self.tokens, self.token_types = (
-            self._inputs[ports.Tokens],
-            self._inputs.get(ports.TokenTypes),
-        )
+        self.tokens = self.features = self._function.args[0]
+        """The first input, by either name."""
+        self.token_types = self._inputs.get(ports.TokenTypes)
 
     @property
     def positions(self) -> SSAValue:

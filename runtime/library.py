@@ -16,7 +16,7 @@ from npuc.runtime.decoding import Record, Request, Stop, check_prompt
 from npuc.runtime.drafter import Drafter
 from npuc.runtime.executors import Executor
 from npuc.runtime.lending import Lender, serving
-from npuc.runtime.samples import Sample, run_in_parts
+from npuc.runtime.samples import Sample, features_of, run_in_parts
 from npuc.runtime.threads import check_threads, default_threads
 from npuc.targets.bundle.manifest import Bundle, damaged
 from npuc.targets.bundle.released_cpu import table_for
@@ -67,9 +67,11 @@ class Library:
     def run(self, entry: str, samples: Sequence[Sample], program: Program | None = None) -> Array:
         """A row of the entry's results for each sample, by the cheapest steps or by `program`."""
         self._lender.record = Record()
+        features, step = features_of(self.manifest, entry, samples), self._number_of(program)
 
         def run_part(line: str, results: Array) -> None:
-            self.call("npuc_host_run", line.encode(), self._number_of(program), results.ctypes)
+            rows = None if features is None else features.ctypes
+            self.call("npuc_host_run", line.encode(), rows, step, results.ctypes)
 
         return run_in_parts(self.manifest, entry, samples, run_part)
 

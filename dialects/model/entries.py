@@ -92,10 +92,13 @@ def _check_types(entry: Entry, function: FuncOp) -> None:
     signature = function.function_type
     types = (*signature.inputs, *signature.outputs)
     for port, type_ in zip((*entry.inputs, *entry.outputs), types, strict=True):
-        axes = 3 if isinstance(port, ports.State) else 2 if isinstance(port, ports.Output) else 1
+        is_matrix = isinstance(port, ports.Output | ports.Features)
+        axes = 3 if isinstance(port, ports.State) else 2 if is_matrix else 1
         if len(shape_of(type_)) != axes or (element_of(type_) == i32) != (axes == 1):
             wanted = "a list of i32" if axes == 1 else f"real numbers on {axes} axes"
             raise ValueError(f"its {port.kind} must be {wanted}, not {type_}")
+        if isinstance(port, ports.Features) and shape_of(type_)[1] != port.width:
+            raise ValueError(f"its {port.kind} must be {port.width} wide, not {type_}")
 
 
 def _spelt(port: ports.Port) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from attrs.validators import gt, optional
 
 from npuc.ir.arrays import Array
-from npuc.ir.diagnostics import nearest
+from npuc.ir.diagnostics import InputError, nearest
 
 Lifetime: TypeAlias = Literal["sequence", "request"]
 """Of state. A sequence's grows with each step. A request's is written once, and then only read."""
@@ -21,13 +21,19 @@ _converter = cattrs.Converter(forbid_extra_keys=True)
 
 @attrs.frozen
 class Text:
-    """What an entry's inputs are filled from: a text or a pair, tokenized."""
+    """What an entry's inputs are filled from: a text or a pair, tokenized, or rows of features."""
 
     tokens: Sequence[int]
+    """One for each row. Beside features, they are zeros."""
     token_types: Sequence[int] | None = None
     first_position: int = 0
     state: Mapping[str, Array] = attrs.Factory(dict)
     """What other entries have left for it, by name."""
+    features: Array | None = None
+
+    @staticmethod
+    def of_features(rows: Array) -> Text:
+        return Text([0] * len(rows), features=np.asarray(rows, np.float32))
 
 
 @attrs.frozen(kw_only=True)
@@ -64,6 +70,23 @@ class Tokens(Input):
 
     def values(self, text: Text) -> Array:
         return np.array(text.tokens, np.int32)
+
+
+@attrs.frozen(kw_only=True)
+class Features(Input):
+    """`width` real numbers for each row. A subclass says what they are made from."""
+
+    kind: ClassVar = "features"
+    width: int = attrs.field(default=1, validator=gt(0))
+    longest: int = attrs.field(default=1, validator=gt(0))
+    """The most rows in a sample, whatever the context."""
+    is_fixed: bool = False
+    """Whether every sample has just so many. It then has one step, with no spare rows."""
+
+    def values(self, text: Text) -> Array:
+        if text.features is None:
+            raise InputError(f"this entry takes {self.kind}, not tokens")
+        return text.features
 
 
 @attrs.frozen(kw_only=True)
@@ -151,8 +174,12 @@ class Entry:
     def __attrs_post_init__(self) -> None:
         own = [port for port in self.inputs if not isinstance(port, State)]
         kinds = [port.kind for port in own]
-        if not self.inputs or not isinstance(self.inputs[0], Tokens):
-            raise ValueError("an entry's first input must be its tokens")
+        if not self.inputs or not isinstance(self.inputs[0], Tokens | Features):
+            raise ValueError("an entry's first input must be its tokens or its features")
+        if any(isinstance(port, Tokens | Features) for port in self.inputs[1:]):
+            raise ValueError("an entry takes either tokens or features, by one port")
+        if self.generates and not isinstance(self.inputs[0], Tokens):
+            raise ValueError("an entry that gives logits must take tokens")
         if len(set(kinds)) < len(kinds):
             raise ValueError("only state can come in by two ports")
         if len({port.open for port in own}) > 1:
@@ -164,8 +191,16 @@ class Entry:
         return next((p for p in (*self.inputs, *self.outputs) if isinstance(p, kind)), None)
 
     @property
+    def first(self) -> Tokens | Features:
+        """The input that has something of its own in each row, and so says how many there are."""
+        assert isinstance(self.inputs[0], Tokens | Features)
+        return self.inputs[0]
+
+    @property
     def tokens(self) -> Tokens:
-        return next(port for port in self.inputs if isinstance(port, Tokens))
+        if not isinstance(self.first, Tokens):
+            raise InputError(f"the entry {self.name} takes {self.first.kind}, not text")
+        return self.first
 
     @property
     def generates(self) -> bool:
@@ -184,7 +219,7 @@ GENERATE = Entry("generate", (Tokens(), Positions()), (Logits(),))
 
 
 INPUTS: dict[str, type[Input]] = {
-    kind.kind: kind for kind in (Tokens, Positions, TokenTypes, State)
+    kind.kind: kind for kind in (Tokens, Features, Positions, TokenTypes, State)
 }
 OUTPUTS: dict[str, type[Output]] = {kind.kind: kind for kind in (Logits, Embedding, Score, State)}
 

@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
 
 from npuc.dialects.model import ports
 from npuc.dialects.model.entries import entries
@@ -106,12 +107,16 @@ class Simulation:
         rows = host.Rows.in_line(text.tokens, text.first_position, wanted)
         self._context.host = step.Running(rows, self._cache, length)
         values = entry.arguments(attrs.evolve(text, state=self.state))
-        arguments = [
-            host.padded(x.tolist(), step.buffer_of(arg)) if x.ndim == 1 else from_real(x, arg)
-            for x, arg in zip(values, function.args, strict=True)
-        ]
+        arguments = [*map(_filling, values, function.args)]
         results = run_function(function, arguments, self._context)
         return [to_real(*pair) for pair in zip(results, returned(function).operands, strict=True)]
+
+
+def _filling(values: Array, argument: SSAValue) -> Array:
+    """With zeros in the spare rows."""
+    spare = max(0, shape_of(argument)[0] - len(values))
+    padded = np.pad(values, [(0, spare), *[(0, 0)] * (values.ndim - 1)])
+    return padded if values.ndim == 1 else from_real(padded, argument)
 
 
 def _room(function: FuncOp, cached: int, asked: int) -> int:

@@ -19,6 +19,7 @@ from npuc.dialects.model import ports
 from npuc.dialects.model.entries import argument, entries, entry_of
 from npuc.dialects.model.ports import Entry
 from npuc.importers.calibration import calibration_sequences
+from npuc.importers.media.samples import feature_samples
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.importers.whole_texts import whole_texts
 from npuc.ir import remarks
@@ -48,6 +49,7 @@ class SamplingPass(ModulePass):
 
     Each input port makes its own values from those. An entry that reads whole texts gets them cut
     to many lengths, and in pairs if it gives a score. State comes from the entry that gives it.
+    An entry that takes features gets samples of their kind, such as speech.
 
     It runs the module's probe tokens too. Where only distances between positions matter, the
     samples are spread over `context` positions, since RoPE turns the keys further at later ones.
@@ -64,6 +66,8 @@ class SamplingPass(ModulePass):
 
     def samples(self, module: ModuleOp, function: FuncOp, probed: bool = True) -> list[Sample]:
         blob, entry = ModelInfo.of(module).tokenizer, entry_of(function)
+        if entry and isinstance(entry.first, ports.Features):
+            return [*map(entry.arguments, feature_samples(entry.first))]
         if blob is None or entry is None:
             return self._random_samples(function)
         probes = (probed and to_python(module.attributes.get(PROBES))) or []

@@ -109,11 +109,12 @@ class BindKvCachePass(ModulePass):
     def _limit_texts(self, function: FuncOp, model: ModelInfo) -> None:
         entry = entry_of(function)
         assert entry is not None
-        longest = min(entry.tokens.longest or self.context, self.context)
-        check_context(longest, model)
+        longest = entry.first.longest or self.context
+        if isinstance(entry.first, ports.Tokens):
+            check_context(longest := min(longest, self.context), model)
         _check_position_tables(function, longest)
         _check_pooled(function, entry)
-        inputs = (attrs.evolve(entry.tokens, longest=longest), *entry.inputs[1:])
+        inputs = (attrs.evolve(entry.first, longest=longest), *entry.inputs[1:])
         declare(function, attrs.evolve(entry, inputs=inputs))
 
     def _layout(self, state: Appended) -> tuple[int, Attribute]:

@@ -102,15 +102,15 @@ class _Binder:
     def _buffer(self, port: ports.State, state: Appended, layer: int) -> step.CacheOp:
         if (writer := self.writers.get(port.name)) is None:
             raise InputError(f"no entry gives the state '{port.name}'")
-        if port.open != writer.tokens.open:
+        if port.open != writer.first.open:
             raise InputError(
                 f"the state '{port.name}' is read with the open size '{port.open}', "
-                f"but the entry {writer.name} calls it '{writer.tokens.open}'"
+                f"but the entry {writer.name} calls it '{writer.first.open}'"
             )
         if port.name not in self.buffers:
             (_, heads, size), (axis, element) = shape_of(state.entries), self.layout(state)
-            assert writer.tokens.longest is not None
-            type_ = tensor(cache_shape(heads, writer.tokens.longest, size, axis), element)
+            assert writer.first.longest is not None
+            type_ = tensor(cache_shape(heads, writer.first.longest, size, axis), element)
             fields = {"layer": layer, "holds": state.holds, "token_axis": axis, "type": type_}
             fields |= {"sym_name": port.name, "lifetime": "request"}
             buffer = step.CacheOp.create(attributes={k: to_attribute(v) for k, v in fields.items()})

@@ -47,7 +47,7 @@ class SpecializePass(ModulePass):
 
     An entry that reads whole texts gets a step for its longest text, and one for each shorter
     length in `encode`: by default 32, 128, and then each double. A length written as `NAME:N` is
-    only for the entries whose open size has that name.
+    only for the entries whose open size has that name. Features of a fixed length get one step.
 
     ```mlir
     func.func @forward(%tokens: tensor<?xi32>, %positions: tensor<?xi32>)
@@ -94,11 +94,13 @@ class SpecializePass(ModulePass):
 
     def _lengths(self, entry: Entry, source: FuncOp) -> list[int]:
         is_unbound = any(isinstance(op, Stateful) for op in source.body.ops)
-        if is_unbound or entry.port(ports.State) or not (longest := entry.tokens.longest):
+        if is_unbound or entry.port(ports.State) or not (longest := entry.first.longest):
             message = f"the entry {entry.name} is not ready to take texts of several lengths"
             raise InputError(message, help="run bind-kv-cache before specialize")
+        if isinstance(entry.first, ports.Features) and entry.first.is_fixed:
+            return text_lengths(longest, [longest])
         named = (each.rpartition(":") for each in self.encode)
-        own = [shape for name, _, shape in named if name in ("", entry.tokens.open)]
+        own = [shape for name, _, shape in named if name in ("", entry.first.open)]
         asked = [_parse_shape("encode", shape, None).rows for shape in own]
         return text_lengths(longest, asked)
 

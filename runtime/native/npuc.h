@@ -243,6 +243,7 @@ typedef struct {
     const int32_t *tokens;
     const int32_t *token_types; /* which text of a pair each token is in; NULL for zeros */
     int count;
+    const float *features; /* in place of tokens, if the entry takes them: `count` rows */
 } npuc_sample;
 
 /* Runs an entry of the bundle, such as "embed", on texts that are already token ids. `results`

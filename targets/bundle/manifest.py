@@ -93,7 +93,8 @@ class Manifest:
         """How many tokens it knows."""
         if entry := self.entry_giving(ports.Logits):
             return self.steps_of(entry)[0].output_size
-        return min(entry.tokens.size or _ANY_TOKEN for entry in self.entries)
+        known = (entry.port(ports.Tokens) for entry in self.entries)
+        return min((port.size or _ANY_TOKEN for port in known if port), default=0)
 
     def entry_giving(self, kind: type[ports.Output]) -> Entry | None:
         """The first entry with such an output, which is the one that a runtime uses for it."""

@@ -6,7 +6,7 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import SSAValue
 
 from npuc.dialects.model.entries import entries
-from npuc.dialects.model.ports import Entry
+from npuc.dialects.model.ports import Entry, Features
 from npuc.dialects.step import ops as step
 from npuc.dialects.step.program import Instruction, Program
 from npuc.dialects.step.variants import (
@@ -47,7 +47,8 @@ def _weight_bytes(function: FuncOp) -> int:
 
 def _program(entry: Entry, function: FuncOp, variant: Variant) -> Program:
     numbers: dict[SSAValue, int] = {value: index for index, value in enumerate(function.args)}
-    instructions = [Instruction(port.kind, (), (at,)) for at, port in enumerate(entry.inputs)]
+    kinds = (Features.kind if isinstance(port, Features) else port.kind for port in entry.inputs)
+    instructions = [Instruction(kind, (), (at,)) for at, kind in enumerate(kinds)]
     for op in function.body.ops:
         inputs = tuple(numbers[operand] for operand in op.operands)
         outputs = tuple(numbers.setdefault(result, len(numbers)) for result in op.results)

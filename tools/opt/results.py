@@ -11,7 +11,8 @@ from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm
 from npuc.dialects.model.entries import entry_of
-from npuc.dialects.model.ports import Text
+from npuc.dialects.model.ports import Features, Text
+from npuc.importers.media.samples import feature_samples
 from npuc.dialects.step.ops import CallOp
 from npuc.dialects.step.simulate import Simulation, language_models
 from npuc.dialects.step.variants import caches, most_past
@@ -93,6 +94,10 @@ def _run_entries(simulation: Simulation, module: ModuleOp, count: int) -> dict[s
     arrays = {}
     for entry in sorted(simulation.entries, key=lambda each: not each.gives_state):
         first = simulation.entries[entry][0]
+        if isinstance(entry.first, Features):
+            row = simulation.read(entry.name, feature_samples(entry.first, held_out=True)[-1])
+            arrays |= {f"what {entry.name} gives": row} if row.size else {}
+            continue
         logits = tensors.shape_of(returned(first).operands[0])[-1] if entry.generates else 2
         tokens = np.random.RandomState(0).randint(0, entry.tokens.size or max(logits, 1), count)
         if entry.generates:

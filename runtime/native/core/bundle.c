@@ -13,7 +13,8 @@ enum { LAST_VERSION = 3, LARGEST_MANIFEST = 64 << 20 };
 static const JsonSource MANIFEST = {"damaged", "manifest.json"};
 static const char *const TARGETS[] = {"cpu", "npu", NULL};
 static const char *const LIFETIMES[] = {"sequence", "request", NULL};
-static const char *const INPUTS[] = {"tokens", "token_types", "positions", NULL};
+enum { TOKENS, TOKEN_TYPES, POSITIONS, FEATURES }; /* all that follow are kinds of features */
+static const char *const INPUTS[] = {"tokens", "token_types", "positions", "features", NULL};
 static const char *const OUTPUTS[] = {"logits", "embedding", "score", NULL};
 
 static Mapping map_within(const char *folder, const char *name) {
@@ -84,9 +85,9 @@ static void read_caches(Bundle *bundle) {
     }
 }
 
-static int port_size(const Json *port, int usual) {
-    const Json *size = json_find(port, "size");
-    return size ? json_integer(size, 1, INT32_MAX) : usual;
+int port_number(const Json *port, const char *setting, int usual) {
+    const Json *number = json_find(port, setting);
+    return number ? json_integer(number, 0, INT32_MAX) : usual;
 }
 
 static Entry read_entry(const Json *declared) {
@@ -94,11 +95,14 @@ static Entry read_entry(const Json *declared) {
     const Json *inputs = json_list(declared, "inputs"), *outputs = json_list(declared, "outputs");
     for (const Json *port = inputs->items; port < inputs->items + inputs->count; port++) {
         int kind = json_choice(json_member(port, "kind"), INPUTS);
-        if (kind == 0) entry.tokens_port = port, entry.vocabulary = port_size(port, INT32_MAX);
-        if (kind == 1) entry.token_types = port_size(port, 2);
+        if (kind == TOKENS)
+            entry.tokens_port = port, entry.vocabulary = port_number(port, "size", INT32_MAX);
+        if (kind == TOKEN_TYPES) entry.token_types = port_number(port, "size", 2);
+        if (kind >= FEATURES)
+            entry.features_port = port, entry.width = port_number(port, "width", 1);
     }
-    require_sound(entry.tokens_port && outputs->count <= 1, "the entry %s has the wrong ports",
-                  entry.name);
+    require_sound(!entry.tokens_port != !entry.features_port && outputs->count <= 1,
+                  "the entry %s has the wrong ports", entry.name);
     if (outputs->count) {
         entry.output_port = outputs->items;
         entry.gives = GIVES_LOGITS + json_choice(json_member(outputs->items, "kind"), OUTPUTS);

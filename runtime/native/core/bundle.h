@@ -34,7 +34,7 @@ typedef struct {
 typedef enum {
     OP_TOKENS, OP_POSITIONS, OP_PARENTS, OP_WANTED, OP_EXTENT, OP_MASK, OP_ROPE_TABLE,
     OP_WANTED_ROWS, OP_CACHE_READ, OP_CACHE_WRITE, OP_CALL, OP_LOGITS, OP_KEPT, OP_TOKEN_TYPES,
-    OP_POOL, OP_EMBEDDING, OP_SCORE,
+    OP_POOL, OP_EMBEDDING, OP_SCORE, OP_FEATURES,
 } Op;
 
 typedef enum { POOL_MEAN, POOL_MAX, POOL_FIRST, POOL_LAST } Pooling;
@@ -79,6 +79,8 @@ typedef struct {
     const char *name;
     Gives gives;
     const Json *tokens_port, *output_port; /* NULL in formats 1 and 2 */
+    const Json *features_port;             /* in place of tokens, with so many numbers a row: */
+    int width;
     int vocabulary, token_types;           /* how many there are, or 0 for no such port */
     int output_size;                       /* the numbers in one row of its output */
     Program *programs;
@@ -121,6 +123,9 @@ Bundle *bundle_open(const char *folder, const char *receipts);
 
 /* The first entry with such an output, or NULL. */
 const Entry *bundle_entry(const Bundle *bundle, Gives gives);
+
+/* One of a port's settings that is a whole number. The manifest leaves out the `usual` one. */
+int port_number(const Json *port, const char *setting, int usual);
 
 /* Maps a file of the bundle, once its size and checksum are found to be right. */
 Mapping bundle_map(const Bundle *bundle, const char *name);

@@ -10,7 +10,7 @@ static const char *const POOLINGS[] = {"mean", "max", "first", "last", NULL};
 static const char *const OPS[] = {
     "tokens",      "positions",  "parents",     "wanted", "extent", "mask", "rope_table",
     "wanted_rows", "cache_read", "cache_write", "call",   "logits", "kept", "token_types",
-    "pool",        "embedding",  "score",       NULL,
+    "pool",        "embedding",  "score",       "features", NULL,
 };
 
 static Cache *find_cache(const Bundle *bundle, const char *name) {
@@ -134,6 +134,10 @@ static bool read_op(Instruction *instruction, const Json *options, Program *prog
     case OP_TOKEN_TYPES:
     case OP_POSITIONS:
     case OP_PARENTS: return has_ports(instruction, 0, 1) && is_list(buffers[0], program->rows);
+    case OP_FEATURES:
+        return has_ports(instruction, 0, 1) && program->kind == ENCODE &&
+               is_real_matrix(buffers[0]) && buffers[0]->shape[0] >= program->rows &&
+               buffers[0]->shape[1] == entry->width;
     case OP_WANTED:
         program->selects_rows = true;
         return has_ports(instruction, 0, 1) && is_list(buffers[0], 1);

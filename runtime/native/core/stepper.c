@@ -26,6 +26,13 @@ static void write_list(Buffer *buffer, const int32_t *values, int count, int32_t
         ((int32_t *)buffer->data)[at] = at < count ? values[at] : filler;
 }
 
+static void write_features(const Buffer *buffer, const Rows *rows) {
+    size_t width = buffer->shape[1], used = rows->count * width;
+    for (size_t at = 0; at < used; at++)
+        buffer_store(buffer, at, rows->features[at / width][at % width]);
+    buffer_fill(buffer, used, buffer->shape[0] * width - used, 0);
+}
+
 /* Hides the token that a row's parent was the last to see within the window. */
 static void hide_oldest(const Buffer *mask, const Rows *rows, int row, int cached, int window) {
     size_t line = (size_t)row * mask->shape[1], first_new = mask->shape[1] - mask->shape[0];
@@ -157,6 +164,7 @@ static void execute(Stepper *stepper, const Instruction *instruction, const Rows
     Buffer *const *buffers = instruction->buffers;
     switch (instruction->op) {
     case OP_TOKENS: write_list(buffers[0], rows->tokens, rows->count, 0); break;
+    case OP_FEATURES: write_features(buffers[0], rows); break;
     case OP_POSITIONS: write_list(buffers[0], rows->positions, rows->count, 0); break;
     case OP_TOKEN_TYPES:
         write_list(buffers[0], rows->token_types, rows->token_types ? rows->count : 0, 0);

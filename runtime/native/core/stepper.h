@@ -14,6 +14,7 @@ typedef struct {
     const int32_t *tokens, *positions, *parents;
     int kept;
     const int32_t *token_types; /* NULL for zeros */
+    const float *const *features; /* for each row, if the step takes them */
 } Rows;
 
 /* The rings and states as they were after so many tokens. */

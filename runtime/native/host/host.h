@@ -40,9 +40,10 @@ NPUC_PUBLIC void *npuc_host_buffer(const npuc_model *model, int step, int slot);
 /* Starts a reply, which npuc_next then gives. */
 NPUC_PUBLIC npuc_result npuc_host_reply(npuc_model *model, const char *request, bool lends_drafter);
 
-/* Runs an entry, by the step with this number if it is not -1. */
-NPUC_PUBLIC npuc_result npuc_host_run(npuc_model *model, const char *request, int step,
-                                      float *results);
+/* Runs an entry, by the step with this number if it is not -1. A sample in the request only
+ * counts its rows of features. They follow one another in `features`. */
+NPUC_PUBLIC npuc_result npuc_host_run(npuc_model *model, const char *request,
+                                      const float *features, int step, float *results);
 
 /* ---- In steps.c: for tools that choose the steps themselves. See core/stepper.h. ---- */
 

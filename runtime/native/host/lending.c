@@ -92,16 +92,21 @@ npuc_result npuc_host_reply(npuc_model *model, const char *request, bool lends_d
     RETURN_RESULT_OF(model, reply(model, request, lends_drafter));
 }
 
-static void run(npuc_model *model, const char *text, int step, float *results) {
+static void run(npuc_model *model, const char *text, const float *features, int step,
+                float *results) {
     Json request = request_parse(text, strlen(text));
     const Entry *entry = entry_named(model, json_string(json_member(&request, "entry")));
     int count, place = step - (entry->programs - model->bundle->all_programs);
     require(step < 0 || (place >= 0 && place < entry->program_count), "request",
             "that step is not one of %s", entry->name);
-    const Sample *samples = request_samples(&request, &count);
+    Sample *samples = request_samples(&request, &count);
+    for (Sample *sample = samples; sample < samples + count; sample++)
+        if (!sample->tokens && features)
+            sample->features = features, features += (size_t)sample->count * entry->width;
     entry_run(model, entry, samples, count, step < 0 ? NULL : entry->programs + place, results);
 }
 
-npuc_result npuc_host_run(npuc_model *model, const char *request, int step, float *results) {
-    RETURN_RESULT_OF(model, run(model, request, step, results));
+npuc_result npuc_host_run(npuc_model *model, const char *request, const float *features, int step,
+                          float *results) {
+    RETURN_RESULT_OF(model, run(model, request, features, step, results));
 }

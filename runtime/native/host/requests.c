@@ -8,7 +8,7 @@
 static const JsonSource REQUEST = {"request", "the request"};
 static const char *const DRAFTERS[] = {"default", "none", "lookahead", "retrieval", NULL};
 static const char *const ENTRY_FIELDS[] = {"entry", "samples", NULL};
-static const char *const SAMPLE_FIELDS[] = {"tokens", "token_types", NULL};
+static const char *const SAMPLE_FIELDS[] = {"tokens", "token_types", "features", NULL};
 
 Json request_parse(const char *text, size_t length) { return json_parse(text, length, &REQUEST); }
 
@@ -54,7 +54,10 @@ npuc_sample *request_samples(const Json *request, int *count) {
         Text types = read_list(&listed->items[at], "token_types", INT32_MAX);
         require(!types.count || types.count == tokens.count, "request",
                 "a text has %d tokens, but %d token types", tokens.count, types.count);
-        samples[at] = (npuc_sample){tokens.tokens, types.count ? types.tokens : NULL, tokens.count};
+        samples[at] = (npuc_sample){.tokens = tokens.tokens, .count = tokens.count,
+                                    .token_types = types.count ? types.tokens : NULL};
+        const Json *rows = json_find(&listed->items[at], "features");
+        if (rows) samples[at] = (npuc_sample){.count = json_integer(rows, 0, INT32_MAX)};
     }
     return samples;
 }

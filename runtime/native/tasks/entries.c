@@ -39,8 +39,7 @@ const Entry *entry_giving(const npuc_model *model, Gives gives) {
 int entry_longest(const Entry *entry) {
     int rows = 0;
     for EACH_PROGRAM(program, entry) rows = MAX(rows, program->rows);
-    const Json *longest = entry->tokens_port ? json_find(entry->tokens_port, "longest") : NULL;
-    return longest ? MIN(rows, json_integer(longest, 1, INT32_MAX)) : rows;
+    return entry->tokens_port ? MIN(rows, port_number(entry->tokens_port, "longest", rows)) : rows;
 }
 
 static void check_ids(const int32_t *ids, int count, int size, const char *what) {
@@ -49,7 +48,18 @@ static void check_ids(const int32_t *ids, int count, int size, const char *what)
                 what, ids[at], size);
 }
 
-static void check_sample(const Entry *entry, Sample sample, int longest) {
+static void check_features(const Entry *entry, Sample sample, int longest) {
+    const Json *is_fixed = json_find(entry->features_port, "is_fixed");
+    int least = is_fixed && is_fixed->number ? longest : 1;
+    require(sample.features, "request", "the entry '%s' takes features, not tokens", entry->name);
+    require(sample.count >= least && sample.count <= longest, "request",
+            "the entry '%s' takes from %d to %d rows, not %d", entry->name, least, longest,
+            sample.count);
+    for (size_t at = 0; at < (size_t)sample.count * entry->width; at++)
+        require(isfinite(sample.features[at]), "request", "a feature is not a finite number");
+}
+
+static void check_text(const Entry *entry, Sample sample, int longest) {
     require(sample.tokens && sample.count > 0, "request", "a text has no tokens");
     require(sample.count <= longest, "context", "a text has %d tokens, but the model takes %d",
             sample.count, longest);
@@ -58,20 +68,24 @@ static void check_sample(const Entry *entry, Sample sample, int longest) {
         check_ids(sample.token_types, sample.count, entry->token_types, "token type");
 }
 
-static void step_on(Stepper *stepper, const Program *program, const Sample *samples, int count) {
+static void step_on(Stepper *stepper, const Program *program, int width, const Sample *samples,
+                    int count) {
     int most = program->rows, row = 0;
     int32_t *tokens = NEW(int32_t, 4 * (size_t)most), *types = tokens + most;
     int32_t *positions = types + most, *parents = positions + most;
+    const float **features = NEW(const float *, most);
     for (const Sample *sample = samples; sample < samples + count; sample++) {
         for (int at = 0; at < sample->count; at++, row++) {
-            tokens[row] = sample->tokens[at];
+            if (width) features[row] = sample->features + (size_t)at * width;
+            else tokens[row] = sample->tokens[at];
             types[row] = sample->token_types ? sample->token_types[at] : 0;
             positions[row] = at;
             parents[row] = at ? row - 1 : -1;
         }
     }
-    stepper_step(stepper, program, &(Rows){row, 0, tokens, positions, parents, row, types});
-    release(tokens);
+    Rows rows = {row, 0, tokens, positions, parents, row, types, features};
+    stepper_step(stepper, program, &rows);
+    release(tokens), release(features);
 }
 
 /* Does what the output port leaves to the runtime. */
@@ -99,7 +113,8 @@ void entry_run(npuc_model *model, const Entry *entry, const Sample *samples, int
             "the entry '%s' keeps the state of one text", entry->name);
     int *lengths = NEW(int, count);
     for (int at = 0; at < count; at++) {
-        check_sample(entry, samples[at], only ? MIN(longest, only->rows) : longest);
+        int most = only ? MIN(longest, only->rows) : longest;
+        (entry->features_port ? check_features : check_text)(entry, samples[at], most);
         lengths[at] = samples[at].count;
     }
     const Batch *batches = plan_texts(only ? only : entry->programs,
@@ -111,7 +126,7 @@ void entry_run(npuc_model *model, const Entry *entry, const Sample *samples, int
         report_progress(done, count);
         require(!atomic_load(&model->is_cancelled), "request", "the call was cancelled");
         Batch batch = batches[done];
-        step_on(&model->decoder.stepper, batch.program, samples + done, batch.texts);
+        step_on(&model->decoder.stepper, batch.program, entry->width, samples + done, batch.texts);
         for (int text = 0; size && text < batch.texts; text++) {
             float *row = results + (size_t)(done + text) * size;
             buffer_load(batch.program->output, (size_t)text * size, size, row);
