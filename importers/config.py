@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 import attrs
@@ -90,6 +90,14 @@ class ModelConfig(ABC):
         """The model as IR, on these weights or on placeholders."""
         return self._build_on(Blocks(weights, self.entry))
 
+    def other_entries(self) -> Mapping[Entry, Callable[[Blocks], Sequence[SSAValue]]]:
+        """Those that serve `entry`, such as an encoder, each with what builds its outputs."""
+        return {}
+
+    def other_functions(self, weights: Mapping[str, Weight] | None = None) -> list[FuncOp]:
+        nets = {Blocks(weights, entry): build for entry, build in self.other_entries().items()}
+        return [net.returning(*build(net)) for net, build in nets.items()]
+
     def unbuilt_window(self, function: FuncOp) -> int | None:
         """The sliding window, if the model's function has left it out."""
         attentions = (op for op in function.body.ops if isinstance(op, llm.AttentionOp))
@@ -110,6 +118,9 @@ class ModelConfig(ABC):
     @functools.cached_property
     def _shapes(self) -> dict[str, Shape]:
         self._build_on(net := Blocks(None, self.entry))
+        for entry, build in self.other_entries().items():
+            build(other := Blocks(None, entry))
+            net.shapes |= other.shapes
         return net.shapes
 
     def _build_on(self, net: Blocks) -> FuncOp:

@@ -57,8 +57,8 @@ class Checkpoint:
 
     def to_module(self, source: str | None) -> ModuleOp:
         """The model as IR. No weight is read: the module only refers to them."""
-        config = self.config
-        verify(module := ModuleOp([function := config.function(self.weights)]), is_input=True)
+        config, function = self.config, self.config.function(self.weights)
+        verify(module := ModuleOp([*config.other_functions(self.weights), function]), is_input=True)
         tokenizer = self.tokenizer.to_blob() if self.tokenizer else None
         window = config.unbuilt_window(function)
         ModelInfo(source, tokenizer, config.longest_context, window).attach(module)

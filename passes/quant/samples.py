@@ -49,7 +49,7 @@ class SamplingPass(ModulePass):
 
     Each input port makes its own values from those. An entry that reads whole texts gets them cut
     to many lengths, and in pairs if it gives a score. State comes from the entry that gives it.
-    An entry that takes features gets samples of their kind, such as speech.
+    An entry that takes features gets samples of their kind, such as speech, and those in `media`.
 
     It runs the module's probe tokens too. Where only distances between positions matter, the
     samples are spread over `context` positions, since RoPE turns the keys further at later ones.
@@ -57,6 +57,7 @@ class SamplingPass(ModulePass):
     """
 
     text: Path | None = None
+    media: tuple[Path, ...] = ()
     tokens: int = 1024
     context: int = USUAL_CONTEXT
 
@@ -67,7 +68,10 @@ class SamplingPass(ModulePass):
     def samples(self, module: ModuleOp, function: FuncOp, probed: bool = True) -> list[Sample]:
         blob, entry = ModelInfo.of(module).tokenizer, entry_of(function)
         if entry and isinstance(entry.first, ports.Features):
-            return [*map(entry.arguments, feature_samples(entry.first))]
+            return [*map(entry.arguments, feature_samples(entry.first, own=self.media))]
+        if self.media and not any(each.port(ports.Features) for each in entries(module)):
+            message = f"cannot calibrate on {self.media[0]}: this model takes only text"
+            raise InputError(message, help="give text with --calibration")
         if blob is None or entry is None:
             return self._random_samples(function)
         probes = (probed and to_python(module.attributes.get(PROBES))) or []

@@ -32,6 +32,11 @@ class QuantizationOptions:
     calibration: Path | None = option(
         None, "text to calibrate on, in place of the built-in prose, chat and code", metavar="FILE"
     )
+    calibration_media: tuple[Path, ...] = option(
+        (),
+        "for a model that hears or sees, a file or a folder of your own to calibrate on too",
+        metavar="PATH",
+    )
     calibration_tokens: int | None = option(
         None,
         "tokens to calibrate on (default 1024; 4096 of a FILE or for w8a8; 8192 to compensate)",
@@ -201,4 +206,5 @@ def _sampling(
     tokens = min(tokens, at_most) if tokens and at_most else tokens
     # All the shorter contexts share one calibration, and so its cached result.
     longer = context if context > USUAL_CONTEXT else None
-    return pass_text(name, text=options.calibration, tokens=tokens, context=longer, **others)
+    sources = {"text": options.calibration, "media": options.calibration_media or None}
+    return pass_text(name, **sources, tokens=tokens, context=longer, **others)

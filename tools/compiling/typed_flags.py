@@ -29,6 +29,7 @@ class CompileFlags(TypedDict, total=False):
     quant: str | None
     kv_bits: Literal[8, 16] | None
     calibration: str | Path | None
+    calibration_media: Sequence[str | Path]
     calibration_tokens: int | None
     probe_token: Sequence[int]
     repair: bool

@@ -34,7 +34,7 @@ npuc_result npuc_host_step(npuc_model *model, int step, const int32_t *tokens,
                            const int32_t *positions, const int32_t *parents, int count,
                            int first_wanted) {
     RETURN_RESULT_OF(model, step_by(model, step, (Rows){count, first_wanted, tokens, positions,
-                                                        parents, count, NULL}));
+                                                        parents, count, NULL, NULL}));
 }
 
 static void commit(npuc_model *model, const int *rows, int count) {

@@ -82,7 +82,7 @@ static bool catch_up(Decoder *decoder) {
         put_in_line(decoder, move.rows);
         bool is_last = stepper->cached + move.rows == length;
         Rows rows = {move.rows, move.rows - is_last, decoder->text + stepper->cached,
-                     decoder->positions, decoder->parents, move.rows, NULL};
+                     decoder->positions, decoder->parents, move.rows, NULL, NULL};
         stepper_step(stepper, move.program, &rows);
         stepper_commit(stepper, decoder->path, move.rows);
     }
@@ -154,7 +154,8 @@ static Rows rows_of_tree(Decoder *decoder, const Draft *draft) {
     for (int row = 0; row < draft->count; row++)
         decoder->positions[row] =
             row ? decoder->positions[draft->parents[row]] + 1 : decoder->stepper.cached;
-    return (Rows){draft->count, 0, draft->tokens, decoder->positions, draft->parents, 1, NULL};
+    return (Rows){draft->count, 0, draft->tokens, decoder->positions, draft->parents, 1,
+                  NULL, NULL};
 }
 
 /* Recurrent state cannot take guesses back. So it takes in only the rows that are certain, and the
@@ -164,7 +165,7 @@ static Rows rows_of_line(Decoder *decoder, const Draft *draft) {
     memcpy(decoder->text + cached + lag, draft->tokens, draft->count * sizeof *draft->tokens);
     put_in_line(decoder, lag + draft->count);
     return (Rows){lag + draft->count, lag, decoder->text + cached, decoder->positions,
-                  decoder->parents, lag + 1, NULL};
+                  decoder->parents, lag + 1, NULL, NULL};
 }
 
 static void decode_step(Decoder *decoder) {

@@ -60,7 +60,7 @@ static void read_all(const Reader *reader, const Tokens *query, const npuc_text 
         heap_use(outer);
         int kept = made.tokens.count;
         samples[at] = (Sample){copy_of(made.tokens.items, kept, sizeof(int32_t)),
-                               copy_of(made.types.items, kept, sizeof(int32_t)), kept};
+                               copy_of(made.types.items, kept, sizeof(int32_t)), kept, NULL};
         heap_clear(reader->work);
     }
     entry_run(reader->model, reader->entry, samples, count, NULL, results);
