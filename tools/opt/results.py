@@ -12,10 +12,10 @@ from xdsl.ir import Operation, SSAValue
 from npuc.dialects import llm
 from npuc.dialects.model.entries import entry_of
 from npuc.dialects.model.ports import Features, Text
-from npuc.importers.media.samples import feature_samples
 from npuc.dialects.step.ops import CallOp
 from npuc.dialects.step.simulate import Simulation, language_models
 from npuc.dialects.step.variants import caches, most_past
+from npuc.importers.media.samples import feature_samples
 from npuc.ir import tensors
 from npuc.ir.arrays import Array
 from npuc.ir.interpreter import Context, run_function
