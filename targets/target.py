@@ -34,6 +34,8 @@ class Accelerator(Target):
     """Operands in these roles get zero at their middle code."""
     largest_bias_code: ClassVar[int]
     """A bias is held in the units of its product's sums. A larger one is added apart."""
+    least_gain: ClassVar[float]
+    """Of a product's output channel: its operands' scales over its result's."""
 
     @abstractmethod
     def most_weights(self, memory: int, graphs: int) -> int:

@@ -109,7 +109,7 @@ class Stages(TargetStages):
     def lowering(self) -> list[str]:
         options, soc = self.options, self.options.chip
         return [
-            *lowering_passes(options.lowering, soc),
+            *lowering_passes(options.lowering, soc, options.reads_whole_texts),
             pass_text("legalize", soc=soc.name, vtcm=options.vtcm),
             pass_text(
                 "set-target",

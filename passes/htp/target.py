@@ -25,6 +25,7 @@ class Htp(Accelerator):
     # A product needs it of its second operand, and a norm is quicker for it.
     centred_roles = frozenset({OperandRole.FACTOR, OperandRole.CACHED, OperandRole.SIGNED})
     largest_bias_code = 2**30
+    least_gain = 2.0**-22  # below about 2⁻²⁴, the backend gives arbitrary codes and reports nothing
 
     def __init__(self, soc: str | None) -> None:
         self.soc = find_soc(soc) if soc else None

@@ -54,15 +54,21 @@ _TUNED = Tuning(
     short=replace(_PREFILL, mask="add"),
     prefill=replace(_PREFILL, keys="apart"),
 )
+# With no cache to read, even a few rows are better off with an added mask.
+_SHORT_TEXT = replace(_PREFILL, mask="add", height=8)
+_TUNED_FOR_WHOLE_TEXTS = Tuning(_SHORT_TEXT, _SHORT_TEXT, replace(_PREFILL, height=8))
 
 
-def default_tuning(options: LoweringOptions, soc: Soc | None = None) -> Tuning:
+def default_tuning(
+    options: LoweringOptions, soc: Soc | None = None, whole_texts: bool = False
+) -> Tuning:
     if soc is None or soc.arch >= 73:
-        return BASELINE if options.lowering == "baseline" else _TUNED
+        tuned = _TUNED_FOR_WHOLE_TEXTS if whole_texts else _TUNED
+        return BASELINE if options.lowering == "baseline" else tuned
     tuning = BASELINE if options.lowering == "baseline" else _TUNED_BEFORE_V73
     return Tuning(*(replace(each, wide_products=False) for each in attrs.astuple(tuning)))
 
 
-def lowering_passes(options: LoweringOptions, soc: Soc | None = None) -> list[str]:
-    lowerings = default_tuning(options, soc).passes()
+def lowering_passes(options: LoweringOptions, soc: Soc, whole_texts: bool) -> list[str]:
+    lowerings = default_tuning(options, soc, whole_texts).passes()
     return ["split-heads", *(pipeline_text([each]) for each in lowerings)]

@@ -23,6 +23,8 @@ from npuc.dialects.interfaces.quantization import (
     role_of,
 )
 from npuc.dialects.interfaces.structure import Conversion
+from npuc.dialects.model import ports
+from npuc.dialects.model.entries import argument, generates
 from npuc.dialects.qdq import QuantizedType
 from npuc.ir import progress
 from npuc.ir.arrays import Array
@@ -80,9 +82,9 @@ class _Quantizer:
         self._converted: dict[tuple[SSAValue, Attribute], SSAValue] = {}
 
     def convert(self, function: FuncOp) -> None:
-        for argument in list(filter(is_float, function.args)):
-            seen = _needed(function, ranges.argument_key(argument.index))
-            self._narrow[_with_element(argument, _wide(argument, seen))] = seen
+        for given in list(filter(is_float, function.args)):
+            seen = _needed(function, ranges.argument_key(given.index))
+            self._narrow[_with_element(given, _wide(given, seen))] = seen
         for op in function.body.block.ops:
             for alike in npu().quicker_if_alike(op):
                 ranges.share(alike)
@@ -233,6 +235,14 @@ def _wants_centre(value: SSAValue) -> bool:
     )
 
 
+def keeps_16_bits(op: HasMatrix) -> bool:
+    """An encoder's small tables do. One scale then serves all their rows, which is quicker."""
+    function = op.parent_op()
+    if not (isinstance(op, Lookup) and isinstance(function, FuncOp)) or generates(function):
+        return False
+    return op.tokens in (argument(function, ports.Positions), argument(function, ports.TokenTypes))
+
+
 def _round_matrices(function: FuncOp) -> None:
     def rounded(op: HasMatrix) -> tuple[Weight, Attribute]:
         assert isinstance(op.matrix.owner, llm.WeightOp)
@@ -240,6 +250,7 @@ def _round_matrices(function: FuncOp) -> None:
         return round_to_nearest(finite_values(op.matrix.owner), make_grid).stored()
 
     ops = [op for op in function.body.block.ops if isinstance(op, HasMatrix)]
+    ops = [op for op in ops if not keeps_16_bits(op)]
     floats = [op for op in ops if is_float(op.matrix) and llm.weight_of(op.matrix)]
     with Threads() as threads:
         begun = [threads.start(rounded, op) for op in floats]

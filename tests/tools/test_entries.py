@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
 
 import npuc
 from npuc.dialects.model.ports import Text
@@ -19,7 +20,7 @@ from npuc.runtime.executors import open_npu
 from npuc.runtime.stepper import Stepper
 from npuc.tools.diff.measures import measure_of
 from npuc.tools.diff.tracing import run_whole
-from npuc.tools.gate.whole_texts import float_rows
+from npuc.tools.gate.whole_floats import float_rows
 from tests.commands import SMALL, refusal, succeeds
 from tests.encoders import write_embedder, write_reranker
 from tests.tools import translator
@@ -185,3 +186,14 @@ def test_a_plugins_decoder_reads_the_state_of_its_last_request(tmp_path, small_m
             replies.append(found := stepper.prefill(reply, 0))
             assert np.abs(found - request.logits(reply)).mean() < 0.08
     assert np.abs(replies[0] - replies[1]).mean() > 0.3
+
+
+@pytest.mark.extended
+def test_a_nearly_dead_channel_is_right_on_the_emulator(tmp_path):
+    """The backend gives arbitrary codes for a channel whose scale is far below its result's."""
+    tensors = load_file(file := write_embedder(tmp_path / "model") / "model.safetensors")
+    for role in ("weight", "bias"):
+        tensors[f"encoder.layer.0.output.dense.{role}"][:8] *= 1e-6
+    save_file(tensors, file, {"format": "pt"})
+    bundle = npuc.compile(file.parent, tmp_path / "bundle", soc="SM8650", one_graph=True)
+    assert "layer 0" in [each["part"] for each in bundle.manifest.reports["emulator"]["checked"]]

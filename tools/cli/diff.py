@@ -13,7 +13,7 @@ from npuc.tools.diff.compare import SIDES, compare, entry_to_compare
 from npuc.tools.diff.findings import Comparison
 from npuc.tools.diff.page import write_page
 from npuc.tools.gate.floats import TextSupply
-from npuc.tools.gate.whole_texts import HeldOutTexts
+from npuc.tools.gate.whole_floats import HeldOutTexts
 from npuc.tools.running.model import bundle_for
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
 from npuc.tools.running.settings import Settings

@@ -34,6 +34,7 @@ from npuc.passes.pipelines import compile_pipeline
 from npuc.passes.quant import ranges
 from npuc.passes.quant.constants import set_constant
 from npuc.passes.quant.precision import precision_of
+from npuc.passes.quant.quantize import keeps_16_bits
 from npuc.passes.quant.ranges import Range, is_float
 from npuc.passes.quant.samples import SamplingPass
 from npuc.passes.quant.scope import npu_functions
@@ -78,7 +79,7 @@ def _assume_calibrated(function: FuncOp) -> None:
         for name in inner_tensors(op):
             if name not in op.attributes:
                 _ASSUMED_RANGE.record(op, ranges.inner_key(name))
-        if isinstance(op, llm.LinearOp | llm.EmbeddingOp):
+        if isinstance(op, llm.LinearOp | llm.EmbeddingOp) and not keeps_16_bits(op):
             matrix = op.weight if isinstance(op, llm.LinearOp) else op.table
             if is_float(matrix) and llm.weight_of(matrix):
                 _assume_rounded(op, list(op.operands).index(matrix), number)

@@ -101,7 +101,7 @@ def _moved(history: History) -> tuple[tuple[str, float], ...]:
         return history.moved
     # Slow to import, and seldom needed.
     from npuc.tools.gate.floats import distance_from
-    from npuc.tools.gate.whole_texts import distance_of_whole_texts
+    from npuc.tools.gate.whole_floats import distance_of_whole_texts
 
     try:
         with progress.stage("compare with the model as imported"):

@@ -2,28 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
-from xdsl.dialects.builtin import ModuleOp
 
-from npuc.dialects.llm.model import ModelInfo
-from npuc.dialects.model import ports
-from npuc.dialects.model.entries import entries
 from npuc.dialects.model.ports import Entry
-from npuc.dialects.step.ops import MaskOp
 from npuc.dialects.step.program import Program
 from npuc.dialects.step.simulate import Simulation
-from npuc.dialects.step.variants import variant_of
-from npuc.importers.tokenizers.tokenizer import Tokenizer
-from npuc.importers.whole_texts import whole_texts
 from npuc.ir import progress
-from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, RefusalError
-from npuc.ir.rewriting import returned
-from npuc.passes.quant.sweep import Sweep
 from npuc.runtime.stepper import Stepper
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.diff.measures import measure_of
@@ -34,30 +21,19 @@ from npuc.tools.gate.floats import TextSupply, kl_by_row
 from npuc.tools.gate.generation import Standard, TooCoarseError
 from npuc.tools.gate.history import UNTRACKED
 from npuc.tools.gate.schedule import schedule
+from npuc.tools.gate.whole_floats import (
+    FEWEST_TOKENS,
+    HeldOutTexts,
+    distance_of_whole_texts,
+    float_rows,
+)
 from npuc.tools.running.prompts import load_tokenizer
 
-_FEWEST_TOKENS = 256  # for a step, which then gets a dozen texts
 _ONE_TEXT = 4  # times the limit on a step's mean
 _REMEDIES = (
     "try more bits, with --quant w8a16 or --kv-bits 16, or your own text, with --calibration",
     "to keep the bundle as it is, raise --max-kl",
 )
-
-
-class HeldOutTexts:
-    """Texts that calibration never saw, cut to fit an entry. With no tokenizer they are seeded."""
-
-    def __init__(self, tokenizer: Tokenizer | None, entry: Entry) -> None:
-        self._tokenizer, self._entry = tokenizer, entry
-        self._supply = TextSupply(tokenizer, entry.tokens.size or (1 << 31 if tokenizer else 2))
-
-    def take(self, tokens: int, longest: int) -> list[ports.Text]:
-        """About so many tokens in short texts, and last a text that is the `longest`."""
-        sequence = self._supply.take(tokens)
-        if self._tokenizer:
-            return whole_texts(self._tokenizer, self._entry, [sequence], longest)
-        short = (sequence[at : at + min(longest, 8 + at % 13)] for at in range(0, tokens, 20))
-        return [*map(ports.Text, (*short, self._supply.take(longest)))]
 
 
 def hold_whole_texts(
@@ -66,7 +42,7 @@ def hold_whole_texts(
     """The figures for the gate's report. Each step takes its texts packed, as in use."""
     steps, tokenizer = bundle.manifest.steps_of(entry), load_tokenizer(bundle)
     supply, share = HeldOutTexts(tokenizer, entry), standard.tokens // len(steps)
-    pairs = [(s, t) for s in steps for t in supply.take(max(share, _FEWEST_TOKENS), s.rows)]
+    pairs = [(s, t) for s in steps for t in supply.take(max(share, FEWEST_TOKENS), s.rows)]
     texts, names = [text for _, text in pairs], np.array([step.name for step, _ in pairs])
     with progress.stage("gate"):
         request = Simulation(standard.model)
@@ -131,7 +107,7 @@ def start_request(
     for entry in (entry for entry in bundle.manifest.entries if entry.gives_state):
         step = (steps := bundle.manifest.steps_of(entry))[turn % len(steps)]
         supply = HeldOutTexts(load_tokenizer(bundle), entry)
-        text = supply.take(_FEWEST_TOKENS, max(3 * step.rows // 4, min(step.rows, 4)))[-1]
+        text = supply.take(FEWEST_TOKENS, max(3 * step.rows // 4, min(step.rows, 4)))[-1]
         run_whole(stepper, step, [text])
         if request:
             request.read(entry.name, text)
@@ -142,53 +118,7 @@ def run_each_whole_step(bundle: Bundle, stepper: Stepper) -> None:
     for entry in sorted(bundle.manifest.entries, key=lambda entry: not entry.gives_state):
         supply = HeldOutTexts(load_tokenizer(bundle), entry)
         for step in () if entry.generates else bundle.manifest.steps_of(entry):
-            run_whole(stepper, step, supply.take(_FEWEST_TOKENS, step.rows)[-1:])
-
-
-def float_rows(
-    model: ModuleOp, name: str, texts: Sequence[ports.Text], request: Simulation | None = None
-) -> Array:
-    """What a caller would get for each text. If it can, it reads each weight once for them all."""
-    request = request or Simulation(model)
-    entry, (function, *_) = next(each for each in entries(model).items() if each[0].name == name)
-    if variant_of(function) or any(isinstance(op, MaskOp) for op in function.body.ops):
-        return entry.outputs[0].finished(np.stack([request.read(name, text) for text in texts]))
-    samples = [entry.arguments(attrs.evolve(text, state=request.state)) for text in texts]
-    sweep, rows = Sweep(function, samples), list[Array]()
-    for op in sweep.ops():
-        sweep.run(op)
-        if (output := returned(function).operands[0]) in op.results:
-            rows = sweep[output]
-    return entry.outputs[0].finished(np.concatenate(rows))
-
-
-def distance_of_whole_texts(model: ModuleOp, most: int = 128) -> Callable[[ModuleOp], float]:
-    """How far another form of the model is from it, in the entry where that is furthest."""
-    blob = ModelInfo.of(model).tokenizer
-    tokenizer, texts = Tokenizer.from_blob(blob) if blob else None, dict[Entry, list[ports.Text]]()
-    for entry in entries(model):
-        longest = min(entry.tokens.longest or most, most)
-        texts[entry] = HeldOutTexts(tokenizer, entry).take(_FEWEST_TOKENS, longest)
-
-    def outputs(module: ModuleOp) -> Iterator[tuple[Entry, Array]]:
-        request = Simulation(module)
-        for entry in sorted(texts, key=lambda entry: not entry.gives_state):
-            if entry.gives_state:
-                request.read(entry.name, texts[entry][-1])
-            elif entry.generates:
-                yield entry, request.logits(texts[entry][-1].tokens)
-            else:
-                yield entry, float_rows(module, entry.name, texts[entry], request)
-
-    exact = dict(outputs(model))
-
-    def distance(module: ModuleOp) -> float:
-        return max(
-            float((kl_by_row if e.generates else measure_of(e).distances)(rows, exact[e]).mean())
-            for e, rows in outputs(module)
-        )
-
-    return distance
+            run_whole(stepper, step, supply.take(FEWEST_TOKENS, step.rows)[-1:])
 
 
 def _writing_steps(bundle: Bundle) -> list[Program]:

@@ -37,7 +37,7 @@ from npuc.runtime.scoring import Score
 from npuc.targets.htp.records import GraphOptions
 from npuc.tools.compiling.compile import Request
 from npuc.tools.compiling.staging import content_key, run_cached
-from npuc.tools.gate.whole_texts import distance_of_whole_texts
+from npuc.tools.gate.whole_floats import distance_of_whole_texts
 from npuc.tools.speed.estimate import Estimator, borrowing_note
 from npuc.tools.speed.layers import layer_of
 
@@ -287,7 +287,7 @@ def tune(model: str | Path, request: Request, options: TuneOptions) -> Tuned:
         if note := borrowing_note(soc):
             remarks.warn(note)
         module, layers, depth = prepare(model, request, options.layers)
-        start = default_tuning(request.options.lowering, soc)
+        start = default_tuning(request.options.lowering, soc, request.options.reads_whole_texts)
         with Estimator(soc) as estimator:
             bench = Bench(module, later, depth, estimator)
             search = _Search(bench, options, start, start, bench.samples())
