@@ -33,11 +33,14 @@ _STAMPS = tuple(
         rf"(?i:\[ *{_LEVEL}(?: [^\]]*)? *\]:?)",
         rf"(?:{_SOURCE}:+)?{_LEVEL}(?: *[:-]+(?:root:|[a-z_.]+:(?! ))?| (?=[A-Z\[]))",
         r"(?P<level>[Ee]rror|[Ww]arning):",
+        rf"{_LETTER} (?={_SOURCE})",
         rf"\[{_SOURCE}[^\]]*\]:?|\[(?:Qnn|QNN)[\w ]*\]:?|QnnDsp:?|└|├|│",
     )
 )
 _PYTHON_FRAME = re.compile(r'\s*File ".*", line \d+')
 _STACK = re.compile(r"\s*(at [\w.$<>]+\(|#\d+ +(pc|0x)|Traceback \(most|\^+\s*$|[~^]{3})")
+# A failed assertion, as C prints it.
+_ABORT = re.compile(r"\S*/[\w.-]+\.(cpp|cc|c|h):\d+: ")
 _EXCEPTION = re.compile(r"([\w.]+\.)?(\w*(Error|Exception)|Fail|NotImplemented|Invalid\w+): ")
 _REASON = re.compile(
     r"\b(not|n.t|never|no longer) (\w+ ){0,2}(support|implement|regist|found|find|exist|allow"
@@ -51,6 +54,7 @@ _REASON = re.compile(
     r"|out of (memory|range|bounds)|bad.alloc|\btoo (large|big|many|small|long|few|old|new)"
     r"|exceed|(greater|larger|less|more|newer|older|smaller) than|\bmust\b|\bshould (be|have)\b"
     r"|\bexpect(ed|s|ing)\b|\brequires\b|\bonly (\w+ ){0,6}(support|allow)|supports? only"
+    r"|that cannot\b"
     r"|denied|timed out|corrupt|\bis (null|empty)\b|has no\b|\bassert\w*\W|check failed|already",
     re.IGNORECASE,
 )
@@ -108,6 +112,8 @@ def _message(number: int, line: str) -> Message:
         if level:
             severity = next(each for each in Severity if level[0].upper() in each.value)
     words = line[at:].strip()
+    if severity is Severity.UNMARKED and _ABORT.match(words):
+        severity = Severity.ERROR
     words = words[1:-1].strip() if words[:1] == words[-1:] == '"' else words
     return Message(
         {number: line}, words, Severity.ERROR if _EXCEPTION.match(words) else severity, at > 0

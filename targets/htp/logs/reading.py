@@ -88,6 +88,7 @@ _WORTH_A_LOOK = re.compile(
     r"|disabled|machine|untrusted|needed|scale|err|^\W*\w+\W*$",
     re.IGNORECASE,
 )
+_HEX_CODE = re.compile(r"\b0x[\da-f]{8}\b")
 _WHO = {"name", "source_op"}
 _ENDING_AN_OP = re.compile(r"Failed to (validate op|finalize|add node)|Op Support\]|REASON")
 _REQUESTED = re.compile(r"\b(?:in|out)\[\d+\]:\s*QNN_DATATYPE_(\w+)")
@@ -225,31 +226,37 @@ def _first_causes(incidents: Sequence[Incident]) -> list[Incident]:
     others = [each for each in others if each.failure.weight is weight]
     if weight is not Weight.CAUSE:
         others = sorted(others, key=lambda each: each.failure.code == UNKNOWN)[:1]
-    return sorted(
-        (*of_ops, *others), key=lambda each: (each.failure.weight is Weight.NUMBER, each.number)
-    )
+    return sorted((*of_ops, *others), key=lambda each: (each.failure.weight, each.number))
 
 
 def _first_error(unknown: Sequence[Message], known: Sequence[Incident]) -> Message | None:
     """The message to lead with, where no known one says more."""
     if any(each.failure.weight is Weight.CAUSE for each in known):
         return None
-    has_marked = any(each.severity is Severity.ERROR for each in unknown)
-    errors = [
-        each
-        for each in unknown
-        if each.severity is Severity.ERROR
-        or (each.severity is Severity.UNMARKED and (each.tells_of_failure or not has_marked))
-    ]
-    symptom = min((e.number for e in known if e.failure.weight is Weight.SYMPTOM), default=None)
+    candidates = [e for e in unknown if e.severity in (Severity.ERROR, Severity.UNMARKED)]
+    errors = [e for e in candidates if e.severity is Severity.ERROR or e.tells_of_failure]
+    symptom = next((each for each in known if each.failure.weight is Weight.SYMPTOM), None)
     # After a symptom, a reason is most likely of something that followed from it.
-    reach = math.inf if symptom is None else symptom + 1
-    reasons = (each for each in errors if each.gives_a_reason and min(each.lines) <= reach)
-    if (reason := next(reasons, None)) or symptom:
+    reach = math.inf if symptom is None else symptom.number + 1
+    reasons = [e for e in candidates if e.gives_a_reason and min(e.lines) <= reach]
+    # A line with no mark of an error may be chatter. It counts if the first error follows it.
+    first = min(errors[0].lines) if errors else math.inf
+    just_before = [e for e in reasons if first - _LINES_TO_THE_OP <= min(e.lines) <= first]
+    likely = (
+        [e for e in errors[:1] if e in reasons and e.severity is Severity.ERROR],
+        [e for e in just_before if e.is_stamped],
+        just_before,
+        [e for e in reasons if e in errors],
+        reasons,
+    )
+    if reason := next((some[0] for some in likely if some), None):
         return reason
-    failures = [e for e in errors if e.severity is Severity.ERROR or e.tells_of_failure]
-    if failures:
-        return None if known and known[0].number in failures[0].lines else failures[0]
+    if symptom:
+        codes = _HEX_CODE.findall(symptom.line) * (not symptom.failure.is_of_an_op)
+        earlier = (e for e in errors if min(e.lines) < symptom.number)
+        return next((e for e in earlier if any(code in e.words for code in codes)), None)
+    if errors:
+        return None if known and known[0].number in errors[0].lines else errors[0]
     return None if known else next((e for e in unknown if e.tells_of_failure), None)
 
 
@@ -271,7 +278,7 @@ def _in_its_own_words(
     return Diagnostic(
         textwrap.shorten(message.words, 2 * _LONGEST_LINE, placeholder=" …"),
         "error" if is_error else "warning",
-        code=UNKNOWN,
+        code=later.failure.code if later and not message.gives_a_reason else UNKNOWN,
         place=source and f"{source}:{number}",
         op=name,
         notes=(*notes,),

@@ -157,3 +157,16 @@ def test_a_log_from_a_web_page_names_its_op(tmp_path):
     (log := tmp_path / "pasted.log").write_text("\n".join(lines).replace(" ", "\xa0"), "utf-8")
     told = npuc("explain", log)
     assert words in told.out + told.err
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("[QNN Partitioner Op Support]: aten.a | False", ET + "<E> [1] has incorrect Rank 6."),
+        ("No implementation found for void a()", "[a.cc:1] No library found", "Failed to start"),
+        ("[supports_op, 6]: unsupported op", "/src/a.cpp:7: a tensor in a backend that cannot run"),
+        ("started", "<E> Error 0x80000416: init failed", "<E> qnn_open failed, 0x80000416"),
+    ],
+)
+def test_what_comes_first_does_not_lead_if_the_next_line_says_more(lines):
+    assert diagnostics_for(lines, "log")[0].place == "log:2"
