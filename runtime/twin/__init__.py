@@ -36,6 +36,8 @@ class Twin:
         self.load, self._shared = load, Shared(htp_version)
         self._machine = functools.cache(lambda: Machine(threads or default_threads(), variant))
         self.observer: Observer | None = None
+        self.keeps_weights = True
+        """Switched off, only one graph's weights are resident at a time, at some cost in speed."""
         self._graphs: dict[str, Graph] = {}
         self._programs: dict[tuple[str, int], tuple[Observer | None, Program]] = {}
 
@@ -50,6 +52,8 @@ class Twin:
         for first in range(0, len(calls), _CALLS_AT_ONCE):
             some = calls[first : first + _CALLS_AT_ONCE]
             results += self._program(graph_name, _CALLS_AT_ONCE if some[1:] else 1).run(some)
+        if not self.keeps_weights:
+            self._shared.constants.release()
         if isinstance(self.observer, Counting) and calls:
             self.observer.ran(self._graphs[graph_name], len(calls))
         return results

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import mmap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -22,6 +23,7 @@ Window: TypeAlias = tuple[int, Sizes, Sizes]
 ALIGNMENT = 64
 # A constant that is read through only these stays a view of its mapped file.
 _VIEWS = frozenset({"reshape", "slice", "transpose"})
+_LEAST_MAPPED = 1 << 18  # each mapping keeps a file open
 
 
 class Constants:
@@ -29,6 +31,7 @@ class Constants:
 
     def __init__(self) -> None:
         self._arrays: dict[Weight, Array] = {}
+        self._maps: list[mmap.mmap] = []
 
     def read(self, weight: Weight) -> Array:
         if (array := self._arrays.get(weight)) is None:
@@ -36,9 +39,24 @@ class Constants:
             if weight.function in _VIEWS and isinstance(source, Weight):
                 array = function_named(weight.function)(self.read(source), *rest)
             else:
-                array = weight.read()
+                array = self._mapped_if_large(weight.read())
             self._arrays[weight] = array
         return array
+
+    def _mapped_if_large(self, array: Array) -> Array:
+        owner: object = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, mmap.mmap):
+            if array.nbytes < _LEAST_MAPPED:
+                return array.copy()
+            self._maps.append(owner)
+        return array
+
+    def release(self) -> None:
+        """Give the mapped pages back to the system. They return when they are next read."""
+        for mapping in self._maps if hasattr(mmap, "MADV_DONTNEED") else ():
+            mapping.madvise(mmap.MADV_DONTNEED)
 
     def codes(self, tensor: Tensor) -> Array:
         if tensor.data is None:

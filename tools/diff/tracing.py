@@ -32,7 +32,7 @@ def open_stepper(
     """A stepper that shows `observer` each node."""
     npu = open_npu(bundle, "twin", stack)
     if isinstance(twin := npu, Twin):
-        twin.observer, twin.load = observer, load or twin.load
+        twin.observer, twin.keeps_weights, twin.load = observer, False, load or twin.load
         if on == "emulator":
             backend = stack.enter_context(Backend(str(bundle.manifest.soc)))
             npu = _OpenEmulator(backend, twin.load, observer)

@@ -1,9 +1,10 @@
 /* One head's attention, from its queries to its result, on only the entries that its rows can see.
  *
- * The graph gives a hidden entry a score of `floor`, which is the row's lowest score plus a negative
- * number. If that lies NEGLIGIBLE below the highest score, the 16-bit softmax gives it a weight of
- * exactly 0, and leaving it out changes no code. Leaving entries out can only raise the floor, so
- * the test is safe to make on those that remain. Rows that fail it are done again with every entry.
+ * The graph gives a hidden entry a score of `floor`, which is the row's lowest score plus a
+ * negative number. If that lies NEGLIGIBLE below the highest score, the 16-bit softmax gives it a
+ * weight of exactly 0, and leaving it out changes no code. Leaving entries out can only raise the
+ * floor, so the test is safe to make on those that remain. Rows that fail it are done again with
+ * every entry.
  *
  * The entries come in `depth` segments, such as the cached and the new. The instruction is followed
  * by a PRODUCT for each segment's keys, and then one for each one's values. `dims[3]` counts the
@@ -41,12 +42,14 @@ static int score(const context *c, const instruction *op, span rows, const span 
     for (int segment = 0; segment < op->depth; segment++) {
         const instruction *keys = op + 1 + segment;
         for (int done = 0; done < spans[segment].count; done += COLUMNS) {
-            const span columns = {spans[segment].first + done, least(COLUMNS, spans[segment].count - done)};
+            const span columns = {spans[segment].first + done,
+                                  least(COLUMNS, spans[segment].count - done)};
             accumulate(c, keys, c->left, rows.count, (span){0, depth}, columns, true);
             scaling s;
             find_scaling(c, keys, c->space->sums[rows.count], columns, &s);
             for (int row = 0; row < rows.count; row++)
-                finish(c, keys, &s, c->space->sums[row], c->scores + row * c->stride + width, columns.count);
+                finish(c, keys, &s, c->space->sums[row], c->scores + row * c->stride + width,
+                       columns.count);
             width += columns.count;
         }
     }
@@ -54,7 +57,8 @@ static int score(const context *c, const instruction *op, span rows, const span 
 }
 
 /* Turns a row's scores into weights. Says whether a hidden entry surely weighs nothing. */
-static bool weigh(const context *c, const instruction *op, int row, uint16_t *codes, int width, const span *spans) {
+static bool weigh(const context *c, const instruction *op, int row, uint16_t *codes, int width,
+                  const span *spans) {
     const operand *at = operands_of(c, op);
     float *restrict x = c->reals, floor, drop;
     uint16_t floor_code;
@@ -110,7 +114,8 @@ static bool find_weights(const context *c, const instruction *op, span rows, con
     const int width = score(c, op, rows, spans);
     bool is_enough = width > 0;
     for (int row = 0; row < rows.count && is_enough; row++)
-        is_enough = weigh(c, op, rows.first + row, c->scores + row * c->stride, width, spans) || width == op->dims[3];
+        is_enough = weigh(c, op, rows.first + row, c->scores + row * c->stride, width, spans) ||
+                    width == op->dims[3];
     return is_enough;
 }
 

@@ -13,6 +13,8 @@
  * zero point that a coarse gain scales. */
 enum { RESULT, LEFT, RIGHT, GAIN, ZERO, BIAS, MULTIPLIERS };
 
+typedef int32_t pair_of_terms __attribute__((may_alias));
+
 INLINE int centre_of(const operand *x) { return x->type == U16 ? 32768 : 0; }
 
 /* One row of the left side, filled out with zeros to a multiple of four terms. */
@@ -42,16 +44,17 @@ typedef struct {
     const uint8_t *first;
     int64_t down, across;
     int flip, offset;
+    uintptr_t ahead; /* the next panel's weights, which are fetched in the order that they lie in */
 } plane;
 
 /* LANES columns by 4 * LANES terms, where a column's terms lie side by side. */
-INLINE void pack_square(const plane *w, const uint8_t *from, int32_t (*panel)[COLUMNS], int column) {
+INLINE void pack_square(const plane *w, const uint8_t *from, int32_t (*panel)[COLUMNS],
+                        int column) {
     lanes rows[LANES / 4][4];
     UNROLLED for (int row = 0; row < 4; row++) {
         UNROLLED for (int piece = 0; piece < LANES / 4; piece++) {
             const uint8_t *first = from + row * w->across + 16 * piece;
             rows[piece][row] = pieces(first, 4 * w->across);
-            __builtin_prefetch(from + (COLUMNS + 4 * piece + row) * w->across, 0, 2);
         }
     }
     const uint16_t flip = (uint16_t)(w->flip * 0x101);
@@ -60,7 +63,8 @@ INLINE void pack_square(const plane *w, const uint8_t *from, int32_t (*panel)[CO
         const lanes *r = rows[piece];
         const lanes a = ZIP(lo, 32, r[0], r[1]), b = ZIP(lo, 32, r[2], r[3]);
         const lanes c = ZIP(hi, 32, r[0], r[1]), d = ZIP(hi, 32, r[2], r[3]);
-        const lanes fours[4] = {ZIP(lo, 64, a, b), ZIP(hi, 64, a, b), ZIP(lo, 64, c, d), ZIP(hi, 64, c, d)};
+        const lanes fours[4] = {ZIP(lo, 64, a, b), ZIP(hi, 64, a, b), ZIP(lo, 64, c, d),
+                                ZIP(hi, 64, c, d)};
         UNROLLED for (int four = 0; four < 4; four++) {
             const unsigned_halves bytes = (unsigned_halves)fours[four] ^ flip;
             *(halves *)&panel[8 * piece + 2 * four][column] = (halves)(bytes & 0xFF) + offset;
@@ -70,13 +74,15 @@ INLINE void pack_square(const plane *w, const uint8_t *from, int32_t (*panel)[CO
 }
 
 /* Any part of a panel, in any layout. Terms past `depth` meet zeros, so any value will do. */
-APART void pack_any(const plane *w, int32_t (*panel)[COLUMNS], int term, int depth, int column, int end) {
+APART void pack_any(const plane *w, int32_t (*panel)[COLUMNS], int term, int depth, int column,
+                    int end) {
     const int flip = w->flip, offset = w->offset, count = end - column;
     const int64_t across = w->across;
     for (int pair = term / 2; count > 0 && pair < rounded_up(depth, 4) / 2; pair++) {
         const int first = pair / 2 * 4 + pair % 2;
         const uint8_t *restrict a = w->first + least(first, depth - 1) * w->down + column * across;
-        const uint8_t *restrict b = w->first + least(first + 2, depth - 1) * w->down + column * across;
+        const uint8_t *restrict b =
+            w->first + least(first + 2, depth - 1) * w->down + column * across;
         int16_t *restrict to = (int16_t *)&panel[pair][column];
 #define INTERLEAVE(step) \
     EACH to[2 * i] = (int16_t)((a[i * step] ^ flip) + offset), \
@@ -91,22 +97,28 @@ APART void pack_right(plane w, int32_t (*panel)[COLUMNS], int depth, int columns
     const int square_columns = w.down == 1 ? columns / LANES * LANES : 0;
     const int square_depth = depth / (4 * LANES) * (4 * LANES);
     for (int column = 0; column < square_columns; column += LANES)
-        for (int term = 0; term < square_depth; term += 4 * LANES)
+        for (int term = 0; term < square_depth; term += 4 * LANES) {
+            UNROLLED for (int line = 0; line < LANES * LANES / 16; line++, w.ahead += 64)
+                __builtin_prefetch((const void *)w.ahead, 0, 2);
             pack_square(&w, w.first + column * w.across + term, panel + term / 2, column);
+        }
     pack_any(&w, panel, square_depth, depth, 0, square_columns);
     pack_any(&w, panel, 0, depth, square_columns, columns);
 }
 
-static void multiply_blocks(const context *c, const instruction *op, int term, int depth, int column, int count) {
+static void multiply_blocks(const context *c, const instruction *op, int term, int depth,
+                            int column, int count) {
     const operand *multipliers = operands_of(c, op) + MULTIPLIERS;
     int32_t twice[COLUMNS] __attribute__((aligned(64))) = {0};
     for (int done = 0; done < depth;) {
-        const int block = (term + done) / op->block, end = least(depth, (block + 1) * op->block - term);
+        const int block = (term + done) / op->block,
+                  end = least(depth, (block + 1) * op->block - term);
         const uint8_t *row = start_of(c, multipliers) + block * multipliers->strides[2] + column;
         EACH twice[i] = row[i] * 0x10001;
         for (; done < end; done += 2)
             for (int lane = 0; lane < COLUMNS; lane += LANES)
-                *(unsigned_halves *)&c->space->panel[done / 2][lane] *= *(unsigned_halves *)&twice[lane];
+                *(unsigned_halves *)&c->space->panel[done / 2][lane] *=
+                    *(unsigned_halves *)&twice[lane];
     }
 }
 
@@ -116,8 +128,9 @@ typedef struct {
     bool is_first;
 } adding;
 
-APART void add_sums(double (*restrict sums)[COLUMNS], int32_t (*restrict tile)[TILE_VECTORS * LANES],
-                    int rows, int column, adding how) {
+APART void add_sums(double (*restrict sums)[COLUMNS],
+                    int32_t (*restrict tile)[TILE_VECTORS * LANES], int rows, int column,
+                    adding how) {
     const int count = TILE_VECTORS * LANES;
     for (int row = 0; row < rows; row++) {
         if (how.is_first) EACH sums[row][column + i] = tile[row][i] * how.factor;
@@ -127,7 +140,6 @@ APART void add_sums(double (*restrict sums)[COLUMNS], int32_t (*restrict tile)[T
 
 INLINE void multiply_tile(const context *c, const int16_t *left, int row, int column, int pairs,
                           adding how, const int rows) {
-    typedef int32_t pair_of_terms __attribute__((may_alias));
     lanes sums[6][TILE_VECTORS], right[TILE_VECTORS];
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = (lanes){0};
@@ -146,7 +158,8 @@ INLINE void multiply_tile(const context *c, const int16_t *left, int row, int co
     add_sums(c->space->sums + row, tile, rows, column, how);
 }
 
-APART void multiply_panel(const context *c, const int16_t *left, int rows, int depth, int columns, adding how) {
+APART void multiply_panel(const context *c, const int16_t *left, int rows, int depth, int columns,
+                          adding how) {
     const int pairs = rounded_up(depth, 4) / 2;
     for (int row = 0; row < rows; row += 6) {
         for (int column = 0; column < columns; column += TILE_VECTORS * LANES) {
@@ -173,12 +186,58 @@ APART void accumulate(const context *c, const instruction *op, const int16_t *le
         for (int byte = top; byte >= 0; byte--, is_first = false) {
             plane w = {.down = right->strides[2], .across = right->strides[3]};
             w.first = start_of(c, right) + term * w.down + columns.first * w.across + byte;
+            w.ahead = (uintptr_t)w.first - term + COLUMNS * (w.across + done);
             w.flip = byte == top && is_signed(right) ? 128 : 0;
             w.offset = byte == top ? high_offset - w.flip : offset - 256 * high_offset;
             pack_right(w, c->space->panel, depth, columns.count);
             if (op->block) multiply_blocks(c, op, term, depth, columns.first, columns.count);
-            multiply_panel(c, left + done, rows + 1, depth, columns.count, (adding){byte ? 256 : 1, is_first});
+            multiply_panel(c, left + done, rows + 1, depth, columns.count,
+                           (adding){byte ? 256 : 1, is_first});
         }
+    }
+}
+
+INLINE int64_t total_of(lanes sums) {
+    int32_t each[LANES];
+    int64_t total = 0;
+    memcpy(each, &sums, sizeof each);
+    for (int lane = 0; lane < LANES; lane++) total += each[lane];
+    return total;
+}
+
+static bool can_stream(const context *c, const instruction *op) {
+    const operand *right = operands_of(c, op) + RIGHT;
+    return right->type == S8 && right->shift == 0 && right->strides[2] == 1 && !op->block &&
+           op->depth % (4 * LANES) == 0;
+}
+
+/* What `accumulate` gives for one row. Decoding waits for memory, so this reads it in order. */
+APART void stream(const context *c, const instruction *op, span columns) {
+    enum { AT_ONCE = 64, AHEAD = 4096 }; /* vectors whose sums fit 32 bits; bytes to fetch early */
+    const operand *right = operands_of(c, op) + RIGHT;
+    const int vectors = op->depth / (4 * LANES), count = op->depth / 4;
+    lanes *evens = (lanes *)c->reals, *odds = evens + vectors;
+    EACH {
+        ((pair_of_terms *)evens)[i] = ((const pair_of_terms *)c->left)[2 * i];
+        ((pair_of_terms *)odds)[i] = ((const pair_of_terms *)c->left)[2 * i + 1];
+    }
+    for (int column = 0; column < columns.count; column++) {
+        const uint8_t *from = start_of(c, right) + (columns.first + column) * right->strides[3];
+        int64_t total = 0, own = 0;
+        for (int first = 0; first < vectors; first += AT_ONCE) {
+            lanes a = {0}, b = {0}, ones = {0};
+            for (int v = first; v < least(vectors, first + AT_ONCE); v++, from += sizeof(lanes)) {
+                unsigned_halves bytes;
+                memcpy(&bytes, from, sizeof bytes);
+                __builtin_prefetch((const void *)((uintptr_t)from + AHEAD));
+                const halves even = (halves)(bytes << 8) >> 8, odd = (halves)bytes >> 8;
+                a = add_dot(a, (lanes)even, evens[v]);
+                b = add_dot(b, (lanes)odd, odds[v]);
+                ones = add_dot(ones, (lanes)(even + odd), (lanes){0} + 0x10001);
+            }
+            total += total_of(a + b), own += total_of(ones);
+        }
+        c->space->sums[0][column] = (double)total, c->space->sums[1][column] = (double)own;
     }
 }
 
@@ -190,7 +249,8 @@ typedef struct {
 INLINE double shortened(double value) { return floor(value * (1.0 / 256)) * 256; }
 
 /* `ones` are the sums of the row of ones. */
-APART void find_scaling(const context *c, const instruction *op, const double *ones, span columns, scaling *s) {
+APART void find_scaling(const context *c, const instruction *op, const double *ones, span columns,
+                        scaling *s) {
     const operand *at = operands_of(c, op);
     const int offset = (int)at[LEFT].shift, stray = op->flags & DROPS_A_BYTE ? offset & 255 : 0;
     const int count = columns.count;
@@ -232,7 +292,8 @@ static void pack_distinct_rows(const context *c, const instruction *op, int firs
     for (int row = 0; row < rows; row++) {
         const uint8_t *from = row_of(c, op, x, first + row);
         space->is_repeat[row] = last && memcmp(from, last, (size_t)op->depth * bytes_of(x)) == 0;
-        if (!space->is_repeat[row]) pack_left(x, from, c->left + space->distinct++ * c->stride, op->depth);
+        if (!space->is_repeat[row])
+            pack_left(x, from, c->left + space->distinct++ * c->stride, op->depth);
         last = from;
     }
     pack_ones(c->left + space->distinct * c->stride, c->stride, op->depth);
@@ -244,13 +305,16 @@ static void run_product(const context *c, const instruction *op, int part) {
     const int panels = (op->dims[3] + COLUMNS - 1) / COLUMNS;
     const int all = panels * ((rows_of(op) + ROWS - 1) / ROWS);
     for (int index = share(op, part, all); index < share(op, part + 1, all); index++) {
-        const int block = index / panels, first = block * ROWS, rows = least(ROWS, rows_of(op) - first);
+        const int block = index / panels, first = block * ROWS,
+                  rows = least(ROWS, rows_of(op) - first);
         const int column = index % panels * COLUMNS;
         const span columns = {column, least(COLUMNS, op->dims[3] - column)};
-        if (space->packed != op || space->packed_block != block || space->packed_call != c->plan->calls)
+        if (space->packed != op || space->packed_block != block ||
+            space->packed_call != c->plan->calls)
             pack_distinct_rows(c, op, first, rows);
         space->packed = op, space->packed_block = block, space->packed_call = c->plan->calls;
-        accumulate(c, op, c->left, space->distinct, (span){0, op->depth}, columns, true);
+        if (space->distinct == 1 && can_stream(c, op)) stream(c, op, columns);
+        else accumulate(c, op, c->left, space->distinct, (span){0, op->depth}, columns, true);
         scaling s;
         find_scaling(c, op, space->sums[space->distinct], columns, &s);
         uint8_t *last = NULL;

@@ -175,7 +175,8 @@ static void run_by_rows(const context *c, const instruction *op, int part) {
     for (int row = share(op, part, rows_of(op)); row < end; row++) {
         decode(x, row_of(c, op, x, row), c->reals, count);
         if (reduces) c->reals[0] = extreme(c->reals, count, op->op == MAXIMUM ? 1 : -1);
-        else if (op->op == SOFTMAX) softmax(c, c->reals, count, op->real, op->flags & IS_FIXED_POINT);
+        else if (op->op == SOFTMAX)
+            softmax(c, c->reals, count, op->real, op->flags & IS_FIXED_POINT);
         else normalize(c, op, row, c->reals);
         encode(y, c->reals, row_of(c, op, y, row), reduces ? 1 : count);
     }

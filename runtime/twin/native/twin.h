@@ -87,7 +87,7 @@ TWIN_API task_runner twin_run_task;
 /* A thread's scratch memory must have so many bytes, aligned to 64, and begin zeroed. */
 TWIN_API int64_t twin_scratch_bytes(int64_t widest);
 
-/* In engine.c. The names of the instruction sets that this CPU has, fastest first, and then NULL. */
+/* In engine.c. The names of this CPU's instruction sets, fastest first, and then NULL. */
 TWIN_API const char *twin_variant(int index);
 TWIN_API struct npuc_pool *twin_start(int threads);
 TWIN_API void twin_stop(struct npuc_pool *pool);

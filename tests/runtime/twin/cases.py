@@ -104,7 +104,9 @@ def _weights(make, kind, outputs, inputs, is_by_input):
 
 def projection(make):
     kind = make.pick("w8", "w8", "w4", "lpbq")
-    inputs = make.pick(32, 80, 320, 576) if kind == "lpbq" else make.pick(1, 7, 64, 130, 576, 1030)
+    inputs = (
+        make.pick(32, 80, 320, 576) if kind == "lpbq" else make.pick(1, 7, 64, 130, 576, 1030, 4224)
+    )
     outputs, image = make.pick(1, 5, 16, 64, 77, 200), (1, *make.pick((1, 1), (1, 5), (9, 15)))
     x = make.strided(make.tensor((*image, inputs)))
     w = _weights(make, kind, outputs, inputs, make.pick(False, False, True))
@@ -241,6 +243,25 @@ def attention(make):
     return make.finish(
         y, visible=mask[: visible.size // entries].reshape(visible.dims).astype(np.uint8)
     )
+
+
+def tangle(make):
+    """Many nodes that share values and views, among them some that only NumPy has."""
+    size = make.pick(4, 4, 140)
+    live = [make.tensor((size, size), U16) for _ in range(2)]
+    for _ in range(30):
+        a, b = make.pick(*live[-4:]), make.pick(*live)
+        y = make.tensor(a.dims, span=make.pick(6, 60))
+        op_type, inputs, like, params = make.pick(
+            ("ElementWiseAdd", [a, b], y, {}),
+            ("ElementWiseMaximum", [a, b], y, {}),
+            ("MatMul", [a, b], y, {}),
+            ("RmsNorm", [a], y, {"axes": [make.pick(0, 1)]}),
+            ("Transpose", [a], a, {"perm": [1, 0]}),
+            ("Reshape", [a], a, {}),
+        )
+        live.append(make.add(op_type, inputs, like, **params))
+    return make.finish(live[-1], live[-2], live[10])
 
 
 KINDS = (projection, matmul, elementwise, along_rows, movement, attention)

@@ -28,11 +28,13 @@ int main(int count, char **arguments) {
         for (int at = 0; at < 4; at++) tables[at] = next(&size);
         for (int at = 0; at < head[2]; at++) buffers[at] = next(sizes + at);
         uint8_t *scratch = memset(aligned_alloc(64, each * head[3]), 0, each * head[3]);
-        program plan = {tables[0], tables[1], tables[2], tables[3], buffers, scratch, each, head[1], each_exp};
+        program plan = {tables[0], tables[1], tables[2], tables[3], buffers,
+                        scratch,   each,      head[1],   each_exp};
         struct npuc_pool *pool = twin_start(head[3]);
         twin_run(pool, twin_run_task, &plan, 0, head[0]);
         twin_stop(pool);
-        for (int at = 0; at < head[2]; at++) fwrite(buffers[at], 1, sizes[at], stdout), free(buffers[at]);
+        for (int at = 0; at < head[2]; at++)
+            fwrite(buffers[at], 1, sizes[at], stdout), free(buffers[at]);
         for (int at = 0; at < 4; at++) free(tables[at]);
         free(scratch);
     }

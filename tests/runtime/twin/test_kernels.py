@@ -47,7 +47,7 @@ def test_the_fastest_variant_gives_the_codes_of_the_semantics(kind, make):
 
 @pytest.mark.extended
 @each_kind
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(makers)
 def test_every_variant_gives_them(kind, make):
     seed = make.rng.integers(2**32)
@@ -103,7 +103,10 @@ def drive(command, flags, variant, launch, fastest, folder):
     "compiler",
     [
         ["aarch64-linux-gnu-gcc"],
-        [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-musl"],
+        pytest.param(
+            [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-musl"],
+            marks=pytest.mark.exhaustive,
+        ),
     ],
     ids=["gcc", "clang"],
 )

@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 
 from npuc.dialects.qnn.graph import Role
 from npuc.ir.diagnostics import InputError
+from npuc.runtime.executors import graph_loader
+from npuc.runtime.saturation import Saturation
 from npuc.runtime.twin import Twin, run_graph
+from npuc.runtime.twin.instructions import INSTRUCTION, Op
+from npuc.runtime.twin.lowering import Shared
+from npuc.runtime.twin.program import Plan
+from npuc.targets.bundle.manifest import Bundle
 from tests.dialects.qnn.nodes import (
     activation,
     graph_of,
@@ -18,6 +24,7 @@ from tests.dialects.qnn.nodes import (
     result,
     weights,
 )
+from tests.runtime.twin.cases import Maker, attention, in_numpy, makers, tangle
 
 
 def projection(kind, rows, outputs=300, inputs=256):
@@ -74,3 +81,63 @@ def test_an_unknown_op_is_named():
     graph = graph_of(node("Lstm", [activation("x", (2,))], [result((2,))]))
     with pytest.raises(InputError, match=r"no semantics for qti\.aisw's Lstm"):
         run_graph(graph, {"x": np.zeros(2, np.uint16)})
+
+
+def test_a_node_whose_shapes_disagree_is_named_before_any_memory_is_touched():
+    a, b = activation("a", (2, 8)), activation("b", (9, 4))
+    inputs = {"a": np.zeros((2, 8), np.uint16), "b": np.zeros((9, 4), np.uint16)}
+    for op_type, params in (("MatMul", {}), ("ElementWiseAdd", {}), ("Concat", {"axis": 0})):
+        graph = graph_of(node(op_type, [a, b], [result((2, 4))], **params))
+        with pytest.raises(InputError, match=f"cannot simulate {op_type}_y"):
+            run_graph(graph, inputs)
+
+
+@given(makers)
+def test_nodes_in_c_and_in_numpy_share_the_arena(make):
+    graph, inputs, version = tangle(make)
+    others = {tensor.name: make.codes(tensor) for tensor in graph.inputs}
+    twin = Twin(lambda _: graph, version, 3)
+    calls = [inputs, others] if graph.inputs[0].size < 100 else [inputs]
+    for given_codes, found in zip(calls, twin.run_many("graph", calls), strict=True):
+        expected = in_numpy(graph, given_codes, version)
+        assert all((codes == expected[name]).all() for name, codes in found.items())
+
+
+@given(st.sampled_from([tangle, attention]), makers)
+def test_an_observer_sees_every_node_in_order_and_may_keep_what_it_sees(kind, make):
+    (graph, inputs, version), seen = kind(make), []
+    twin = Twin(lambda _: graph, version)
+    twin.run("graph", inputs)
+    twin.observer = lambda *told: seen.append(told)
+    twin.run("graph", inputs)
+    assert [told[0] for told in seen] == list(graph.nodes)
+    expected = in_numpy(graph, inputs, version)
+    for each, reads, writes in seen:
+        for tensor, codes in zip((*each.inputs, *each.outputs), (*reads, *writes), strict=True):
+            np.testing.assert_array_equal(codes, expected[tensor.name], strict=True)
+
+
+@pytest.mark.parametrize("kind", [tangle, attention])
+def test_saturation_is_counted_as_if_every_node_had_been_seen(kind):
+    shares = []
+    for seed in range(8):
+        graph, inputs, version = kind(Maker(seed))
+        twin, every = Twin({"graph": graph}.__getitem__, version), Saturation()
+        twin.observer, values = Saturation(), in_numpy(graph, inputs, version)
+        for _ in range(2):
+            twin.run("graph", inputs)
+            every.ran(graph, 1)
+            for each in graph.nodes:
+                every(each, *([values[t.name] for t in ts] for ts in (each.inputs, each.outputs)))
+        assert twin.observer.report(100) == every.report(100)
+        shares.append(every.report().share)
+    assert max(shares) > 0.01
+
+
+def test_a_compiled_model_runs_in_c_and_every_head_skips_hidden_entries(small_bundle):
+    bundle = Bundle.open(small_bundle)
+    for graph in map(graph_loader(bundle), bundle.manifest.graphs):
+        plan = Plan(graph, Shared(75), 1, None)
+        assert {each.type for each in plan.in_numpy} <= {"Gather"}
+        ops = [INSTRUCTION.unpack(each)[0] for each in plan.schedule.instructions]
+        assert ops.count(Op.ATTENTION) == sum(each.type == "Softmax" for each in graph.nodes)
