@@ -44,7 +44,7 @@ def normalized(text: str, *splitters: dict[str, Any], **normalizer: Any) -> str:
     """What a normalizer leaves of the text, and then any pre-tokenizers."""
     as_bytes = {"add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     ids = {symbol: byte for byte, symbol in enumerate(BYTE_SYMBOLS)}
-    definition = {
+    definition: dict[str, Any] = {
         "version": "1.0",
         "added_tokens": [],
         "normalizer": normalizer or None,

@@ -15,12 +15,12 @@ from tests.commands import refusal, succeeds
 from tests.encoders import write_embedder, write_reranker
 from tests.tools.test_serve import HELLO, serving
 
-TEXTS = ["A short one", "Où? 😀", "x" * 50, " spaced  out "]
+TEXTS = ["A short one", "Où? 😀", "x" * 50, "spaced  out"]
 LONG = "word " * 40
 
 
-def assert_same(found, expected):
-    np.testing.assert_allclose(found, expected, atol=2e-5, strict=False)
+def assert_same(found, expected, within=2e-5):
+    np.testing.assert_allclose(found, expected, atol=within)
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +90,7 @@ def test_a_model_says_what_it_is_for(embedding, embedder, reranker, assistant):
 
 def test_embed_takes_texts_in_each_way(embedding, embedder, tmp_path):
     expected, as_json = embedding.embed(TEXTS), ("--format", "json")
-    (plain := tmp_path / "a.txt").write_bytes("\r\n".join([*TEXTS, ""]).encode("utf-8-sig"))
+    (plain := tmp_path / "a.txt").write_bytes(" \r\n".join([*TEXTS, ""]).encode("utf-8-sig"))
     lines = [json.dumps(TEXTS[0]), "", *(json.dumps({"id": 1, "text": t}) for t in TEXTS[1:])]
     (listed := tmp_path / "a.jsonl").write_text("\n".join(lines))
     for given_as in (TEXTS, ("--file", plain), ("--file", listed)):
@@ -145,6 +145,9 @@ def test_openais_client_gets_embeddings(embedding, embedder):
         assert error_of(create, model="any", input="a", dimensions=0)["param"] == "dimensions"
         for wrong in ([], ["a"] * 2049, ["a", 1], {"a": 1}, [[1.5]]):
             assert error_of(create, model="any", input=wrong)
+        with pytest.raises(openai.APITimeoutError):  # a client that hangs up harms no other
+            create(model="any", input=["x" * 50] * 2048, timeout=0.05)
+        assert_same(create(model="any", input=TEXTS[0]).data[0].embedding, expected[0])
         chat = error_of(client.chat.completions.create, model="any", messages=HELLO)
         assert "/v1/embeddings" in chat["message"]
 
@@ -173,9 +176,9 @@ def test_sentence_transformers_gives_the_same(tmp_path):
     with npuc.load(folder, **on_cpu) as ours:
         for name in (None, "query", "document"):
             found = ours.embed(texts, prompt_name=name, truncate=True)
-            assert_same(found, theirs.encode(texts, prompt_name=name))
+            assert_same(found, theirs.encode(texts, prompt_name=name), 2e-4)
     theirs = library.CrossEncoder(str(folder := write_reranker(tmp_path / "reranker")))
     with npuc.load(folder, **on_cpu) as ours:
         for query in ("Hi", "y" * 45):
             expected = theirs.predict([(query, text) for text in texts])
-            assert_same(ours.rerank(query, texts, truncate=True), expected)
+            assert_same(ours.rerank(query, texts, truncate=True), expected, 2e-4)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -192,7 +191,7 @@ class Reader:
     def _unframed(self, ids: Any, name: str) -> list[int]:
         """Some clients send another tokenizer's ids, which the missing marks give away."""
         is_list = isinstance(ids, list | tuple | np.ndarray)
-        if not is_list or not all(isinstance(n, numbers.Integral) and 0 <= n < 2**31 for n in ids):
+        if not is_list or not all(isinstance(n, int | np.integer) and 0 <= n < 2**31 for n in ids):
             raise InputError(f"{name} must be a string or a list of token ids, not {ids!r:.80}")
         frame, tokens = self._frame(1), [*map(int, ids)]
         before = frame.tokens.index(-1)

@@ -43,8 +43,8 @@ def given_texts(args: argparse.Namespace, noun: str) -> list[str]:
         raise InputError(f"no {noun}s were given", help="put them after the model, or use --file")
     source = str(args.file or "standard input")
     whole = read_text(args.file.expanduser()) if args.file else read_input(sys.stdin.read)
-    lines = [line.removesuffix("\r") for line in whole.split("\n")]
-    filled = {number: line for number, line in enumerate(lines, 1) if line.strip()}
+    lines = enumerate(map(str.strip, whole.split("\n")), 1)
+    filled = {number: line for number, line in lines if line}
     if not filled:
         raise InputError(f"{source} holds no {noun}s")
     if max(filled) > len(filled):
