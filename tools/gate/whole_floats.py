@@ -15,6 +15,7 @@ from npuc.dialects.model.ports import Entry
 from npuc.dialects.step.ops import MaskOp
 from npuc.dialects.step.simulate import Simulation
 from npuc.dialects.step.variants import variant_of
+from npuc.importers.media.samples import feature_samples
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.importers.whole_texts import whole_texts
 from npuc.ir.arrays import Array
@@ -31,10 +32,14 @@ class HeldOutTexts:
 
     def __init__(self, tokenizer: Tokenizer | None, entry: Entry) -> None:
         self._tokenizer, self._entry = tokenizer, entry
-        self._supply = TextSupply(tokenizer, entry.tokens.size or (1 << 31 if tokenizer else 2))
+        size = entry.first.size if isinstance(entry.first, ports.Tokens) else None
+        self._supply = TextSupply(tokenizer, size or (1 << 31 if tokenizer else 2))
 
     def take(self, tokens: int, longest: int) -> list[ports.Text]:
         """About so many tokens in short texts, and last a text that is the `longest`."""
+        if isinstance(port := self._entry.first, ports.Features):
+            samples = feature_samples(port, held_out=True)
+            return [each for each in samples if port.is_fixed or len(each.tokens) <= longest]
         sequence = self._supply.take(tokens)
         if self._tokenizer:
             return whole_texts(self._tokenizer, self._entry, [sequence], longest)
@@ -64,7 +69,7 @@ def distance_of_whole_texts(model: ModuleOp, most: int = 128) -> Callable[[Modul
     blob = ModelInfo.of(model).tokenizer
     tokenizer, texts = Tokenizer.from_blob(blob) if blob else None, dict[Entry, list[ports.Text]]()
     for entry in entries(model):
-        longest = min(entry.tokens.longest or most, most)
+        longest = min(entry.first.longest or most, most)
         texts[entry] = HeldOutTexts(tokenizer, entry).take(FEWEST_TOKENS, longest)
 
     def outputs(module: ModuleOp) -> Iterator[tuple[Entry, Array]]:

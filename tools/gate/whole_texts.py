@@ -134,7 +134,7 @@ def _refusal(entry: Entry, standard: Standard, means: dict[str, float], note: st
     worst, history, limit = max(means.values()), standard.history, standard.limit
     if history and len(history.snapshots) > 1:
         with progress.stage("find why the gate failed"):
-            distance = distance_of_whole_texts(standard.model, entry.tokens.longest or 1)
+            distance = distance_of_whole_texts(standard.model, entry.first.longest or 1)
             culprit = history.culprit(distance, limit / 2)
         if culprit and culprit != UNTRACKED:
             return RefusalError(blame.moved_by(culprit, worst, limit, "distance"))
