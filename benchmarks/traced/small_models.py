@@ -71,7 +71,6 @@ _FULL = {"rope_type": "default", "rope_theta": 3000.0}
 # What some configurations need besides, to be valid at all.
 _PARTICULAR: dict[str, dict[str, Any]] = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": _FULL}},
-    "blt": {"encoder_hash_byte_group_vocab": 64, "hidden_size_global": 64},
     "dots1": {"n_shared_experts": 1},
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -132,6 +131,8 @@ def _small(usual: Any, settings: dict[str, Any]) -> Any:
         elif key == "layer_types" and value:
             kinds = sorted(set(value), key=lambda kind: kind == "full_attention")
             chosen[key] = [kinds[0], kinds[-1]]
+        elif key == "mlp_layer_types" and value:  # so that one layer has experts, if any does
+            chosen[key] = [value[0], value[-1]]
         elif key == "attention_types":
             chosen[key] = [[["global", "local"], 1]]
         elif key == "rope_parameters" and value:

@@ -30,6 +30,8 @@ from npuc.ir.arrays import Array
 from npuc.ir.tensors import Shape, shape_of
 
 PRODUCTS = ("matmul", "bmm", "baddbmm")
+OWN_OPS = (*PRODUCTS, "max", "scaled_dot_product_attention")
+"""Those that are translated only as parts of attention."""
 _LONGEST_MASK = 8448
 _HIDDEN = -1e4
 """A score that is lowered by this much has no weight."""

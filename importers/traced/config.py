@@ -19,7 +19,7 @@ from npuc.importers.pooled import Dense, Pooling
 from npuc.importers.traced.known import DERIVED, PARAMETER
 from npuc.importers.traced.program import export
 from npuc.importers.traced.running import Task
-from npuc.importers.traced.translation import Translated, translate
+from npuc.importers.traced.translation import KNOWN_OPS, Translated, translate
 from npuc.ir import progress
 from npuc.ir.arrays import Array
 from npuc.ir.graphs import producers
@@ -71,7 +71,9 @@ class TracedConfig(ModelConfig):
         given = zip(function.args, (net.tokens, net.positions, net.token_types), strict=True)
         copies: dict[SSAValue, SSAValue] = {old: new for old, new in given if new}
         ends = [ops[-1].results[0] for ops in layers_of(function).values()]
-        skipped = {ends[-1]: ends[self.layers - 1]} if self.layers < len(ends) else {}
+        skipped: dict[SSAValue, SSAValue] = (
+            {ends[-1]: ends[self.layers - 1]} if self.layers < len(ends) else {}
+        )
         for op in _needed(returned(function), skipped):
             copies |= {old: copies[new] for old, new in skipped.items() if new in copies}
             copy = net.at(module_path(op) or "").insert(op.clone(copies))
@@ -100,7 +102,7 @@ def trace(model: Any, task: Task, is_encoder: bool = False) -> TracedConfig:
     longest = next((each for each in stated if isinstance(each, int) and each > 0), _LONGEST_TEXT)
     types = getattr(settings, "type_vocab_size", 0) if task is Task.SCORE else 0
     with progress.stage("trace"):
-        program = export(model, task, takes_types=types > 1)
+        program = export(model, task, KNOWN_OPS, takes_types=types > 1)
         traced = translate(program, min(longest, _LONGEST_TEXT), usual_tokens(model), task)
     function = traced.function
     embedding = next(op for op in function.body.ops if function.args[0] in op.operands)

@@ -14,6 +14,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from npuc.importers.traced.program import (
+    SYMBOLIC,
     Program,
     UntranslatableError,
     ancestors,
@@ -21,6 +22,7 @@ from npuc.importers.traced.program import (
     name_of,
     number_at,
     open_axes,
+    operands_of,
     shape_at,
 )
 from npuc.importers.traced.running import as_tensor
@@ -34,26 +36,9 @@ SHORTEST_LIMIT = 16
 PARAMETER, DERIVED = "parameter", "derived"
 """Weight functions that stand in a traced model until it is given its weights."""
 _MOST_ELEMENTS = 2**27
-# The operand, by its index, of which these ops read only the shape and the type.
-_SHAPE_ONLY = {
-    **dict.fromkeys(("zeros_like", "ones_like", "full_like", "empty_like", "copy"), 0),
-    **dict.fromkeys(("new_zeros", "new_ones", "new_full", "new_empty"), 0),
-    **dict.fromkeys(("type_as", "expand_as", "view_as", "reshape_as"), 1),
-}
 UNCHANGED = ("to", "_to_copy", "type_as", "contiguous", "clone", "detach", "alias", "dropout")
 RESHAPES = ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "flatten", "unflatten")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-def operands_of(node: Node) -> list[Node]:
-    """The nodes whose values it reads."""
-    if isinstance(node.meta.get("val"), _SYMBOLIC) and name_of(node) != "_local_scalar_dense":
-        return []
-    shape_only = _SHAPE_ONLY.get(name_of(node)) if node.op == "call_function" else None
-    read: list[Node] = []
-    map_arg(([x for at, x in enumerate(node.args) if at != shape_only], node.kwargs), read.append)
-    return read
 
 
 @attrs.frozen
@@ -85,7 +70,7 @@ class Known:
         own = {node} if node in self._program.parameters else set()
         self._parameters[node] = frozenset(own).union(*map(self._parameters.__getitem__, inputs))
         example = node.meta.get("val")
-        if isinstance(example, _SYMBOLIC) or open_axes(example) or self._open.intersection(inputs):
+        if isinstance(example, SYMBOLIC) or open_axes(example) or self._open.intersection(inputs):
             self._open.add(node)
 
     def is_learned(self, node: Node) -> bool:
@@ -117,7 +102,7 @@ class Known:
 
     def _compute(self, node: Node, rows: int, value: Callable[[Node], Any]) -> Any:
         example = node.meta.get("val")
-        if isinstance(example, _SYMBOLIC) and not operands_of(node):
+        if isinstance(example, SYMBOLIC) and not operands_of(node):
             return number_at(example, rows)
         if open_axes(example) and math.prod(shape_at(example, rows)) > _MOST_ELEMENTS:
             raise IndexError("too large to compute")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
@@ -21,8 +21,8 @@ from npuc.importers.traced.scope import Scope
 from npuc.ir.ops import TensorOp
 from npuc.ir.tensors import OPEN, is_integer, shape_of
 
-Translation = Callable[..., Any]
-TRANSLATIONS: dict[str, Translation] = {}
+_Translation = TypeVar("_Translation", bound=Callable[..., Any])
+TRANSLATIONS: dict[str, Callable[..., Any]] = {}
 LOOKUPS = ("embedding", "index_select", "index", "slice")
 _ELEMENTWISE: dict[str, type[TensorOp]] = {
     "neg": llm.NegOp,
@@ -37,8 +37,8 @@ _ELEMENTWISE: dict[str, type[TensorOp]] = {
 _REDUCTIONS: dict[str, type[TensorOp]] = {"mean": llm.MeanOp, "sum": llm.SumOp, "amax": llm.MaxOp}
 
 
-def translates(*names: str) -> Callable[[Translation], Translation]:
-    def register(function: Translation) -> Translation:
+def translates(*names: str) -> Callable[[_Translation], _Translation]:
+    def register(function: _Translation) -> _Translation:
         TRANSLATIONS.update(dict.fromkeys(names, function))
         return function
 

@@ -7,19 +7,27 @@ import io
 import math
 import re
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from npuc.importers.traced.running import Forward, Task, changing, hollowed
 from npuc.ir.diagnostics import Diagnostic, Excerpt, InputError
 from npuc.ir.tensors import Shape
 
 _TRACED_ROWS = 7
+# The operand, by its index, of which these ops read only the shape and the type.
+_SHAPE_ONLY = {
+    **dict.fromkeys(("zeros_like", "ones_like", "full_like", "empty_like", "copy"), 0),
+    **dict.fromkeys(("new_zeros", "new_ones", "new_full", "new_empty"), 0),
+    **dict.fromkeys(("type_as", "expand_as", "view_as", "reshape_as"), 1),
+}
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n\s+(?!File ")(.*))?')
 _NOT_THE_MODELS = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
@@ -61,7 +69,8 @@ class Program:
     """Past this many tokens, the model's code takes another path."""
 
 
-def export(model: Any, task: Task, takes_types: bool = False) -> Program:
+def export(model: Any, task: Task, known: Container[str], takes_types: bool) -> Program:
+    """`known` names the ops that can be translated."""
     with hollowed(model), changing() as change, contextlib.redirect_stderr(io.StringIO()):
         stretches = [m for m in model.modules() if "dynamic" in str(vars(m).get("rope_type"))]
         for module in stretches:  # it branches on the text's length, past `max_seq_len_cached`
@@ -69,7 +78,7 @@ def export(model: Any, task: Task, takes_types: bool = False) -> Program:
             plain = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
             change(vars(module), "rope_type", plain)
         try:
-            exported = _export(Forward(model, task), 1 + takes_types)
+            exported = _export(Forward(model, task), 1 + takes_types, known)
         except Exception as error:  # the model's own code may raise anything
             raise InputError(_not_exported(model, error)) from error
     inputs = {node.name: node for node in exported.graph.nodes}
@@ -100,7 +109,7 @@ def _keep_all_rows(nodes: list[Node]) -> None:
     for node in nodes:
         if node.op != "call_function":
             continue
-        source = node.args[0].meta["val"] if name_of(node) == "select" else None
+        source: Any = node.args[0].meta["val"] if name_of(node) == "select" else None
         if node.args[1:] == (1, 0) and open_axes(source) == [1] and source.is_floating_point():
             node.target, node.args = torch.ops.aten.squeeze.dim, (node.args[0], 0)
             pooled[node] = source.shape[1]
@@ -111,20 +120,40 @@ def _keep_all_rows(nodes: list[Node]) -> None:
             node.meta["val"] = example.expand(rows, *example.shape[1:])
 
 
-def _export(forward: Forward, count: int) -> Any:
+def _export(forward: Forward, count: int, known: Container[str]) -> Any:
     inputs = tuple(torch.zeros(1, _TRACED_ROWS, dtype=torch.long) for _ in range(count))
     rows = ({1: torch.export.Dim.DYNAMIC},) * count
     exported = torch.export.export(forward, inputs, dynamic_shapes=rows, strict=False)
-    # This takes longer than the export, and few models need it.
-    return (
-        exported.run_decompositions({}) if any(map(_is_impure, exported.graph.nodes)) else exported
-    )
+    nodes = [*exported.graph.nodes]
+    has_blocks = any(node.op == "get_attr" for node in nodes)  # such as those of `torch.autocast`
+    writes = any(getattr(getattr(node.target, "_schema", None), "is_mutable", 0) for node in nodes)
+    # Removing either takes longer than the export, so a model that will be refused is spared it.
+    if has_blocks or (writes and not _has_unknown_op(nodes, known)):
+        return exported.run_decompositions({})
+    return exported
 
 
-def _is_impure(node: Node) -> bool:
-    """Whether it writes in place, or is a block such as `torch.autocast`."""
-    schema = getattr(node.target, "_schema", None)
-    return node.op == "get_attr" or bool(schema and schema.is_mutable)
+def _has_unknown_op(nodes: list[Node], known: Container[str]) -> bool:
+    """Whether the result needs one, on numbers that come from the tokens."""
+    needed = ancestors(nodes[-1])
+    varying = {next(node for node in nodes if node.name == "tokens")}
+    for node in (node for node in nodes[:-1] if node in needed):
+        if operands := varying.intersection(operands_of(node)):
+            dtypes = (getattr(each.meta["val"], "dtype", None) for each in operands)
+            if torch.float32 in dtypes and name_of(node) not in known:
+                return True
+            varying.add(node)
+    return False
+
+
+def operands_of(node: Node) -> list[Node]:
+    """The nodes whose values it reads."""
+    if isinstance(node.meta.get("val"), SYMBOLIC) and name_of(node) != "_local_scalar_dense":
+        return []
+    shape_only = _SHAPE_ONLY.get(name_of(node)) if node.op == "call_function" else None
+    read: list[Node] = []
+    map_arg(([x for at, x in enumerate(node.args) if at != shape_only], node.kwargs), read.append)
+    return read
 
 
 def ancestors(
@@ -139,8 +168,9 @@ def ancestors(
 
 
 def name_of(node: Node) -> str:
-    """Such as `softmax`, for `aten.softmax.int`."""
-    return str(getattr(node.target, "overloadpacket", node.target).__name__)
+    """Such as `add`, for `aten.add.Tensor` and for `aten.add_.Tensor`."""
+    name = str(getattr(node.target, "overloadpacket", node.target).__name__)
+    return name if name.endswith("__") else name.removesuffix("_")
 
 
 def shape_at(example: Any, rows: int) -> Shape:

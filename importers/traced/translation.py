@@ -17,7 +17,7 @@ from npuc.dialects.interfaces.state import Stateful
 from npuc.dialects.model import ports
 from npuc.importers.blocks import Blocks
 from npuc.importers.traced import attention, ops
-from npuc.importers.traced.known import Derived, Known, operands_of
+from npuc.importers.traced.known import Derived, Known
 from npuc.importers.traced.program import (
     Program,
     UntranslatableError,
@@ -26,6 +26,7 @@ from npuc.importers.traced.program import (
     layout_of,
     name_of,
     open_axes,
+    operands_of,
     path_of,
 )
 from npuc.importers.traced.running import Task, quietly
@@ -38,6 +39,7 @@ from npuc.ir.tensors import OPEN, tensor
 _WITH_TYPES = ports.Entry(
     "traced", (ports.Tokens(), ports.Positions(), ports.TokenTypes()), (ports.Score(),)
 )
+KNOWN_OPS = {*ops.TRANSLATIONS, *attention.OWN_OPS}
 _LOST = object()
 """The value of an op that was refused, when nothing can stand for it."""
 
