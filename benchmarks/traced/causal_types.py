@@ -44,8 +44,9 @@ _TARGETS: dict[str, dict[str, Any]] = {
 
 
 def imported(model: Any, folder: Path) -> Checkpoint:
-    """From the folder that it saves, or from memory if a family would read that folder."""
-    if model.config.model_type in families() | multimodal_families():
+    """From the folder that it saves, unless a family would read that, or transformers couldn't."""
+    saved_as = model.config.model_type
+    if saved_as in families() | multimodal_families() or saved_as not in CAUSAL_TYPES:
         return in_memory(model, None)
     model.save_pretrained(folder)
     opened = open_model(folder)
