@@ -20,6 +20,7 @@ from npuc.tools.compiling.compile import (
 )
 from npuc.tools.compiling.plan import check_plan
 from npuc.tools.opt.watching import STOPS, WatchOptions
+from npuc.tools.speed.estimate import estimate_ahead
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("there is nowhere to put the bundle", help="add -o DIR")
     watch = WatchOptions(**given_flags(args, [WatchOptions]))
     if args.compile_to is None:
-        print_bundles(compile_all(args.model, requests, watch), args.format)
+        print_bundles(compile_all(args.model, requests, watch, estimate_ahead), args.format)
     elif len(requests) > 1:
         raise InputError("--compile-to writes one file", help="name one SoC")
     else:

@@ -207,8 +207,12 @@ def compile_all(
     model: str | Path | Checkpoint,
     requests: dict[Path, Request],
     watch: WatchOptions = _UNWATCHED,
+    meanwhile: Callable[[Bundle], None] | None = None,
 ) -> list[Bundle]:
-    """Several bundles of one model, which share the stages that they have in common."""
+    """Several bundles of one model, which share the stages that they have in common.
+
+    `meanwhile` is given each that has passed the gate, while its binaries are still being built.
+    """
     first = next(iter(requests.values()))
     with first.surroundings(), eviction.leasing():
         first.passes()  # a mistake in the options is found before anything is downloaded
@@ -217,7 +221,7 @@ def compile_all(
         for output, request in requests.items():
             check_destination(output)
             request.check_fit(config, output)
-        return _build(_Source.open(model, first.source), requests, watch)
+        return _build(_Source.open(model, first.source), requests, watch, meanwhile)
 
 
 def compile_to(stop: str, model: str, request: Request, output: Path, watch: WatchOptions) -> None:
@@ -301,7 +305,10 @@ def emit(
 
 
 def _build(
-    source: _Source, requests: dict[Path, Request], watch: WatchOptions = _UNWATCHED
+    source: _Source,
+    requests: dict[Path, Request],
+    watch: WatchOptions = _UNWATCHED,
+    meanwhile: Callable[[Bundle], None] | None = None,
 ) -> list[Bundle]:
     Compiler.of_host()  # the gate and the estimates need it: say so before the long work
     source.check(requests.values())
@@ -314,7 +321,8 @@ def _build(
         first = next(iter(requests.values()))
         gate = attrs.evolve(gate, has_bits_to_spare=first.with_more_bits() is not None)
         try:
-            return _emit({path: lowered(each) for path, each in requests.items()}, gate, first.host)
+            modules = {path: lowered(each) for path, each in requests.items()}
+            return _emit(modules, gate, first.host, meanwhile)
         except TooCoarseError as error:
             steps = 1 + (error.kl > _FAR_OVER * error.limit)
             requests = {path: each.with_more_bits(steps) or each for path, each in requests.items()}
@@ -325,7 +333,10 @@ def _build(
 
 
 def _emit(
-    modules: dict[Path, Callable[[], ModuleOp]], gate: GateOptions, host: JobOptions
+    modules: dict[Path, Callable[[], ModuleOp]],
+    gate: GateOptions,
+    host: JobOptions,
+    meanwhile: Callable[[Bundle], None] | None = None,
 ) -> list[Bundle]:
     """Modules are made one at a time, and are gone before the vendor's compiler starts."""
     with ExitStack() as stack:
@@ -341,6 +352,9 @@ def _emit(
         def check() -> None:
             for at, (each, preview) in enumerate(zip(begun, previews, strict=True)):
                 begun[at] = each.reporting(run_gate(preview, each.jobs, gate, histories[at]))
+            if meanwhile:
+                for preview in previews:
+                    meanwhile(preview)
 
         gc.collect()
         # The gate needs no binary, so it runs beside the longest stage, and ends it by failing.

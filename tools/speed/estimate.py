@@ -253,6 +253,13 @@ def _of_whole_texts(manifest: Manifest, costs: BundleCosts) -> dict[str, Any]:
     return {"whole_texts": steps} if steps else {}
 
 
+def estimate_ahead(bundle: Bundle) -> None:
+    """Put in the cache what `speed_report` will need that building the binaries won't give."""
+    if bundle.manifest.soc and not find_soc(bundle.manifest.soc).has_estimate:
+        with remarks.receiving(lambda _: None):  # the report itself will warn
+            speed_report(bundle)
+
+
 def speed_lines(report: dict[str, Any]) -> list[str]:
     """`speed_report` in words."""
     lines = [
