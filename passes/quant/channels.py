@@ -13,6 +13,7 @@ from npuc.dialects import llm
 from npuc.dialects.interfaces.linearity import PassesScale
 from npuc.dialects.interfaces.quantization import Projection
 from npuc.ir.arrays import Array
+from npuc.ir.rewriting import Build
 from npuc.ir.tensors import OPEN, shape_of
 from npuc.ir.weights import Weight, from_array
 from npuc.passes.quant.constants import float_weight, set_constant
@@ -139,3 +140,15 @@ def rotate_inputs(op: Projection, size: int, seed: int) -> None:
 def rotate_outputs(op: Projection, size: int, seed: int) -> None:
     for index in range(1, len(op.operands)):
         rotate(op, index, 0, size, seed)
+
+
+def add_to_bias(op: Projection, shift: Weight) -> None:
+    """Have the projection add what it would make of `shift`."""
+    matrix = float_weight(op.weight)
+    assert matrix is not None
+    if op.bias is None:
+        name = op.result.name_hint and f"{op.result.name_hint}.bias"
+        bias = llm.constant(Build.before(op), matrix @ shift, shape_of(op.weight)[:1], name=name)
+        op.operands = [*op.operands, bias]
+    else:
+        change(op, 2, lambda bias: bias + matrix @ shift)

@@ -14,8 +14,8 @@ from npuc.dialects.step.ops import PoolOp
 from npuc.ir.remarks import remark
 from npuc.ir.rewriting import Build, erase_unused
 from npuc.ir.tensors import shape_of
-from npuc.ir.weights import Weight, from_array
-from npuc.passes.quant.channels import change, readers_of
+from npuc.ir.weights import from_array
+from npuc.passes.quant.channels import add_to_bias, change, readers_of
 from npuc.passes.quant.constants import float_weight
 from npuc.passes.quant.precision import DEFAULT
 from npuc.passes.quant.scope import rewritable_functions
@@ -56,7 +56,7 @@ def _fold(norm: EndsInGain) -> None:
     else:
         for reader in readers:
             for shift in constants[1:]:
-                _add_to_bias(reader, shift)
+                add_to_bias(reader, shift)
             change(reader, reader.MATRIX, lambda weight: weight * constants[0])
         norm.operands = norm.operands[:1]
 
@@ -72,15 +72,3 @@ def _before_pooling(norm: EndsInGain) -> list[Projection]:
     weight = llm.constant(build, same, (width, width), name=f"{name}.weight")
     pool.operands[0] = build(llm.LinearOp, norm.result, weight, name=name, precision=DEFAULT.name)
     return readers_of(norm.result)
-
-
-def _add_to_bias(op: Projection, shift: Weight) -> None:
-    """Have the projection add what it would make of `shift`."""
-    matrix = float_weight(op.weight)
-    assert matrix is not None
-    if op.bias is None:
-        name = op.result.name_hint and f"{op.result.name_hint}.bias"
-        bias = llm.constant(Build.before(op), matrix @ shift, shape_of(op.weight)[:1], name=name)
-        op.operands = [*op.operands, bias]
-    else:
-        change(op, 2, lambda bias: bias + matrix @ shift)

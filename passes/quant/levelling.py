@@ -14,6 +14,7 @@ from npuc.dialects.interfaces.quantization import Attends, RelativePositions
 from npuc.dialects.llm import WeightAttr
 from npuc.ir.arrays import Array
 from npuc.ir.remarks import remark
+from npuc.ir.tensors import shape_of
 from npuc.ir.weights import from_array
 from npuc.passes.quant import channels
 from npuc.passes.quant.channels import ScaleRoute
@@ -154,6 +155,8 @@ def _level_values(op: Attends, sweep: Sweep) -> tuple[Array, list[_Edit]]:
     if route is None or not readers:
         remark(op, "values not smoothed: they do not lie between two projections")
         return np.ones_like(values[0]), []
+    centring = _centre_values(op, mean := values.mean(axis=0))
+    values = values - mean if centring else values
     _, kv_heads, size = values.shape
     weights = (sweep[reader.weight][0] for reader in readers)
     read = np.sum([np.einsum("ij,ij->j", weight, weight) for weight in weights], axis=0)
@@ -164,6 +167,24 @@ def _level_values(op: Attends, sweep: Sweep) -> tuple[Array, list[_Edit]]:
     factors = route.tied(factors)
     by_query_head = np.repeat(factors, read.shape[1], axis=0)
     return factors, [
+        *centring,
         partial(route.scale, 1 / factors),
         *(partial(channels.scale_inputs, reader, by_query_head) for reader in readers),
     ]
+
+
+def _centre_values(op: Attends, mean: Array) -> list[_Edit]:
+    """Attention's weights sum to 1, so the values' mean can move into the next bias."""
+    writer, readers = channels.sole_writer(op.operands[2]), channels.readers_of_heads(op.result)
+    if not (op.option("bidirectional") and writer and readers):
+        return []
+    if any(each.bias is None for each in (writer, *readers)):
+        return []
+    by_query_head = np.repeat(mean, shape_of(op.result)[1] // len(mean), axis=0)
+
+    def edit() -> None:
+        channels.change(writer, 2, lambda bias: bias + from_array(-mean.reshape(-1)))
+        for reader in readers:
+            channels.add_to_bias(reader, from_array(by_query_head.reshape(-1)))
+
+    return [edit]

@@ -9,9 +9,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from npuc.dialects.interfaces.linearity import PassesRotation
 from npuc.dialects.interfaces.quantization import Attends, Lookup
 from npuc.dialects.model import ports
-from npuc.dialects.model.entries import argument
+from npuc.dialects.model.entries import argument, generates
 from npuc.ir import progress
 from npuc.passes.quant import centre_table, shrink_rows
 from npuc.passes.quant.balancing import Spread, balance
@@ -21,7 +22,7 @@ from npuc.passes.quant.samples import SamplingPass
 from npuc.passes.quant.scope import cache_is_fixed, rewritable_functions
 from npuc.passes.quant.shrink_rows import RowSizes
 from npuc.passes.quant.split_channels import Branch
-from npuc.passes.quant.streams import streams_of
+from npuc.passes.quant.streams import first_norm, streams_of
 from npuc.passes.quant.sweep import Sweep, is_only_returned
 
 
@@ -32,7 +33,7 @@ class SmoothOutliers(SamplingPass):
     Keys are levelled against the queries and values against the output projection, so that one
     scale suits a whole cache. So are the heads and channels of recurrent state. A projection's
     input is scaled against its weight by whichever factors promise the least rounding noise at its
-    `precision`.
+    `precision`. In an encoder, values are centred too, and the tokens' table is levelled.
 
     With `prescribe`, it also estimates the noise that is left in each op. One that is too noisy is
     marked with the cheapest repair that mends it, for `repair-outliers` to make.
@@ -74,6 +75,9 @@ class SmoothOutliers(SamplingPass):
                 edits += level(op, sweep, positions, self.prescribe)
             if isinstance(op, Lookup) and self.prescribe:
                 edits += centre_table.prescribe(op, sweep[op.table][0])
+            if isinstance(op, Lookup) and _is_an_encoders_table(op, function):
+                table = sweep[op.table][0]
+                edits += centre_table.level(op, table, table[np.concatenate(sweep[op.tokens])])
             if is_only_returned(op):
                 continue
             levelling = run_and_level(op, sweep)
@@ -85,3 +89,10 @@ class SmoothOutliers(SamplingPass):
                     sizes[result] = RowSizes.of(sweep[result])
                 edits += balance(result, sweep, spreads, self.prescribe)
         return [*edits, *(edit for each in streams for edit in shrink_rows.prescribe(each, sizes))]
+
+
+def _is_an_encoders_table(op: Lookup, function: FuncOp) -> bool:
+    """A stream that is rotated needs no levelling, which would only stop the rotation."""
+    norms = (first_norm(stream) for stream in streams_of(function) if op.result in stream)
+    is_rotated = any(isinstance(norm, PassesRotation) for norm in norms)
+    return op.tokens is argument(function, ports.Tokens) and not (generates(function) or is_rotated)
