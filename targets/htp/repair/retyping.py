@@ -151,6 +151,9 @@ def _recoded_constant(
             None if revision.dry or not values else _channel_scales(tensor, values(), axis, dtype)
         )
         encoding = PerAxis(axis, scales if scales is None else from_array(scales))
+    elif revision.node.type == "LayerNorm" and dtype is DataType.QU8 and values and not centred:
+        # A gamma is seldom negative, so a centred encoding would leave it only 7 bits.
+        encoding = covering(dtype, min(float(values().min()), 0), max(float(values().max()), 0))
     elif isinstance(tensor.encoding, PerTensor) or tensor.dtype is DataType.BOOL:
         encoding = _carried(tensor, dtype, centred)
     elif values:
