@@ -83,6 +83,9 @@ def test_a_model_says_what_it_is_for(embedding, embedder, reranker, assistant):
     with pytest.raises(npuc.InputError, match="cannot generate text"):
         embedding.generate("Hi")
     assert "it can embed texts, with `npuc embed`" in refusal("run", embedder)
+    assert "it can embed texts" in refusal("deploy", embedder, "--dry-run", "--prompt", "Hi")
+    with pytest.raises(npuc.InputError, match="cannot generate text"):
+        npuc.evaluate(embedder, "A text to score.")
     assert "cannot rerank documents" in refusal("rerank", embedder, "a", "b")
     assert "it can rerank documents" in refusal("embed", reranker, "a")
     assert "it can generate text" in refusal("embed", assistant, "a")

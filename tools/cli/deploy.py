@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from npuc.dialects.model import ports
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import replacing
 from npuc.ir.sizes import size_text
@@ -22,6 +23,7 @@ from npuc.tools.cli.support.generation import add_reply_arguments, settings_of
 from npuc.tools.device.deploy import Run, describe_steps, write_script
 from npuc.tools.running.model import Model, choose_bundle
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
+from npuc.tools.running.reading import entry_for
 from npuc.tools.running.settings import Settings
 
 
@@ -118,6 +120,7 @@ def _scripted_run(bundle: Bundle, args: argparse.Namespace) -> Run:
             help="use `npuc run --on adb`",
         )
     if args.prompt is not None:
+        entry_for(bundle.manifest, ports.Logits)
         context = bundle.manifest.context
         tokens = encode_prompt(prompt_of(args), load_tokenizer(bundle), settings, context).tokens
         check_prompt(tokens, bundle.manifest.context, bundle.manifest.vocabulary)

@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from npuc.dialects.model import ports
 from npuc.importers.contents import ADAPTERS, TRACED
 from npuc.importers.examples import holds_examples, read_examples
 from npuc.importers.model import import_model
@@ -29,6 +30,7 @@ from npuc.tools.gate.floats import Text, float_logits, require_weights, vocabula
 from npuc.tools.gate.history import History
 from npuc.tools.running.examples import ExampleScores, score_examples
 from npuc.tools.running.prompts import load_tokenizer
+from npuc.tools.running.reading import entry_for
 
 DEFAULT_WINDOW = 512
 _TOKENS_AT_ONCE = 1024
@@ -127,6 +129,7 @@ def _opened(bundle: Bundle | str | Path, limit: int | None) -> tuple[Bundle, Tok
     if limit is not None and limit < 1:
         raise InputError(f"--limit must be at least 1, not {limit}")
     bundle = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
+    entry_for(bundle.manifest, ports.Logits)
     if (tokenizer := load_tokenizer(bundle)) is None:
         raise InputError(f"the bundle {bundle.path} has no tokenizer, so it cannot score text")
     return bundle, tokenizer
