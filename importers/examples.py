@@ -20,6 +20,7 @@ LARGEST_FILE = 256 << 20
 DATE = "2025-06-15"
 """Some chat templates write the date, and a compile or a score must be the same on any day."""
 _OPENING = re.compile(r'[\s\[]*\{\s*(?:"[^\n]*?)?"(?:messages|prompt|completion)"\s*:')
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _FORMS = (
     'each line is {"messages": [{"role": "user", "content": …}, {"role": "assistant", '
     '"content": …}]}, or {"prompt": …, "completion": …}'
@@ -89,7 +90,7 @@ def split_examples(examples: Sequence[Example]) -> tuple[list[Example], list[Exa
     """Half to calibrate on and half to gate on, each shuffled, with no prompt in both."""
 
     def key(example: Example) -> int:
-        return zlib.crc32(json.dumps(example.prompt).encode())
+        return zlib.crc32(json.dumps(example.prompt, sort_keys=True).encode())
 
     keys = sorted(set(map(key, examples)))
     if len(keys) < 2:
@@ -134,6 +135,8 @@ def _example(line: int, record: Any) -> Example:
             raise ValueError("`prompt` and `completion` must both be strings, in quotes")
         case dict():
             raise ValueError(f"its keys are {', '.join(record) or 'none'}")
+        case list():
+            raise ValueError("it is a list: put each example on a line of its own")
     raise ValueError("it is not a JSON object")
 
 
@@ -157,10 +160,14 @@ def _chat(line: int, messages: list[Any], record: Mapping[str, Any]) -> Example:
 def _message(message: Any) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError("each message needs a `role`")
-    content = "" if message.get("content") is None else message["content"]
+    if message["role"] not in _ROLES:
+        raise ValueError(f"the role {message['role']!r} is not one of {', '.join(_ROLES)}")
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         texts = [part.get("text") for part in content]
         content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
     if not isinstance(content, str):
-        raise ValueError("each message's `content` must be text")
+        raise ValueError("each message needs a `content` that is text")
     return {**message, "content": content}

@@ -15,6 +15,7 @@ from npuc.tools.cli import opt
 from npuc.tools.gate.parts import parts_of, sample
 from tests.checkpoints import write_checkpoint
 from tests.commands import SMALL, files_of, npuc, refusal, succeeds
+from tests.importers.families import write_case
 from tests.passes.quant import planted
 from tests.targets.htp.graphs import constant, tensor
 
@@ -53,6 +54,16 @@ def test_a_long_context_is_scored_to_its_end(small_model, tmp_path, context):
     assert 1024 <= report["tokens"] < 1300
     assert report["positions"][-1]["last"] == context - 1
     assert max(each["kl"] for each in report["positions"]) < 0.005
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["gemma3", "lfm2", "qwen3_5", "phi3"])
+def test_rings_states_and_the_float_model_agree_on_copied_entries(tmp_path, family):
+    flags = ("--mode", "cpu", "--quant", "f32", "--context", 1000, "--gate-tokens", 300)
+    words = ("compile", write_case(tmp_path / "model", family), *flags, "-o", tmp_path / "bundle")
+    report = succeeds(*words, "--format", "json").json["gate"]
+    assert (report["tokens"] < 500, report["positions"][-1]["last"]) == (True, 999)
+    assert report["kl"] < 1e-4
 
 
 @pytest.mark.parametrize(("context", "kept"), [(1024, 640), extended(4096, 3000)])

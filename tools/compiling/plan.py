@@ -41,11 +41,13 @@ _OWN_MEMORY = 300 * 10**6
 _OWN_COPIES_OF_A_TENSOR = 3
 _BINARY_BYTES_A_NODE = 700
 _BUNDLE_BYTES_A_NODE = 1300
-_OUR_SECONDS_A_WEIGHT = 1e-7
-_COMPENSATION_SECONDS_A_WEIGHT = 1e-6
-_CPU_SECONDS_A_WEIGHT = 2e-8
+_STARTING_SECONDS = 5
+_OUR_SECONDS_A_WEIGHT = 2.5e-7  # about half of it in the gate and the emulator's check
+_COMPENSATION_SECONDS_A_WEIGHT = 8e-7
+_CPU_SECONDS_A_WEIGHT = 8e-8
 _VENDOR_SECONDS_A_WEIGHT = 2e-8
-_SECONDS_A_NODE = 4e-3
+_VENDOR_SECONDS_A_SCORE = 5.5e-7
+_SECONDS_A_NODE = 2.5e-3
 
 
 @attrs.frozen
@@ -101,8 +103,10 @@ def make_plan(config: ModelConfig, options: CompileOptions) -> Plan:
     largest = 4 * max(map(math.prod, config.tensor_shapes().values()))
     pass_memory = _OWN_MEMORY + _OWN_COPIES_OF_A_TENSOR * largest
     seconds = (
-        handed * (_OUR_SECONDS_A_WEIGHT + graphs * _VENDOR_SECONDS_A_WEIGHT)
+        _STARTING_SECONDS
+        + handed * (_OUR_SECONDS_A_WEIGHT + graphs * _VENDOR_SECONDS_A_WEIGHT)
         + nodes * _SECONDS_A_NODE
+        + sum(_scores(run, options) for run in runs) * _VENDOR_SECONDS_A_SCORE
         + config.parameters * (_CPU_SECONDS_A_WEIGHT if on_cpu else 0)
         + config.parameters * (_COMPENSATION_SECONDS_A_WEIGHT if compensates else 0)
     )
@@ -172,6 +176,18 @@ def _nodes(run: Run) -> int:
         if isinstance(op, llm.AttentionOp)
     ]
     return 5 + sum(30 + 8 * queries + 6 * keys for queries, keys in heads)
+
+
+def _scores(run: Run, options: CompileOptions) -> int:
+    """Attention's scores in all the graphs. The vendor's compiler cuts them into tiles."""
+    shapes = [shape.partition("x") for shape in options.npu_shapes]
+    sizes = [(int(rows), int(length or options.context)) for rows, _, length in shapes]
+    return sum(
+        shape_of(op.query)[1] * rows * min(length, op.option("window", length) + rows)
+        for op in run.ops
+        if isinstance(op, llm.AttentionOp)
+        for rows, length in sizes
+    )
 
 
 def _shard(run: Run, config: ModelConfig, options: CompileOptions) -> Shard:

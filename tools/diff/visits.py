@@ -44,11 +44,12 @@ def as_prompt(programs: Sequence[Program], count: int) -> list[Visit]:
 
 
 def run_visits(
-    stepper: Stepper, visits: Sequence[Visit], tokens: Sequence[int]
+    stepper: Stepper, visits: Sequence[Visit], tokens: Sequence[int], positions: Sequence[int] = ()
 ) -> Iterator[tuple[Visit, Array]]:
     """Each visit with its logits, from an empty cache.
 
-    A gap before a visit is filled with copies of the entries of the one before it.
+    A gap before a visit is filled with copies of the entries of the one before it. `tokens` has
+    one for each place in the cache, and so do `positions`, which by default are those places.
     """
     last = 0
     stepper.start(len(tokens))
@@ -56,6 +57,7 @@ def run_visits(
         for _ in range(stepper.cached, visit.start, last or 1):
             stepper.commit(range(last))
         rows = Rows.in_line(tokens[visit.rows], visit.start, range(visit.count))
-        logits = stepper.step(rows.tokens, rows.positions, rows.parents, rows.wanted, visit.program)
+        own = positions[visit.rows] or rows.positions
+        logits = stepper.step(rows.tokens, own, rows.parents, rows.wanted, visit.program)
         stepper.commit(range(last := visit.count))
         yield visit, logits

@@ -23,6 +23,7 @@ from npuc.tools.diff.findings import Divergence
 from npuc.tools.diff.visits import Visit
 from npuc.tools.gate.floats import float_logits, kl_by_row, takes_copies
 from npuc.tools.gate.history import EDIT, HISTORY, UNTRACKED
+from npuc.tools.gate.schedule import MOST_TOKENS
 from npuc.tools.gate.tally import Part
 from npuc.tools.running.examples import ExampleScores
 
@@ -62,7 +63,8 @@ def failure(
         remedies.append(f"the model is sound in short texts: compile with --context {first}")
     if trial.text.has_copies and trial.visit.start > trial.rows[0]:
         notes.append("the cache before those tokens was partly filled with copied entries")
-        remedies.append(f"to read a real text that long, add --gate-tokens {trial.reading.length}")
+        more = min(trial.reading.length, MOST_TOKENS)
+        remedies.append(f"to score more real text and fewer copies, add --gate-tokens {more}")
     return Diagnostic(
         f"the compiled model is too far from the float one: KL {part.kl:.3g} is over the limit of "
         f"{limit} in the step {step}, at positions {first} to {last}, and {part.top1:.0%} of those "

@@ -11,7 +11,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from npuc.dialects import llm
-from npuc.dialects.interfaces.quantization import Projection
+from npuc.dialects.interfaces.quantization import Projection, RelativePositions
 from npuc.dialects.interfaces.state import Appending
 from npuc.dialects.llm.model import ModelInfo
 from npuc.dialects.step.simulate import language_models, logits_of
@@ -36,25 +36,32 @@ class Text:
     """Tokens, whose logits are wanted from the `first` on.
 
     `sources` gives, for each place in a longer cache, the token that has its entry there. A token
-    stands at the first of its places, and the others hold copies.
+    stands at the first of its places, and the others hold copies. That place is its position,
+    unless the text `is_unbroken`: then its positions leave no gaps, and end at the last place.
     """
 
     tokens: Sequence[int]
     first: int = 0
     sources: Array | None = None
+    is_unbroken: bool = False
 
     @property
     def has_copies(self) -> bool:
         return self.sources is not None and len(self.sources) > len(self.tokens)
 
     def positions(self) -> Array:
+        places = self._places()
+        unbroken = np.arange(places[-1] + 1 - len(places), places[-1] + 1, dtype=np.int32)
+        return unbroken if self.is_unbroken else places
+
+    def _places(self) -> Array:
         sources = np.arange(len(self.tokens)) if self.sources is None else self.sources
         return np.unique(sources, return_index=True)[1].astype(np.int32)
 
     def copies_seen(self, window: int | None) -> Array:
         """`[tokens, tokens]`: how many of each token's entries each token attends to."""
         assert self.sources is not None
-        seen = (self.sources[max(0, end - (window or end)) : end] for end in self.positions() + 1)
+        seen = (self.sources[max(0, end - (window or end)) : end] for end in self._places() + 1)
         return np.array(
             [np.bincount(each, minlength=len(self.tokens)) for each in seen], np.float32
         )
@@ -97,6 +104,13 @@ def takes_copies(model: ModuleOp) -> bool:
     keeping = [op for op in model.walk() if isinstance(op, Appending)]
     is_plain = all(isinstance(op, llm.AttentionOp) and op.distance_bias is None for op in keeping)
     return is_plain and _sees_whole_texts(model)
+
+
+def needs_unbroken_texts(model: ModuleOp, length: int) -> bool:
+    """A layer with a window has never met a key from further away, as a gap would show it."""
+    ops = list(model.walk())
+    has_ring = any(isinstance(op, Appending) and op.option("window", length) < length for op in ops)
+    return has_ring and any(isinstance(op, RelativePositions) for op in ops)
 
 
 def float_logits(model: ModuleOp, texts: Sequence[Text]) -> list[Array]:

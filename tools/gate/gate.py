@@ -28,6 +28,7 @@ from npuc.tools.gate.emulation import EmulatorCheck
 from npuc.tools.gate.floats import require_weights
 from npuc.tools.gate.generation import Standard, hold_generation, run_each_step
 from npuc.tools.gate.history import History
+from npuc.tools.gate.schedule import MOST_TOKENS
 from npuc.tools.gate.whole_texts import hold_requests, hold_whole_texts, run_each_whole_step
 from npuc.tools.running.examples import ExampleScores
 
@@ -44,7 +45,7 @@ class GateOptions:
         metavar="KL",
     )
     gate_tokens: int = option(
-        1024, "the fewest tokens that the gate scores", metavar="N", least=1, most=16384
+        1024, "the fewest tokens that the gate scores", metavar="N", least=1, most=MOST_TOKENS
     )
     examples: Path | None = option(
         None,

@@ -21,6 +21,7 @@ from npuc.tools.gate.floats import (
     TextSupply,
     float_logits,
     kl_by_row,
+    needs_unbroken_texts,
     takes_copies,
     vocabulary_of,
 )
@@ -71,7 +72,7 @@ def hold_generation(bundle: Bundle, stepper: Stepper, standard: Standard) -> dic
     readings, whole = schedule(stepper.programs, standard.tokens, reach), Part([])
     for title in ["gate", *["gate, on more text"] * (_MOST_ROUNDS - 1)]:
         with progress.stage(title):
-            texts = [Text(supply.take(each.tokens), sources=each.sources()) for each in readings]
+            texts = [_text(each, supply, standard.model) for each in readings]
             whole.trials.extend(_trials(stepper, standard, readings, texts))
         if whole.is_settled(limit):
             break
@@ -107,6 +108,11 @@ def run_each_step(bundle: Bundle, stepper: Stepper) -> None:
             pass
 
 
+def _text(reading: Reading, supply: TextSupply, model: ModuleOp) -> Text:
+    is_unbroken = needs_unbroken_texts(model, reading.length)
+    return Text(supply.take(reading.tokens), 0, reading.sources(), is_unbroken)
+
+
 def _trials(
     stepper: Stepper, standard: Standard, readings: Sequence[Reading], texts: Sequence[Text]
 ) -> Iterator[Trial]:
@@ -117,8 +123,8 @@ def _trials(
         costs = [sum(visit.cost for visit in each.visits) for each in readings]
         for at in progress.track(range(len(readings)), costs.__getitem__):
             reading, text, done = readings[at], texts[at], 0
-            tokens = np.array(text.tokens)[text.sources].tolist()
-            for visit, logits in run_visits(stepper, reading.visits, tokens):
+            tokens, positions = np.array([text.tokens, text.positions()])[:, text.sources].tolist()
+            for visit, logits in run_visits(stepper, reading.visits, tokens, positions):
                 rows, wanted = np.arange(done, done + visit.count), exact[at][done:][: visit.count]
                 kl = kl_by_row(logits, wanted) + standard.moved
                 same_top = logits.argmax(axis=1) == wanted.argmax(axis=1)

@@ -11,6 +11,8 @@ from npuc.dialects.step.program import Program
 from npuc.ir.arrays import Array
 from npuc.tools.diff.visits import Visit
 
+MOST_TOKENS = 4096
+"""The float model's logits for all of them are held at once, at up to a megabyte each."""
 # Steps that generate are slow, so they get few tokens: decode so many, and verify twice as many.
 _DECODED_LATE, _DECODED_EARLY = 16, 8
 _SHORT_PROMPT, _PREFILLED_EARLY = 16, 32

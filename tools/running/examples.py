@@ -117,17 +117,19 @@ def score_examples(
     on_float = functools.partial(float_logits, model)
 
     def on_bundle(texts: Sequence[Text]) -> list[Array]:
-        return [_bundle_logits(stepper, text) for text in texts]
+        return [_bundle_logits(stepper, text) for text in progress.track(texts)]
 
     for batch in _batches(examples, tokenizer, context, scores.too_long):
         ours, exact = batch, [attrs.evolve(each) for each in batch]
-        with progress.listening(progress.Listener()):
-            float_rows = _settle(exact, on_float, tokenizer, context)
-            rows = _settle(ours, on_bundle, tokenizer, context)
+        done = scores.examples + len(scores.too_long)
+        with progress.part(done / len(examples), (done + len(batch)) / len(examples)):
+            with progress.part(0, 0.5):
+                float_rows = _settle(exact, on_float, tokenizer, context)
+            with progress.part(0.5, 1):
+                rows = _settle(ours, on_bundle, tokenizer, context)
         for reply, float_reply, *logits in zip(ours, exact, rows, float_rows, strict=True):
             _add(scores, reply, float_reply, kl_by_row(*logits))
         progress.note(scores.summary())
-        progress.advance(scores.examples + len(scores.too_long), len(examples))
     remedy = "compile with a larger --context"
     if not scores.examples:
         raise InputError(f"no example fits the bundle's context of {context} tokens", help=remedy)
@@ -166,7 +168,7 @@ def _settle(
 ) -> list[Array]:
     """Find each reply. Gives the logits along each expected answer."""
     along_answers: list[Array] = []
-    for _ in range(1 + _MOST_RESPELLINGS):
+    for _ in progress.track(range(1 + _MOST_RESPELLINGS), cost=lambda turn: turn == 0):
         if unsettled := [each for each in replies if each.matches is None]:
             found = run([each.to_read() for each in unsettled])
             along_answers = along_answers or found

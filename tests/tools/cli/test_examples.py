@@ -118,6 +118,8 @@ def test_examples_are_never_scored_as_plain_text(small_bundle, tmp_path, name):
         ('{"prompt": "a", "completion": 4}', "must both be strings"),
         ('{"prompt": "a", "completion": ""}', "completion is empty"),
         (json.dumps({"messages": chat("a", "b")["messages"][::-1]}), "is from 'user'"),
+        (json.dumps(chat("a", "b")).replace("user", "User"), "the role 'User' is not one of"),
+        (json.dumps(chat(None, "b")), "needs a `content`"),
     ],
 )
 def test_a_bad_example_is_named_by_its_line(small_bundle, tmp_path, line, cause):
