@@ -43,8 +43,8 @@ class Blocks:
         ]
         self._function = FuncOp("forward" if entry.generates else entry.name, (types, []))
         self._inputs = dict(zip(map(type, entry.inputs), self._function.args, strict=True))
-        for kind, argument in self._inputs.items():
-            argument.name_hint = kind.kind
+        for port, argument in zip(entry.inputs, self._function.args, strict=True):
+            argument.name_hint = port.kind
         self.tokens = self.features = self._function.args[0]
         """The first input, by either name."""
         self.token_types = self._inputs.get(ports.TokenTypes)

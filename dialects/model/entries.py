@@ -82,7 +82,7 @@ def with_each(
     known: ArrayAttr[DictionaryAttr] | None, key: str, values: Sequence[Any]
 ) -> ArrayAttr[DictionaryAttr] | None:
     """The attributes of a function's arguments or results, with one more on each."""
-    earlier = [each.data for each in known] if known else [{}] * len(values)
+    earlier = [dict(each.data) for each in known] if known else [{}] * len(values)
     pairs = zip(earlier, values, strict=True)
     merged = [DictionaryAttr({**old, key: to_attribute(value)}) for old, value in pairs]
     return ArrayAttr(merged) if merged else None

@@ -207,7 +207,7 @@ def _entry(config: ModelConfig, folder: Path, output: ports.Output) -> Entry:
     remedy = "if the model does without it, remove it"
     text = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
     pair = {"text": {"method": "forward", "method_output_name": "logits"}}
-    values = {
+    values: dict[str, list[Any]] = {
         "transformer_task": ["feature-extraction", "sequence-classification"],
         "modality_config": [text, pair],
         "module_output_name": ["token_embeddings", "scores"],

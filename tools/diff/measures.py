@@ -61,8 +61,8 @@ class OfScores(Measure):
         return 1 + float(row @ row)
 
     def figures(self, found: Array, exact: Array) -> dict[str, float]:
-        ranks = [rows.ravel().argsort().argsort() for rows in (found, exact)]
-        return {"spearman": float(np.corrcoef(*ranks)[0, 1])} if exact.size > 2 else {}
+        ranks = np.stack([found.ravel(), exact.ravel()]).argsort().argsort()
+        return {"spearman": float(np.corrcoef(ranks)[0, 1])} if exact.size > 2 else {}
 
 
 def measure_of(entry: ports.Entry) -> Measure:
