@@ -4,7 +4,8 @@
 
 Each engine goes from strings to normalized vectors. They take turns, and each speed is the median
 of the rounds. ONNX Runtime gets the texts sorted by length, as sentence-transformers would give
-them, and is credited with the best of several sizes of batch.
+them, and is credited with the best of several sizes of batch. On one thread the clock is the
+process's CPU time, which other programs disturb less.
 """
 
 import argparse
@@ -65,15 +66,16 @@ def one_at_a_time(embed: Embed, texts: Sequence[str]) -> Array:
     return np.concatenate([embed([text]) for text in texts])
 
 
-def speeds(engines: Sequence[Embed], texts: Sequence[str], rounds: int) -> list[float]:
+def speeds(engines: Sequence[Embed], texts: Sequence[str], args: Any) -> list[float]:
+    clock = time.process_time if args.threads == 1 else time.perf_counter
     seconds: list[list[float]] = [[] for _ in engines]
-    for _ in range(rounds):
+    for _ in range(args.rounds):
         for embed, taken in zip(engines, seconds, strict=True):
             time.sleep(0.1)  # the last engine's threads stop spinning
             embed(texts[:2])
-            started = time.perf_counter()
+            started = clock()
             embed(texts)
-            taken.append(time.perf_counter() - started)
+            taken.append(clock() - started)
     return [len(texts) / median(taken) for taken in seconds]
 
 
@@ -99,7 +101,7 @@ def compare(ours: Embed, bundle: Bundle, args: Any) -> None:
         ("paragraphs", paragraphs, [ours, *batched]),
         ("sentences, one at a time", sentences, singly),
     ):
-        own, *others = speeds(engines, texts, args.rounds)
+        own, *others = speeds(engines, texts, args)
         title += f" ({len(texts)}, of {np.mean([*map(length, texts)]):.0f} tokens on average)"
         print(f"| {title} | {own:.0f} | {max(others):.0f} | {own / max(others):.2f} |")
     texts = sentences + paragraphs
