@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from npuc.tools.explain.explanation import Explanation
     from npuc.tools.running.evaluate import Evaluation, evaluate, evaluate_examples
     from npuc.tools.running.examples import ExampleScores
+    from npuc.tools.running.hearing import Transcript
     from npuc.tools.running.model import Model, Reply, load
 
 __version__ = "0.2.0"
@@ -28,6 +29,7 @@ __all__ = [
     "NpucError",
     "RefusalError",
     "Reply",
+    "Transcript",
     "compile",
     "evaluate",
     "evaluate_examples",
@@ -48,6 +50,7 @@ _HOMES = {
     "npuc.tools.running.examples": ("ExampleScores",),
     "npuc.tools.explain.explaining": ("explain",),
     "npuc.tools.explain.explanation": ("Explanation",),
+    "npuc.tools.running.hearing": ("Transcript",),
     "npuc.tools.running.model": ("Model", "Reply", "load"),
 }
 

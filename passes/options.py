@@ -26,6 +26,7 @@ _DEFAULT_UNIVERSAL_ROWS = 32
 # Each graph costs the vendor's compiler as much time and memory as the first.
 _LARGE_MODEL = 10**9
 _TRIAL_CONTEXT = 512
+_ROWS_BEFORE_SPEECH = 8
 _MOST_RUNGS = 8
 
 
@@ -269,6 +270,21 @@ class CompileOptions(LookaheadOptions):
         lengths = tuple(text_lengths(context, asked))
         return attrs.evolve(
             self, context=context, length=lengths, verify_rows=0, reads_whole_texts=True
+        )
+
+    def for_speech(self, longest: int) -> CompileOptions:
+        """For a model that writes up to so many tokens of a transcript, after a prompt of a few."""
+        idle = {
+            f"--mode {self.mode}": self.phases.is_split or self.phases.looks_ahead,
+            "--runtime genie": self.runtime == "genie",
+            "--verify-rows": self.verify_rows,
+        }
+        if name := next((name for name, is_given in idle.items() if is_given), None):
+            raise InputError(f"{name} is not for a model of speech", help="leave it out")
+        context, extra_graphs = min(self.context, longest), bool(self.extra_graphs)
+        chunk = self.chunk or min(_ROWS_BEFORE_SPEECH, context)
+        return attrs.evolve(
+            self, context=context, chunk=chunk, verify_rows=0, extra_graphs=extra_graphs
         )
 
     def for_model(self, parameters: int) -> CompileOptions:

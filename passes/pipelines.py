@@ -60,7 +60,8 @@ def _steps(options: CompileOptions) -> list[str]:
         "one_layout": one_layout or None,
     }
     clones: list[dict[str, Any]]
-    lengths = {"encode": tuple(map(str, options.length)) or None}
+    lengths: dict[str, Any] = {"encode": tuple(map(str, options.length)) or None}
+    lengths |= {"tile": options.prefiller.tile}
     if options.reads_whole_texts:
         clones = [{}]
     elif options.one_graph:

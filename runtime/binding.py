@@ -58,6 +58,29 @@ class Outline(ctypes.Structure):
     )
 
 
+class Hearing(ctypes.Structure):
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        ("language", c_char_p),
+        ("prompt", POINTER(c_int32)),
+        ("prompt_count", c_int),
+        *_fields(c_bool, "translate timestamps"),
+    )
+
+
+class Segment(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_double, "start end"),
+        ("text", c_char_p),
+        ("tokens", POINTER(c_int32)),
+        ("token_count", c_int),
+    )
+
+
+class Transcript(ctypes.Structure):
+    _fields_ = (("language", c_char_p), ("segments", POINTER(Segment)), ("count", c_int))
+
+
 Serve = CFUNCTYPE(None, POINTER(Errand))
 
 

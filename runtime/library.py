@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Sequence
-from ctypes import byref
+from ctypes import byref, c_int32, c_size_t, sizeof
 from typing import Any, Self
+
+import numpy as np
 
 from npuc.dialects.step.program import Program
 from npuc.ir import cache, progress
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError, NpucError, RefusalError
-from npuc.runtime.binding import Piece, Serve, last_error, native
+from npuc.runtime.binding import Hearing, Piece, Serve, Transcript, last_error, native
 from npuc.runtime.decoding import Record, Request, Stop, check_prompt
 from npuc.runtime.drafter import Drafter
 from npuc.runtime.executors import Executor
@@ -74,6 +76,20 @@ class Library:
             self.call("npuc_host_run", line.encode(), rows, step, results.ctypes)
 
         return run_in_parts(self.manifest, entry, samples, run_part)
+
+    def transcribe(
+        self, sound: Array, language: str | None, prompt: Sequence[int], **switches: bool
+    ) -> tuple[str | None, list[tuple[float, float, list[int]]]]:
+        """The language, and each segment's start, end and tokens."""
+        self._lender.record, found = Record(), Transcript()
+        words, code = (c_int32 * len(prompt))(*prompt), language and language.encode()
+        hearing = Hearing(sizeof(Hearing), code, words, len(words), **switches)
+        samples = np.ascontiguousarray(sound, np.float32)
+        count = c_size_t(len(samples))
+        self.call("npuc_transcribe", samples.ctypes, count, byref(hearing), byref(found))
+        segments = found.segments[: found.count] if found.count else []
+        timed = [(each.start, each.end, each.tokens[: each.token_count]) for each in segments]
+        return found.language and found.language.decode(), timed
 
     def call(self, name: str, *arguments: Any) -> None:
         """Call a function of the library that takes the model, and gives an `npuc_result`."""

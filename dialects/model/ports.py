@@ -90,6 +90,34 @@ class Features(Input):
 
 
 @attrs.frozen(kw_only=True)
+class Audio(Features):
+    """Whisper's log-mel spectrogram of speech, and the tokens by which to ask what was said.
+
+    There is a row for every two frames. It holds the `FRAMES` around its own, and then `FLAGS`
+    zeros. In the first row, the first three frames are zeros and the flags are ones.
+    """
+
+    kind: ClassVar = "audio"
+    RATE: ClassVar[int] = 16_000
+    FRAMES: ClassVar[tuple[int, ...]] = (-2, -1, 0, 0, 1, 2)
+    FLAGS: ClassVar[int] = 32
+    marks: dict[str, int] = attrs.field(factory=dict, hash=False)
+    """The control tokens, by name. The timestamps follow `no_timestamps`, one for each row."""
+    languages: dict[str, int] = attrs.field(factory=dict, hash=False)
+    """The token for each code. A model for English alone has none."""
+    language: str | None = None
+    """The one that is taken unless told, in place of detecting it."""
+    banned: tuple[int, ...] = ()
+    banned_first: tuple[int, ...] = ()
+    latest_start: int = 0
+    """The row by which a window's first segment starts."""
+
+    @property
+    def bands(self) -> int:
+        return (self.width - self.FLAGS) // len(self.FRAMES)
+
+
+@attrs.frozen(kw_only=True)
 class Positions(Input):
     """Each row's place in its text, from 0."""
 
@@ -219,7 +247,7 @@ GENERATE = Entry("generate", (Tokens(), Positions()), (Logits(),))
 
 
 INPUTS: dict[str, type[Input]] = {
-    kind.kind: kind for kind in (Tokens, Features, Positions, TokenTypes, State)
+    kind.kind: kind for kind in (Tokens, Features, Audio, Positions, TokenTypes, State)
 }
 OUTPUTS: dict[str, type[Output]] = {kind.kind: kind for kind in (Logits, Embedding, Score, State)}
 

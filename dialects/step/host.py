@@ -152,7 +152,7 @@ class KvCache:
         """Take over what the last step proposed, having read a whole text of so many tokens."""
         for name, entries in self.proposed.items():
             self._filled[name] = tokens
-            self.read(name, entries.shape[self._buffers[name].token_axis])[:] = entries
+            self.read(name, tokens)[:] = entries.take(range(tokens), self._buffers[name].token_axis)
         self.proposed = {}
 
     def commit(self, rows: Sequence[int]) -> None:

@@ -211,7 +211,11 @@ class CacheAccessOp(_WithSymbol, HostOp):
         tokens, capacity = self.tokens_in(entries), self.buffer.describe().capacity
         expected = self.buffer.holding(tokens)
         require(entries.type == expected, f"entries of @{self.symbol} must be {expected}")
-        require(tokens <= capacity, f"@{self.symbol} holds {capacity} tokens, not {tokens}")
+        has_spare_rows = self.buffer.describe().lifetime == "request"
+        require(
+            tokens <= capacity or has_spare_rows,
+            f"@{self.symbol} holds {capacity} tokens, not {tokens}",
+        )
 
     def instruction_options(self) -> dict[str, Any]:
         return {"cache": self.symbol}

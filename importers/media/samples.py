@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from npuc.dialects.model import ports
+from npuc.importers.media import audio
 from npuc.ir.diagnostics import InputError
 
 _SEEDED_SAMPLES = 8
@@ -24,7 +25,7 @@ class Medium(Protocol):
     def from_file(self, port: Any, file: Path) -> Sequence[ports.Text]: ...
 
 
-_MEDIA: dict[type[ports.Features], Medium] = {}
+_MEDIA: dict[type[ports.Features], Medium] = {ports.Audio: audio}
 
 
 @functools.lru_cache(maxsize=2)

@@ -52,7 +52,9 @@ def check_traced(checkpoint: Checkpoint) -> float:
 def check_family(checkpoint: Checkpoint) -> float | None:
     """The same for the first layers of a family's import, if transformers has that model."""
     saved = Settings.read(checkpoint.files[0])
-    if not is_in_transformers(saved):
+    if not is_in_transformers(saved) or any(
+        e.gives_state for e in checkpoint.config.other_entries()
+    ):
         return None
     task = Task.EMBED if checkpoint.config.pooled else Task.GENERATE
     model = empty_model(saved, task, trusted=False, text_only=True)

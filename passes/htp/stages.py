@@ -22,6 +22,8 @@ from npuc.targets.htp.versions import check_compiler
 if TYPE_CHECKING:
     from npuc.passes.options import CompileOptions
 
+_ROWS_IN_TILES = 128
+
 
 class Stages(TargetStages):
     has_fixed_shapes = True
@@ -96,12 +98,16 @@ class Stages(TargetStages):
             pass_text("shard", max_size=options.max_shard_size, graphs=graphs, gigabytes=memory),
         ]
 
+    @property
+    def tile(self) -> int | None:
+        return _ROWS_IN_TILES if self.options.lowering.lowering == "tuned" else None
+
     def placement(self) -> list[str]:
         soc, given = self.options.chip.name, self.options.placement
         partition = pass_text(
             "partition", soc=soc, pin=given.pin or None, strict=given.strict or None
         )
-        return [*self._if_attention_moves("split-attention"), partition]
+        return [*self._if_attention_moves("split-attention"), partition, "fix-masks"]
 
     def _if_attention_moves(self, name: str) -> list[str]:
         return [name] if self.options.placement.attention_on == "cpu" else []

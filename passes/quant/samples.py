@@ -19,6 +19,7 @@ from npuc.dialects.model import ports
 from npuc.dialects.model.entries import argument, entries, entry_of
 from npuc.dialects.model.ports import Entry
 from npuc.importers.calibration import calibration_sequences
+from npuc.importers.media import audio
 from npuc.importers.media.samples import feature_samples
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.importers.whole_texts import whole_texts
@@ -83,9 +84,16 @@ class SamplingPass(ModulePass):
         texts *= -(-len(states) // len(texts))
         # Steps of the golden ratio spread any number of samples evenly.
         starts = (at * 0.618 % 1 * max(0, span - len(each.tokens)) for at, each in enumerate(texts))
-        return [
+        samples = [
             _sample(entry, attrs.evolve(text, state=state), int(start))
             for text, start, state in zip(texts, starts, itertools.cycle(states))
+        ]
+        # The built-in speech comes last among the samples, and its transcripts are known.
+        known = audio.replies(entries(module), _tokenizer(blob), held_out=False)
+        return samples + [
+            entry.arguments(ports.Text(reply[:reach], state=state))
+            for replies, state in zip(known[::-1], states, strict=False)
+            for reply in replies
         ]
 
     def _texts(
@@ -105,17 +113,18 @@ class SamplingPass(ModulePass):
 
     def _states(self, module: ModuleOp, reader: Entry) -> list[dict[str, Array]]:
         """What the other entries give this one, for each of a few requests."""
-        states: list[dict[str, Array]] = [{} for _ in range(_REQUESTS)]
+        states: list[dict[str, Array]] = [{}]
         wanted = {port.name for port in reader.inputs if isinstance(port, ports.State)}
         for entry, (function, *_) in entries(module).items():
             names = [port.name for port in entry.outputs if isinstance(port, ports.State)]
             if entry != reader and not wanted.isdisjoint(names):
-                samples = itertools.cycle(self.samples(module, function, probed=False)[::-1])
-                for state, sample in zip(states, samples, strict=False):
-                    state.update(zip(names, run_function(function, sample), strict=True))
+                samples = self.samples(module, function, probed=False)[::-1][:_REQUESTS]
+                given = [dict(zip(names, run_function(function, x), strict=True)) for x in samples]
+                count = max(len(states), len(given))
+                states = [states[n % len(states)] | given[n % len(given)] for n in range(count)]
         if missing := wanted - states[0].keys():
             raise InputError(f"no entry gives the state '{min(missing)}'")
-        return states if wanted else [{}]
+        return states
 
     def span(self, module: ModuleOp, function: FuncOp) -> int:
         """Over how many positions a text may be moved, or 0 if moving it would change it."""

@@ -71,6 +71,11 @@ class TargetStages(ABC):
     def cache(self) -> list[str]:
         """Only the target that reads prompts is asked."""
 
+    @property
+    def tile(self) -> int | None:
+        """A long step is faster if its rows are a multiple of this."""
+        return None
+
     def own_steps(self) -> dict[str, str]:
         """For `specialize`, if it decodes from a copy of the model: how to find that."""
         return {}

@@ -48,6 +48,7 @@ class SpecializePass(ModulePass):
     An entry that reads whole texts gets a step for its longest text, and one for each shorter
     length in `encode`: by default 32, 128, and then each double. A length written as `NAME:N` is
     only for the entries whose open size has that name. Features of a fixed length get one step.
+    If that only writes state, spare rows make it up to a multiple of `tile`.
 
     ```mlir
     func.func @forward(%tokens: tensor<?xi32>, %positions: tensor<?xi32>)
@@ -67,6 +68,7 @@ class SpecializePass(ModulePass):
     one_layout: bool = False
     universal: tuple[str, ...] = ()
     encode: tuple[str, ...] = ()
+    tile: int = 1
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if not 0 <= self.head_rows <= MOST_ROWS:
@@ -98,7 +100,8 @@ class SpecializePass(ModulePass):
             message = f"the entry {entry.name} is not ready to take texts of several lengths"
             raise InputError(message, help="run bind-kv-cache before specialize")
         if isinstance(entry.first, ports.Features) and entry.first.is_fixed:
-            return text_lengths(longest, [longest])
+            rows = longest + -longest % max(self.tile, 1) * entry.gives_state
+            return text_lengths(rows, [rows])
         named = (each.rpartition(":") for each in self.encode)
         own = [shape for name, _, shape in named if name in ("", entry.first.open)]
         asked = [_parse_shape("encode", shape, None).rows for shape in own]

@@ -237,6 +237,44 @@ NPUC_PUBLIC npuc_result npuc_embed(npuc_model *model, const npuc_text *texts, in
 NPUC_PUBLIC npuc_result npuc_rerank(npuc_model *model, npuc_text query, const npuc_text *documents,
                                     int count, const npuc_reading *reading, float *scores);
 
+/* ---- Speech ---- */
+
+enum { NPUC_SAMPLE_RATE = 16000 };
+
+/* These mean what the flags of `npuc run --audio` do. */
+typedef struct {
+    size_t size;
+    const char *language;  /* a code, as "de"; NULL detects it */
+    const int32_t *prompt; /* words to expect, from `npuc_tokenize` */
+    int prompt_count;
+    bool translate;  /* into English */
+    bool timestamps; /* without it, a sound of up to 30 seconds is one segment */
+} npuc_hearing;
+
+static inline npuc_hearing npuc_default_hearing(void) {
+    npuc_hearing hearing = {sizeof hearing, NULL, NULL, 0, false, false};
+    return hearing;
+}
+
+typedef struct {
+    double start, end; /* in seconds */
+    const char *text;  /* with the space before it, if the language has one */
+    const int32_t *tokens;
+    int token_count;
+} npuc_segment;
+
+typedef struct {
+    const char *language; /* NULL if it was to be detected, and nobody spoke */
+    const npuc_segment *segments;
+    int count;
+} npuc_transcript;
+
+/* `samples` are one channel at NPUC_SAMPLE_RATE, from -1 to 1. Silence gives no segment. The
+ * transcript lasts until the next, or until a reply starts. `hearing` may be NULL. A call that
+ * `npuc_cancel` stops is NPUC_ERROR_REQUEST. */
+NPUC_PUBLIC npuc_result npuc_transcribe(npuc_model *model, const float *samples, size_t count,
+                                        const npuc_hearing *hearing, npuc_transcript *transcript);
+
 /* ---- Entries that read whole texts ---- */
 
 typedef struct {

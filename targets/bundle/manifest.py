@@ -86,7 +86,9 @@ class Manifest:
 
     @property
     def context(self) -> int:
-        return max((step.context for step in self.steps), default=0)
+        """That of the steps that generate, if there are any."""
+        steps = [step for step in self.steps if step.kind != "encode"] or self.steps
+        return max((step.context for step in steps), default=0)
 
     @property
     def vocabulary(self) -> int:

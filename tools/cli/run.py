@@ -19,6 +19,7 @@ from npuc.runtime.executors import NPU_EXECUTORS
 from npuc.targets.modes import mode_in
 from npuc.tools.cli.support.arguments import Parser, add_flags, add_format, given_flags, print_json
 from npuc.tools.cli.support.generation import add_reply_arguments, settings_of
+from npuc.tools.cli.support.speech import add_speech_arguments, check_speech_flags, transcribe
 from npuc.tools.cli.support.streams import read_input
 from npuc.tools.running.model import Model, bundle_for
 from npuc.tools.running.reading import entry_for
@@ -30,6 +31,7 @@ _LOOKAHEAD_FLAGS = declared(LookaheadOptions)
 def add_arguments(parser: Parser) -> None:
     add_model_arguments(parser)
     add_reply_arguments(parser, "without it, each line that you type is a turn of a chat")
+    add_speech_arguments(parser)
     add_format(parser)
 
 
@@ -51,6 +53,10 @@ def _add_compile_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    check_speech_flags(args)
+    if args.audio:
+        transcribe(args, opened_model(args))
+        return 0
     settings = settings_of(args)
     if args.prompt is None and (args.format == "json" or args.raw):
         raise InputError(f"{'--raw' if args.raw else '--format json'} needs --prompt")

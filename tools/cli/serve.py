@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from npuc.dialects.model import ports
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
 from npuc.tools.cli.run import add_model_arguments, opened_model
@@ -61,7 +62,8 @@ def run(args: argparse.Namespace) -> int:
             )
         choose_drafter(model.bundle, Settings.of(defaults))
         for entry in model.bundle.manifest.entries:
-            prompt_for(entry, Reading.of(reading))
+            if entry.port(ports.Tokens):
+                prompt_for(entry, Reading.of(reading))
         if not is_local and args.api_key is None:
             remarks.warn(f"whoever can reach {args.host} can use the model", help="add --api-key")
         server = Server(

@@ -5,6 +5,7 @@ import bisect
 import attrs
 
 from npuc.importers.config import ModelConfig
+from npuc.importers.media import audio
 from npuc.ir import remarks
 from npuc.passes.options import CompileOptions
 from npuc.passes.steps.shard_sizes import USUAL_GIGABYTES
@@ -20,6 +21,8 @@ _FEW_DRAFT_ROWS = 4
 def fitted(config: ModelConfig, options: CompileOptions, host: JobOptions) -> CompileOptions:
     if not config.entry.generates:
         return options.for_whole_texts(config.parameters, config.entry.tokens.longest)
+    if audio.port_in(config.other_entries()):
+        options = options.for_speech(config.longest_context)
     options = options.for_model(config.parameters)
     if not options.prefiller.has_fixed_shapes:
         return options

@@ -41,8 +41,9 @@ def open_stepper(
 
 def run_whole(stepper: Stepper, step: Program, texts: Sequence[Text]) -> Array:
     """A row for each text, from this one step."""
-    samples = [{"tokens": text.tokens, "token_types": text.token_types or ()} for text in texts]
-    return stepper.run(step.entry, [{k: v for k, v in each.items() if v} for each in samples], step)
+    fields = ("tokens", "token_types", "features")
+    samples = [{k: v for k in fields if (v := getattr(text, k)) is not None} for text in texts]
+    return stepper.run(step.entry, samples, step)
 
 
 def trace(

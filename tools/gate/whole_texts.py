@@ -9,6 +9,7 @@ import numpy as np
 from npuc.dialects.model.ports import Entry
 from npuc.dialects.step.program import Program
 from npuc.dialects.step.simulate import Simulation
+from npuc.importers.media import audio
 from npuc.ir import progress
 from npuc.ir.diagnostics import Diagnostic, RefusalError
 from npuc.runtime.stepper import Stepper
@@ -72,15 +73,23 @@ def hold_whole_texts(
 
 
 def hold_requests(bundle: Bundle, stepper: Stepper, standard: Standard) -> dict[str, Any]:
-    """For generation from another entry's state: each step that writes it starts a request."""
-    tokenizer, turns = load_tokenizer(bundle), max(1, len(_writing_steps(bundle)))
+    """For generation from another entry's state: each step that writes it starts a request.
+
+    So does each held-out recording, and the text that is scored is then its transcript.
+    """
+    tokenizer = load_tokenizer(bundle)
+    known = audio.replies(bundle.manifest.entries, tokenizer, held_out=True)[::-1]
+    turns = max(1, len(_writing_steps(bundle)), len(known))
     supply, by_step, same_top = TextSupply(tokenizer, stepper.vocabulary), {}, list[bool]()
     readings = schedule(stepper.programs, standard.tokens // turns, bundle.manifest.context)
     with progress.stage("gate"):
         for turn in progress.track(range(turns)):
             start_request(bundle, stepper, request := Simulation(standard.model), turn)
-            for reading in readings:
-                exact = request.logits(tokens := supply.take(reading.tokens))
+            for number, reading in enumerate(readings):
+                tokens = supply.take(reading.tokens)
+                if known:
+                    tokens = (known[turn % len(known)][number % 2] + tokens)[: reading.tokens]
+                exact = request.logits(tokens)
                 for visit, logits in run_visits(stepper, reading.visits, tokens):
                     kl = kl_by_row(logits, exact[visit.rows]) + standard.moved
                     by_step.setdefault((visit.program.name, turn), list[float]()).extend(kl)
@@ -107,7 +116,8 @@ def start_request(
     for entry in (entry for entry in bundle.manifest.entries if entry.gives_state):
         step = (steps := bundle.manifest.steps_of(entry))[turn % len(steps)]
         supply = HeldOutTexts(load_tokenizer(bundle), entry)
-        text = supply.take(FEWEST_TOKENS, max(3 * step.rows // 4, min(step.rows, 4)))[-1]
+        texts = supply.take(FEWEST_TOKENS, max(3 * step.rows // 4, min(step.rows, 4)))
+        text = texts[-1 - (turn // len(steps)) % len(texts)]
         run_whole(stepper, step, [text])
         if request:
             request.read(entry.name, text)

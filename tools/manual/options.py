@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from npuc.ir.options import Option, declared, value_text
 from npuc.tools.cli.serve import OF_ONE_REPLY
 from npuc.tools.compiling.compile import ALL_OPTIONS
+from npuc.tools.running.hearing import Hearing
 from npuc.tools.running.reading import Reading
 from npuc.tools.running.settings import Settings
 from npuc.tools.serve.requests import Chat
@@ -35,6 +36,8 @@ def options_page() -> Iterator[str]:
         "as a flag and as a request's field."
     )
     yield _table([], *map(_cells, declared(Reading).values()))
+    yield "## Transcribing\n\nFor [`npuc run --audio`](../guides/speech.md) and `Model.transcribe`."
+    yield _table([], *map(_cells, declared(Hearing).values()))
 
 
 def _table(more: list[str], *rows: list[str]) -> str:

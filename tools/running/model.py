@@ -1,4 +1,4 @@
-"""A loaded bundle, which generates text, embeds or reranks."""
+"""A loaded bundle, which generates text, embeds, reranks or transcribes."""
 
 from __future__ import annotations
 
@@ -27,6 +27,14 @@ from npuc.targets.modes import mode_in
 from npuc.targets.socs import find_soc
 from npuc.tools.assistant.constraints import Constraints
 from npuc.tools.assistant.toolbox import Toolbox
+from npuc.tools.running.hearing import (
+    Hearing,
+    Sound,
+    Transcript,
+    audio_port,
+    samples_of,
+    transcribe,
+)
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
 from npuc.tools.running.reading import Reader, Reading, Text, entry_for
 from npuc.tools.running.reply import Reply as Reply
@@ -119,6 +127,20 @@ class Model:
     def rerank(self, query: str, documents: Iterable[str], **settings: Any) -> Array:
         """A score for each document, in their order. The higher, the better it answers."""
         return self.reader.rerank(query, documents, Reading.of(settings)).rows
+
+    def transcribe(
+        self, audio: Sound, *, rate: int | None = None, prompt: str = "", **settings: Any
+    ) -> Transcript:
+        """What is said in a file, in a file's bytes, or in an array of samples at `rate`.
+
+        That is 16,000 a second by default. `prompt` holds words to expect, such as names.
+        """
+        audio_port(self.bundle.manifest)
+        if not isinstance(self._runtime, Library):
+            remedy = "use --on twin or --on emulator; an app calls npuc_transcribe"
+            raise InputError("npuc's runner for devices takes no audio", help=remedy)
+        hearing = Hearing.of(settings)
+        return transcribe(self._runtime, self.tokenizer, samples_of(audio, rate), prompt, hearing)
 
 
 def load(

@@ -74,6 +74,11 @@ class Results:
 
 def entry_for(manifest: Manifest, kind: type[ports.Output]) -> Entry:
     """The entry that gives such results, or an error that says what the model is for."""
+    if any(entry.port(ports.Audio) for entry in manifest.entries):
+        how = "`npuc run --audio FILE`, Model.transcribe or /v1/audio/transcriptions"
+        raise InputError(
+            f"this model cannot {_TASKS[kind][0]}", help=f"it can transcribe, with {how}"
+        )
     if entry := manifest.entry_giving(kind):
         return entry
     own = (task for other, task in _TASKS.items() if manifest.entry_giving(other))

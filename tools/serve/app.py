@@ -25,6 +25,7 @@ from npuc.tools.serve.errors import ApiError
 from npuc.tools.serve.queue import Call, Job, Queue
 from npuc.tools.serve.requests import Body, Chat, Completion
 from npuc.tools.serve.retrieval import Embeddings, Rerank, Retrieval
+from npuc.tools.serve.transcriptions import LARGEST_UPLOAD, Transcription
 
 LOCAL_NAMES = ("127.0.0.1", "localhost", "::1")
 _BODY_BYTES, _BODY_BYTES_A_TOKEN = 1 << 20, 64
@@ -58,6 +59,8 @@ class Server:
                 Route("/v1/completions", self._completion, methods=["POST"]),
                 Route("/v1/embeddings", self._embeddings, methods=["POST"]),
                 Route("/v1/rerank", self._rerank, methods=["POST"]),
+                Route("/v1/audio/transcriptions", self._transcription, methods=["POST"]),
+                Route("/v1/audio/translations", self._transcription, methods=["POST"]),
             ],
             exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _failure),
             lifespan=self._lifespan,
@@ -112,6 +115,16 @@ class Server:
             return JSONResponse(document | {"model": self._name})
 
         self._watch(request, call := self._queue.call(work))
+        response: Response = await call.result()
+        return response
+
+    async def _transcription(self, request: Request) -> Response:
+        body, translates = (
+            await self._read(request, LARGEST_UPLOAD),
+            "translations" in request.url.path,
+        )
+        asked = await Transcription.read(request.headers, body, translates)
+        self._watch(request, call := self._queue.call(asked.answer))
         response: Response = await call.result()
         return response
 

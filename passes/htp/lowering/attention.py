@@ -12,7 +12,7 @@ from npuc.dialects import llm
 from npuc.dialects.qnn.elements import BOOLEAN, CannotLowerError, Element, working_type
 from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.ir.remarks import remark
-from npuc.ir.tensors import shape_of
+from npuc.ir.tensors import shape_of, to_real
 from npuc.passes.htp.lowering.heads import heads_of
 from npuc.passes.htp.lowering.rewriter import QnnRewriter, element, name_of
 from npuc.targets.lowering import lowering
@@ -28,6 +28,15 @@ def lower_attention(to: QnnRewriter, op: llm.AttendingOp) -> Tensor:
     return _Attention(to, op).lower(to.name)
 
 
+def _seen_by_all(op: llm.AttendingOp) -> int | None:
+    """A number of keys, if it is known that each row sees just the first so many."""
+    if not isinstance(op, llm.CachedAttentionOp) or op.past or not (mask := llm.weight_of(op.mask)):
+        return None
+    visible = to_real(mask.read(), op.mask).reshape(shape_of(op.mask)) >= 0
+    count = int(visible[0].sum())
+    return count if (visible == (np.arange(visible.shape[1]) < count)).all() else None
+
+
 class _Attention:
     """Keys are entries 0, and values entries 1."""
 
@@ -37,6 +46,7 @@ class _Attention:
         self.past = cached.past if cached else ()
         self.kv_heads = shape_of(op.key)[0 if cached else 1]
         self.biases = op.biases(self.queries.rows)
+        self.seen = _seen_by_all(op) if self.biases is None else None
         # In a batch of matrices, the axis that counts tokens.
         self.axes = [axis + 1 for axis in (cached.token_axes if cached else (1, 1))]
 
@@ -94,6 +104,8 @@ class _Attention:
         parts = [to.concat([self._new_matrix(which, at) for at in heads], 0, f"{name}.new")]
         if self.past:
             parts.insert(0, self._batch(self.past[which], heads.start, heads.stop))
+        if self.seen:
+            return [to.slice(parts[0], self.axes[which], 0, self.seen, f"{name}.seen")]
         if which == 0 and to.choices.keys == "apart":
             return parts
         return [to.concat(parts, self.axes[which], name)]
@@ -143,7 +155,8 @@ class _Attention:
         if self.biases is not None:
             x = to.binary("Add", x, self._bias(heads, x), f"{name}.biased", Element.of(x))
         beta = {"beta": scale} if where == "softmax" else {}
-        x = self._masked(x, stack, _HEADROOM / beta.get("beta", 1), name)
+        if not self.seen:
+            x = self._masked(x, stack, _HEADROOM / beta.get("beta", 1), name)
         weights = to.compute(
             "Softmax", [x], f"{name}.weights", scores.probabilities(), axis=3, **beta
         )

@@ -14,7 +14,8 @@ static const JsonSource MANIFEST = {"damaged", "manifest.json"};
 static const char *const TARGETS[] = {"cpu", "npu", NULL};
 static const char *const LIFETIMES[] = {"sequence", "request", NULL};
 enum { TOKENS, TOKEN_TYPES, POSITIONS, FEATURES }; /* all that follow are kinds of features */
-static const char *const INPUTS[] = {"tokens", "token_types", "positions", "features", NULL};
+static const char *const INPUTS[] = {"tokens", "token_types", "positions", "features", "audio",
+                                     NULL};
 static const char *const OUTPUTS[] = {"logits", "embedding", "score", NULL};
 
 static Mapping map_within(const char *folder, const char *name) {

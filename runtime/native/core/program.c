@@ -208,7 +208,7 @@ static void check_caches(const Program *program, const Bundle *bundle) {
                           "the step %s reads %s at two lengths", program->name, cache->name);
             read = instruction->buffers[0];
         }
-        bool fits = cache->for_request ? !writes || (encodes && program->rows <= cache->capacity)
+        bool fits = cache->for_request ? !writes || encodes
                                        : writes == !encodes && !(encodes && read);
         require_sound(fits, "the step %s writes %s %d times", program->name, cache->name, writes);
     }

@@ -75,8 +75,6 @@ static int count_texts(const Rows *rows) {
 /* A row sees all of its own text, or else the filled part of a request's cache. */
 static void write_whole_mask(const Buffer *mask, const Rows *rows, const Cache *cache) {
     size_t width = mask->shape[1];
-    require(!cache || cache->filled, "request", "no entry has written the state %s yet",
-            cache ? cache->name : "");
     buffer_fill(mask, 0, mask->shape[0] * width, mask->is_quantized ? -INFINITY : FLOAT_MASK);
     for (int first = 0, end; first < mask->shape[0]; first = end) {
         end = end_of_text(rows, first);
@@ -106,8 +104,11 @@ static void pool_texts(const Instruction *pool, const Rows *rows) {
 
 static void write_request_state(Stepper *stepper, const Instruction *write, const Rows *rows) {
     require(count_texts(rows) == 1, "request", "the state %s holds one text", write->cache->name);
-    for (int row = 0; row < rows->count; row++)
-        cache_append(write->cache, row, write->buffers[0], &row, 1);
+    require_sound(rows->count <= write->cache->capacity, "%s is too short", write->cache->name);
+    int *in_order = NEW(int, rows->count);
+    for (int row = 0; row < rows->count; row++) in_order[row] = row;
+    cache_append(write->cache, 0, write->buffers[0], in_order, rows->count);
+    release(in_order);
     write->cache->filled = rows->count;
     stepper_rewind(stepper, 0);
 }
@@ -192,6 +193,8 @@ static void execute(Stepper *stepper, const Instruction *instruction, const Rows
                wanted * buffers[0]->row_bytes);
         break;
     case OP_CACHE_READ:
+        require(!instruction->cache->for_request || instruction->cache->filled, "request",
+                "no entry has written the state %s yet", instruction->cache->name);
         cache_lay_out(instruction->cache, buffers[0]->shape[instruction->cache->token_axis],
                       cached);
         break;

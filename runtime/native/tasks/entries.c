@@ -39,7 +39,8 @@ const Entry *entry_giving(const npuc_model *model, Gives gives) {
 int entry_longest(const Entry *entry) {
     int rows = 0;
     for EACH_PROGRAM(program, entry) rows = MAX(rows, program->rows);
-    return entry->tokens_port ? MIN(rows, port_number(entry->tokens_port, "longest", rows)) : rows;
+    const Json *port = entry->features_port ? entry->features_port : entry->tokens_port;
+    return port ? MIN(rows, port_number(port, "longest", rows)) : rows;
 }
 
 static void check_ids(const int32_t *ids, int count, int size, const char *what) {

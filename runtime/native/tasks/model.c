@@ -144,6 +144,7 @@ npuc_result npuc_probe(const npuc_options *options) {
 }
 
 int npuc_context_size(const npuc_model *model) {
+    if (model && model->bundle->context) return model->bundle->context;
     int most = 0;
     for (int at = 0; model && at < model->bundle->entry_count; at++)
         for EACH_PROGRAM(program, &model->bundle->entries[at]) most = MAX(most, program->context);

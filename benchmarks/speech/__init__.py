@@ -1,0 +1,1 @@
+"""Whisper: its transcripts beside transformers', and the recordings that npuc ships."""

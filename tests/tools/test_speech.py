@@ -1,0 +1,188 @@
+"""Whisper, from its files of sound to its transcripts."""
+
+import io
+
+import numpy as np
+import openai
+import pytest
+import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import npuc
+from npuc.dialects.step.simulate import Simulation
+from npuc.importers.media import audio
+from npuc.importers.model import import_model
+from npuc.runtime.stepper import Stepper
+from tests.commands import refusal, succeeds
+from tests.tools.test_serve import serving
+from tests.whispers import LANGUAGES, NO_TIMESTAMPS, START, write_whisper
+
+RATE = 16000
+SPEECH = audio.read_audio(audio._RECORDINGS / "held_out_room.ogg")[RATE // 4 : 4 * RATE]
+SHORT = SPEECH[: 3 * RATE // 4]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return write_whisper(tmp_path_factory.mktemp("speech") / "model")
+
+
+@pytest.fixture(scope="module")
+def bundle(checkpoint):
+    flags = {"mode": "cpu", "quant": "f32", "gate_tokens": 48}
+    return npuc.compile(checkpoint, checkpoint.parent / "bundle", **flags)
+
+
+@pytest.fixture(scope="module")
+def model(bundle):
+    with npuc.load(bundle.path, threads=1) as loaded:
+        yield loaded
+
+
+def saved(samples, rate=RATE, kind="WAV", subtype=None):
+    soundfile.write(file := io.BytesIO(), samples, rate, subtype, format=kind)
+    return file.getvalue()
+
+
+def tokens_of(transcript):
+    return [token for segment in transcript.segments for token in segment.tokens]
+
+
+def test_the_library_hears_what_the_float_model_does(model, checkpoint):
+    port, request = (
+        audio.port_in(model.bundle.manifest.entries),
+        Simulation(import_model(checkpoint)),
+    )
+    request.read("listen", window := audio.window_of(port, SHORT))
+    transcript = model.transcribe(SHORT)
+    opening = [START, LANGUAGES[f"<|{transcript.language}|>"], 264, NO_TIMESTAMPS]
+    exact = request.logits(text := opening + tokens_of(transcript))
+    assert opening[1] == 260 + exact[0, 260:263].argmax()
+    assert text[5:] == [*97 + exact[4:-1, 97:123].argmax(axis=1)] != []
+    with Stepper(model.bundle) as stepper:
+        stepper.run("listen", [{"features": window.features}])
+        np.testing.assert_allclose(stepper.prefill(text[:8], 0), exact[:8], atol=0.03)
+
+
+@settings(max_examples=8)
+@given(st.integers(0, len(SPEECH)), st.booleans())
+def test_segments_stay_in_order_and_within_the_sound(model, count, timestamps):
+    transcript = model.transcribe(SPEECH[:count], timestamps=timestamps)
+    times = [time for each in transcript.segments for time in (each.start, each.end)]
+    assert [0, *times, count / RATE] == sorted([0, *times, count / RATE])
+    assert transcript.text == bytes(tokens_of(transcript)).decode()
+    assert count < 3 * RATE or transcript.segments[-1].end > 1
+
+
+@pytest.mark.parametrize("loudness", [0, 1e-4, 0.3])
+def test_silence_and_hiss_give_no_text(model, loudness):
+    hiss = loudness * np.random.RandomState(0).standard_normal(5 * RATE // 2)
+    assert model.transcribe(hiss) == npuc.Transcript("", None, 2.5, ())
+
+
+def test_each_setting_changes_what_is_asked(model):
+    asked = [{"language": "en"}, {"language": "DE"}, {"language": "de", "translate": True}]
+    found = [
+        model.transcribe(SHORT, **each) for each in (*asked, {"language": "en", "prompt": "a"})
+    ]
+    assert [each.language for each in found] == ["en", "de", "de", "en"]
+    assert len({each.text for each in found}) == 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "subtype", "rate", "within"),
+    [
+        ("WAV", "PCM_U8", 8000, 0.1),
+        ("WAV", "PCM_24", 96000, 1e-3),
+        ("FLAC", None, 44100, 1e-3),
+        ("MP3", None, 22050, 0.15),
+        ("OGG", "VORBIS", 11025, 0.15),
+        ("OGG", "OPUS", 48000, 0.15),
+    ],
+)
+def test_each_kind_of_file_gives_the_same_sound(kind, subtype, rate, within):
+    def tone(rate):
+        return np.sin(np.arange(rate) / rate * 2800) * np.hanning(rate) / 2
+
+    stereo = np.stack([1.5 * tone(rate), 0.5 * tone(rate)], axis=1)
+    found = audio.read_audio(saved(stereo, rate, kind, subtype))
+    np.testing.assert_allclose(found, tone(RATE), atol=within)
+
+
+@pytest.mark.parametrize(
+    ("sound", "given", "named"),
+    [
+        (b"not sound", {}, "Format not recognised"),
+        ("/no/such.wav", {}, "No such file"),
+        (np.array([0, np.nan]), {}, "not finite"),
+        (np.zeros((2, 100)), {}, r"shape \[2, 100\]"),
+        (SHORT, {"rate": 5}, "no rate for speech"),
+        (SHORT, {"language": "german"}, "language code"),
+        ([0.0], {}, "not list"),
+    ],
+)
+def test_bad_input_is_named(model, sound, given, named):
+    with pytest.raises(npuc.InputError, match=named):
+        model.transcribe(sound, **given)
+
+
+def test_run_transcribes_a_file(model, assistant, tmp_path):
+    (file := tmp_path / "speech.wav").write_bytes(saved(SPEECH, subtype="FLOAT"))
+    run, expected = ("run", model.bundle.path, "--audio", file), model.transcribe(SPEECH)
+    assert succeeds(*run, "--format", "json").json["text"] == expected.text
+    assert succeeds(*run, "--timestamps").out.count(" --> ") == len(expected.segments) > 1
+    assert "--max-tokens has no use with --audio" in refusal(*run, "--max-tokens", "3")
+    assert "--translate has no use without --audio" in refusal(*run[:2], "--translate")
+    assert "it can transcribe" in refusal(*run[:2], "--prompt", "Hello")
+    assert "takes no audio" in refusal("run", assistant, "--audio", file)
+
+
+@pytest.mark.extended
+def test_openais_client_gets_transcripts(model):
+    with serving(model.bundle.path) as client:
+        asked = {"model": "any", "file": ("speech.wav", saved(SPEECH, subtype="FLOAT"))}
+        create, expected = client.audio.transcriptions.create, model.transcribe(SPEECH)
+        assert create(**asked, temperature=0).text == expected.text
+        timed = create(**asked, response_format="verbose_json")
+        assert [each.end for each in timed.segments] == [each.end for each in expected.segments]
+        assert create(**asked, response_format="srt").startswith("1\n00:00:00,")
+        translated = model.transcribe(SPEECH, translate=True).text
+        assert client.audio.translations.create(**asked).text == translated != expected.text
+        for wrong in ({"file": b"text"}, {"temperature": 0.5}, {"language": "xx"}):
+            with pytest.raises(openai.BadRequestError):
+                create(**asked | wrong)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("soc", ["SM8650", "SM8450"])
+def test_it_runs_on_the_npu_with_no_mask(checkpoint, tmp_path, soc):
+    (own := tmp_path / "own.flac").write_bytes(saved(SPEECH, kind="FLAC"))
+    flags = {"soc": soc, "calibration_media": [own], "calibration_tokens": 128, "gate_tokens": 96}
+    manifest = npuc.compile(checkpoint, tmp_path / "bundle", **flags).manifest
+    assert {graph.target for graph in manifest.graphs.values()} == {"npu"}
+    assert [x.op for x in manifest.steps[0].instructions if x.op == "mask"] == []
+    assert manifest.steps[0].rows == 128
+    assert manifest.reports["gate"]["kl"] < 0.02
+    assert any("encode" in each["graph"] for each in manifest.reports["emulator"]["checked"])
+    assert succeeds("run", tmp_path / "bundle", "--audio", own).out.strip()
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("sound", "asked"),
+    [
+        (SHORT, {}),
+        (SHORT, {"task": "translate", "language": "es"}),
+        (SPEECH, {"return_timestamps": True}),
+    ],
+)
+def test_transformers_gives_the_same(model, checkpoint, sound, asked):
+    transformers = pytest.importorskip("transformers")
+    theirs = transformers.WhisperForConditionalGeneration.from_pretrained(checkpoint)
+    extract = transformers.WhisperFeatureExtractor(chunk_length=1)
+    whole = {"truncation": False, "padding": "longest"} if len(sound) > RATE else {}
+    features = extract(sound, sampling_rate=RATE, return_tensors="pt", **whole).input_features
+    expected = theirs.generate(features, **asked)[0].tolist()
+    found = model.transcribe(sound, language=asked.get("language"), translate="task" in asked)
+    assert tokens_of(found) == [token for token in expected if token < 256]
