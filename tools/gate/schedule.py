@@ -36,7 +36,7 @@ class Reading:
 
     @property
     def length(self) -> int:
-        return self.visits[-1].rows.stop
+        return int(self.visits[-1].rows.stop)
 
     def sources(self) -> Array:
         """For each place in the cache, which of the computed tokens has its entry there."""
