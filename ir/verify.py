@@ -12,7 +12,7 @@ from xdsl.traits import IsolatedFromAbove
 from xdsl.utils.exceptions import VerifyException
 
 from npuc.ir.diagnostics import InputError, NpucError
-from npuc.ir.locations import at_op as at_op
+from npuc.ir.locations import at_op
 from npuc.ir.ops import PlainOp
 from npuc.ir.symbols import symbol_name
 

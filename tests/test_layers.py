@@ -110,6 +110,7 @@ def test_nothing_tests_the_name_of_a_mode():
     assert found == []
 
 
-def test_the_tools_import_each_other_in_no_circle():
-    tools = import_graph().subgraph(name for name in import_graph() if name.startswith("tools."))
-    assert list(nx.simple_cycles(tools)) == []
+@pytest.mark.parametrize("layer", ["ir.", "tools."])
+def test_a_layers_files_import_each_other_in_no_circle(layer):
+    files = import_graph().subgraph(name for name in import_graph() if name.startswith(layer))
+    assert list(nx.simple_cycles(files)) == []
