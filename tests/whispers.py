@@ -4,8 +4,11 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from npuc.importers.checkpoint import read_config
+from npuc.importers.media import audio
 from tests.checkpoints import _write_tokenizer, write_json
 
+RATE = 16000
+SPEECH = audio.read_audio(audio._RECORDINGS / "held_out_room.ogg")[RATE // 4 : 4 * RATE]
 ROWS, END, START, NO_TIMESTAMPS = 50, 258, 259, 268
 LANGUAGES = {"<|en|>": 260, "<|de|>": 261, "<|es|>": 262}
 _CONFIG = {

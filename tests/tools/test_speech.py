@@ -1,6 +1,8 @@
 """Whisper, from its files of sound to its transcripts."""
 
 import io
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -13,13 +15,13 @@ import npuc
 from npuc.dialects.step.simulate import Simulation
 from npuc.importers.media import audio
 from npuc.importers.model import import_model
+from npuc.runtime.device.build import build_program
 from npuc.runtime.stepper import Stepper
 from tests.commands import refusal, succeeds
+from tests.targets.cpu.native import SANITIZED
 from tests.tools.test_serve import serving
-from tests.whispers import LANGUAGES, NO_TIMESTAMPS, START, write_whisper
+from tests.whispers import LANGUAGES, NO_TIMESTAMPS, RATE, SPEECH, START, write_whisper
 
-RATE = 16000
-SPEECH = audio.read_audio(audio._RECORDINGS / "held_out_room.ogg")[RATE // 4 : 4 * RATE]
 SHORT = SPEECH[: 3 * RATE // 4]
 
 
@@ -166,6 +168,24 @@ def test_it_runs_on_the_npu_with_no_mask(checkpoint, tmp_path, soc):
     assert manifest.reports["gate"]["kl"] < 0.02
     assert any("encode" in each["graph"] for each in manifest.reports["emulator"]["checked"])
     assert succeeds("run", tmp_path / "bundle", "--audio", own).out.strip()
+    page = ("-o", tmp_path / "diff.html", "--format", "json")
+    report = succeeds("diff", tmp_path / "bundle", "--audio", own, *page).json
+    for part in ("conv1", "encoder.layers.1.self_attn", "encoder_attn", "lm_head"):
+        assert part in str(report["findings"])
+    assert succeeds("explain", checkpoint, "--soc", soc, "--format", "json").json["ok"]
+
+
+@pytest.mark.extended
+def test_a_c_program_gives_pythons_answer_under_the_sanitizers(model, tmp_path):
+    succeeds("deploy", model.bundle.path, "--app", tmp_path)
+    program = build_program(SANITIZED, Path(__file__).with_name("transcriber.c"), "transcriber")
+    for sound in (SPEECH, SHORT, SHORT[:100]):
+        command, pcm = [program, tmp_path / "bundle"], sound.astype(np.float32).tobytes()
+        said = subprocess.run(command, input=pcm, stdout=subprocess.PIPE, check=True).stdout
+        segments = model.transcribe(sound).segments
+        assert said.decode().splitlines() == [
+            f"{x.start:.2f} {x.end:.2f} {x.text}" for x in segments
+        ]
 
 
 @pytest.mark.torch

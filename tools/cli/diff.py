@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from npuc.dialects.model import ports
+from npuc.importers.media import audio
 from npuc.ir.diagnostics import InputError
 from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags, print_json
@@ -14,6 +15,7 @@ from npuc.tools.diff.findings import Comparison
 from npuc.tools.diff.page import write_page
 from npuc.tools.gate.floats import TextSupply
 from npuc.tools.gate.whole_floats import HeldOutTexts
+from npuc.tools.running.hearing import audio_port
 from npuc.tools.running.model import bundle_for
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
 from npuc.tools.running.settings import Settings
@@ -26,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="DIR|MODEL", help="a bundle, or a model to compile ungated"
     )
     parser.add_argument("--prompt", metavar="TEXT", help="by default, the start of the gate's text")
+    about = "for a model of speech, whose first window it hears; by default, a held-out recording"
+    parser.add_argument("--audio", type=Path, metavar="FILE", help=about)
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument(
         "--between",
@@ -54,7 +58,8 @@ def run(args: argparse.Namespace) -> int:
     if not is_bundle(Path(args.model).expanduser()):
         options["gate"] = False
     bundle = bundle_for(args.model, "twin", options)
-    comparison = compare(bundle, _text(bundle, args.prompt, args.raw), args.between)
+    text, given = _text(bundle, args.prompt, args.raw), _sources(bundle, args.audio)
+    comparison = compare(bundle, text, args.between, given=given)
     write_page(comparison, args.model, args.output)
     if args.format == "json":
         print_json({"page": str(args.output), **comparison.to_json()})
@@ -63,10 +68,22 @@ def run(args: argparse.Namespace) -> int:
     return int(comparison.diverges)
 
 
+def _sources(bundle: Bundle, sound: Path | None) -> dict[ports.Entry, ports.Text]:
+    """For the entries that give state."""
+    writers = [entry for entry in bundle.manifest.entries if entry.gives_state]
+    if sound:
+        window = audio.window_of(audio_port(bundle.manifest), audio.read_audio(sound))
+        return dict.fromkeys(writers, window)
+    supplies = {entry: HeldOutTexts(load_tokenizer(bundle), entry) for entry in writers}
+    return {e: s.take(_USUAL_TOKENS, e.first.longest or 1)[-1] for e, s in supplies.items()}
+
+
 def _text(bundle: Bundle, prompt: str | None, raw: bool) -> ports.Text:
     """A reranker takes the prompt as both its query and its document."""
     entry, tokenizer, manifest = entry_to_compare(bundle), load_tokenizer(bundle), bundle.manifest
     count = min(_USUAL_TOKENS, manifest.context)
+    if prompt is None and (known := audio.replies(manifest.entries, tokenizer, held_out=True)):
+        return ports.Text(known[-1][0][:count])
     if prompt is None and entry.generates:
         return ports.Text(TextSupply(tokenizer, manifest.vocabulary).take(count))
     if prompt is None:

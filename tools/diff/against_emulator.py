@@ -16,14 +16,14 @@ from npuc.runtime.saturation import clipped_values
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.socs import find_soc
 from npuc.tools.diff.findings import Divergence, combined, signal_to_noise
-from npuc.tools.diff.tracing import trace
+from npuc.tools.diff.tracing import Source, trace
 from npuc.tools.diff.visits import Visit
 
 FLOOR = 25.0
 
 
 def compare_with_emulator(
-    bundle: Bundle, text: Text, visits: Sequence[Visit]
+    bundle: Bundle, text: Text, visits: Sequence[Visit], sources: Sequence[Source] = ()
 ) -> tuple[list[Divergence], Array, Array]:
     """A finding for each node that computes, then the twin's logits and the emulator's."""
     version = find_soc(str(bundle.manifest.soc)).arch
@@ -45,9 +45,9 @@ def compare_with_emulator(
         calls[node.name].append((node, isolated, accumulated, clipped))
 
     with progress.stage("run on the twin"):
-        twin = trace(bundle, "twin", text, visits, keep)
+        twin = trace(bundle, "twin", text, visits, keep, sources=sources)
     with progress.stage("run on the emulator"):
-        emulator = trace(bundle, "emulator", text, visits, compare)
+        emulator = trace(bundle, "emulator", text, visits, compare, sources=sources)
     findings = []
     for records in calls.values():
         nodes, isolated, accumulated, clipped = zip(*records, strict=True)

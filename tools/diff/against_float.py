@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 import numpy as np
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects.interfaces.quantization import Attends
 from npuc.dialects.interfaces.state import Appending
-from npuc.dialects.model.entries import entry_of
-from npuc.dialects.model.ports import Text
+from npuc.dialects.model.entries import entries
+from npuc.dialects.model.ports import Output, State, Text
 from npuc.dialects.qnn.graph import Node
 from npuc.dialects.qnn.semantics.kernels import Context
 from npuc.ir import progress
@@ -39,7 +39,7 @@ from npuc.tools.diff.findings import (
     Divergence,
     signal_to_noise,
 )
-from npuc.tools.diff.tracing import trace
+from npuc.tools.diff.tracing import Source, trace
 from npuc.tools.diff.visits import Visit
 
 _HEAD = re.compile(r"(.*)\.h(\d+)")
@@ -58,8 +58,8 @@ class _Clip:
 class _Recorder:
     """Keeps the bundle's values of the float model's tensors, whole or head by head."""
 
-    def __init__(self, function: FuncOp) -> None:
-        results = (result for op in function.body.block.ops for result in op.results)
+    def __init__(self, model: ModuleOp) -> None:
+        results = (result for op in model.walk() for result in op.results)
         self._shapes = {r.name_hint: shape_of(r) for r in results if shape_of(r)[:1] == (OPEN,)}
         self._step = defaultdict[str, list[Array]](list)
         self._rows = defaultdict[str, dict[Visit, Array]](dict)
@@ -88,9 +88,10 @@ class _Recorder:
             self._rows[name][visit] = np.concatenate(calls)[: visit.count].copy()
         self._step.clear()
         for cache in stepper.manifest.caches:
-            if cache.type.encoding is None and stepper.cached <= cache.entries:
-                entries = cache.type.real(stepper.entries(cache))
-                self._cached[cache.layer, cache.holds] = np.moveaxis(entries, cache.token_axis, 0)
+            is_whole = cache.lifetime == "sequence" and stepper.cached <= cache.entries
+            if cache.type.encoding is None and is_whole:
+                kept = cache.type.real(stepper.entries(cache))
+                self._cached[cache.layer, cache.holds] = np.moveaxis(kept, cache.token_axis, 0)
 
     def take(self, value: SSAValue, exact: Array, visits: Sequence[Visit]) -> dict[Visit, Array]:
         """The value's rows in each visit whose graphs hold it, or else in a float cache."""
@@ -113,49 +114,71 @@ class _Recorder:
 
 
 def compare_with_float(
-    function: FuncOp, bundle: Bundle, on: str, text: Text, visits: Sequence[Visit]
+    model: ModuleOp,
+    bundle: Bundle,
+    on: str,
+    text: Text,
+    visits: Sequence[Visit],
+    sources: Sequence[Source] = (),
 ) -> tuple[list[Divergence], Array, Array]:
     """A finding for each op whose result the bundle also holds, then both sides' outputs.
 
     The float model runs twice, side by side. One run is left alone. The other has each such result
     replaced by the bundle's, so that the next op's error is that op's own.
     """
-    recorder, entry, tokens = _Recorder(function), entry_of(function), text.tokens
-    assert entry is not None
+    by_name = {entry.name: (entry, each[0]) for entry, each in entries(model).items()}
+    recorder, findings = _Recorder(model), list[Divergence]()
     with progress.stage(f"run on the {on}"):
-        logits = trace(bundle, on, text, visits, recorder, recorder.end_step)
-    sweep, findings = Sweep(function, [entry.arguments(text)] * 2), []
-    (last,), floors, exact = returned(function).operands, dict[SSAValue, float](), logits
+        logits = trace(bundle, on, text, visits, recorder, recorder.end_step, sources)
+    states: list[dict[str, Array]] = [{}, {}]
     with progress.stage("run in float"):
-        for op in sweep.ops():
-            sweep.run(op)
-            floor = min(_floors(op, floors))
-            for result in op.results:
-                name, both = str(result.name_hint), sweep[result]
-                if result is last:
-                    both = [*map(entry.outputs[0].finished, both)]
-                    found, exact = {visit: logits[visit.rows] for visit in visits}, both[_PURE]
-                elif is_helper(op) or not (found := recorder.take(result, both[_PURE], visits)):
-                    floors[result] = floor
-                    continue
-                worst, isolated = _worst_step(both[_FORCED], found)
-                place: tuple[str, str, str | None] = (name, op.name, source_of(op))
-                if result is last and worst[0].program.target == "cpu":
-                    place = (entry.outputs[0].kind, ON_THE_CPU, None)
-                rows = [row for visit in worst for row in range(len(both[_PURE]))[visit.rows]]
-                theirs, clip = np.concatenate([found[v] for v in worst]), recorder.clips[name]
-                accumulated = signal_to_noise(both[_PURE][rows], theirs)
-                culprits = _culprits(
-                    noise_by_row(both[_FORCED][rows], theirs), [tokens[r] for r in rows]
-                )
-                clipped = (clip.share, clip.tensor if clip.share else None)
-                findings.append(
-                    Divergence(*place, isolated, accumulated, floor, *clipped, culprits)
-                )
-                both[_FORCED] = both[_FORCED].copy()
-                for visit, values in found.items():
-                    both[_FORCED][visit.rows] = values
-    return findings, exact, logits
+        for own, steps in (*((each.text, [each.visit]) for each in sources), (text, visits)):
+            entry, function = by_name[steps[0].program.entry]
+            sweep = Sweep(function, [entry.arguments(attrs.evolve(own, state=s)) for s in states])
+            outputs = dict(zip(returned(function).operands, entry.outputs, strict=True))
+            findings += _findings(sweep, outputs, recorder, own, steps, logits)
+            for value, port in outputs.items():
+                for state, rows in zip(states, sweep[value], strict=True):
+                    state[port.name if isinstance(port, State) else port.kind] = rows
+    return findings, states[_PURE][entry.outputs[0].kind], logits
+
+
+def _findings(
+    sweep: Sweep,
+    outputs: Mapping[SSAValue, Output],
+    recorder: _Recorder,
+    text: Text,
+    visits: Sequence[Visit],
+    logits: Array,
+) -> Iterator[Divergence]:
+    floors = dict[SSAValue, float]()
+    for op in sweep.ops():
+        sweep.run(op)
+        floor = min(_floors(op, floors))
+        for result in op.results:
+            name, both, port = str(result.name_hint), sweep[result], outputs.get(result)
+            last = None if isinstance(port, State) else port
+            if last:
+                both = sweep[result] = [*map(last.finished, both)]
+                found = {visit: logits[visit.rows] for visit in visits}
+            elif is_helper(op) or not (found := recorder.take(result, both[_PURE], visits)):
+                floors[result] = floor
+                continue
+            worst, isolated = _worst_step(both[_FORCED], found)
+            place: tuple[str, str, str | None] = (name, op.name, source_of(op))
+            if last and worst[0].program.target == "cpu":
+                place = (last.kind, ON_THE_CPU, None)
+            rows = [row for visit in worst for row in range(len(both[_PURE]))[visit.rows]]
+            theirs, clip = np.concatenate([found[v] for v in worst]), recorder.clips[name]
+            accumulated = signal_to_noise(both[_PURE][rows], theirs)
+            noise = noise_by_row(both[_FORCED][rows], theirs)
+            tokens = [text.tokens[row] for row in rows]
+            culprits = _culprits(noise, tokens) if text.features is None else ()
+            clipped = (clip.share, clip.tensor if clip.share else None)
+            yield Divergence(*place, isolated, accumulated, floor, *clipped, culprits)
+            both[_FORCED] = both[_FORCED].copy()
+            for visit, values in found.items():
+                both[_FORCED][visit.rows] = values
 
 
 def _worst_step(expected: Array, found: dict[Visit, Array]) -> tuple[list[Visit], float]:

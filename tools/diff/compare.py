@@ -1,13 +1,11 @@
 """Comparing two of float, twin and emulator on some tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
-from npuc.dialects.model.entries import entry_of
 from npuc.dialects.model.ports import Entry, Logits, Text
 from npuc.ir.diagnostics import InputError, unknown_name
-from npuc.ir.rewriting import functions
 from npuc.passes.quant.precision import precision_of
 from npuc.passes.quant.reference import reference_of
 from npuc.runtime.decoding import check_prompt
@@ -17,6 +15,7 @@ from npuc.tools.diff.against_emulator import compare_with_emulator
 from npuc.tools.diff.against_float import compare_with_float
 from npuc.tools.diff.findings import Comparison
 from npuc.tools.diff.measures import measure_of
+from npuc.tools.diff.tracing import Source
 from npuc.tools.diff.visits import Visit, as_prompt
 
 SIDES = ("float", "twin", "emulator")
@@ -45,27 +44,30 @@ def compare(
     text: Text,
     sides: Sequence[str] = ("float", "twin"),
     visits: Sequence[Visit] = (),
+    given: Mapping[Entry, Text] = {},
 ) -> Comparison:
-    """By default the tokens go through the steps that a prompt would."""
+    """By default the tokens go through the steps that a prompt would.
+
+    First each entry that gives state reads what is `given` for it.
+    """
     entry, count = entry_to_compare(bundle), len(text.tokens)
     first, second = _checked(bundle, text.tokens, sides)
     steps, reference = bundle.manifest.steps_of(entry), reference_of(bundle)
-    if entry.generates:
-        visits = visits or as_prompt(steps, count)
-    else:
-        visits = [Visit(min((s for s in steps if s.rows >= count), key=lambda s: s.rows), 0, count)]
+    visits = visits or (
+        as_prompt(steps, count) if entry.generates else [_whole(bundle, entry, text)]
+    )
+    sources = [Source(own, _whole(bundle, each, own)) for each, own in given.items()]
     if first == "twin":
-        findings, expected, found = compare_with_emulator(bundle, text, visits)
+        findings, expected, found = compare_with_emulator(bundle, text, visits, sources)
     elif reference is None:
         raise InputError(
             f"the bundle {bundle.path} does not record a float model: its IR was already quantized",
             help="compare twin and emulator, or compile it from the float model",
         )
     else:
-        function = next(
-            f for f in functions(reference) if (e := entry_of(f)) and e.name == entry.name
+        findings, expected, found = compare_with_float(
+            reference, bundle, second, text, visits, sources
         )
-        findings, expected, found = compare_with_float(function, bundle, second, text, visits)
     if entry.generates:
         (score := Score()).add(found, expected, text.tokens)
         distance, top1 = score.kl, score.top1
@@ -75,14 +77,16 @@ def compare(
     return Comparison((first, second), count, distance, top1, limit, tuple(findings))
 
 
+def _whole(bundle: Bundle, entry: Entry, text: Text) -> Visit:
+    fitting = (step for step in bundle.manifest.steps_of(entry) if step.rows >= len(text.tokens))
+    return Visit(min(fitting, key=lambda step: step.rows), 0, len(text.tokens))
+
+
 def entry_to_compare(bundle: Bundle) -> Entry:
-    """The one that generates, or else the first."""
+    """The one that generates, or else the first that has a result."""
     if not (declared := bundle.manifest.entries):
         raise InputError(f"the bundle {bundle.path} holds graphs, but no language model to run")
-    if any(entry.gives_state for entry in declared):
-        message = "`diff` cannot follow state from one entry to another"
-        raise InputError(message, help="`npuc-opt --check-results` checks such a model's passes")
-    return bundle.manifest.entry_giving(Logits) or declared[0]
+    return bundle.manifest.entry_giving(Logits) or min(declared, key=lambda x: x.gives_state)
 
 
 def _checked(bundle: Bundle, tokens: Sequence[int], sides: Sequence[str]) -> tuple[str, str]:

@@ -46,6 +46,14 @@ def run_whole(stepper: Stepper, step: Program, texts: Sequence[Text]) -> Array:
     return stepper.run(step.entry, samples, step)
 
 
+@attrs.frozen
+class Source:
+    """What an entry that gives state reads, before the entry that is traced."""
+
+    text: Text
+    visit: Visit
+
+
 def trace(
     bundle: Bundle,
     on: str,
@@ -53,10 +61,14 @@ def trace(
     visits: Sequence[Visit],
     observer: Observer,
     after_step: Callable[[Visit, Stepper], None] = lambda visit, stepper: None,
+    sources: Sequence[Source] = (),
 ) -> Array:
     """The logits of every token that the visits take, or the row of a text that is read whole."""
     with ExitStack() as stack:
         stepper, pieces = open_stepper(bundle, on, observer, stack), []
+        for source in sources:
+            run_whole(stepper, source.visit.program, [source.text])
+            after_step(source.visit, stepper)
         if (whole := visits[0]).program.kind == "encode":
             row = run_whole(stepper, whole.program, [text])
             after_step(whole, stepper)

@@ -71,6 +71,9 @@ def _assume_rounded(op: Operation, index: int, number: int) -> None:
 
 
 def _assume_calibrated(function: FuncOp) -> None:
+    for key in (ranges.argument_key(each.index) for each in function.args if is_float(each)):
+        if key not in function.attributes:
+            _ASSUMED_RANGE.record(function, key)
     for number, op in enumerate(list(function.body.block.ops)):
         if isinstance(op, llm.WeightOp) or not any(map(is_float, op.results)):
             continue

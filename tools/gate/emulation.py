@@ -43,8 +43,10 @@ class EmulatorCheck:
         }
         self.load = functools.cache(graph_loader(bundle))
         names = self._options if extent != "none" else ()
-        generates = any(entry.generates for entry in bundle.manifest.entries)
-        parts = [part for name in names for part in parts_of(self.load(name), generates)]
+        encoders = {
+            x for step in bundle.manifest.steps if step.kind == "encode" for x in step.graphs()
+        }
+        parts = [part for name in names for part in parts_of(self.load(name), name not in encoders)]
         self.parts = parts if extent == "all" else sample(parts)
         self._codes: dict[Part, dict[str, Array]] = {part: {} for part in self.parts}
         self._edges = defaultdict[int, list[tuple[Part, set[str]]]](list)

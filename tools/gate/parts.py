@@ -21,6 +21,7 @@ _SECONDS_A_NODE = 4e-3
 _VENDOR_SECONDS_A_WEIGHT, _OUR_SECONDS_A_WEIGHT = 2e-8, 5e-8
 _SHARE_OF_THE_COMPILE = 0.2
 _SMALL_SHARE = 0.1
+_STEM = "what comes before the layers"
 
 
 @attrs.frozen(eq=False)
@@ -87,6 +88,8 @@ def parts_of(graph: Graph, generates: bool = True) -> Iterator[Part]:
 def _title(node: Node, so_far: dict[str, list[Node]], generates: bool) -> str:
     if (layer := layer_of(node)) is not None:
         return f"layer {layer}"
+    if not generates and so_far.keys() <= {_STEM} and (so_far or node.type == "Conv2d"):
+        return _STEM
     is_early = not so_far or [*so_far] == ["the embedding"]
     has_lookup = any(each.type == "Gather" for each in (node, *so_far.get("the embedding", ())))
     if is_early and has_lookup:

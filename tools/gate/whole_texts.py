@@ -80,7 +80,8 @@ def hold_requests(bundle: Bundle, stepper: Stepper, standard: Standard) -> dict[
     tokenizer = load_tokenizer(bundle)
     known = audio.replies(bundle.manifest.entries, tokenizer, held_out=True)[::-1]
     turns = max(1, len(_writing_steps(bundle)), len(known))
-    supply, by_step, same_top = TextSupply(tokenizer, stepper.vocabulary), {}, list[bool]()
+    supply, same_top = TextSupply(tokenizer, stepper.vocabulary), list[bool]()
+    by_step = dict[tuple[str, int], list[float]]()
     readings = schedule(stepper.programs, standard.tokens // turns, bundle.manifest.context)
     with progress.stage("gate"):
         for turn in progress.track(range(turns)):
@@ -92,7 +93,7 @@ def hold_requests(bundle: Bundle, stepper: Stepper, standard: Standard) -> dict[
                 exact = request.logits(tokens)
                 for visit, logits in run_visits(stepper, reading.visits, tokens):
                     kl = kl_by_row(logits, exact[visit.rows]) + standard.moved
-                    by_step.setdefault((visit.program.name, turn), list[float]()).extend(kl)
+                    by_step.setdefault((visit.program.name, turn), []).extend(kl)
                     same_top += list(logits.argmax(axis=1) == exact[visit.rows].argmax(axis=1))
     worst = {name: 0.0 for name, _ in by_step}
     for (name, _), each in by_step.items():

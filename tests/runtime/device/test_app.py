@@ -20,6 +20,7 @@ from tests.commands import files_of, refusal, succeeds
 from tests.commands import npuc as command
 from tests.runtime.device.stand_ins import SOC
 from tests.targets.cpu.native import SANITIZED
+from tests.whispers import SPEECH, write_whisper
 
 HERE = Path(__file__).parent
 TURNS = "\ufeffHello\r\n\n  Où? 😀 <|end|>\xa0\n/clear\n" + "Tell me more\n" * 9
@@ -189,6 +190,13 @@ def test_kotlin_streams_cancels_and_restores(app, model, bundles, embedder, rera
         expected = first.embed(texts, prompt_name="query", truncate=True, dimensions=8)
         np.testing.assert_allclose(vectors, expected, atol=1e-5)
         np.testing.assert_allclose(scores, second.rerank("Hi", texts, truncate=True), atol=1e-5)
+    whisper = npuc.compile(write_whisper(tmp_path / "whisper"), tmp_path / "hears", mode="cpu")
+    (sound := tmp_path / "sound.pcm").write_bytes(SPEECH.astype("<f4").tobytes())
+    heard = run(
+        *checks[:-1], "SpeechChecksKt", written(whisper.path, tmp_path / "ear") / "bundle", sound
+    )
+    with npuc.load(whisper.path) as third:
+        assert heard.strip() == third.transcribe(SPEECH, language="de", prompt="ab").text
     npu = written(bundles("hybrid").path, tmp_path / "npu") / "bundle"
     on_npu = run(*checks, npu, tmp_path / "npu.cache", tmp_path / "cpu.cache")
     with npuc.Model(bundles("hybrid"), "emulator") as emulated:

@@ -28,6 +28,8 @@ enum { CHAT, COMPLETE, CONTINUE, PREPARE };
 enum { HAS_SEED, DROP_TURNS, DRAFTER, STOP_COUNT, CHOICES };
 enum { HAS_PROMPT_NAME, HAS_PROMPT, RERANKS, TRUNCATES, READING_FLAGS };
 
+enum { MOST_MARKS = 8 }; /* that a tokenizer puts around a text */
+
 /* A copy of an array's items, or NULL. */
 #define COPY(Kind, type, array) ({                                       \
     jsize count = (*env)->GetArrayLength(env, array);                    \
@@ -163,4 +165,39 @@ NATIVE(jint, read, jlong handle, jbyteArray packed, jintArray places, jbooleanAr
     }
     free(texts), free(starts), free(numbers), free(each);
     return result;
+}
+
+/* The texts are the language and the prompt. Returns the language that was heard, and fills `facts`
+ * with the result, and with the segments' address and count, which last until the next call. */
+NATIVE(jbyteArray, transcribe, jlong handle, jfloatArray sound, jbyteArray packed, jintArray places,
+       jboolean translate, jboolean timestamps, jlongArray facts) {
+    jbyte *texts = COPY(Byte, jbyte, packed);
+    jint *starts = COPY(Int, jint, places), result = NPUC_ERROR_MEMORY;
+    jfloat *samples = COPY(Float, jfloat, sound);
+    int room = (*env)->GetArrayLength(env, packed) + MOST_MARKS;
+    int32_t *words = calloc(room, sizeof *words);
+    npuc_transcript transcript = {0};
+    if (texts && starts && samples && words) {
+        npuc_hearing hearing = npuc_default_hearing();
+        hearing.language = text_or_null(texts, starts, 0), hearing.prompt = words;
+        hearing.translate = translate, hearing.timestamps = timestamps;
+        const char *prompt = text_or_null(texts, starts, 1);
+        result = prompt ? npuc_tokenize(MODEL, prompt, 0, words, room, &hearing.prompt_count) : 0;
+        if (hearing.prompt_count > room) hearing.prompt_count = room;
+        if (!result)
+            result = npuc_transcribe(MODEL, samples, (*env)->GetArrayLength(env, sound), &hearing,
+                                     &transcript);
+    }
+    free(texts), free(starts), free(samples), free(words);
+    (*env)->SetLongArrayRegion(env, facts, 0, 3,
+                               (jlong[]){result, (intptr_t)transcript.segments, transcript.count});
+    const char *language = transcript.language ? transcript.language : "";
+    return to_java(env, language, strlen(language));
+}
+
+/* Returns its text, and fills `times` with its start and its end. */
+NATIVE(jbyteArray, segment, jlong segments, jint index, jdoubleArray times) {
+    npuc_segment segment = ((const npuc_segment *)(intptr_t)segments)[index];
+    (*env)->SetDoubleArrayRegion(env, times, 0, 2, (jdouble[]){segment.start, segment.end});
+    return to_java(env, segment.text, strlen(segment.text));
 }

@@ -51,6 +51,25 @@ class Model private constructor(private var handle: Long, val contextSize: Int) 
     suspend fun rerank(query: String, documents: List<String>, reading: Reading = Reading()): FloatArray =
         read(query, documents, reading)
 
+    /** What is said in one channel of sound, at 16,000 samples a second from -1 to 1. */
+    suspend fun transcribe(samples: FloatArray, hearing: Hearing = Hearing()): Transcript = with(hearing) {
+        val turn = Any()
+        call(turn) {
+            check(handle != 0L) { "the model is closed" }
+            val (texts, starts) = Native.pack(listOf(language ?: "", if (prompt.isBlank()) "" else " ${prompt.trim()}"))
+            val (facts, times) = LongArray(3) to DoubleArray(2)
+            current = turn
+            val heard = Native.transcribe(handle, samples, texts, starts, translate, timestamps, facts)
+            Native.check(facts[0].toInt())
+            val said = List(facts[2].toInt()) {
+                val text = Native.segment(facts[1], it, times).decodeToString()
+                Segment(times[0], times[1], text)
+            }
+            val segments = said.map { it.copy(text = it.text.trim()) }
+            Transcript(said.joinToString("") { it.text }.trim(), heard.decodeToString().ifEmpty { null }, segments)
+        }
+    }
+
     /** Writes the cache to a file, whole or not at all. */
     suspend fun save(file: File) = call(Any()) {
         Native.check(Native.transfer(handle, file.path.encodeToByteArray(), true))

@@ -28,6 +28,11 @@ internal object Native {
     @JvmStatic external fun read(
         handle: Long, texts: ByteArray, starts: IntArray, flags: BooleanArray, dimensions: Int, results: FloatArray,
     ): Int
+    @JvmStatic external fun transcribe(
+        handle: Long, samples: FloatArray, texts: ByteArray, starts: IntArray, translate: Boolean,
+        timestamps: Boolean, facts: LongArray,
+    ): ByteArray
+    @JvmStatic external fun segment(segments: Long, index: Int, times: DoubleArray): ByteArray
     @JvmStatic external fun cancel(handle: Long)
     @JvmStatic external fun close(handle: Long)
     @JvmStatic external fun error(): ByteArray

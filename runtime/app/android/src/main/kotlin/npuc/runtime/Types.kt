@@ -53,6 +53,23 @@ data class Reading(
     val dimensions: Int? = null,
 )
 
+/** These mean what the flags of `npuc run --audio` do. */
+data class Hearing(
+    /** A code, such as "de". Null detects it. */
+    val language: String? = null,
+    val translate: Boolean = false,
+    /** Without it, a sound of up to 30 seconds is one segment. */
+    val timestamps: Boolean = false,
+    /** Words to expect, such as names. */
+    val prompt: String = "",
+)
+
+/** Its times are in seconds. */
+data class Segment(val start: Double, val end: Double, val text: String)
+
+/** The language is null if it was to be detected, and nobody spoke. */
+data class Transcript(val text: String, val language: String?, val segments: List<Segment>)
+
 enum class Ending { STOP_TOKEN, STOP_STRING, MAX_TOKENS, CONTEXT_FULL, CANCELLED }
 
 data class Counts(
