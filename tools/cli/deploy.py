@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from npuc.dialects.model import ports
+from npuc.dialects.model.ports import Audio
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import replacing
 from npuc.ir.sizes import size_text
@@ -91,13 +92,16 @@ def _write_app(args: argparse.Namespace) -> int:
     socs = [str(bundle.manifest.soc) for bundle in bundles if bundle.manifest.binaries]
     version = runtime_version(bundles)
     folder, build = (shlex.quote(str(path)) for path in (output, output / "build"))
+    declared = bundles[0].manifest.entries
+    hears = any(each.port(Audio) for each in declared)
+    calls = "npuc_transcribe" if hears else "npuc_embed or npuc_rerank"
     lines = [
         f"wrote {output}, "
         + (f"for {', '.join(socs)} and QNN {version}" if socs else "for any CPU"),
         f"  cmake -S {folder} -B {build} && cmake --build {build}",
         f"  {shlex.join([str(output / 'build/npuc-chat'), str(output / 'bundle')])}"
-        if any(entry.generates for entry in bundles[0].manifest.entries)
-        else f"then call npuc_embed or npuc_rerank, as {output / 'include/npuc.h'} describes",
+        if any(entry.generates for entry in declared) and not hears
+        else f"then call {calls}, as {output / 'include/npuc.h'} describes",
     ]
     _say(args, {"path": str(output), "socs": socs, "qnn_runtime": version}, "\n".join(lines))
     return 0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import shutil
 from collections.abc import Iterable, Iterator
@@ -15,7 +17,7 @@ from xdsl.ir import Operation
 from npuc.dialects import llm
 from npuc.dialects.interfaces.state import Appended, Appending, Recurrent
 from npuc.dialects.llm.model import ModelInfo
-from npuc.dialects.model.entries import generates
+from npuc.dialects.model.entries import entry_of, generates
 from npuc.importers.config import ModelConfig
 from npuc.ir import remarks
 from npuc.ir.diagnostics import Diagnostic, RefusalError
@@ -67,6 +69,10 @@ class Shard:
     def npu_memory(self) -> int:
         return self.binary + self.cache + self.buffers
 
+    def beside(self, other: Shard) -> Shard:
+        sizes = map(sum, zip(attrs.astuple(self)[2:], attrs.astuple(other)[2:], strict=True))
+        return Shard(self.first, self.last, *sizes)
+
 
 @attrs.frozen
 class Plan:
@@ -91,15 +97,23 @@ def make_plan(config: ModelConfig, options: CompileOptions) -> Plan:
     with remarks.receiving(lambda _: None):
         check_context(options.context, ModelInfo(sliding_window=config.unbuilt_window(function)))
         runs = cut_of(function, options) if options.prefiller.has_fixed_shapes else []
-    graphs = options.graphs_in_a_binary
-    shards = tuple(_shard(run, config, options) for run in runs)
-    handed = sum(run.size.handed for run in runs)
-    nodes = graphs * sum(_nodes(run) for run in runs)
+        others = config.other_functions()
+        cuts = [cut_of(each, options) for each in others] if runs else []
+    graphs, once = options.graphs_in_a_binary, [run for each in cuts for run in each]
+    # Another entry's graph joins the binary that has its own shard's number.
+    joined = itertools.zip_longest(
+        [_shard(run, config, options, graphs) for run in runs],
+        *([_shard(run, config, options, 1) for run in each] for each in cuts),
+    )
+    shards = tuple(functools.reduce(Shard.beside, filter(None, each)) for each in joined)
+    handed = sum(run.size.handed for run in (*runs, *once))
+    nodes = graphs * sum(map(_nodes, runs)) + sum(map(_nodes, once))
     binaries = sum(shard.binary for shard in shards)
     on_cpu = sum(target.unsharded_bytes(config) for target in options.targets)
     compensates = any(target.compensates for target in options.targets)
     bundle = binaries + handed + on_cpu + nodes * _BUNDLE_BYTES_A_NODE
     kv_cache = cache_of(function.body.ops, options)
+    kv_cache += sum(map(_numbers_kept, others)) * options.prefiller.cache_bits // 8
     largest = 4 * max(map(math.prod, config.tensor_shapes().values()))
     pass_memory = _OWN_MEMORY + _OWN_COPIES_OF_A_TENSOR * largest
     seconds = (
@@ -190,8 +204,8 @@ def _scores(run: Run, options: CompileOptions) -> int:
     )
 
 
-def _shard(run: Run, config: ModelConfig, options: CompileOptions) -> Shard:
-    graphs, nodes = options.graphs_in_a_binary, _nodes(run)
+def _shard(run: Run, config: ModelConfig, options: CompileOptions, graphs: int) -> Shard:
+    nodes = _nodes(run)
     copies = 1 if shares_weights(options.share_weights, run.size.handed, options.chip) else graphs
     cache, states = cache_of(run.ops, options), cache_of(run.ops, options, tokens=0)
     a_row = cache_of(run.ops, options, tokens=1) - states + 4 * config.width
@@ -211,6 +225,14 @@ def _rows_in_all(options: CompileOptions) -> int:
     return sum(int(shape.partition("x")[0]) for shape in options.npu_shapes)
 
 
+def _numbers_kept(function: FuncOp) -> int:
+    """In the state that it leaves for a request."""
+    if not ((entry := entry_of(function)) and entry.gives_state):
+        return 0
+    a_row = sum(math.prod(shape_of(each)[1:]) for each in returned(function).operands)
+    return a_row * (entry.first.longest or 0)
+
+
 def cache_of(ops: Iterable[Operation], options: CompileOptions, tokens: int | None = None) -> int:
     """The bytes that so many tokens leave, by default a whole context's."""
     if options.reads_whole_texts:
@@ -219,7 +241,7 @@ def cache_of(ops: Iterable[Operation], options: CompileOptions, tokens: int | No
     entries: dict[Appended, int] = {}
     states = 0
     for op in ops:
-        if isinstance(op, Appending):
+        if isinstance(op, Appending) and not op.option("bidirectional"):
             entries |= dict.fromkeys(op.state(), min(tokens, op.option("window", tokens)))
         elif isinstance(op, Recurrent):
             states += math.prod(op.state().shape)

@@ -25,6 +25,7 @@ from npuc.targets.htp.rules.facts import TYPE_NAMES
 from npuc.targets.socs import SOCS, Soc, find_soc, soc_with_model
 
 _MOST_TENSORS = 6
+_MOST_LISTED = 4
 _OF_A_STEP = ("name", "entry", "kind", "rows", "context", "target")
 
 
@@ -106,8 +107,14 @@ class Inspection:
 
 
 def _port_text(port: Port) -> str:
-    settings = [f"{key} {value!r}" for key, value in port.fields().items() if key != "kind"]
+    settings = [f"{key} {_brief(x)}" for key, x in port.fields().items() if key != "kind"]
     return f"{port.kind} ({', '.join(settings)})" if settings else port.kind
+
+
+def _brief(setting: object) -> str:
+    if isinstance(setting, dict | list | tuple) and len(setting) > _MOST_LISTED:
+        return f"[{len(setting)} of them]"
+    return repr(setting)
 
 
 def _tensor_json(tensor: Tensor) -> dict[str, Any]:

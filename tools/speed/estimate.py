@@ -247,6 +247,7 @@ def _of_whole_texts(manifest: Manifest, costs: BundleCosts) -> dict[str, Any]:
     steps = [
         {"entry": step.entry, "tokens": step.rows, **total(step.graphs(), costs).to_json()}
         | {"host_microseconds": round(host_microseconds(step, (), step.rows))}
+        | {"takes": step.instructions[0].op}
         for step in manifest.steps
         if step.kind == "encode" and _are_on_npu(manifest, step.graphs())
     ]
@@ -270,7 +271,11 @@ def speed_lines(report: dict[str, Any]) -> list[str]:
     ]
     lines += [
         f"{(step['microseconds'] + step['host_microseconds']) / 1000:,.1f} ms "
-        f"to {step['entry']} up to {step['tokens']} tokens, of one text or several"
+        + (
+            f"to {step['entry']} up to {step['tokens']} tokens, of one text or several"
+            if step["takes"] == "tokens"
+            else f"for each step of '{step['entry']}', of {step['tokens']:,} rows"
+        )
         for step in report.get("whole_texts", ())
     ]
     if short := report.get("decode_on_lowest_rung"):
