@@ -60,7 +60,7 @@ def test_a_large_model_gets_rungs_and_a_verify_step_unless_each_is_a_copy(dry_ru
     words = ("compile", tmp_path, "--context", 4096, "--print-pipeline", "--soc")
     steps = "prefill=[128x4096 128x1024] decode=[1 1x1024] verify=[16 16x1024]"
     assert steps in npuc(*words, "SM8650", "--max-memory", "18GB").out
-    assert "universal=32}" in npuc(*words, "SM8450").out.replace('"', "")
+    assert "{universal=32" in npuc(*words, "SM8450").out.replace('"', "")
 
 
 def test_the_option_that_a_refusal_offers_makes_it_fit(dry_run):

@@ -58,7 +58,7 @@ def test_the_emulator_rescores_as_the_twin_does(small_model, tmp_path, soc):
     [
         (["--speed-budget", 0.6], "no use without --quant fast"),
         (["--quant", "fast", "--speed-budget", 60], "from 0.5 to 1"),
-        (["--quant", "fast", "--speed-budget", "nan"], "from 0.5 to 1"),
+        (["--quant", "fast", "--speed-budget", "nan"], "must be a number"),
     ],
 )
 def test_a_budget_that_means_nothing_is_refused(small_model, flags, cause):
