@@ -1,7 +1,7 @@
-"""Importing whatever a user names: a checkpoint, a GGUF file, IR, or a plugin's own format."""
+"""Importing whatever a user names: a checkpoint, a GGUF or ONNX file, IR, or a plugin's format."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -32,14 +32,25 @@ class InMemory(Protocol):
 
 
 def open_model(
-    model: str | Path | Checkpoint, lora: Sequence[str | Path] = ()
+    model: str | Path | Checkpoint,
+    lora: Sequence[str | Path] = (),
+    dims: Mapping[str, int | Sequence[int]] | None = None,
 ) -> Checkpoint | ModuleOp:
-    """The model as its importer gives it, with these adapters. Plugins are asked first."""
+    """The model as its importer gives it, with these adapters. Plugins are asked first.
+
+    `dims` fixes the open sizes of an ONNX file.
+    """
     if isinstance(model, Checkpoint):
         return with_adapters(model, lora)
     path = Path(model).expanduser()
     if path.exists() and (importer := registry.current().importer_for(path)):
         opened = _load_with(importer, path.absolute())
+    elif path.is_file() and path.suffix.lower() == ".onnx":
+        from npuc.importers.onnx.graphs import import_onnx
+
+        opened = import_onnx(path, dims or {})
+    elif dims:
+        raise InputError("--dim applies only to an ONNX file")
     else:
         opened = load_module(path) if path.suffix == ".mlir" else open_checkpoint(model)
     if isinstance(opened, Checkpoint):
@@ -52,10 +63,14 @@ def open_model(
     return opened
 
 
-def import_model(model: str | Path | InMemory, lora: Sequence[str | Path] = ()) -> ModuleOp:
+def import_model(
+    model: str | Path | InMemory,
+    lora: Sequence[str | Path] = (),
+    dims: Mapping[str, int | Sequence[int]] | None = None,
+) -> ModuleOp:
     """The model as IR. A checkpoint's weights are checked, and with torch its import too."""
     given = named_or_traced(model)
-    opened = open_model(given, lora)
+    opened = open_model(given, lora, dims)
     if isinstance(opened, ModuleOp):
         # So that its text still means the same when it is printed and parsed again.
         beside = blobs.folder_beside(Path(str(given)).expanduser())

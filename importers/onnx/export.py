@@ -14,8 +14,8 @@ from npuc.dialects.qnn.graph import DataType, Node, Role, Tensor
 from npuc.dialects.qnn.op_table import MODES, REDUCTIONS, operation_of
 from npuc.importers.onnx.tensors import PLAIN_TYPES, UnmodelledError, permuted
 from npuc.importers.onnx.translation import PAD_SCHEMES, SAME_OPERANDS, Translation
-from npuc.importers.onnx.units import DEQUANTIZE, FLOATS, QUANTIZE
-from npuc.importers.onnx.writer import CONTRIB, Writer
+from npuc.importers.onnx.units import CONTRIB, DEQUANTIZE, FLOATS, QUANTIZE
+from npuc.importers.onnx.writer import Writer
 
 _ONNX_NAMES = {qnn: onnx for onnx, qnn in SAME_OPERANDS.items()}
 _ELEMENTS = {dtype: element for element, dtype in PLAIN_TYPES.items()}
@@ -83,7 +83,7 @@ _WRITERS: dict[str, Callable[..., str | list[str]]] = {
         ("Softmax", "LogSoftmax", "Concat", "Gather"),
         lambda w, n, *xs: w(n.type, *xs, axis=n.param("axis", -1)),
     ),
-    "Reshape": lambda w, n, x: w("Reshape", x, w.constant(n.outputs[0].dims, np.int64)),
+    "Reshape": lambda w, n, x: w.reshape(x, n.outputs[0].dims),
     "Transpose": lambda w, n, x: w("Transpose", x, perm=n.param("perm")),
     "Tile": lambda w, n, x: w("Tile", x, w.constant(n.param("multiples"), np.int64)),
     "StridedSlice": _slice,
@@ -184,9 +184,7 @@ class _Export:
         if own := next(
             (e for e in edges if e.op_type == DEQUANTIZE and e.input[0] == value.name), None
         ):
-            name = self._write(DEQUANTIZE, *own.input, domain=own.domain)
-            self._write.nodes[-1].attribute.extend(own.attribute)
-            return _Value(name, self._float, value.order)
+            return _Value(self._write.like(own, *own.input), self._float, value.order)
         return _Value(self._edge(DEQUANTIZE, value.name, tensor), self._float, value.order)
 
     def _store(self, tensor: Tensor, value: _Value) -> None:
@@ -267,18 +265,13 @@ class _Export:
                 self._laid_out(result, orders.get(result.name))
             value = self._cast(self._known[result.name], values.element(result.name))
             if values.shape(result.name) == () and len(nodes) > 1:
-                value = _Value(
-                    self._write("Reshape", value.name, self._write.constant([], np.int64)), 0
-                )
+                value = _Value(self._write.reshape(value.name, []), 0)
             self._write.rename(value.name, result.name)
 
 
 def export(translation: Translation, nodes: Sequence[Node], write: Writer) -> bool:
-    """Write the nodes that replace the translated one. False if ONNX has no words for them."""
+    """Write the nodes that replace the translated one. It fails if ONNX has no words for them."""
     if any(t.dtype in (DataType.I64, DataType.U64) for n in nodes for t in (*n.inputs, *n.outputs)):
         return False
-    try:
-        _Export(translation, write).run(nodes)
-    except UnmodelledError:
-        return False
+    _Export(translation, write).run(nodes)
     return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import filecmp
+import math
 import os
 import shlex
 import tempfile
@@ -13,7 +14,7 @@ from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, ValueInfoProto, external_data_helper, version_converter
+from onnx import ModelProto, ValueInfoProto, external_data_helper, helper, version_converter
 
 from npuc.dialects.qnn.builder import Names
 from npuc.ir.diagnostics import InputError, unknown_name
@@ -91,15 +92,22 @@ def _fix_sizes(model: ModelProto, dims: Dims, path: Path) -> None:
             value.type.tensor_type.ClearField("shape")
 
 
-def read_model(path: Path, dims: Dims) -> ModelProto:
-    """The whole model, with fixed sizes. A node that has no name gets its first output's."""
-    model = read_structure(path)
-    _fix_sizes(model, dims, path)
-    names, seen = Names(node.name for node in model.graph.node), {""}
+def _name_nodes(model: ModelProto) -> bool:
+    """A node that has no name gets its first output's. False if each had one of its own."""
+    given = [node.name for node in model.graph.node]
+    names, seen = Names(given), {""}
     for node in model.graph.node:
         if node.name in seen:
             node.name = names.fresh(node.name or next(iter(node.output), node.op_type))
         seen.add(node.name)
+    return given != [node.name for node in model.graph.node]
+
+
+def read_model(path: Path, dims: Dims) -> ModelProto:
+    """The whole model, with fixed sizes and a name for each node."""
+    model = read_structure(path)
+    _fix_sizes(model, dims, path)
+    _name_nodes(model)
     try:
         onnx.load_external_data_for_model(model, str(path.parent))
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
@@ -149,13 +157,14 @@ def runtime_errors() -> tuple[type[Exception], ...]:
     return tuple(getattr(state, kind) for kind in kinds)
 
 
-def cpu_session(path: Path, optimized: Path | None = None) -> Any:
+def cpu_session(path: Path | bytes, optimized: Path | None = None) -> Any:
     """ONNX Runtime on the CPU. It changes the graph only if it is to save it, `optimized`."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()  # for Windows, where no variable does it
     options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
     options.log_severity_level = _QUIET
+    options.intra_op_num_threads = int(isinstance(path, bytes))  # a lone node needs no pool
     options.graph_optimization_level = levels.ORT_DISABLE_ALL
     if optimized:
         options.graph_optimization_level = levels.ORT_ENABLE_BASIC
@@ -165,6 +174,26 @@ def cpu_session(path: Path, optimized: Path | None = None) -> Any:
             "session.optimized_model_external_initializers_file_name", f"{optimized.name}.data"
         )
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _complete_shapes(model: ModelProto) -> None:
+    """ONNX Runtime does not write the shapes of all the tensors that it adds or moves."""
+    graph = model.graph
+    small = [each for each in graph.initializer if math.prod(each.dims) < _SMALLEST_EXTERNAL]
+    large = (
+        helper.make_tensor_value_info(each.name, each.data_type, each.dims)
+        for each in graph.initializer
+        if math.prod(each.dims) >= _SMALLEST_EXTERNAL
+    )
+    typed = [value for value in graph.value_info if value.HasField("type")]
+    inputs = [*inputs_of(model), *large]
+    bare = helper.make_graph(graph.node, "bare", inputs, graph.output, small, value_info=typed)
+    with suppress(onnx.shape_inference.InferenceError):
+        light = helper.make_model(bare, opset_imports=model.opset_import)
+        inferred = onnx.shape_inference.infer_shapes(light, data_prop=True).graph
+        del graph.value_info[:], graph.output[:]
+        graph.value_info.extend(inferred.value_info)
+        graph.output.extend(inferred.output)
 
 
 def simplified(model: ModelProto, folder: Path, source: Path) -> ModelProto:
@@ -195,4 +224,6 @@ def simplified(model: ModelProto, folder: Path, source: Path) -> ModelProto:
     imports = [each for each in result.opset_import if each.domain in used]
     del result.opset_import[:]
     result.opset_import.extend(imports)
-    return result
+    _complete_shapes(result)
+    # Where the CPU has no kernel, an op's definition is written out, unnamed and after the folding.
+    return simplified(result, folder, source) if _name_nodes(result) else result

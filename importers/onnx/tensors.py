@@ -50,6 +50,8 @@ def _plain(name: str, dtype: DataType | None, values: Values, with_data: bool) -
     tensor = Tensor(name, Role.CONSTANT if name in values.constants else role, dtype, dims or (1,))
     is_wanted = with_data or (dtype.is_float and tensor.size <= _ALWAYS_READ)
     if is_wanted and (array := values.array(name)) is not None:
+        if array.dtype.itemsize > dtype.numpy.itemsize:
+            array = np.clip(array, np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
         return attrs.evolve(tensor, data=from_array(array.astype(dtype.numpy).reshape(tensor.dims)))
     return tensor
 

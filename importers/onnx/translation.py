@@ -16,6 +16,7 @@ from npuc.dialects.qnn.op_table import MODES, NEURONS
 from npuc.dialects.qnn.shapes import malformation
 from npuc.importers.onnx.tensors import UnmodelledError, codes, permuted, tensor_of
 from npuc.importers.onnx.units import DEQUANTIZE, QUANTIZE, Unit
+from npuc.ir.weights import from_array
 
 _ELEMENTWISE = {
     **{name: name for name in ("Abs", "Add", "And", "Asin", "Atan", "Ceil", "Cos", "Equal", "Exp")},
@@ -156,7 +157,14 @@ def _resize(draft: _Draft) -> Node:
             else {}
         ),
     }
-    if draft.setting("antialias") or draft.setting("exclude_outside"):
+    is_cubic = mode == "cubic" and draft.setting("cubic_coeff_a", -0.75) != -0.75
+    before, after = draft.operands(1)[0].dims, draft.results()[0].dims
+    # QNN takes its factors from the two shapes.
+    scales = draft.setting("scales", [], 2)
+    axes = draft.setting("axes", range(len(scales)))
+    is_even = all(abs(before[a] * s - after[a]) < 1e-3 for a, s in zip(axes, scales, strict=False))
+    is_even &= draft.setting("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if draft.setting("antialias") or draft.setting("exclude_outside") or is_cubic or not is_even:
         raise UnmodelledError
     params = {param: _mode(draft, "Resize", param, name) for param, name in names.items()}
     return draft.on_images("Resize", (), **params)
@@ -210,7 +218,9 @@ def _norm(draft: _Draft) -> Node:
 
 
 def _reduce(draft: _Draft) -> Node:
-    axes = sorted(axis % draft.rank for axis in draft.setting("axes", [], 1) or range(draft.rank))
+    if not (given := draft.setting("axes", [], 1)) and draft.setting("noop_with_empty_axes"):
+        return draft.node("Reshape")
+    axes = sorted(axis % draft.rank for axis in given or range(draft.rank))
     return draft.node(draft.op, axes=axes, keep_dims=bool(draft.setting("keepdims", 1)))
 
 
@@ -234,7 +244,7 @@ def _pad(draft: _Draft) -> Node:
         np.reshape(draft.setting("pads", operand=1), (2, -1)).T,
         draft.setting("mode", "constant"),
     )
-    if mode not in PAD_SCHEMES or pads.min() < 0 or len(pads) != draft.rank:
+    if mode not in PAD_SCHEMES or pads.min() < 0 or draft.setting("axes", None, 3):
         raise UnmodelledError
     value = float(np.ravel(draft.setting("value", 0, 2))[0]) or None
     scheme = PAD_SCHEMES.index(mode)
@@ -252,7 +262,32 @@ def _gather(draft: _Draft) -> Node:
     node = draft.node("Gather", 2, axis=(axis := draft.axis(0)))
     (table, indices), (result,) = node.inputs, node.outputs
     dims = (*table.dims[:axis], *indices.dims, *table.dims[axis + 1 :])
-    return attrs.evolve(node, outputs=(draft.viewed(result, dims),))
+    if indices.data and (places := indices.data.read()).min(initial=0) < 0:
+        indices = attrs.evolve(indices, data=from_array(places % table.dims[axis]))
+    return attrs.evolve(node, inputs=(table, indices), outputs=(draft.viewed(result, dims),))
+
+
+def _arg_extreme(draft: _Draft) -> Node:
+    if draft.setting("select_last_index"):
+        raise UnmodelledError
+    keeps = bool(draft.setting("keepdims", 1))
+    return draft.node(draft.op.title(), axis=draft.axis(0), keep_dims=keeps)
+
+
+def _top_k(draft: _Draft) -> Node:
+    if draft.axis(-1) != draft.rank - 1:
+        raise UnmodelledError
+    largest = bool(draft.setting("largest", 1))
+    return draft.node("TopK", k=draft.setting("k", operand=1)[0], largest=largest)
+
+
+def _lrn(draft: _Draft) -> Node:
+    if (size := draft.setting("size")) % 2 == 0:
+        raise UnmodelledError
+    alpha, beta = draft.setting("alpha", 1e-4) / size, draft.setting("beta", 0.75)
+    return draft.on_images(
+        "Lrn", radius=size // 2, alpha=alpha, beta=beta, bias=draft.setting("bias", 1.0)
+    )
 
 
 def _edge(draft: _Draft) -> Node:
@@ -265,8 +300,8 @@ def _edge(draft: _Draft) -> Node:
     return make_node("Convert" if unit.is_quantized else "Quantize", draft.operands(1), result)
 
 
-def _activation(draft: _Draft, *params: str) -> Node:
-    given = {name: draft.setting(name) for name in params}
+def _activation(draft: _Draft, **defaults: float) -> Node:
+    given = {name: draft.setting(name, default) for name, default in defaults.items()}
     return draft.node("ElementWiseNeuron", operation=NEURONS.index(draft.op), **given)
 
 
@@ -289,10 +324,7 @@ _TRANSLATORS: dict[str, Callable[[_Draft], Node]] = {
     **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "ReduceProd"), _reduce),
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda d: d.node("Reshape")),
     **dict.fromkeys(("Softmax", "LogSoftmax"), lambda d: d.node(d.op, axis=d.axis(-1))),
-    **dict.fromkeys(
-        ("ArgMax", "ArgMin"),
-        lambda d: d.node(d.op.title(), axis=d.axis(0), keep_dims=bool(d.setting("keepdims", 1))),
-    ),
+    **dict.fromkeys(("ArgMax", "ArgMin"), _arg_extreme),
     "Resize": _resize,
     "GridSample": _grid_sample,
     "MatMul": _matmul,
@@ -302,13 +334,13 @@ _TRANSLATORS: dict[str, Callable[[_Draft], Node]] = {
     "Pad": _pad,
     "Clip": _clip,
     "Gather": _gather,
-    "Elu": lambda d: _activation(d, "alpha"),
-    "HardSigmoid": lambda d: _activation(d, "alpha", "beta"),
+    "Elu": lambda d: _activation(d, alpha=1.0),
+    "HardSigmoid": lambda d: _activation(d, alpha=0.2, beta=0.5),
     "Softplus": _activation,
     "BatchNormalization": _channel_norm("Batchnorm"),
     "InstanceNormalization": _channel_norm("InstanceNorm", epsilon=_EPSILON),
     "GroupNormalization": _channel_norm("GroupNorm", epsilon=_EPSILON, group=("num_groups",)),
-    "LRN": lambda d: d.on_images("Lrn", radius=d.setting("size") // 2),
+    "LRN": _lrn,
     "Concat": lambda d: d.node("Concat", None, axis=d.axis(0)),
     "Transpose": lambda d: d.node("Transpose", perm=d.setting("perm", [*range(d.rank)][::-1])),
     "Tile": lambda d: d.node("Tile", multiples=d.setting("repeats", operand=1)),
@@ -329,9 +361,7 @@ _TRANSLATORS: dict[str, Callable[[_Draft], Node]] = {
         exclusive=bool(d.setting("exclusive")),
         reverse=bool(d.setting("reverse")),
     ),
-    "TopK": lambda d: d.node(
-        "TopK", k=d.setting("k", operand=1)[0], largest=bool(d.setting("largest", 1))
-    ),
+    "TopK": _top_k,
 }
 KNOWN_OPS = frozenset(_TRANSLATORS)
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from npuc.importers.onnx.files import opset_of
 from npuc.ir.arrays import Array
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+CONTRIB = "com.microsoft"
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16)
 # The ops whose later operands are settings, which are not quantized even if they are floats.
 _DATA_OPERANDS = {"Resize": 1, "Upsample": 1, "Clip": 1, "Pad": 1, "BatchNormalization": 3}
@@ -24,7 +25,7 @@ class Values:
 
     def __init__(self, model: ModelProto) -> None:
         graph = model.graph
-        self.opset = opset_of(model)
+        self._model, self.opset = model, opset_of(model)
         self.constants = {tensor.name: tensor for tensor in graph.initializer}
         self.inputs = {value.name for value in graph.input} - self.constants.keys()
         self.outputs = {value.name for value in graph.output}
@@ -53,6 +54,25 @@ class Values:
 
     def array(self, name: str) -> Array | None:
         return numpy_helper.to_array(self.constants[name]) if name in self.constants else None
+
+    def are_constant(self, names: Iterable[str]) -> bool:
+        return all(name in self.constants for name in names if name)
+
+    def piece(self, nodes: Sequence[NodeProto], given: Sequence[ValueInfoProto] = ()) -> ModelProto:
+        """A model of these nodes alone. Its inputs are as `given`, or else as they are here."""
+        read = dict.fromkeys(name for node in nodes for name in node.input if name)
+        made = [name for node in nodes for name in node.output if name]
+        outside = [name for name in read if name not in (*made, *(each.name for each in given))]
+        inputs = (
+            helper.make_tensor_value_info(name, self.element(name), self.shape(name))
+            for name in outside
+            if name not in self.constants
+        )
+        outputs = [ValueInfoProto(name=name) for name in made if name not in read]
+        constants = [self.constants[name] for name in outside if name in self.constants]
+        graph = helper.make_graph(nodes, "piece", [*given, *inputs], outputs, constants)
+        opsets, version = self._model.opset_import, max(4, self._model.ir_version)
+        return helper.make_model(graph, opset_imports=opsets, ir_version=version)
 
 
 @attrs.frozen(eq=False)

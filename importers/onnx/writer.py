@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from npuc.dialects.qnn.builder import Names
-from npuc.importers.onnx.units import DEQUANTIZE, Unit
-
-CONTRIB = "com.microsoft"
+from npuc.importers.onnx.tensors import UnmodelledError
+from npuc.importers.onnx.units import CONTRIB, ComputedSettingError, Unit
 
 
 def names_in(model: ModelProto) -> Names:
@@ -37,6 +37,13 @@ class Writer:
         )
         return self.constants[-1].name
 
+    def dtype_of(self, name: str) -> np.dtype[Any]:
+        return helper.tensor_dtype_to_np_dtype(self.unit.values.element(name))
+
+    def number(self, value: object) -> str:
+        """A constant with the type of the node's result."""
+        return self.constant(value, self.dtype_of(self.unit.node.output[0]))
+
     def many(self, op: str, inputs: Sequence[str], count: int, **attributes: Any) -> list[str]:
         outputs = [self.fresh(f"{op}_output") for _ in range(count)]
         self.nodes.append(helper.make_node(op, inputs, outputs, self.fresh(op), **attributes))
@@ -44,6 +51,23 @@ class Writer:
 
     def __call__(self, op: str, *inputs: str, **attributes: Any) -> str:
         return self.many(op, inputs, 1, **attributes)[0]
+
+    def reshape(self, x: str, shape: Sequence[int]) -> str:
+        return self("Reshape", x, self.constant(shape, np.int64))
+
+    def like(self, node: NodeProto, *inputs: str, op: str | None = None) -> str:
+        """The first result of a node with that one's attributes, and these operands."""
+        result = self(op or node.op_type, *inputs, domain=node.domain)
+        self.nodes[-1].attribute.extend(node.attribute)
+        return result
+
+    def spell(self, formula: Callable[..., str | None]) -> bool:
+        """Have the node's one result be what the formula writes from its operands, if anything."""
+        first, *others = filter(None, self.unit.node.output)
+        if others or not (result := formula(self, *self.unit.node.input)):
+            return False
+        self.rename(result, first)
+        return True
 
     def rename(self, old: str, new: str) -> None:
         """Have the value that is called `old` here be the model's `new`."""
@@ -54,8 +78,36 @@ class Writer:
                 names[:] = [new if name == old else name for name in names]
 
 
+@attrs.frozen
+class Way:
+    """One way to write a unit otherwise. `write` says if it could, and `replaced` then go."""
+
+    action: str
+    cost: str
+    write: Callable[[Writer], bool]
+    replaced: Sequence[NodeProto]
+
+    def written(self, unit: Unit, names: Names) -> Writer | None:
+        writer = Writer(unit, names)
+        try:
+            return writer if not unit.open_sized and self.write(writer) else None
+        except (UnmodelledError, ComputedSettingError):
+            return None
+
+
+def _without_dead(nodes: Sequence[NodeProto], outputs: set[str]) -> Sequence[NodeProto]:
+    if any(each.HasField("g") for node in nodes for each in node.attribute):
+        return nodes  # a subgraph may read anything
+    needed, alive = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.output):
+            needed.update(filter(None, node.input))
+            alive.append(node)
+    return alive[::-1]
+
+
 def replace_nodes(model: ModelProto, replacements: Mapping[Writer, Sequence[NodeProto]]) -> None:
-    """Put each writer's nodes where the last of the nodes that it replaces was."""
+    """Put each writer's nodes where its unit's node was, and drop what is then unread."""
     graph = model.graph
     gone = {node.name for nodes in replacements.values() for node in nodes}
     places = {writer.unit.node.name: writer for writer in replacements}
@@ -64,9 +116,7 @@ def replace_nodes(model: ModelProto, replacements: Mapping[Writer, Sequence[Node
         nodes += (
             places[node.name].nodes if node.name in places else [node] * (node.name not in gone)
         )
-    read = {name for node in nodes for name in node.input} | {value.name for value in graph.output}
-    has_subgraphs = any(each.HasField("g") for node in nodes for each in node.attribute)
-    live = (n for n in nodes if has_subgraphs or n.op_type != DEQUANTIZE or n.output[0] in read)
+    live = _without_dead(nodes, {value.name for value in graph.output})
     copies = [NodeProto.FromString(node.SerializeToString()) for node in live]
     del graph.node[:]
     graph.node.extend(copies)

@@ -10,6 +10,7 @@ import importlib.util
 import re
 import subprocess
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 import attrs
@@ -41,6 +42,7 @@ class Answer:
 
     left: dict[str, Left]
     failure: str | None = None
+    taken: Collection[str] = ()
 
     @property
     def ok(self) -> bool:
@@ -56,6 +58,7 @@ class _Log:
 
     def __init__(self) -> None:
         self.left: dict[str, Left] = {}
+        self.taken: set[str] = set()
         self._verdict, self._op, self._name = "", "", ""
         self._qnn_op: str | None = None
 
@@ -68,9 +71,11 @@ class _Log:
             self._verdict, self._op = found.groups()
         elif (found := _MEMBER.fullmatch(line)) and self._verdict == "PASSED":
             self.left.pop(found[2], None)
+            self.taken.add(found[2])
             self._qnn_op = None
         elif found and found[1] == self._op:
-            self._name = found[2]
+            # A change of layout adds these, under names that look like those of the model's own.
+            self._name = found[2].replace("Transpose_token_", "an added Transpose, ")
             self.left.setdefault(self._name, Left(""))
         elif line.lstrip().startswith("REASON") and self._name in self.left:
             reason = _SOURCE_PLACE.sub("", line.partition(":")[2].strip())
@@ -94,7 +99,7 @@ def ask_provider(model: Path, soc: Soc, dumps: Path) -> Answer:
                 if _ENDED in line:
                     ending = line.partition(_ENDED)[2]
                 if log.left and (ending or "ComposeGraph" in line):
-                    return Answer(log.left)
+                    return Answer(log.left, None, log.taken)
         finally:
             worker.kill()
     if ending and ending.startswith("has no provider"):
@@ -102,8 +107,9 @@ def ask_provider(model: Path, soc: Soc, dumps: Path) -> Answer:
             f"ONNX Runtime's QNN provider did not start: {ending}", help="add --offline"
         )
     if ending == "was made":
-        return Answer({})
-    return Answer(log.left, ending.removeprefix("failed: ") if ending else "the provider crashed")
+        return Answer({}, None, log.taken)
+    failure = ending.removeprefix("failed: ") if ending else "the provider crashed"
+    return Answer(log.left, failure, log.taken)
 
 
 def _main(model: str, soc_model: str, dumps: str) -> str:

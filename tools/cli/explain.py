@@ -1,7 +1,6 @@
 """Say why a graph or a model will not lower on a SoC, and repair it; or what a log means."""
 
 import argparse
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,15 @@ from typing import Any
 from npuc.importers.traced import trust
 from npuc.ir.diagnostics import InputError
 from npuc.targets.htp.explain import pages
-from npuc.tools.cli.support.arguments import Parser, add_flags, add_format, given_flags, print_json
+from npuc.tools.cli.support.arguments import (
+    Parser,
+    add_dims,
+    add_flags,
+    add_format,
+    given_dims,
+    given_flags,
+    print_json,
+)
 from npuc.tools.explain.explaining import explain, with_plugins
 from npuc.tools.explain.explanation import Explanation
 
@@ -36,13 +43,7 @@ def add_arguments(parser: Parser) -> None:
         metavar="OUT",
         help="ONNX for ONNX; else IR, or QNN JSON if .json",
     )
-    parser.add_argument(
-        "--dim",
-        action="append",
-        default=[],
-        metavar="NAME=SIZE",
-        help="fix an open size of an ONNX file, as in batch=1; or an input's, as in x=1x3x224x224",
-    )
+    add_dims(parser)
     parser.add_argument(
         "--inputs",
         type=Path,
@@ -85,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
         with with_plugins(args.load):
             return _everywhere(args, flags)
     options = {"offline": args.offline, "fix": args.output, "reduced": args.reduced}
-    options |= {"dims": _dims(args.dim), "inputs": args.inputs, "load": args.load}
+    options |= {"dims": given_dims(args.dim), "inputs": args.inputs, "load": args.load}
     answer = explain(args.input, args.soc, **options, **flags)
     if args.format == "json":
         print_json(answer.to_json())
@@ -96,28 +97,12 @@ def run(args: argparse.Namespace) -> int:
     return int(answer.ok is False)
 
 
-def _dims(words: list[str]) -> dict[str, int | list[int]]:
-    dims: dict[str, int | list[int]] = {}
-    for word in (
-        each for given in words for each in re.split(r",(?=[^=,]*[^\d\s,=][^=,]*=)", given)
-    ):
-        name, _, value = (part.strip() for part in word.rpartition("="))
-        sizes = re.split(r"\s*[x×,]\s*", value.strip("[]()").lower())
-        if not name or not all(size.isdecimal() and int(size) for size in sizes):
-            raise InputError(
-                f"--dim takes NAME=SIZE, with sizes of 1 or more, not '{word}'",
-                help="write, say, --dim batch=1, or --dim image=1x3x224x224",
-            )
-        dims[name] = int(sizes[0]) if len(sizes) == 1 else [*map(int, sizes)]
-    return dims
-
-
 def _everywhere(args: argparse.Namespace, flags: dict[str, Any]) -> int:
     from npuc.tools.explain.matrix import explain_everywhere
 
     if args.fix:
         raise InputError("--fix repairs a graph for one SoC", help="name it, as in --soc SM8450")
-    matrix = explain_everywhere(args.input, flags, _dims(args.dim))
+    matrix = explain_everywhere(args.input, flags, given_dims(args.dim))
     print_json(matrix.to_json()) if args.format == "json" else print(*matrix.lines(), sep="\n")
     return int(matrix.ok is False)
 

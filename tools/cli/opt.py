@@ -20,7 +20,7 @@ from npuc.ir.pass_manager import Reproducing, run_pipeline
 from npuc.ir.pipeline import parse_pipeline, pipeline_text
 from npuc.ir.rewriting import functions
 from npuc.ir.text import blob_names, parse_module, print_module, save_text
-from npuc.tools.cli.support.arguments import add_flags, given_flags
+from npuc.tools.cli.support.arguments import add_dims, add_flags, given_dims, given_flags
 from npuc.tools.cli.support.display import showing_progress
 from npuc.tools.cli.support.streams import read_input, use_utf8
 from npuc.tools.opt import expectations, reference
@@ -29,6 +29,7 @@ from npuc.tools.opt.watching import STOPS, WatchOptions, until
 
 _SEPARATOR = "// -----"
 _STANDARD_STREAM = Path("-")
+_GRAPH_FILES = (".json", ".onnx")
 
 
 def argument_parser() -> argparse.ArgumentParser:
@@ -39,8 +40,9 @@ def argument_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("input", nargs="?", type=Path, default=_STANDARD_STREAM, help="IR or QNN JSON")
-    add("-o", "--output", type=Path, default=_STANDARD_STREAM, help="the same")
+    add("input", nargs="?", type=Path, default=_STANDARD_STREAM, help="IR, QNN JSON or ONNX")
+    add("-o", "--output", type=Path, default=_STANDARD_STREAM, help="IR or QNN JSON")
+    add_dims(parser)
     add(
         *("--pipeline", "-p", "--passes", "--pass-pipeline"),
         action="append",
@@ -131,7 +133,7 @@ def run(args: argparse.Namespace) -> int:
         print(pipeline_text(passes))
         return 0
     name, text = _read(args.input)
-    if not text.strip() and args.input.suffix != ".json":
+    if not text.strip() and args.input.suffix.lower() not in _GRAPH_FILES:
         remarks.warn(f"{name} is empty")
     modules, failures = [], []
     for part in _parts(text) if args.split_input_file else [text]:
@@ -148,7 +150,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read(path: Path) -> tuple[str, str]:
-    if path.suffix == ".json":
+    if path.suffix.lower() in _GRAPH_FILES:
         return str(path), ""
     if path != _STANDARD_STREAM:
         return str(path), read_text(path)
@@ -172,7 +174,13 @@ def _renderer(args: argparse.Namespace) -> Callable[[ModuleOp], str]:
 
 
 def _parse(text: str, name: str, args: argparse.Namespace) -> ModuleOp:
-    if args.input.suffix == ".json":
+    if args.input.suffix.lower() == ".onnx":
+        from npuc.importers.onnx.graphs import import_onnx
+
+        return import_onnx(args.input, given_dims(args.dim))
+    if args.dim:
+        raise InputError("--dim applies only to an ONNX file")
+    if args.input.suffix.lower() == ".json":
         from npuc.importers.qnn_json import import_qnn_json
 
         return import_qnn_json(args.input)
@@ -232,6 +240,8 @@ def _write_graph(modules: list[ModuleOp], path: Path) -> None:
 
 
 def _write(modules: list[ModuleOp], args: argparse.Namespace) -> None:
+    if args.output.suffix.lower() == ".onnx":
+        raise InputError("npuc-opt does not write ONNX", help="name OUT.mlir or OUT.json")
     if args.output.suffix == ".json":
         _write_graph(modules, args.output)
         return

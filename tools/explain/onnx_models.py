@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from npuc.dialects.qnn import json_format
 from npuc.dialects.qnn.graph import Graph, Node
 from npuc.importers.onnx import files
 from npuc.importers.onnx.units import Unit
-from npuc.importers.onnx.writer import names_in
 from npuc.ir import progress
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.targets.htp import provider
@@ -28,6 +28,7 @@ from npuc.tools.explain.explanation import Explanation
 from npuc.tools.explain.onnx_faults import Examined, Fault, traced
 from npuc.tools.explain.onnx_movement import movements, sample_inputs
 from npuc.tools.explain.onnx_repairs import Mender
+from npuc.tools.explain.onnx_varying import Varier
 from npuc.tools.explain.vendor import Hearing, Reduction
 
 _MOST_ROUNDS = 5
@@ -39,19 +40,25 @@ class _OwnNames:
     """Traces a node that ONNX Runtime or a repair has made to the user's node that it came from."""
 
     def __init__(self, nodes: Iterable[NodeProto]) -> None:
-        self._own, self._makers = dict[str, str](), dict[str, str]()
+        self.ops, self._makers = dict[str, str](), dict[str, str]()
         for node in nodes:
-            self._own[node.name] = node.name
+            self.ops[node.name] = node.op_type
             self._makers |= dict.fromkeys(node.output, node.name)
+        self._own = {name: name for name in self.ops}
+
+    def _by_result(self, unit: Unit) -> str:
+        """The user's node that wrote its result, or else the nearest result after it."""
+        results = deque((*unit.node.output, *(r for m in unit.members[::-1] for r in m.output)))
+        while results and results[0] not in self._makers:
+            results += (
+                r for node in unit.values.readers[results.popleft()][:1] for r in node.output
+            )
+        return self._makers[results[0]] if results else unit.node.name
 
     def __call__(self, unit: Unit) -> str:
         name = unit.node.name
         if name not in self._own:
-            results = (result for member in unit.members[::-1] for result in member.output)
-            by_result = next(
-                (self._makers[r] for r in (*unit.node.output, *results) if r in self._makers), name
-            )
-            self._own[name] = self._own.get(traced(name, self._own) or "", by_result)
+            self._own[name] = self._own.get(traced(name, self._own) or "") or self._by_result(unit)
         return self._own[name]
 
 
@@ -65,6 +72,7 @@ class _Trial:
     reduced: Path | None
     reductions: list[Reduction] = attrs.Factory(list)
     unplaced: list[Diagnostic] = attrs.Factory(list)
+    _varier: Varier = attrs.Factory(lambda self: Varier(self._ask_variations), takes_self=True)
 
     @property
     def checked_by(self) -> str:
@@ -80,11 +88,9 @@ class _Trial:
             self.reduced = None
         if self.reduced is None:
             return examined, [*examined.predicted(judge), *examined.masks(judge)]
-        asked, dumps = self.scratch / "asked.onnx", Path(tempfile.mkdtemp(dir=self.scratch))
-        files.write_model(examined.model, asked)
         with progress.stage("ask ONNX Runtime's QNN provider"):
-            answer = provider.ask_provider(asked, self.soc, dumps)
-        faults = examined.confirmed(judge, answer)
+            answer, dumps = self._ask(examined.model)
+        faults = examined.confirmed(judge, answer, self._varier)
         if not faults and not answer.ok:
             faults = self._in_the_dumps(examined, dumps, self.reduced)
         if not faults and not answer.ok:
@@ -92,6 +98,15 @@ class _Trial:
             message = f"ONNX Runtime could not make a session on {self.soc}"
             self.unplaced.append(Diagnostic(message, code="H060", notes=(reason,)))
         return examined, [*faults, *examined.masks(judge)]
+
+    def _ask(self, model: ModelProto) -> tuple[provider.Answer, Path]:
+        asked, dumps = self.scratch / "asked.onnx", Path(tempfile.mkdtemp(dir=self.scratch))
+        files.write_model(model, asked)
+        return provider.ask_provider(asked, self.soc, dumps), dumps
+
+    def _ask_variations(self, model: ModelProto) -> provider.Answer:
+        with progress.stage("vary the nodes that it leaves"):
+            return self._ask(model)[0]
 
     def _in_the_dumps(self, examined: Examined, dumps: Path, reduced: Path) -> list[Fault]:
         """A failure in finalize names no node, so the provider's own QNN graphs are reduced."""
@@ -122,17 +137,22 @@ def _folded(faults: Iterable[Fault], repairs: Mapping[Fault, Repair | None]) -> 
 
 def _about(alike: Sequence[Fault], own: _OwnNames, message: str) -> Diagnostic:
     first, (name, *others) = alike[0], dict.fromkeys(own(fault.unit) for fault in alike)
-    place = f"{name} ({first.unit.node.op_type})" + f", and {len(others)} more like it" * bool(
-        others
-    )
+    op = own.ops.get(name, first.unit.node.op_type)
+    place = f"{name} ({op})" + f", and {len(others)} more like it" * bool(others)
     rest = f" and {len(others) - _MOST_NAMED} more" * (len(others) > _MOST_NAMED)
-    notes = (f"the same goes for {', '.join(others[:_MOST_NAMED])}{rest}",) * bool(others)
-    return Diagnostic(message, code=first.cause.code, place=place, op=name, notes=notes)
+    notes = [f"the same goes for {', '.join(others[:_MOST_NAMED])}{rest}"] * bool(others)
+    after = {own(unit): unit for fault in alike for unit in fault.follow}
+    if follow := [each for each in after if each not in (name, *others)]:
+        count = f"{len(follow)} more nodes, from {follow[0]} on, stay"
+        count = count if follow[1:] else f"{follow[0]} stays"
+        notes.insert(0, f"as a result, {count} off the NPU too")
+    return Diagnostic(message, code=first.cause.code, place=place, op=name, notes=(*notes,))
 
 
 def _standing(
-    alike: Sequence[Fault], own: _OwnNames, examined: Examined, repair: Repair | None
+    alike: Sequence[Fault], own: _OwnNames, examined: Examined, repair: Repair | None, fixes: bool
 ) -> Diagnostic:
+    """`fixes` is whether `--fix` would write a file."""
     fault, found = alike[0], _about(alike, own, alike[0].cause.headline)
     notes, remedies, tensor = list(fault.cause.notes), list(fault.cause.help), fault.cause.tensor
     if not fault.is_warning:
@@ -147,8 +167,10 @@ def _standing(
             else "it would fall back to the CPU"
         )
         remedies += [f"in the export, {fault.in_the_export}"] * (repair is None)
-    if repair:
+    if repair and fixes:
         remedies.append(f"{_FIX} can {repair.action} ({repair.cost})")
+    elif repair:
+        notes.append(f"once the other errors are mended, npuc can {repair.action} ({repair.cost})")
     return attrs.evolve(
         found,
         severity="warning" if fault.is_warning else "error",
@@ -159,7 +181,8 @@ def _standing(
 
 
 def _repaired(alike: Sequence[Fault], own: _OwnNames, repair: Repair) -> Diagnostic:
-    found = _about(alike, own, f"repaired: {alike[0].cause.headline}")
+    alone = [attrs.evolve(fault, follow=()) for fault in alike]
+    found = _about(alone, own, f"repaired: {alike[0].cause.headline}")
     notes = (f"the repair: {repair.action}", f"its cost: {repair.cost}", *found.notes)
     return attrs.evolve(
         found, severity="remark" if repair.cost == "exact" else "warning", notes=notes
@@ -172,38 +195,40 @@ def _answer(
     faults: Sequence[Fault],
     own: _OwnNames,
     offers: Mapping[Fault, Repair | None],
+    fixes: bool = False,
 ) -> Explanation:
     errors = [fault for fault in faults if not fault.is_warning]
     is_unchecked = any(fault.cause.code == "H003" for fault in faults)
-    standing = [_standing(f, own, examined, offers.get(f[0])) for f in _folded(faults, offers)]
+    standing = [
+        _standing(f, own, examined, offers.get(f[0]), fixes) for f in _folded(faults, offers)
+    ]
+    on_cpu = (unit for f in errors if not f.is_fatal for unit in (f.unit, *f.follow))
     return Explanation(
         trial.soc,
         False if errors or trial.unplaced else None if is_unchecked else True,
         [*trial.unplaced, *standing],
         trial.checked_by,
         len(examined.units),
-        trial.reductions,
-        on_cpu=[*dict.fromkeys(own(f.unit) for f in errors if not f.is_fatal)],
+        [*trial.reductions],
+        on_cpu=[*dict.fromkeys(map(own, on_cpu))],
     )
 
 
 def _diagnose(trial: _Trial, model: ModelProto, own: _OwnNames) -> Explanation:
+    """A repair is offered only after it has been made, and judged, as `--fix` would."""
     examined, faults = trial(model)
-    mender, names = Mender(Planner(judge_for(trial.soc))), names_in(examined.model)
-    offers: dict[Fault, Repair | None] = {}
-    for alike in _folded(faults, {}):
-        way = mender.first_way(alike[0], examined, names)
-        offers |= dict.fromkeys(alike, way and way[0])
-    return _answer(trial, examined, faults, own, offers)
+    before = attrs.evolve(trial, reductions=[*trial.reductions])
+    answer, _, made = _repair(trial, examined, faults, own)
+    offers = {fault: made.get(own(fault.unit)) for fault in faults}
+    return _answer(before, examined, faults, own, offers, answer.ok is not False)
 
 
-def _repair(trial: _Trial, model: ModelProto, own: _OwnNames) -> tuple[Explanation, ModelProto]:
-    mender, first, made = (
-        Mender(Planner(judge_for(trial.soc))),
-        dict[str, Fault](),
-        dict[str, Repair](),
-    )
-    examined, faults = trial(model)
+def _repair(
+    trial: _Trial, examined: Examined, faults: Sequence[Fault], own: _OwnNames
+) -> tuple[Explanation, ModelProto, dict[str, Repair]]:
+    """The answer about the repaired model; that model; and what worked, by the user's node."""
+    mender = Mender(Planner(judge_for(trial.soc)))
+    first, made = dict[str, Fault](), dict[str, Repair]()
     for _ in range(_MOST_ROUNDS):
         with progress.stage("repair"):
             repairs = mender.mend(examined, faults)
@@ -217,10 +242,11 @@ def _repair(trial: _Trial, model: ModelProto, own: _OwnNames) -> tuple[Explanati
     # A node that is past repair is reported with the fault that the user's file has.
     stuck = {own(fault.unit) for fault in faults if not fault.is_warning}
     left = [f if f.is_warning else first.get(own(f.unit), f) for f in faults]
-    done = {fault: made[name] for name, fault in first.items() if name not in stuck}
+    made = {name: repair for name, repair in made.items() if name not in stuck}
+    done = {first[name]: repair for name, repair in made.items()}
     reports = [_repaired(alike, own, done[alike[0]]) for alike in _folded(done, done)]
     answer = _answer(trial, examined, list(dict.fromkeys(left)), own, {})
-    return attrs.evolve(answer, diagnostics=[*reports, *answer.diagnostics]), examined.model
+    return attrs.evolve(answer, diagnostics=[*reports, *answer.diagnostics]), examined.model, made
 
 
 def explain_onnx(
@@ -246,7 +272,7 @@ def explain_onnx(
             return _diagnose(trial, model, own)
         feeds, original = sample_inputs(model, inputs), Path(scratch, "original.onnx")
         files.write_model(model, original)
-        answer, repaired = _repair(trial, model, own)
+        answer, repaired, _ = _repair(trial, *trial(model), own)
         if answer.ok is False:
             return answer
         files.write_model(repaired, output, files.has_external_data(files.read_structure(path)))

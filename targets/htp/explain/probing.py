@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 
 import attrs
@@ -10,7 +11,8 @@ import numpy as np
 
 from npuc.dialects.encodings import PerTensor
 from npuc.dialects.qnn.graph import DataType, Node, Role, Scalar, Tensor, tensor_param
-from npuc.dialects.qnn.op_table import operation_of
+from npuc.dialects.qnn.op_table import operation_of, spec_of
+from npuc.dialects.qnn.shapes import MalformedError, result_dims
 from npuc.targets.htp.explain import wording
 from npuc.targets.htp.explain.causes import Cause
 from npuc.targets.htp.rules.facts import TYPE_NAMES, centre
@@ -45,18 +47,33 @@ def _as(dtype: DataType) -> Callable[[Tensor], Tensor]:
     return lambda tensor: attrs.evolve(tensor, dtype=dtype, encoding=encoding, data=None)
 
 
-def _of_params(node: Node) -> Iterator[Variation]:
-    def variation(name: str, how: str, value: Scalar | None) -> Variation:
-        params = {key: each for key, each in {**node.params, name: value}.items() if each}
-        what = f"`{name}` = {node.param(name)}"
-        return Variation("H031", what, how, attrs.evolve(node, params=params))
+def _other_values(value: Scalar | Tensor) -> list[Scalar | Tensor]:
+    if isinstance(value, Tensor):
+        return [tensor_param(np.full(value.dims, each), value.dtype) for each in (1, 0, 2)]
+    others = (1.0, 0.0) if value.dtype.is_float else _MODES
+    return [
+        Scalar(value.dtype, v)
+        for v in ([not value.value] if value.dtype is DataType.BOOL else others)
+    ]
 
+
+def _refitted(node: Node) -> Node:
+    """With the results' shapes that its parameters now imply."""
+    with suppress(MalformedError, TypeError, ValueError, IndexError):
+        if spec_of(node) and len(shapes := result_dims(node)) == len(node.outputs):
+            pairs = zip(node.outputs, shapes, strict=True)
+            outputs = tuple(attrs.evolve(result, dims=dims or (1,)) for result, dims in pairs)
+            return attrs.evolve(node, outputs=outputs) if all(t.size > 0 for t in outputs) else node
+    return node
+
+
+def _of_params(node: Node) -> Iterator[Variation]:
     for name, value in node.params.items():
-        if isinstance(value, Scalar) and not value.dtype.is_float and name != "operation":
-            is_switch = value.dtype is DataType.BOOL
-            for other in [not value.value] if is_switch else _MODES:
-                yield variation(name, f"with `{name}` = {other}", Scalar(value.dtype, other))
-        yield variation(name, f"without `{name}`", None)
+        for other in (*(_other_values(value) if name != "operation" else ()), None):
+            params = {key: each for key, each in {**node.params, name: other}.items() if each}
+            changed = _refitted(attrs.evolve(node, params=params))
+            how = f"with `{name}` = {changed.param(name)}" if other else f"without `{name}`"
+            yield Variation("H031", f"`{name}` = {node.param(name)}", how, changed)
 
 
 def _of_one_tensor(node: Node, tensor: Tensor) -> Iterator[Variation]:
@@ -125,6 +142,10 @@ def variations(node: Node) -> Iterator[Variation]:
         yield from _of_all_types(node)
         for tensor in (*node.inputs[:3], *node.outputs[:2]):
             yield from _of_one_tensor(node, tensor)
+    if (spec := spec_of(node)) and len(node.inputs) > spec.arity[0]:
+        last, fewer = node.inputs[-1], attrs.evolve(node, inputs=node.inputs[:-1])
+        role = wording.role_of(node, last)
+        yield Variation("H031", f"having a {role}", "without it", _refitted(fewer), last)
 
 
 def probed_cause(node: Node, passes: Callable[[Node], bool]) -> Cause | None:

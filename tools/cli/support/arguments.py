@@ -45,6 +45,32 @@ def add_format(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_dims(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dim",
+        action="append",
+        default=[],
+        metavar="NAME=SIZE",
+        help="fix an open size of an ONNX file, as in batch=1; or an input's, as in x=1x3x224x224",
+    )
+
+
+def given_dims(words: list[str]) -> dict[str, int | list[int]]:
+    dims: dict[str, int | list[int]] = {}
+    for word in (
+        each for given in words for each in re.split(r",(?=[^=,]*[^\d\s,=][^=,]*=)", given)
+    ):
+        name, _, value = (part.strip() for part in word.rpartition("="))
+        sizes = re.split(r"\s*[x×,]\s*", value.strip("[]()").lower())
+        if not name or not all(size.isdecimal() and int(size) for size in sizes):
+            raise InputError(
+                f"--dim takes NAME=SIZE, with sizes of 1 or more, not '{word}'",
+                help="write, say, --dim batch=1, or --dim image=1x3x224x224",
+            )
+        dims[name] = int(sizes[0]) if len(sizes) == 1 else [*map(int, sizes)]
+    return dims
+
+
 def print_json(document: Mapping[str, Any]) -> None:
     print(json.dumps(document, indent=2))
 
