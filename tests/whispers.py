@@ -51,9 +51,9 @@ def write_whisper(folder, seed=0):
         if name.endswith("norm.weight"):
             values = 1 + 0.2 * values
         elif name.endswith(".bias"):
-            values *= 0.3
+            values *= 0.1
         else:
-            values *= 0.3 if "embed" in name else 2 / np.sqrt(np.prod(shape[1:]))
+            values *= 1 if "embed" in name else 1.5 / np.sqrt(np.prod(shape[1:]))
         tensors[name.replace("lm_head", "proj_out")] = values.astype(np.float32)
     tensors["proj_out.weight"][END] = 0  # so that it has more to say
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -8,9 +8,12 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
+from npuc.dialects.llm.model import ModelInfo
+from npuc.dialects.model.entries import entries
 from npuc.dialects.qnn.convert import FunctionGraph
 from npuc.dialects.qnn.graph import Graph
 from npuc.dialects.step import variants
+from npuc.importers.media import audio
 from npuc.importers.model import open_model
 from npuc.importers.qnn_json import export_qnn_json
 from npuc.ir import progress
@@ -36,6 +39,8 @@ def module_subject(source: str | Path, soc: Soc, flags: Mapping[str, Any]) -> Su
     module = opened if isinstance(opened, ModuleOp) else opened.to_module(str(source))
     is_whole, is_made_up = is_model(module), False
     with progress.stage("lower"):
+        if audio.port_in(entries(module)):
+            options = options.for_speech(ModelInfo.of(module).longest_context or options.context)
         if is_whole:
             is_made_up = sketch(module, options)
         elif flags:
