@@ -56,5 +56,6 @@ def write_whisper(folder, seed=0):
             values *= 1 if "embed" in name else 1.5 / np.sqrt(np.prod(shape[1:]))
         tensors[name.replace("lm_head", "proj_out")] = values.astype(np.float32)
     tensors["proj_out.weight"][END] = 0  # so that it has more to say
+    tensors["model.decoder.layers.0.self_attn.out_proj.weight"] *= 3  # so that its prompt matters
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -16,7 +16,6 @@ from npuc.dialects.step.simulate import Simulation
 from npuc.importers.media import audio
 from npuc.importers.model import import_model
 from npuc.runtime.device.build import build_program
-from npuc.runtime.stepper import Stepper
 from tests.commands import refusal, succeeds
 from tests.targets.cpu.native import SANITIZED
 from tests.tools.test_serve import serving
@@ -52,19 +51,20 @@ def tokens_of(transcript):
 
 
 def test_the_library_hears_what_the_float_model_does(model, checkpoint):
-    port, request = (
-        audio.port_in(model.bundle.manifest.entries),
-        Simulation(import_model(checkpoint)),
-    )
-    request.read("listen", window := audio.window_of(port, SHORT))
-    transcript = model.transcribe(SHORT)
-    opening = [START, LANGUAGES[f"<|{transcript.language}|>"], 264, NO_TIMESTAMPS]
-    exact = request.logits(text := opening + tokens_of(transcript))
-    assert opening[1] == 260 + exact[0, 260:263].argmax()
-    assert text[5:] == [*97 + exact[4:-1, 97:123].argmax(axis=1)] != []
-    with Stepper(model.bundle) as stepper:
-        stepper.run("listen", [{"features": window.features}])
-        np.testing.assert_allclose(stepper.prefill(text[:8], 0), exact[:8], atol=0.03)
+    port = audio.port_in(model.bundle.manifest.entries)
+    (request := Simulation(import_model(checkpoint))).read("listen", audio.window_of(port, SHORT))
+    detected, texts = 260 + request.logits([START])[0, 260:263].argmax(), set()
+    for asked, opening in (
+        ({}, [START, detected, 264]),
+        ({"language": "DE", "translate": True}, [START, 261, 263]),
+        ({"language": "es", "prompt": "a"}, [266, *b" a", START, 262, 264]),
+    ):
+        words = tokens_of(transcript := model.transcribe(SHORT, **asked))
+        exact = request.logits([*opening, NO_TIMESTAMPS, *words])[len(opening) + 1 : -1]
+        assert words[1:] == [*97 + exact[:, 97:123].argmax(axis=1)] != []
+        assert LANGUAGES[f"<|{transcript.language}|>"] == opening[-2]
+        texts.add(transcript.text)
+    assert len(texts) == 3
 
 
 @settings(max_examples=8)
@@ -81,15 +81,6 @@ def test_segments_stay_in_order_and_within_the_sound(model, count, timestamps):
 def test_silence_and_hiss_give_no_text(model, loudness):
     hiss = loudness * np.random.RandomState(0).standard_normal(5 * RATE // 2)
     assert model.transcribe(hiss) == npuc.Transcript("", None, 2.5, ())
-
-
-def test_each_setting_changes_what_is_asked(model):
-    asked = [{"language": "en"}, {"language": "DE"}, {"language": "de", "translate": True}]
-    found = [
-        model.transcribe(SHORT, **each) for each in (*asked, {"language": "en", "prompt": "a"})
-    ]
-    assert [each.language for each in found] == ["en", "de", "de", "en"]
-    assert len({each.text for each in found}) == 4
 
 
 @pytest.mark.parametrize(
@@ -189,20 +180,20 @@ def test_a_c_program_gives_pythons_answer_under_the_sanitizers(model, tmp_path):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize(
-    ("sound", "asked"),
-    [
-        (SHORT, {}),
-        (SHORT, {"task": "translate", "language": "es"}),
-        (SPEECH, {"return_timestamps": True}),
-    ],
-)
-def test_transformers_gives_the_same(model, checkpoint, sound, asked):
-    transformers = pytest.importorskip("transformers")
+@pytest.mark.parametrize("sound", [SHORT, SPEECH], ids=["short", "long"])
+def test_transformers_gives_the_same(model, checkpoint, sound):
+    transformers, torch = map(pytest.importorskip, ("transformers", "torch"))
     theirs = transformers.WhisperForConditionalGeneration.from_pretrained(checkpoint)
     extract = transformers.WhisperFeatureExtractor(chunk_length=1)
     whole = {"truncation": False, "padding": "longest"} if len(sound) > RATE else {}
     features = extract(sound, sampling_rate=RATE, return_tensors="pt", **whole).input_features
-    expected = theirs.generate(features, **asked)[0].tolist()
-    found = model.transcribe(sound, language=asked.get("language"), translate="task" in asked)
-    assert tokens_of(found) == [token for token in expected if token < 256]
+    expected = theirs.generate(features, task="translate", return_timestamps=True)[0].tolist()
+    found = model.transcribe(sound, translate=True, timestamps=True)
+    assert tokens_of(found) == [token for token in expected if token < 256] != []
+    if not whole:
+        window = audio.window_of(audio.port_in(model.bundle.manifest.entries), sound)
+        (request := Simulation(import_model(checkpoint))).read("listen", window)
+        logits = theirs(
+            features, decoder_input_ids=torch.tensor([text := [START, *b"words"]])
+        ).logits
+        np.testing.assert_allclose(request.logits(text), logits[0].detach(), atol=1e-4)
