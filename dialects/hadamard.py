@@ -24,13 +24,13 @@ def rotate(array: Array, axis: int, size: int, seed: int = 0, *, out: Array | No
     trailing = math.prod(array.shape[axis % array.ndim + 1 :])
     out = np.empty(array.shape, np.float32) if out is None else out
     if trailing > 1:
-        columns, result = (each.reshape(-1, size, trailing) for each in (array, out))
+        columns = array.reshape(-1, size, trailing)
         for start in range(0, trailing, _COLUMNS_AT_ONCE):
             part = columns[..., start : start + _COLUMNS_AT_ONCE] * signs[:, None]
             width = part.shape[-1]
             part = inner.T @ part.reshape(-1, len(inner), width)
             part = outer.T @ part.reshape(-1, len(outer), len(inner) * width)
-            result[..., start : start + width] = part.reshape(-1, size, width)
+            out.reshape(columns.shape)[..., start : start + width] = part.reshape(-1, size, width)
         return out
     runs, result = array.reshape(-1, size), out.reshape(-1, size)
     batch = max(1, _ELEMENTS_AT_ONCE // size)

@@ -89,6 +89,11 @@ class CompileOptions(LookaheadOptions):
         "store weights once for all the graphs in a binary, which a phone can load but the "
         "emulator cannot (default: above 32 MB, from HTP v73 on)",
     )
+    optimization_level: Literal[1, 2, 3] | None = option(
+        None,
+        "how hard Qualcomm's compiler works to make the graphs fast on a phone (default 3; 1 for a "
+        "model that is compiled only to run on the twin)",
+    )
     vtcm: int | None = option(
         None,
         "the NPU's fast memory that a graph may use (default: all that the SoC has)",

@@ -1,7 +1,7 @@
 """`set-target`: writes the SoC into the module, for the emitter."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 from xdsl.context import Context
@@ -28,6 +28,7 @@ class SetTargetPass(ModulePass):
     unless `share-weights` is given, they are shared only from v73 on, when a graph has over 32 MB
     of them. `vtcm` is the megabytes of VTCM that each graph may use, in place of all that the SoC
     has. With `runtime=genie`, the bundle gets the configuration files of Qualcomm's own runtime.
+    `optimization-level` replaces the level, usually 3, at which Qualcomm's compiler builds them.
     It warns of whatever the SoC is documented not to run.
 
     ```mlir
@@ -41,15 +42,21 @@ class SetTargetPass(ModulePass):
     share_weights: bool | None = None
     runtime: Literal["npuc", "genie"] = "npuc"
     vtcm: int | None = None
+    optimization_level: int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         soc = limits.with_vtcm(find_soc(self.soc), self.vtcm)
         largest = max(map(constant_bytes, graphs(op, "npu")), default=0)
         share = shares_weights(self.share_weights, largest, soc)
         write_setting(op, TARGET, Target(soc.name, share, self.runtime))
-        for graph in graphs(op, "npu") if self.vtcm else ():
+        asked: dict[str, Any] = {
+            "vtcm_mb": self.vtcm,
+            "optimization_level": self.optimization_level,
+        }
+        changes = {name: value for name, value in asked.items() if value is not None}
+        for graph in graphs(op, "npu") if changes else ():
             options = read_setting(graph, GRAPH_OPTIONS, GraphOptions) or GraphOptions()
-            write_setting(graph, GRAPH_OPTIONS, attrs.evolve(options, vtcm_mb=self.vtcm))
+            write_setting(graph, GRAPH_OPTIONS, attrs.evolve(options, **changes))
 
         if share:
             _expect(

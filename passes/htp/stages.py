@@ -123,5 +123,6 @@ class Stages(TargetStages):
                 share_weights=options.share_weights,
                 runtime=options.runtime,
                 vtcm=options.vtcm,
+                optimization_level=options.optimization_level,
             ),
         ]

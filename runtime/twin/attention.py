@@ -25,6 +25,7 @@ from npuc.runtime.twin.instructions import Instruction, Op, UnsupportedError, re
 from npuc.runtime.twin.library import numpy_exp
 from npuc.runtime.twin.lowering import Lowering, concat_axis, shaped
 from npuc.runtime.twin.memory import View
+from npuc.runtime.twin.products import product, terms_of
 
 
 @attrs.frozen
@@ -85,7 +86,7 @@ def _part(to: Lowering, segment: _Segment, rows: View) -> Instruction:
     order = -1 if (is_flipped := node.param("transpose_in1")) else 1
     right = right.through((0, right.dims[-2:][::order], right.strides[-2:][::order]))
     result = rows._replace(dims=(*rows.dims[:-1], right.dims[-1]))
-    return to.product(node, to.terms(node, -2 if is_flipped else -1), result, result, right)
+    return product(node, terms_of(to, node, -2 if is_flipped else -1), result, result, right)
 
 
 def find_attention(last: Node, makers: Mapping[str, Node]) -> Attention | None:
@@ -117,18 +118,18 @@ def _match(last: Node, makers: Mapping[str, Node]) -> Attention:
                 return node.inputs
         return [tensor]
 
-    def segments(product: Node, entries_are_columns: bool) -> list[_Segment]:
-        left, right = product.inputs
-        _require(not product.param("transpose_in0") and 2 <= len(right.dims) <= len(left.dims))
+    def segments(matmul: Node, entries_are_columns: bool) -> list[_Segment]:
+        left, right = matmul.inputs
+        _require(not matmul.param("transpose_in0") and 2 <= len(right.dims) <= len(left.dims))
         _require(right.size == right.dims[-1] * right.dims[-2] > 0)
-        is_flipped = bool(product.param("transpose_in1"))
+        is_flipped = bool(matmul.param("transpose_in1"))
         depth, columns = right.dims[-2:][:: -1 if is_flipped else 1]
-        _require((depth, product.outputs[0].dims) == (left.dims[-1], (*left.dims[:-1], columns)))
+        _require((depth, matmul.outputs[0].dims) == (left.dims[-1], (*left.dims[:-1], columns)))
         _require(per_tensor(right) and -(2**right.dtype.bits) < reading(right)[2] <= 0)
         _require(right.dtype in (DataType.QU8, DataType.QU16))
-        _require(all(per_tensor(each) and reading(each) for each in (left, *product.outputs)))
+        _require(all(per_tensor(each) and reading(each) for each in (left, *matmul.outputs)))
         axis = -1 if entries_are_columns != is_flipped else -2
-        return [_Segment(product, part, axis) for part in joined(right, axis)]
+        return [_Segment(matmul, part, axis) for part in joined(right, axis)]
 
     softmax = maker(maker(last.outputs[0], "MatMul", 2).inputs[0], "Softmax", 1)
     (masked,), (weights,) = softmax.inputs, softmax.outputs

@@ -1,29 +1,28 @@
 """From a QNN node to views and to the C kernels' instructions.
 
-What a node means stays in dialects/qnn/semantics: its views, its tables and a product's terms are
-all found by running that code.
+What a node means stays in dialects/qnn/semantics: its views and its tables are found by running
+that code.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
 
 from npuc.dialects.qnn import semantics
-from npuc.dialects.qnn.graph import DataType, Node, Role, Tensor
-from npuc.dialects.qnn.semantics import elementwise, products
-from npuc.dialects.qnn.semantics.kernels import Context, code_range, keeps_codes
+from npuc.dialects.qnn.graph import DataType, Node, Tensor
+from npuc.dialects.qnn.semantics import elementwise
+from npuc.dialects.qnn.semantics.kernels import Context, keeps_codes
 from npuc.dialects.qnn.semantics.reductions import epsilon_of
 from npuc.dialects.qnn.semantics.rounding import ROUNDS_DOWN
 from npuc.ir.arrays import Array
 from npuc.runtime.twin import instructions
 from npuc.runtime.twin.instructions import (
     RAW,
-    TYPES,
     Coding,
     Instruction,
     Op,
@@ -67,21 +66,12 @@ class Shared:
         return semantics.prepare(node, self.context.htp_version, self.constants.read)
 
 
-class _Terms(NamedTuple):
-    """All of a PRODUCT but its matrices."""
-
-    right: Coding
-    columns: list[tuple[View, tuple[int, ...], Coding]]
-    blocks: int
-    flags: int
-    zero_point: int
-
-
 class Lowering:
     def __init__(self, schedule: Schedule, shared: Shared) -> None:
         self.schedule, self.shared = schedule, shared
         self.views: dict[str, View] = {}
-        self._terms: dict[Hashable, _Terms] = {}
+        self.terms: dict[Hashable, Any] = {}
+        """Those of the products so far, which the heads of a layer share."""
 
     def view(self, tensor: Tensor) -> View:
         if tensor.name not in self.views:
@@ -94,7 +84,7 @@ class Lowering:
 
     def lower(self, node: Node) -> None:
         """Raises UnsupportedError for a node that is left to NumPy."""
-        if node.type not in _LOWERINGS or not semantics.is_known(node):
+        if node.type not in _LOWERINGS:
             raise UnsupportedError
         _LOWERINGS[node.type](self, node)
 
@@ -224,93 +214,6 @@ class Lowering:
         op = Op.MINIMUM if node.type == "ReduceMin" else Op.MAXIMUM
         self.schedule.add(self._by_rows(node, op, node.param("axes") or [node.param("axis")]))
 
-    def _product(self, node: Node) -> None:
-        key = (node.type, *node.params.items(), node.inputs[0].dims, node.inputs[1].dims)
-        if (layout := self.shared.once(key, lambda: products.layout_of(node))) is None:
-            raise UnsupportedError
-        terms = self.terms(node, layout.column_axis)
-        (left,) = self.seen(node, 0, lambda: lambda x: [layout.left(x)])
-        (right,) = self.seen(node, 1, lambda: lambda x: [layout.right(x)])
-        if len(left.dims) < 3 or (terms.blocks and len(right.dims) > 3):
-            raise UnsupportedError
-        if left.dims[-1] != right.dims[-2]:
-            raise ValueError(f"it multiplies {left.dims[-1]} numbers by {right.dims[-2]}")
-        left, is_one_matrix = self.rows(left), len(right.dims) == 3
-        batch = left.dims[1:-2]
-        if not is_one_matrix:
-            batch = np.broadcast_shapes(batch, right.dims[1:-2])
-        result = shaped(self.new(node.outputs[0]), (*batch, left.dims[-2], right.dims[-1]))
-        if is_one_matrix and not right.strides[0]:  # every row of every call meets the same matrix
-            self.schedule.add(self.product(node, terms, result, left, right))
-            return
-        outer = result.dims[:-2]
-        views = [view.spread((*outer, *view.dims[-2:])) for view in (result, left, right)]
-        for place in np.ndindex(outer):
-            self.schedule.add(self.product(node, terms, *(_matrix(v, place) for v in views)))
-
-    def product(
-        self, node: Node, terms: _Terms, result: View, left: View, right: View
-    ) -> Instruction:
-        depth, columns = right.dims[-2:]
-        if terms.blocks and depth % (4 * terms.blocks):
-            raise UnsupportedError
-        if any(strides[3] and view.dims[-1] != columns for view, strides, _ in terms.columns):
-            raise ValueError(f"its scales or its bias do not suit its {columns} columns")
-        if terms.blocks and terms.columns[-1][0].dims[-1] != columns:
-            raise ValueError(f"its multipliers do not suit its {columns} columns")
-        dims, strides = instructions.nest(result.dims, (result.strides, left.strides), True)
-        operands = [
-            (result, strides[0], writing(node.outputs[0])),
-            (left, strides[1], reading(node.inputs[0])),
-            (right, (0, 0, *right.strides[-2:]), terms.right),
-            *terms.columns,
-        ]
-        block = terms.blocks and depth // terms.blocks
-        return Instruction(Op.PRODUCT, dims, operands, depth, block, terms.flags, terms.zero_point)
-
-    def terms(self, node: Node, column_axis: int) -> _Terms:
-        (x, weight, *bias), y = node.inputs, node.outputs[0]
-        codings = (reading(x), reading(y), weight.dtype, weight.encoding)
-        key = (*codings, column_axis, len(weight.dims), *bias)
-        if key not in self._terms:
-            if any(each.role is not Role.CONSTANT or len(each.dims) != 1 for each in bias):
-                raise UnsupportedError
-            terms, arrays = self.shared.once(key, lambda: _find(node, self.shared, column_axis))
-            columns = [
-                (view, (0, 0, view.strides[-2], view.strides[-1] * (view.dims[-1] > 1)), RAW)
-                for view in map(self.schedule.fixed, arrays)
-            ]
-            self._terms[key] = terms._replace(columns=columns)
-        return self._terms[key]
-
-
-def _find(node: Node, shared: Shared, column_axis: int) -> tuple[_Terms, list[Array]]:
-    """A product's terms, and its operands from GAIN on."""
-    _, weight, *bias = node.inputs
-    terms = products.Integers.of(node, shared.context, column_axis)
-    if terms is None or weight.dtype not in TYPES:
-        raise UnsupportedError
-    # The kernels' 32-bit sums have room for a byte, with either sign.
-    if any(
-        abs(code + terms.weight_offset) >> weight.dtype.bits for code in code_range(weight.dtype)
-    ):
-        raise UnsupportedError
-    scaler, nothing = terms.scaler, np.zeros(1)
-    sums = terms.bias_as_sums(shared.constants.codes(bias[0])) if bias else nothing
-    by_column = (scaler.gain, nothing if scaler.zero is None else scaler.zero, sums)
-    arrays = [np.ascontiguousarray(each, np.float64).reshape(-1) for each in by_column]
-    if not all(np.isfinite(each).all() for each in arrays):
-        raise UnsupportedError
-    if terms.multipliers is not None:
-        if weight.dtype is not DataType.QS8 or terms.multipliers.dtype != np.uint8:
-            raise UnsupportedError
-        arrays.append(np.ascontiguousarray(terms.multipliers.T))
-    flags = instructions.DROPS_A_BYTE * scaler.drops_a_byte
-    flags |= instructions.IS_COARSE * (scaler.zero is not None)
-    blocks = 0 if terms.multipliers is None else terms.multipliers.shape[1]
-    right = (TYPES[weight.dtype], 1.0, terms.weight_offset)
-    return _Terms(right, [], blocks, flags, 0 if scaler.zero is None else scaler.zero_point), arrays
-
 
 def concat_axis(node: Node) -> int:
     """The axis along which it joins its inputs, which must add up to its result."""
@@ -328,16 +231,10 @@ def shaped(dense: View, dims: tuple[int, ...]) -> View:
     return dense.through((0, dims, dense_strides(dims, dense.dtype.itemsize)))
 
 
-def _matrix(view: View, place: tuple[int, ...]) -> View:
-    offset = sum(index * stride for index, stride in zip(place, view.strides, strict=False))
-    return View(view.buffer, view.offset + offset, view.dims[-2:], view.strides[-2:], view.dtype)
-
-
 _LOWERINGS: dict[str, Callable[[Lowering, Node], None]] = {
     **dict.fromkeys(_VIEWING, Lowering._viewing),
     **dict.fromkeys(_ARITHMETIC, Lowering._arithmetic),
     **dict.fromkeys(elementwise.FUNCTIONS_OF_ONE, Lowering._look_up),
-    **dict.fromkeys(products.BUILDERS, Lowering._product),
     "Concat": Lowering._concat,
     "LayerNorm": Lowering._norm,
     "ReduceMax": Lowering._extreme,

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from npuc.dialects.qnn import semantics
 from npuc.dialects.qnn.graph import Graph, Node, Tensor
+from npuc.dialects.qnn.semantics import products
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.runtime.twin import instructions
@@ -15,6 +17,7 @@ from npuc.runtime.twin.instructions import RAW, Op, UnsupportedError
 from npuc.runtime.twin.library import Machine, Tables, numpy_exp
 from npuc.runtime.twin.lowering import Lowering, Shared
 from npuc.runtime.twin.memory import Buffer, View, address, aligned_zeros, dense_strides, place
+from npuc.runtime.twin.products import lower_product
 from npuc.runtime.twin.schedule import Schedule
 from npuc.runtime.twin.watching import Observer, Selective, Watch
 
@@ -75,7 +78,12 @@ class Plan:
             attention.lower(self._to)
             return
         try:
-            self._to.lower(node)
+            if not semantics.is_known(node):
+                raise UnsupportedError
+            if node.type in products.BUILDERS:
+                lower_product(self._to, node)
+            else:
+                self._to.lower(node)
         except UnsupportedError:
             self._leave_to_numpy(node)
 
@@ -151,7 +159,7 @@ class Program:
                 for part in range(count):
                     tasks += number, part
             waves.append((first, len(tasks) // 2 - first, schedule.is_shared(wave)))
-        self.tables = [
+        self.tables: list[Array] = [
             np.frombuffer(b"".join(schedule.instructions), np.uint8).copy(),
             np.frombuffer(b"".join(schedule.operands), np.uint8).copy(),
             np.array(tasks, np.int32),
@@ -159,7 +167,7 @@ class Program:
         ]
         each = machine.scratch_bytes(schedule.widest)
         self._scratch = aligned_zeros(each * machine.threads)
-        pointers = map(address, (*self.tables, self.addresses, self._scratch))
+        pointers = map(address, [*self.tables, self.addresses, self._scratch])
         self._program = Tables(*pointers, each, schedule.widest, *(numpy_exp() or ()))
 
     def run(self, calls: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]]:
@@ -167,7 +175,7 @@ class Program:
         for tensor, buffer in zip(self._graph.inputs, self._inputs, strict=True):
             given = [self._checked(tensor, inputs) for inputs in calls]
             given += given[-1:] * (self._calls - len(calls))
-            buffer.array = np.stack(given) if given[1:] else np.require(given[0], None, "CA")
+            buffer.array = np.stack(given) if given[1:] else np.require(given[0], None, ["C", "A"])
             self.addresses[buffer.number] = address(buffer.array)
         wave = 0
         # Overflow and division by zero saturate on the NPU, as they do here once encoded.

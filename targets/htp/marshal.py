@@ -121,7 +121,8 @@ def _contiguous(array: Array) -> Array:
     """
     if array.flags.c_contiguous or array.ndim < 2 or array.size != math.prod(array.shape[-2:]):
         return np.ascontiguousarray(array)
-    rows, result = array.reshape(array.shape[-2:]).T, np.empty(array.shape[-2:], array.dtype)
+    rows: Array = array.reshape(array.shape[-2:]).T
+    result = np.empty(array.shape[-2:], array.dtype)
     strip = np.empty((_STRIP, rows.shape[1] + _CACHE_LINE), array.dtype)[:, : rows.shape[1]]
     for first in range(0, len(rows), _STRIP):
         part = strip[: len(rows) - first]

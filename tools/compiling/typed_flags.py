@@ -25,6 +25,7 @@ class CompileFlags(TypedDict, total=False):
     runtime: Literal["npuc", "genie"]
     max_shard_size: str | None
     share_weights: bool | None
+    optimization_level: Literal[1, 2, 3] | None
     vtcm: int | None
     quant: str | None
     kv_bits: Literal[8, 16] | None

@@ -203,12 +203,12 @@ def choose_bundle(path: Path, on: str, serial: str | None, soc: str | None = Non
 
 
 def _host_defaults(on: str, drafts: bool) -> dict[str, Any]:
-    """A run on this machine gains nothing from the graphs that make a phone faster."""
+    """A run on this machine gains nothing from the work that makes a phone faster."""
     if on not in NPU_EXECUTORS:
         return {}
     return {
         "extra_graphs": False,
-        **({"share_weights": False} if on == "emulator" else {}),
+        **({"share_weights": False} if on == "emulator" else {"optimization_level": 1}),
         **({"verify_rows": 16} if drafts else {}),
     }
 
