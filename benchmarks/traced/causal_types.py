@@ -114,6 +114,7 @@ def page(results: dict[str, dict[str, Any]]) -> str:
         if "refused" in each:
             refused[_why(each)].append(f"`{name}`")
     unbuilt = [f"`{name}`" for name, each in sorted(results.items()) if "not_built" in each]
+    waiting = [f"`{name}`" for name in CAUSAL_TYPES if name not in results]
     counts = Counter(each["difference"] <= TOLERANCE for each in compiled)
     lines = [
         "# Traced model types",
@@ -154,6 +155,7 @@ def page(results: dict[str, dict[str, Any]]) -> str:
         f"The benchmark could not build a small model of these, so they are untried: "
         f"{', '.join(unbuilt) or 'none'}.",
     ]
+    lines += [f"It has not been run on these: {', '.join(waiting)}."] * bool(waiting)
     return "\n".join(lines) + "\n"
 
 
@@ -163,14 +165,18 @@ def main() -> None:
     parser.add_argument("types", nargs="*", metavar="TYPE")
     parser.add_argument("--stage", choices=STAGES, default="compile", help="the last one to run")
     parser.add_argument("--page", type=Path, help="write the table for the docs here")
+    parser.add_argument("--only-page", action="store_true", help="from the results so far")
     args = parser.parse_args()
     done = _read(args.results)
     if args.stage == "compile":
         done = {k: v for k, v in done.items() if v.keys() & {"CPU", "refused", "not_built"}}
+    if args.page and args.only_page:
+        args.page.write_text(page(_read(args.results)), encoding="utf-8")
+        return
     waiting = args.types or [each for each in CAUSAL_TYPES if each not in done]
     transformers.logging.disable_progress_bar()
     if waiting[1:]:
-        result_of("llama", "trace")  # so that each process starts with torch's export warmed up
+        result_of("llama", args.stage)  # so that each process starts with everything imported
     for model_type in waiting:
         # A process for each, so that a crash or a leak ends only that one.
         process = multiprocessing.get_context("fork").Process(
