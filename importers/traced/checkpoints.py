@@ -64,7 +64,9 @@ def stored_weights(
     model, expected, folder = config.model, config.shapes_with_head(), saved.source.parent
     scheme = quantization_of(saved)
     weights = quantized.take_quantized(places, expected, scheme) if scheme else {}
-    names = {name: name for name in expected if name in places} | by_own_names(model, places)
+    names = {name: name for name in expected if name in places} | by_own_names(
+        model, places, expected
+    )
     for name, parameter in model.named_parameters():
         if name not in names and not parameter.is_meta:
             weights[name] = _in_blob(parameter)

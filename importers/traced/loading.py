@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -90,8 +90,11 @@ def _without_parameters() -> Iterator[None]:
         yield
 
 
-def by_own_names(model: Any, stored: Iterable[str]) -> dict[str, str]:
-    """For each tensor of the model that loads unchanged from one of these, that one's name."""
+def by_own_names(model: Any, stored: Iterable[str], needed: Container[str] = ()) -> dict[str, str]:
+    """For each tensor of the model that loads unchanged from one of these, that one's name.
+
+    It refuses a `needed` one that transformers would cut or join as it loads.
+    """
     transforms = conversion_mapping.get_model_conversion_mapping(model)
     renamings = [x for x in transforms if isinstance(x, core_model_loading.WeightRenaming)]
     converters = [x for x in transforms if isinstance(x, core_model_loading.WeightConverter)]
@@ -100,6 +103,11 @@ def by_own_names(model: Any, stored: Iterable[str]) -> dict[str, str]:
     for name in stored:
         for ways in ((renamings, converters), ([], [])):
             own, converter = core_model_loading.rename_source_key(name, *ways, prefix, state)
+            if converter and own in needed:
+                raise InputError(
+                    f"transformers rearranges the tensor {name} as it loads, which npuc cannot",
+                    help="load the model in Python, and give it to npuc.compile",
+                )
             if own in state:
                 found |= {} if converter else {own: name}
                 break
