@@ -81,4 +81,6 @@ def _places(package: str) -> list[Path]:
 
 
 def _is_installed(path: Path) -> bool:
-    return any(map(path.is_relative_to, (*site.getsitepackages(), site.getusersitepackages())))
+    """Also in another environment, whose packages a .pth file or PYTHONPATH lends to this one."""
+    own = (*site.getsitepackages(), site.getusersitepackages())
+    return any(map(path.is_relative_to, own)) or "site-packages" in path.parts
