@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
-from xdsl.dialects.builtin import f32
+from xdsl.dialects.builtin import f32, i32
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import IRDLOperation, result_def, traits_def
 from xdsl.parser import Parser
@@ -104,11 +104,16 @@ class PlainOp(IRDLOperation):
 
 
 class TensorOp(PlainOp, Runnable):
-    """A pure op with one result. A subclass gives `result_shape` and `evaluate`.
+    """A pure op on tensors. A subclass gives `result_shape` and `evaluate`.
 
     Element types may be quantized: the op then dequantizes its operands, evaluates, and quantizes
-    to its result's type.
+    to its result's type. For several results, declare each with `result_def`, `result` first.
     """
+
+    INDICES: ClassVar[tuple[str, ...]] = ()
+    """The names of those results that are indices: `i32`, and never quantized."""
+    NEEDS_ONE_RESULT: ClassVar[bool] = False
+    """Set by the interfaces that say nothing of further results."""
 
     result = result_def()
     traits = traits_def(Pure())
@@ -126,34 +131,57 @@ class TensorOp(PlainOp, Runnable):
         named = {key: to_attribute(value) for key, value in attributes.items() if value is not None}
         # Attributes that are copied from another op may hold a plugin's own notes.
         cls.check_attributes(key for key in named if named[key] is not attributes[key])
-        op = cls.create(
-            operands=operands, result_types=[tensors.tensor(shape or (), element)], attributes=named
-        )
-        if (inferred := op.result_shape()) == shape_of(op.result):
+        declared = cls.get_irdl_definition().results
+        elements = [i32 if name in cls.INDICES else element for name, _ in declared]
+
+        def shaped(shapes: Sequence[Shape]) -> Self:
+            types = [tensors.tensor(*pair) for pair in zip(shapes, elements, strict=True)]
+            return cls.create(operands=operands, result_types=types, attributes=named)
+
+        op = shaped(given := [tuple(shape or ())] * len(elements))
+        if (inferred := op.result_shapes()) == given:
             return op
         op.drop_all_references()
-        return cls.create(
-            operands=operands, result_types=[tensors.tensor(inferred, element)], attributes=named
-        )
+        return shaped(inferred)
 
     def result_shape(self) -> Shape:
         """The shape that the operands imply. Use `require` to refuse those that don't fit."""
         return shape_of(self.operands[0])
 
+    def result_shapes(self) -> list[Shape]:
+        """The shape of each result, if it has several. By default all have `result_shape`."""
+        return [self.result_shape()] * len(self.results)
+
     def evaluate(self, *inputs: Array) -> Array:
-        """The result for these real operands."""
+        """The result for these real operands, or a tuple if it has several."""
         raise ValueError("it does not define `evaluate`")
 
     def real_operands(self, inputs: Sequence[Array]) -> list[Array]:
         return [tensors.to_real(*pair) for pair in zip(inputs, self.operands, strict=True)]
 
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
-        return [tensors.from_real(self.evaluate(*self.real_operands(inputs)), self.result)]
+        given: object = self.evaluate(*self.real_operands(inputs))
+        arrays = given if isinstance(given, tuple) else (given,)
+        if len(arrays) != len(self.results):
+            raise ValueError(f"its `evaluate` gave {len(arrays)} of {len(self.results)} results")
+        return [tensors.from_real(*pair) for pair in zip(arrays, self.results, strict=True)]
 
     def verify_(self) -> None:
-        check_tensor_type(self.result)
-        expected, declared = self.result_shape(), shape_of(self.result)
-        require(
-            expected == declared,
-            f"the result must have shape {describe(expected)}, not {describe(declared)}",
-        )
+        for result in self.results:
+            check_tensor_type(result)
+        shapes = self.result_shapes()
+        if len(self.results) > 1:
+            require(self.result is self.results[0], "it must declare `result` before its others")
+            require(not self.NEEDS_ONE_RESULT, "one of its interfaces is for ops with one result")
+            require(len(shapes) == len(self.results), "`result_shapes` needs one for each result")
+        for result, expected in zip(self.results, shapes, strict=True):
+            if tuple(expected) != (declared := shape_of(result)):
+                which = f"result {result.index}" if result.index else "the result"
+                message = f"{which} must have shape {describe(expected)}, not {describe(declared)}"
+                raise VerifyException(message)
+
+
+def is_index(value: SSAValue) -> bool:
+    """Whether it is one of the `INDICES` of the op that gives it."""
+    op = value.owner
+    return isinstance(op, TensorOp) and any(getattr(op, name) is value for name in op.INDICES)

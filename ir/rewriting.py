@@ -73,6 +73,12 @@ class Build:
         set_name(result, name)
         return result
 
+    def results(
+        self, kind: type[TensorOp], *operands: SSAValue, **options: Any
+    ) -> Sequence[SSAValue]:
+        """Add an op that has several results, and give them all."""
+        return self.insert(kind.make(*operands, **options)).results
+
 
 @attrs.frozen
 class Rewritten:

@@ -3,7 +3,7 @@
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Dialect, SSAValue
-from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def
+from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, result_def
 from xdsl.passes import ModulePass
 
 from npuc.dialects import llm, qdq
@@ -120,6 +120,7 @@ __all__ = [
     "remark",
     "replace",
     "require",
+    "result_def",
     "run_function",
     "run_pipeline",
     "shape_of",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import attrs
@@ -15,7 +15,9 @@ from npuc.ir.diagnostics import unknown_name
 from npuc.targets.parts import NAMES, module_name
 
 Write: TypeAlias = Callable[[Any, Any], Any]
-"""From the target's rewriter and an op to what stands for the op's result, or None to decline."""
+"""From the target's rewriter and an op to what stands for the op's result, or None to decline.
+
+For an op with several results it gives a list or a tuple."""
 Obstacle: TypeAlias = Callable[[Any], str | None]
 
 
@@ -23,8 +25,8 @@ class TargetRewriter(PatternRewriter):
     """What a target's lowerings write with."""
 
     @abstractmethod
-    def replace_with(self, op: Operation, result: Any) -> None:
-        """Let `result` stand for the op's result."""
+    def replace_with(self, op: Operation, results: Sequence[Any]) -> None:
+        """Let these stand for the op's results."""
 
 
 @attrs.frozen
@@ -48,7 +50,7 @@ class Lowering(RewritePattern):
         assert isinstance(rewriter, TargetRewriter)
         matches = isinstance(op, self.kinds) and not self.obstacle(op)
         if matches and (result := self.write(rewriter, op)) is not None:
-            rewriter.replace_with(op, result)
+            rewriter.replace_with(op, result if isinstance(result, list | tuple) else [result])
 
 
 def lowering(

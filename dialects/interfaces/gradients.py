@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -25,6 +26,8 @@ class Elementwise(Differentiable):
 
     Its gradients follow from `evaluate`, and `repair-outliers` can give channels a copy of it.
     """
+
+    NEEDS_ONE_RESULT: ClassVar = True
 
     def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
         wide = [x.astype(np.float64) for x in inputs]

@@ -6,6 +6,7 @@ are all its axes but the first, which counts rows.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 from npuc.ir.arrays import Array
 from npuc.ir.ops import TensorOp
@@ -13,6 +14,8 @@ from npuc.ir.ops import TensorOp
 
 class PassesScale(TensorOp, ABC):
     """Multiplying the channels of some operands multiplies those of the result."""
+
+    NEEDS_ONE_RESULT: ClassVar = True
 
     @abstractmethod
     def scale_routes(self) -> Sequence[Sequence[int]]:
@@ -30,6 +33,8 @@ class PassesScale(TensorOp, ABC):
 class PassesRotation(TensorOp, ABC):
     """Rotating the last axis of some operands rotates that of the result."""
 
+    NEEDS_ONE_RESULT: ClassVar = True
+
     @abstractmethod
     def rotated_operands(self) -> Sequence[int]:
         """Those operands, by index. There are none if this very op stops a rotation."""
@@ -40,3 +45,5 @@ class EndsInGain(TensorOp):
 
     `fold-norms` moves them into the projections that read it.
     """
+
+    NEEDS_ONE_RESULT: ClassVar = True

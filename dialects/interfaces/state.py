@@ -98,6 +98,9 @@ class Carrying(TensorOp, ABC):
     def state_shape(self) -> Shape:
         """The shape that its other operands imply."""
 
+    def result_shapes(self) -> list[Shape]:
+        return [self.result_shape(), shape_of(self.results[1])]
+
     def kept_counts(self) -> int:
         return 1
 

@@ -4,6 +4,7 @@ Each is a kind of `TensorOp`: an op declares it by deriving from it.
 """
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 from npuc.ir.ops import TensorOp
 
@@ -20,6 +21,8 @@ class HeadWise(TensorOp):
 
     `split-heads` can then keep the heads apart through the op.
     """
+
+    NEEDS_ONE_RESULT: ClassVar = True
 
     def works_by_head(self) -> bool:
         """Whether that holds for these operands."""

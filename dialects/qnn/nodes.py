@@ -79,6 +79,21 @@ class Nodes:
             self.append(Node(result.name, op, node.inputs, (result,), node.params))
         return self._made[key]
 
+    def compute_all(
+        self,
+        op: str,
+        inputs: Sequence[Tensor],
+        name: str,
+        elements: Sequence[Element],
+        **params: Any,
+    ) -> list[Tensor]:
+        """Add a node that has a result for each of `elements`, and return them all."""
+        node = make_node(op, inputs, *[inputs[0]] * len(elements), **params)
+        shapes = zip(result_dims(node), elements, strict=True)
+        results = [self.tensor(name, dims, element) for dims, element in shapes]
+        self.append(Node(results[0].name, op, node.inputs, tuple(results), node.params))
+        return results
+
     def name_for(self, suffix: str, operand: Tensor) -> str:
         """The name of a result that was given none."""
         return f"{operand.name}.{suffix}"

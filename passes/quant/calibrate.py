@@ -100,25 +100,29 @@ def measure_arguments(function: FuncOp, samples: list[Sample]) -> None:
 
 def measure(op: Operation, sweep: Sweep, clip_cost: float = _CLIP_COST) -> None:
     """Run the op, and record its ranges."""
-    seen = {key: _Seen() for key in (ranges.FULL, *map(ranges.inner_key, inner_tensors(op)))}
-    narrowed = [result for result in op.results if _may_be_narrowed(result)]
-    if _makes_logits(op) and not narrowed:
+    floats = [result for result in op.results if is_float(result)]
+    keys = (*map(ranges.result_key, floats), *map(ranges.inner_key, inner_tensors(op)))
+    seen = {key: _Seen() for key in keys}
+    narrowed = [result for result in floats if _may_be_narrowed(result)]
+    if _makes_logits(op) and floats and not narrowed:
         sweep.project_some(op, _ROWS_OF_LOGITS)
         seen[ranges.FULL].add(as_rows(sweep[op.result]))
     else:
         sweep.run(op, lambda _, tensor, values: seen[ranges.inner_key(tensor)].add(values))
-        for array in (array for result in op.results for array in sweep[result]):
-            seen[ranges.FULL].add(array)
-    if not any(map(is_float, op.results)):
+        for result in floats:
+            for array in sweep[result]:
+                seen[ranges.result_key(result)].add(array)
+    if not floats:
         return
-    whole = seen[ranges.FULL].range
-    _require_finite(op, whole)
+    for result in floats:
+        _require_finite(op, seen[ranges.result_key(result)].range)
     for key, found in seen.items():
         found.with_headroom().record(op, key)
     for result in narrowed:
+        whole = seen[ranges.result_key(result)].range
         is_key = any(isinstance(use.operation, Attends) and use.index == 1 for use in result.uses)
         best = whole if is_key else ranges.least_error_range(sweep[result], whole, clip_cost)
-        best.record(op, ranges.NARROW)
+        best.record(op, ranges.result_key(result, ranges.NARROW))
         _keep_wide_if_too_coarse(result, best, sweep[result])
 
 

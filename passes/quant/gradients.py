@@ -23,6 +23,7 @@ from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.locations import source_of
 from npuc.ir.rewriting import returned
 from npuc.passes.quant.constants import finite_values
+from npuc.passes.quant.ranges import is_float
 from npuc.passes.quant.samples import Sample
 from npuc.passes.quant.sweep import Sweep
 
@@ -57,6 +58,8 @@ def backward(
             for output in (result for result in op.results if result in outputs):
                 gradients[output] = start(sweep[output], random)
         for op in progress.within(_FORWARD, 1, progress.track(ops[::-1])):
+            if any(is_float(x) and x in gradients for x in op.results[1:]):
+                raise _opaque(op)  # `gradients` is told of the first result's alone
             if not op.results or (arriving := gradients.pop(op.results[0], None)) is None:
                 continue
             by_operand = [_recall(value, files, len(samples)) for value in op.operands]
@@ -95,14 +98,19 @@ def _recall(value: SSAValue, files: dict[SSAValue, Path], count: int) -> list[Ar
         return list(arrays.values())
 
 
+def _opaque(op: Operation) -> InputError:
+    message = f"cannot tell how errors pass through {op.name}, so cannot share out the bits"
+    remedies = (
+        "name each layer's precision in a recipe file instead of --quant auto",
+        "or derive the op from Elementwise, or from Differentiable with a `gradients` method, "
+        "and use no float result of it but the first",
+    )
+    return InputError(Diagnostic(message, place=source_of(op), help=remedies))
+
+
 def _through(op: Operation, gradient: Array, inputs: Sample) -> list[Array]:
     if not isinstance(op, Differentiable | PoolOp):
-        message = f"cannot tell how errors pass through {op.name}, so cannot share out the bits"
-        remedies = (
-            "name each layer's precision in a recipe file instead of --quant auto",
-            "or derive the op from Elementwise, or from Differentiable with a `gradients` method",
-        )
-        raise InputError(Diagnostic(message, place=source_of(op), help=remedies))
+        raise _opaque(op)
     found = op.gradients(gradient, *inputs)
     return [_unbroadcast(each, x.shape) for each, x in zip(found, inputs, strict=False)]
 

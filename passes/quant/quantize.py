@@ -113,11 +113,13 @@ class _Quantizer:
             self._convert_results(op)
 
     def _convert_results(self, op: Operation) -> None:
-        if not any(map(is_float, op.results)):
-            return
-        seen = _needed(op, ranges.FULL)
-        narrow = Range.taken_from(op, ranges.NARROW) or seen
-        for result in list[SSAValue](filter(is_float, op.results)):
+        taken: dict[str, tuple[Range, Range | None]] = {}
+        for given in list(filter(is_float, op.results)):
+            if (key := ranges.result_key(given)) not in taken:
+                narrow_key = ranges.result_key(given, ranges.NARROW)
+                taken[key] = _needed(op, key), Range.taken_from(op, narrow_key)
+            seen, narrow = taken[key][0], taken[key][1] or taken[key][0]
+            result: SSAValue = given
             wide = self._result_element(op, result, seen)
             if isinstance(op, Projection) and precision_of(op).activation_bits == 8:
                 result = _convert_all_uses(_with_element(result, narrow.element(8)), wide)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import attrs
 import numpy as np
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from npuc.dialects.qdq import QuantizedType
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.locations import source_of
+from npuc.ir.ops import TensorOp
 from npuc.ir.syntax import to_attribute, to_python
 from npuc.ir.tensors import is_integer, is_quantized
 from npuc.targets.target import npu
@@ -80,6 +81,14 @@ def share(ops: Sequence[Operation]) -> None:
 def inner_key(name: str) -> str:
     """The attribute that holds the range of a tensor within an op."""
     return f"{name}_{FULL}"
+
+
+def result_key(result: OpResult, key: str = FULL) -> str:
+    """The attribute that holds a result's range: `range`, and then `range.1` and so on.
+
+    The tables that the host makes together share one.
+    """
+    return f"{key}.{result.index}" if result.index and isinstance(result.op, TensorOp) else key
 
 
 def is_float(value: SSAValue) -> bool:

@@ -208,7 +208,7 @@ def _static_shape(result: OpResult, rows: int, past: int) -> Shape:
     if result.index and is_static(result):
         return shape_of(result)
     if isinstance(op, TensorOp):
-        return op.result_shape()
+        return op.result_shapes()[result.index]
     if isinstance(op, step.MaskOp):
         return (rows, op.columns(rows, past))
     if isinstance(op, step.CacheReadOp):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from npuc.dialects.model import ports
 from npuc.importers.media import audio
+from npuc.ir import registry
 from npuc.ir.diagnostics import InputError
 from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags, print_json
@@ -55,11 +56,13 @@ def run(args: argparse.Namespace) -> int:
     if args.output.is_dir() or not args.output.parent.is_dir():
         raise InputError(f"cannot write {args.output}", help="name a file in a folder that exists")
     options = given_flags(args, ALL_OPTIONS)
+    plugins = options.pop("load", ())
     if not is_bundle(Path(args.model).expanduser()):
-        options["gate"] = False
+        options |= {"gate": False, "load": plugins}
     bundle = bundle_for(args.model, "twin", options)
     text, given = _text(bundle, args.prompt, args.raw), _sources(bundle, args.audio)
-    comparison = compare(bundle, text, args.between, given=given)
+    with registry.loaded(map(Path, plugins)):  # the model in floats may hold their ops
+        comparison = compare(bundle, text, args.between, given=given)
     write_page(comparison, args.model, args.output)
     if args.format == "json":
         print_json({"page": str(args.output), **comparison.to_json()})

@@ -7,7 +7,6 @@ from xdsl.ir import SSAValue
 
 from npuc.dialects import cpu, llm
 from npuc.dialects.interfaces.state import Carrying
-from npuc.ir.rewriting import set_name
 from npuc.ir.syntax import to_attribute
 from npuc.ir.tensors import shape_of
 from npuc.ir.weights import Weight
@@ -22,7 +21,7 @@ def _varying_taps(op: llm.ConvolvingOp) -> str | None:
 
 
 @lowering("cpu", llm.ConvolvingOp, unless=_varying_taps)
-def lower_convolution(to: CpuRewriter, op: llm.ConvolvingOp) -> SSAValue:
+def lower_convolution(to: CpuRewriter, op: llm.ConvolvingOp) -> list[SSAValue]:
     weight, shape = float_weight(op.taps), shape_of(op.taps)[::-1]
     assert weight is not None
     taps = llm.constant(to.build, weight.transpose(), shape, name=op.taps.name_hint)
@@ -30,7 +29,7 @@ def lower_convolution(to: CpuRewriter, op: llm.ConvolvingOp) -> SSAValue:
 
 
 @lowering("cpu", llm.DeltaOp)
-def lower_delta_rule(to: CpuRewriter, op: llm.DeltaOp) -> SSAValue:
+def lower_delta_rule(to: CpuRewriter, op: llm.DeltaOp) -> list[SSAValue]:
     options = {name: op.attributes[name] for name in ("epsilon", "levels") if name in op.attributes}
     return _carrying(to, cpu.DeltaRuleOp, op, op.operands[:7], counts=1, **options)
 
@@ -42,7 +41,7 @@ def _carrying(
     operands: Sequence[SSAValue],
     counts: int,
     **options: Any,
-) -> SSAValue:
+) -> list[SSAValue]:
     if isinstance(op, Carrying):
         past, kept = op.operands[-2:]
     else:
@@ -54,7 +53,4 @@ def _carrying(
         attributes={name: to_attribute(each) for name, each in (options | marks_of(op)).items()},
     )
     to.build.insert(call)
-    for old in op.results[1:]:
-        set_name(call.results[1], old.name_hint)
-        old.replace_all_uses_with(call.results[1])
-    return call.result
+    return list(call.results[: len(op.results)])

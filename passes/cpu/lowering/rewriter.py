@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,10 @@ from npuc.dialects.cpu.base import has_one_encoding
 from npuc.dialects.cpu.products import format_of
 from npuc.dialects.cpu.strided import MOST_AXES
 from npuc.dialects.interfaces.state import Carrying
-from npuc.ir.ops import TensorOp
+from npuc.ir.diagnostics import RefusalError
+from npuc.ir.graphs import users
+from npuc.ir.locations import at_op
+from npuc.ir.ops import TensorOp, is_index
 from npuc.ir.rewriting import Build, replace
 from npuc.ir.tensors import Shape, element_of, is_integer, shape_of
 from npuc.ir.weights import from_array
@@ -33,6 +37,7 @@ def why_not_on_cpu(op: Operation) -> str | None:
     )
     if isinstance(op, Carrying):
         values.remove(op.operands[-1])
+    values = [value for value in values if not is_held_as_float(value)]
     if any(map(is_integer, values)):
         return "the CPU has no kernels for integers that are not quantized"
     if stranger := next((v for v in values if not (has_one_encoding(v) or llm.weight_of(v))), None):
@@ -42,6 +47,12 @@ def why_not_on_cpu(op: Operation) -> str | None:
     return None
 
 
+def is_held_as_float(value: SSAValue) -> bool:
+    """Indices that are only cast to floats are floats all along, on the CPU."""
+    casts = (isinstance(op, llm.CastOp) and not is_integer(op.result) for op in users(value))
+    return is_index(value) and is_integer(value) and all(casts)
+
+
 class CpuRewriter(TargetRewriter):
     """Adds kernel calls in the place of one op."""
 
@@ -49,9 +60,11 @@ class CpuRewriter(TargetRewriter):
         super().__init__(op)
         self.build, self._marks = Build.before(op), marks_of(op)
 
-    def replace_with(self, op: Operation, result: SSAValue) -> None:
-        """A lowering has itself given away the uses of any further results."""
-        replace(op, self.view(result, shape_of(op.results[0])), *op.results[1:])
+    def replace_with(self, op: Operation, results: Sequence[SSAValue]) -> None:
+        if len(results) != len(op.results):
+            count = f"{len(results)} of {len(op.results)} results"
+            raise RefusalError(at_op(op, f"the lowering of {op.name} for the CPU gave {count}"))
+        replace(op, *map(self.view, results, map(shape_of, op.results)))
         self.has_done_action = True
 
     def __call__(self, kind: type[TensorOp], *operands: SSAValue, **options: Any) -> SSAValue:

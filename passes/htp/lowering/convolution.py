@@ -15,7 +15,7 @@ from npuc.targets.lowering import lowering
 
 
 @lowering("npu", llm.ConvolvingOp)
-def lower_convolution(to: QnnRewriter, op: llm.ConvolvingOp) -> Tensor:
+def lower_convolution(to: QnnRewriter, op: llm.ConvolvingOp) -> list[Tensor]:
     name, (_, history, channels) = to.name, op.state_shape()
     result, (x,) = to.unified(element(op.result), to.rows(op.input))
     rows, dims = x.size // channels, (1, 1, history, channels)
@@ -23,9 +23,9 @@ def lower_convolution(to: QnnRewriter, op: llm.ConvolvingOp) -> Tensor:
         past = to.cast(to.reshape(to.whole(op.past), dims), Element.of(x))
         text = to.concat([past, to.reshape(x, (1, 1, rows, channels))], 2, f"{name}.text")
         kept = to.compute("Gather", [text, to.whole(op.kept)], name_of(op.carried), axis=2)
-        to.tensors[op.carried] = to.cast(kept, element(op.carried))
+        carried = [to.cast(kept, element(op.carried))]
     else:
-        past = to.array("no_history", np.zeros(dims), Element.of(x))
+        past, carried = to.array("no_history", np.zeros(dims), Element.of(x)), []
     if x.dims[2] < history:
         x = to.reshape(x, (1, 1, rows, channels))
     _, height, width, _ = x.dims
@@ -37,7 +37,8 @@ def lower_convolution(to: QnnRewriter, op: llm.ConvolvingOp) -> Tensor:
         )
     operands = [to.concat([past, x], 2, f"{name}.text"), _filter(to, to.shaped(op.taps), x.dtype)]
     y = to.tensor(name, x.dims, result)
-    return to.add("DepthWiseConv2d", operands, y, stride=[1, 1], pad_amount=[[0, 0], [0, 0]])
+    to.add("DepthWiseConv2d", operands, y, stride=[1, 1], pad_amount=[[0, 0], [0, 0]])
+    return [y, *carried]
 
 
 def _filter(to: QnnRewriter, taps: Tensor, dtype: DataType) -> Tensor:

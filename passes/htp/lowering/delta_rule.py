@@ -27,12 +27,11 @@ _FADED_SCALE = 1.146
 
 
 @lowering("npu", llm.DeltaOp)
-def lower_delta_rule(to: QnnRewriter, op: llm.DeltaOp) -> Tensor:
+def lower_delta_rule(to: QnnRewriter, op: llm.DeltaOp) -> list[Tensor]:
     rule = _Rule(to, op)
     reads, memory = rule.in_turn() if rule.rows <= MOST_ROWS_IN_TURN else rule.in_blocks()
-    if isinstance(op, llm.CarriedDeltaRuleOp):
-        to.tensors[op.carried] = to.cast(memory, element(op.carried), name_of(op.carried))
-    return rule.normalized(reads)
+    carried = [to.cast(memory, element(state), name_of(state)) for state in op.results[1:]]
+    return [rule.normalized(reads), *carried]
 
 
 class _Rule:

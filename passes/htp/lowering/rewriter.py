@@ -102,12 +102,16 @@ class QnnRewriter(Nodes, TargetRewriter):
                 )
         return self.tensors[op.results[0]]
 
-    def replace_with(self, op: Operation, result: Tensor) -> None:
-        value = op.results[0]
-        if not isinstance(result, Tensor) or result.size != math.prod(self.shape(value)):
-            given = describe(result.dims) if isinstance(result, Tensor) else type(result).__name__
-            raise CannotLowerError(f"its lowering gave {given} for {describe(self.shape(value))}")
-        self.tensors[value] = self.cast(result, element(value), self.name)
+    def replace_with(self, op: Operation, results: Sequence[Tensor]) -> None:
+        if len(results) != len(op.results):
+            raise CannotLowerError(f"its lowering gave {len(results)} of {len(op.results)} results")
+        for value, result in zip(op.results, results, strict=True):
+            shape, is_tensor = self.shape(value), isinstance(result, Tensor)
+            if not is_tensor or result.size != math.prod(shape):
+                given = describe(result.dims) if is_tensor else type(result).__name__
+                raise CannotLowerError(f"its lowering gave {given} for {describe(shape)}")
+            name = name_of(value) if value.index else self.name
+            self.tensors[value] = self.cast(result, element(value), name)
         self.has_done_action = True
 
     def element(self, value: SSAValue) -> Element:
