@@ -2,12 +2,14 @@
 
 python -m survey learn -o targets/htp/rules/rules.txt
 python -m survey audit MORE_RULES.txt -o targets/htp/rules/rules.txt
+python -m survey refute -o targets/htp/rules/rules.txt
 python -m survey test --graphs 5000
 """
 
 import argparse
 import pickle
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice
@@ -18,7 +20,7 @@ from rich.console import Console
 from rich.progress import track
 
 from npuc.dialects.qnn import json_format
-from npuc.ir.diagnostics import NpucError
+from npuc.ir.diagnostics import NpucError, unknown_name
 from npuc.ir.files import read_text, replacing
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.rules.facts import WEIGHTED
@@ -28,8 +30,10 @@ from survey import agreement
 from survey.audit import audited
 from survey.changes import changes
 from survey.learner import Learner
+from survey.refute import Refuter
 from survey.signatures import learn_types
 from survey.specimens import variants
+from survey.specimens.layout import Unusual
 from survey.vtcm import learn_vtcm
 
 _CPU_SECONDS_A_GRAPH = 4
@@ -98,6 +102,21 @@ def _audit(args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
     return _write(audited(shipped_table(), others, backends, counted), args, backends)
 
 
+def _refute(args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
+    table, verbs = Table.parse(read_text(args.start)), Counter[str]()
+    if unknown := set(args.ops) - set(table.entries):
+        raise unknown_name("op", min(unknown), table.entries)
+    refuter = Refuter(table, backends, args.seed)
+    for name in track(args.ops or list(table.entries), "ops", console=Console(stderr=True)):
+        for rule, outcome in refuter.revise(name):
+            verbs[outcome.verb] += 1
+            print(f"[{name}] {rule}: {outcome.verb}, in {outcome.trials} trials", flush=True)
+    print(", ".join(f"{count} {verb}" for verb, count in verbs.most_common()))
+    with replacing(args.output) as partial:
+        partial.write_text(str(table), encoding="utf-8")
+    return 0
+
+
 def _write(table: Table, args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
     before = shipped_table()
     with replacing(args.output) as partial:
@@ -110,7 +129,8 @@ def _write(table: Table, args: argparse.Namespace, backends: Mapping[Soc, Backen
 
 def _test(args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
     done = []
-    graphs = agreement.random_graphs(shipped_table() if args.from_table else None, args.seed)
+    source, dice = shipped_table() if args.from_table else None, Unusual if args.unusual else Random
+    graphs = agreement.random_graphs(source, args.seed, dice=dice)
     for trial in agreement.trials(shipped_table(), backends, islice(graphs, args.graphs)):
         done.append(trial)
         if not trial.agrees:
@@ -151,12 +171,18 @@ def main(words: Sequence[str] | None = None) -> int:
     audit.add_argument("-o", "--output", type=Path, required=True)
     audit.add_argument("--graphs", type=int, default=120_000, help="to look through for trials")
     audit.set_defaults(run=_audit)
+    refute = commands.add_parser("refute", help="try each rule on shapes that `learn` never draws")
+    refute.add_argument("ops", nargs="*", help="whose rules to try (default: all)")
+    refute.add_argument("-o", "--output", type=Path, required=True)
+    refute.add_argument("--start", type=Path, default=TABLE_FILE, help="the table to try")
+    refute.set_defaults(run=_refute)
     test = commands.add_parser("test", help="compare the rules with the backend on random graphs")
     test.add_argument("--graphs", type=int, default=5000)
     test.add_argument("--from-table", action="store_true", help="draw types as the learner does")
+    test.add_argument("--unusual", action="store_true", help="draw shapes as `refute` does")
     test.add_argument("--save", type=Path, metavar="DIR", help="keep the graphs they disagree on")
     test.set_defaults(run=_test)
-    for command in (learn, audit, test):
+    for command in (learn, audit, refute, test):
         command.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(words)
     try:

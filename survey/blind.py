@@ -18,6 +18,7 @@ _ACTIVATIONS = ["u8"] * 8 + ["u16"] * 8 + ["f16", "f32"] * 4 + ["s8", "s16", "i3
 _WEIGHTS = {"u16": ("s8", "s8", "u8", "u8", "s16", "u16"), "u8": ("s8", "u8"), "s16": ("s8", "s16")}
 _ANY = ("u8", "s8", "u16", "s16", "s32", "f16", "f32", "i32", "ui32", "i64", "ui8", "bool")
 _INDICES = ("i32",) * 6 + ("ui32",) * 3 + ("i64",)
+_FIRST = {"Quantize": ("f32", "f16"), "OneHot": _INDICES, "ElementWiseMux": _INDICES}
 _SLIP = 0.08
 _LOGICAL = tuple(f"ElementWise{name}" for name in ("And", "Or", "Xor", "Not", "Select"))
 _TESTS = (*(f"ElementWise{name}" for name in COMPARISONS), "IsNan", "IsInf")
@@ -39,13 +40,13 @@ def _any_op(random: Random) -> str:
 class BlindGenerator(Generator):
     """One type in twelve or so is a slip of the exporter's, and picked from them all."""
 
-    def __init__(self) -> None:
-        super().__init__(Table("", {}), _SLIP)
+    def __init__(self, dice: type[Random] = Random) -> None:
+        super().__init__(Table("", {}), _SLIP, dice)
 
     def chain(self, random: Random, length: int, variant: str | None = None) -> Chain:
         links = [Link.random(random, variant or _any_op(random)) for _ in range(length)]
         op = links[0].variant.rpartition(".")[2]
-        usual = {"Quantize": ("f32", "f16"), "OneHot": _INDICES}.get(op, _ACTIVATIONS)
+        usual = _FIRST.get(op, _ACTIVATIONS)
         first = "bool" if op in _LOGICAL else random.choice(usual)
         dims = random_dims(links[0].variant, random)
         return Chain(start_tensor(dims, first, random), (*links,))
@@ -53,11 +54,11 @@ class BlindGenerator(Generator):
     def _types(self, variant: str, first: DataType, random: Random) -> Sequence[str] | None:
         op, x = variant.rpartition(".")[2], TYPE_NAMES[first]
         spec = SPECS[variant.partition(".")[0]]
-        data = random.choice(_ACTIVATIONS) if op == "ElementWiseSelect" else x
+        data = random.choice(_ACTIVATIONS) if op in ("ElementWiseSelect", "ElementWiseMux") else x
         names = [x]
         for index in range(1, random.choice(operand_counts(variant))):
             role = spec.operand_name(index)
-            if role.endswith("indices"):
+            if role.endswith(("indices", "length", "lengths")):
                 names.append(random.choice(_INDICES))
             elif op in WEIGHTED and first.is_quantized:
                 is_bias = role in ("bias", "beta")

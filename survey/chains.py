@@ -69,6 +69,15 @@ def _ops() -> tuple[list[str], list[float]]:
     return variants(), [_OP_WEIGHTS.get(name, 0.4 if "." in name else 1) for name in variants()]
 
 
+def channel_encoding(dtype: DataType, dims: Dims, random: Random, axis: int) -> Encoding:
+    inputs, block = math.prod(dims) // dims[axis], random.choice([16, 32, 32, 64])
+    kinds: list[Encoding] = [PerAxis(axis), PerAxis(axis)]
+    if dtype.bits == 8:
+        kinds.append(PerAxis(axis, bits=4))
+        kinds += [Blockwise(axis, inputs // block)] * (2 if inputs % block == 0 else 0)
+    return random.choice(kinds)
+
+
 def _encoding(dtype: DataType, dims: Dims, random: Random, axis: int | None) -> Encoding | None:
     """`axis` is that of the output channels, if this is a weight."""
     if not dtype.is_quantized:
@@ -76,12 +85,7 @@ def _encoding(dtype: DataType, dims: Dims, random: Random, axis: int | None) -> 
     is_signed = dtype.numpy.kind == "i"
     if dims and random.random() < (0.02 if axis is None else 0.65) * (1 if is_signed else 0.1):
         axis = random.randrange(len(dims)) if axis is None or random.random() < 0.08 else axis
-        inputs, block = math.prod(dims) // dims[axis], random.choice([16, 32, 32, 64])
-        kinds: list[Encoding] = [PerAxis(axis), PerAxis(axis)]
-        if dtype.bits == 8:
-            kinds.append(PerAxis(axis, bits=4))
-            kinds += [Blockwise(axis, inputs // block)] * (2 if inputs % block == 0 else 0)
-        return random.choice(kinds)
+        return channel_encoding(dtype, dims, random, axis)
     steps = 2.0**dtype.bits
     if random.random() < 0.12:
         return random.choice([PerTensor(1 / steps, 0), PerTensor(2 / steps, centre(dtype))])
@@ -140,11 +144,11 @@ class Chain:
 class Generator:
     """Makes chains into graphs. `wildness` is the share of ops with one type picked blindly.
 
-    The others' types are those that the table lists for some SoC.
+    The others' types are those that the table lists for some SoC. `dice` draws each op's layout.
     """
 
-    def __init__(self, table: Table, wildness: float) -> None:
-        self._wildness = wildness
+    def __init__(self, table: Table, wildness: float, dice: type[Random] = Random) -> None:
+        self._wildness, self._dice = wildness, dice
         self._signatures = {name: sorted(e.signatures()) for name, e in table.entries.items()}
         self._options = functools.cache(self._signatures_from)
 
@@ -206,7 +210,7 @@ class Generator:
         return [TYPE_NAMES[first], *names[1:]]
 
     def _nodes(self, link: Link, name: str, first: Tensor) -> Sequence[Node]:
-        layout, typing, *dressing = map(Random, link.seeds)
+        layout, typing, *dressing = map(self._dice, link.seeds)
         if (signature := self._types(link.variant, first.dtype, typing)) is None:
             return []
         count = len(signature) - (2 if link.variant == "TopK" else 1)

@@ -24,7 +24,7 @@ class Target(ABC):
 
     @abstractmethod
     def refusal(self, op: Operation) -> Diagnostic | None:
-        """Why it cannot run the op, if it cannot."""
+        """Why it cannot run the op, if it cannot. A warning says that it only may not."""
 
 
 class Accelerator(Target):

@@ -355,6 +355,15 @@ _FOREIGN_SPECS = (
     *_foreign(
         "RotaryEmbedding", "input cosines sines positions?", "interleaved? rotary_embedding_dim?"
     ),
+    *_foreign(
+        "GroupQueryAttention",
+        "query lengths total_length key? value? past_key? past_value? cosines? sines? positions?",
+        "num_heads kv_num_heads do_rotary? scale?",
+        (1, 3),
+    ),
+    *_foreign("ElementWiseMux", "selector choice..."),
+    *_foreign("ElementWiseSoftplus"),
+    *_foreign("ConstantOfShape", "shape", "value"),
     *_foreign("ExpandDims", params="axis? axes?"),
     *_foreign("Squeeze", params="axes?"),
     *_foreign("Pack", "part...", "axis"),
@@ -398,6 +407,11 @@ _FOREIGN_SPECS = (
         "CropAndResize",
         "input boxes batch_indices",
         "resize_dims interpolation_mode? extrapolation_value?",
+    ),
+    *_foreign("ArgbToRgb", params="input_order? reverse_output?"),
+    *_foreign("BatchPermutation", "input indices"),
+    *_foreign(
+        "Correlation1D", "first_operand second_operand", "displacement shift?", signed="shift"
     ),
     *_foreign("HeatMapMaxKeyPoint", "input boxes", results=(2, 2)),
     *_foreign(

@@ -25,8 +25,9 @@ class LegalizePass(ModulePass):
     rows that do not fit VTCM, and replaces an infinite mask value, choosing what costs the least
     accuracy. Signatures stay as they are. A repair that is exact is reported as a remark, and any
     other as a warning with its cost. If any op has no repair, all such ops are listed and nothing
-    changes. docs/guides/explain.md lists the repairs. `vtcm` is the megabytes of VTCM to fit, if
-    not all that the SoC has.
+    changes. An op that only a guessed rule objects to is repaired if it can be, and otherwise left
+    with a warning. docs/guides/explain.md lists the repairs. `vtcm` is the megabytes of VTCM to
+    fit, if not all that the SoC has.
 
     ```mlir
     %y = qnn.matmul %q, %k : tensor<8x8x!qdq.q<u16, scale 0.01, offset -32768>>

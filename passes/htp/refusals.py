@@ -11,26 +11,33 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from npuc.dialects import llm, qdq
 from npuc.dialects.encodings import PerTensor
-from npuc.ir import remarks
+from npuc.dialects.qnn.convert import FunctionGraph
+from npuc.ir import progress, remarks
 from npuc.ir.diagnostics import Diagnostic, RefusalError
-from npuc.ir.rewriting import retype
+from npuc.ir.rewriting import functions, retype
 from npuc.ir.tensors import OPEN, element_of, shape_of, tensor
-from npuc.passes.htp.legalize import LegalizePass
 from npuc.passes.htp.lower_to_qnn import LowerToQnnPass
 from npuc.passes.steps.marks import marks_of
+from npuc.targets.htp.explain.report import Problems, judge_for
+from npuc.targets.htp.repair.graphs import repair
+from npuc.targets.htp.repair.search import Planner
 from npuc.targets.socs import Soc
 
 
 def refusal(op: Operation, soc: Soc | None) -> Diagnostic | None:
     module = ModuleOp([_alone(op)])
     try:
-        with remarks.receiving(lambda _: None):
+        with remarks.receiving(lambda _: None), progress.listening(progress.Listener()):
             LowerToQnnPass().apply(Context(), module)
-            if soc is not None:
-                LegalizePass(soc.name).apply(Context(), module)
     except RefusalError as error:
         return error.diagnostics[0]
-    return None
+    if soc is None:
+        return None
+    (function,), planner = functions(module), Planner(judge_for(soc))
+    result, left = repair(FunctionGraph(function).graph, planner), Problems(planner.judge)
+    left.add(result.graph, (finding for finding in result.left if finding.stage), {})
+    worst = max(left.all(), key=lambda problem: problem.is_refusal, default=None)
+    return worst.diagnostic() if worst else None
 
 
 def likeness(op: Operation) -> Hashable:

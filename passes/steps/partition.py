@@ -14,6 +14,7 @@ from npuc.dialects.step.variants import TARGET, target_of
 from npuc.ir import remarks
 from npuc.ir.diagnostics import Diagnostic, InputError, RefusalError
 from npuc.ir.locations import at_op
+from npuc.ir.ops import is_index
 from npuc.ir.rewriting import functions
 from npuc.ir.syntax import to_python
 from npuc.passes.steps import placement_costs
@@ -32,7 +33,7 @@ class PartitionPass(ModulePass):
     1. a `pin`, such as `rms_norm=cpu` or `layers.3.mlp=cpu`; of several, the last;
     2. a `target` that the op has already;
     3. the NPU's rules for `soc`: an op that they refuse goes to the CPU with a warning, or stops
-       the pass under `strict`;
+       the pass under `strict`. One that they only guess against goes too, but stays if it must;
     4. projections and attention stay on the NPU, as does an op that the CPU cannot run;
     5. the least total cost, in which each tensor that crosses is counted once.
 
@@ -57,7 +58,7 @@ class PartitionPass(ModulePass):
         ops = {f: placeable_ops(f) for f in functions(op) if target_of(f) != "cpu"}
         for pin in pins:
             pin.check_matches_any([each for group in ops.values() for each in group])
-        placer = _Placer(pins, npu(self.soc), cpu())
+        placer = _Placer(pins, npu(self.soc), cpu(), self.strict)
         decisions = {function: placer.decide(group) for function, group in ops.items()}
         if stops := placer.impossible + (placer.refused if self.strict else []):
             raise RefusalError(*_by_cause(stops))
@@ -76,12 +77,24 @@ class _Placer:
     pins: list[Pin]
     npu: Target
     cpu: Target
+    strict: bool
     refused: list[Diagnostic] = attrs.Factory(list)
     impossible: list[Diagnostic] = attrs.Factory(list)
 
     def decide(self, ops: list[Operation]) -> dict[Operation, tuple[str, str]]:
         """The target and the reason of each op that the cost has no say over."""
-        return {op: decision for op in ops if (decision := self._decide(op))}
+        decided: dict[Operation, tuple[str, str]] = {}
+        for op in ops:
+            decision = self._decide(op)
+            # The CPU holds indices as floats, so they cannot cross to it or from it.
+            makers = [x.owner for x in op.operands if is_index(x)]
+            if not decision and makers and isinstance(makers[0], Operation):
+                decision = decided[makers[0]][0], "it reads indices that are made there"
+            if not decision and any(map(is_index, op.results)):
+                decision = "npu", "it gives indices, which do not cross"
+            if decision:
+                decided[op] = decision
+        return decided
 
     def _decide(self, op: Operation) -> tuple[str, str] | None:
         demand, by_cpu = self._demand(op), self.cpu.refusal(op)
@@ -90,8 +103,10 @@ class _Placer:
             if not_on_cpu:
                 self.impossible.append(at_op(op, f"{op.name} is {demand[1]}, but {not_on_cpu}"))
             return demand
-        if refusal := self.npu.refusal(op):
-            cause = at_op(op, f"{self.npu} cannot run {op.name}")
+        refusal = self.npu.refusal(op)
+        is_guess = refusal is not None and refusal.severity == "warning"
+        if refusal and not (is_guess and (self.strict or demand or not_on_cpu)):
+            cause = at_op(op, f"{self.npu} {'may not' if is_guess else 'cannot'} run {op.name}")
             cause = attrs.evolve(
                 cause, code=refusal.code, notes=(refusal.message, *refusal.notes), help=refusal.help
             )
@@ -101,7 +116,7 @@ class _Placer:
                 )
             else:
                 self.refused.append(cause)
-            return "cpu", f"the NPU refuses it: {refusal.message}"
+            return "cpu", f"the NPU {'may refuse' if is_guess else 'refuses'} it: {refusal.message}"
         if demand or not_on_cpu:
             return demand or ("npu", str(not_on_cpu))
         # They are what the NPU is for. Were they free to move, a one-row step would all leave it.

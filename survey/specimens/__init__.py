@@ -11,12 +11,14 @@ from npuc.dialects.qnn.op_table import FAMILIES, SPECS
 from npuc.dialects.qnn.shapes import Dims, MalformedError, result_dims
 from npuc.targets.htp.rules.facts import JOINS, TYPES_BY_NAME
 from survey.specimens import images, language
-from survey.specimens.layout import Plain
+from survey.specimens.layout import Plain, Unusual, any_width
 
 _LAYOUTS = language.LAYOUTS | images.LAYOUTS
 _RANKS = language.RANKS | images.RANKS
 _RECURRENT = ("Lstm", "Gru")
 _SLOTS = 3
+_WIDTHS = {"Stft": 1, "ElementWiseMux": 1, "ConstantOfShape": 2}
+_FOUR_CHANNELS = (*images.BOXES, "ArgbToRgb")
 
 
 def variants() -> list[str]:
@@ -38,6 +40,8 @@ def operand_counts(variant: str) -> range:
 
 def random_dims(variant: str, random: Random, rank: int | None = None) -> Dims:
     """A shape for the op's first operand."""
+    if isinstance(random, Unusual):
+        return _unusual_dims(variant, random, rank)
     ranks = _RANKS.get(variant) or (4,) * 10 + (3,) * 6 + (2,) * 5 + (5, 5, 5, 1, 6)
     rank = rank if rank in ranks else random.choice(ranks)
     assert rank
@@ -46,11 +50,25 @@ def random_dims(variant: str, random: Random, rank: int | None = None) -> Dims:
         side = random.choice([8, 8, 16, 4, 7, 12, 14, 1, 32][: 6 if rank == 5 else None])
         sides = [random.choice([side] * 5 + [1, 4, 9]) for _ in range(rank - 2)]
         channels = random.choice([32, 32, 16, 8, 64, 3, 4, 24, 1, 36])
-        return (batch, *sides, 4 if variant in images.BOXES else channels)
+        return (batch, *sides, 4 if variant in _FOUR_CHANNELS else channels)
     outer = [random.choice([1, 1, 1, 2, 3]) for _ in range(rank - 2)]
     rows = random.choice([8, 1, 1, 1, 2, 4, 8, 16, 32, 32, 7, 64, 128])
     width = random.choice([32, 32, 64, 64, 64, 128, 16, 8, 96, 24, 192, 256, 5, 1, 3, 100])
-    width = {"Inverse": rows, "Stft": 1}.get(variant, width)
+    width = {"Inverse": rows, **_WIDTHS}.get(variant, width)
+    return (*outer, rows, width)[-rank:]
+
+
+def _unusual_dims(variant: str, random: Random, rank: int | None) -> Dims:
+    ranks = _RANKS.get(variant) or (1, 2, 3, 4, 4, 5, 5, 6)
+    rank = rank if rank and rank in ranks else random.choice(ranks)
+    if variant in images.LAYOUTS:
+        batch = random.choice([4, 12, 9] if variant == "BatchToSpace" else [1, 1, 1, 3])
+        sides = [random.choice([2, 3, 5, 6, 10, 18][: 5 if rank == 5 else None]) for _ in range(3)]
+        channels = 4 if variant in _FOUR_CHANNELS else random.choice([2, 6, 12, 20, 45, 48, 96])
+        return (batch, *sides[: rank - 2], channels)
+    outer = [random.choice([1, 1, 1, 2, 4, 5]) for _ in range(rank - 2)]
+    rows = random.choice([1, 3, 5, 6, 9, 12, 17, 24, 33][: 6 if rank > 4 else None])
+    width = {"Inverse": rows, **_WIDTHS}.get(variant) or any_width(random)
     return (*outer, rows, width)[-rank:]
 
 

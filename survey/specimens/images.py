@@ -8,7 +8,7 @@ from typing import Any
 from npuc.dialects.qnn.graph import DataType, tensor_param
 from npuc.dialects.qnn.op_table import CONVOLUTIONS, POOLS
 from npuc.dialects.qnn.shapes import Dims
-from survey.specimens.layout import WIDTHS, Layout, Maker, divisor, switch
+from survey.specimens.layout import Layout, Maker, any_width, divisor, switch
 
 
 def _each(count: int, options: list[int], random: Random) -> list[int]:
@@ -42,7 +42,7 @@ def _convolution(op: str, dims: Dims, random: Random) -> Layout:
     if max(dilations) > 1 or (not is_transposed and random.choice([True, False])):
         params["dilation"] = dilations
     groups = random.choice([1] * 5 + [divisor(channels, random), channels])
-    outputs = random.choice(WIDTHS) if groups == 1 else channels * random.choice([1, 1, 2])
+    outputs = any_width(random) if groups == 1 else channels * random.choice([1, 1, 2])
     weight = (channels // groups, outputs)
     if op.startswith("DepthWise"):
         weight = (1, outputs := channels * random.choice([1, 1, 1, 1, 2, 3]))
@@ -216,6 +216,13 @@ LAYOUTS: dict[str, Maker] = {
     "ExtractPatches": _patches,
     **dict.fromkeys(("Im2Col", "Col2Im"), _columns),
     "ExtractGlimpse": _glimpse,
+    "ArgbToRgb": lambda dims, _: Layout(
+        params={"input_order": 0, "reverse_output": False}, results=[(*dims[:3], 3)]
+    ),
+    "BatchPermutation": lambda dims, _: Layout([dims[:1]], results=[dims]),
+    "Correlation1D": lambda dims, _: Layout(
+        [dims], {"displacement": 1, "shift": 0}, [(*dims[:3], 3)]
+    ),
     "ImageProjectionTransform": lambda dims, random: Layout(
         [(1, 8)], {"interpolation_mode": random.choice([0, 1])}, [dims]
     ),

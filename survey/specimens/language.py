@@ -8,10 +8,11 @@ from npuc.dialects.qnn.graph import DataType, Node
 from npuc.dialects.qnn.op_table import REDUCTIONS
 from npuc.dialects.qnn.shapes import Dims
 from survey.specimens.layout import (
-    WIDTHS,
     Layout,
     Maker,
+    Unusual,
     any_axis,
+    any_width,
     divisor,
     switch,
 )
@@ -26,15 +27,17 @@ def _matmul(dims: Dims, random: Random) -> Layout | None:
     if len(dims) < 2:
         return None
     flip_left, flip_right = random.choice([False] * 5 + [True]), random.choice([False, False, True])
-    inner, columns = dims[-2 if flip_left else -1], random.choice(WIDTHS)
+    inner, columns = dims[-2 if flip_left else -1], any_width(random)
     batch = random.choice([dims[:-2], dims[:-2], (), (1,) * (len(dims) - 2)])
+    if isinstance(random, Unusual) and random.random() < 0.5:
+        batch = tuple(random.choice([size, size, 1 if size > 1 else 2]) for size in dims[:-2])
     right = (*batch, columns, inner) if flip_right else (*batch, inner, columns)
     flips = {"transpose_in0": flip_left or None, "transpose_in1": flip_right or None}
     return Layout([right, (columns,)], flips)
 
 
 def _fully_connected(dims: Dims, random: Random) -> Layout:
-    outputs, keeps = random.choice(WIDTHS), random.choice([None] * 8 + [False, True])
+    outputs, keeps = any_width(random), random.choice([None] * 8 + [False, True])
     return Layout([(outputs, dims[-1]), (outputs,)], {"keep_dims": keeps})
 
 
@@ -85,7 +88,8 @@ def _transpose(dims: Dims, random: Random) -> Layout:
 
 def _concat(dims: Dims, random: Random) -> Layout:
     axis = any_axis(dims, random)
-    other = (*dims[:axis], random.choice([dims[axis], 1, 7]), *dims[axis + 1 :])
+    sizes = [random.randint(2, 12)] if isinstance(random, Unusual) else [dims[axis], 1, 7]
+    other = (*dims[:axis], random.choice(sizes), *dims[axis + 1 :])
     return Layout([other] * 2, {"axis": axis})
 
 
@@ -185,6 +189,18 @@ def _rotary(dims: Dims, random: Random) -> Layout | None:
     return None if dims[3] % 2 else Layout([half, half], params)
 
 
+def _grouped_attention(dims: Dims, random: Random) -> Layout | None:
+    """Queries, keys and values side by side in one operand, with no cache."""
+    size, spare = divmod(dims[2], 4)
+    params = {"num_heads": 2, "kv_num_heads": 1}
+    return None if spare else Layout([dims[:1], ()], params, [(*dims[:2], 2 * size)])
+
+
+def _mux(dims: Dims, random: Random) -> Layout | None:
+    choice = (*random.choice([(), (1, 1), (2,), (1, 2, 3)]), any_width(random), any_width(random))
+    return Layout([choice, choice], results=[choice]) if dims == (1,) else None
+
+
 def _stft(dims: Dims, random: Random) -> Layout:
     length, is_half = min(dims[1], random.choice([8, 16])), random.choice([True, False])
     params = {"frame_step": 4, "frame_length": length, "onesided": is_half}
@@ -267,6 +283,9 @@ LAYOUTS: dict[str, Maker] = {
     ),
     "MaskedSoftmax": lambda dims, _: Layout([(dims[0], dims[3])], {"mode": 0}),
     "RotaryEmbedding": _rotary,
+    "GroupQueryAttention": _grouped_attention,
+    "ElementWiseMux": _mux,
+    "ConstantOfShape": lambda dims, _: Layout((), {"value": 1.0}, [(2,) * min(dims[0], 4)]),
     "ExpandDims": _expand_dims,
     "Squeeze": _squeeze,
     "Pack": lambda dims, random: Layout([dims], {"axis": random.randint(0, len(dims))}),
@@ -292,8 +311,9 @@ LAYOUTS: dict[str, Maker] = {
 }
 RANKS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("MaskedSoftmax", "RotaryEmbedding"), (4,)),
-    **dict.fromkeys(("Stft", "Gru"), (3,)),
+    **dict.fromkeys(("Stft", "Gru", "GroupQueryAttention"), (3,)),
     **dict.fromkeys(("RandomUniformLike", "RandomNormalLike"), (1,)),
+    **dict.fromkeys(("ElementWiseMux", "ConstantOfShape"), (1,)),
     "Lstm": (2, 3),
     "OneHot": (2, 1, 2, 3, 4),
     "Pack": (3, 3, 2, 2, 1, 4, 4, 5),

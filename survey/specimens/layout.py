@@ -8,7 +8,7 @@ import attrs
 
 from npuc.dialects.qnn.shapes import Dims
 
-WIDTHS = (32, 64, 16, 8, 96, 128, 24, 5, 1)
+_WIDTHS = (32, 64, 16, 8, 96, 128, 24, 5, 1)
 
 
 @attrs.frozen
@@ -34,6 +34,16 @@ class Plain(Random):
 
     def randint(self, a: int, b: int) -> int:
         return a
+
+
+class Unusual(Random):
+    """Makes specimens draw sizes, ranks and broadcasts that the learner's never do."""
+
+
+def any_width(random: Random) -> int:
+    if isinstance(random, Unusual):
+        return random.choice([random.randint(2, 130)] * 2 + [random.choice([12, 40, 48, 160])])
+    return random.choice(_WIDTHS)
 
 
 def any_axis(dims: Dims, random: Random) -> int:

@@ -192,7 +192,7 @@ def _judged(
     """The verdict on the graphs as they stand. With a `folder`, the vendor has the last word."""
     ops = sum(len(graph.nodes) for graph in graphs)
     if folder is None:
-        is_unchecked = any(problem.finding.kind == "unchecked" for problem in problems)
+        is_unchecked = any(problem.is_unchecked for problem in problems)
         ok = False if any(p.is_refusal for p in problems) else None if is_unchecked else True
         return Explanation(
             soc, ok, [p.diagnostic(None, subject.is_model) for p in problems], ops=ops

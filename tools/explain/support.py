@@ -28,8 +28,8 @@ def _table(heading: list[str], rows: list[list[str]]) -> str:
 
 
 def _data_type(op: str, signature: Signature) -> str:
-    """Select's first operand is its condition."""
-    return signature[op == "ElementWiseSelect"]
+    """The first operand of a Select or a Mux only chooses."""
+    return signature[op in ("ElementWiseSelect", "ElementWiseMux")]
 
 
 def support_page() -> Iterator[str]:
@@ -51,10 +51,21 @@ def support_page() -> Iterator[str]:
                 rows.append([op, first, *(_where(entry, each) for each in pairs)])
     yield _table(["op", "input", *(f"× {name}" for name in _WEIGHTS)], rows)
     yield "## Other ops, by their input"
-    rows = []
-    for op, entry in sorted(table.entries.items()):
-        if op not in _PRODUCTS and (entry.types or "." not in op):
+    rows, entries = [], dict(sorted(table.entries.items()))
+    hollow = [op for op, entry in entries.items() if any(not r.conditions for r in entry.rules)]
+    for op, entry in entries.items():
+        if op not in (*_PRODUCTS, *hollow) and entry.types:
             known = entry.signatures()
             cells = [_where(entry, {s for s in known if _data_type(op, s) == t}) for t in _COLUMNS]
             rows.append([op, *cells])
     yield _table(["op", *_COLUMNS], rows)
+    yield "## Ops that no SoC runs"
+    taken = {op.rpartition(".")[2] for op, entry in entries.items() if entry.types}
+    lacking = [op for op in entries if "." not in op and op not in taken]
+    yield f"QNN defines these, and this backend takes them in no type: {', '.join(lacking)}."
+    yield (
+        "Qualcomm's manual lists MaskedSoftmax for the HTP. A well-formed one passes QNN's general "
+        'checks, and\nthen the backend says "OpValidator not found". Added without validation, it '
+        'fails in finalize with\n"No registered op found". Write it as an Add and a Softmax.'
+    )
+    yield f"These validate, and then fail in finalize: {', '.join(hollow)}."

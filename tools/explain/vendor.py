@@ -74,8 +74,9 @@ class Hearing:
             self._ask_op_by_op(graph, verdict)
         return verdict.ok
 
-    def _problem_at(self, names: set[str]) -> Problem | None:
-        refusals = (problem for problem in self.problems if problem.is_refusal)
+    def _problem_at(self, names: set[str], verdict: Verdict) -> Problem | None:
+        """A guess counts only if it named the stage that failed."""
+        refusals = (p for p in self.problems if p.is_refusal or p.finding.stage == verdict.stage)
         return next((p for p in refusals if any(node.name in names for node in p.nodes)), None)
 
     def _ask_op_by_op(self, graph: Graph, first: Verdict) -> None:
@@ -92,7 +93,8 @@ class Hearing:
                 self._add(graph, verdict, nodes)
 
     def _add(self, graph: Graph, verdict: Verdict, nodes: list[Node], *notes: str) -> None:
-        if problem := self._problem_at({node.name for node in nodes}):
+        if problem := self._problem_at({node.name for node in nodes}, verdict):
+            problem.is_confirmed = True
             problem.vendor_notes = problem.vendor_notes or (
                 *vendor_log.reasons(verdict.log)[:1],
                 *notes,
@@ -144,5 +146,5 @@ class Hearing:
         json_format.save_graph(small, reduction.json)
         save_as_ir([small], reduction.ir)
         self.reductions.append(reduction)
-        known = [node for node in small.nodes if self._problem_at({node.name})]
+        known = [node for node in small.nodes if self._problem_at({node.name}, verdict)]
         self._add(graph, verdict, known or [culprit(small)], *reduction.notes())

@@ -129,7 +129,7 @@ def _at_fault(node: Node, condition: Condition | None) -> Tensor | None:
     if condition.fact == "rank":
         return max(tensors, key=lambda tensor: len(tensor.dims))
     if condition.fact == "channel_scales":
-        return next((t for t in tensors if not isinstance(t.encoding, PerTensor | None)), None)
+        return next((t for t in node.inputs if not isinstance(t.encoding, PerTensor | None)), None)
     return wording.tensor_of(node, condition) or node.inputs[0]
 
 
@@ -144,7 +144,7 @@ def _vtcm_cause(node: Node, rule: Rule, judge: Judge) -> Cause:
         f"and a row of {tensor.dims[-1]:,} elements takes {row_mb:.3g} MB"
     )
     headline = f"{operation}'s rows do not fit the {soc.vtcm_mb} MB of VTCM on {soc}"
-    return Cause("H040", headline, tensor, (note,))
+    return Cause("H040", f"{'perhaps ' * rule.is_guess}{headline}", tensor, (note,))
 
 
 def _rule_cause(node: Node, rule: Rule, judge: Judge, neighbours: Neighbours) -> Cause:
@@ -173,7 +173,7 @@ def _rule_cause(node: Node, rule: Rule, judge: Judge, neighbours: Neighbours) ->
         after = f" after {wording.listed(makers)}" if makers else ""
         types = _arrow(facts.signature(node), len(facts.slots(node)) - 1)
         headline = f"{operation} on {types}{after} fails in finalize on {judge.soc}"
-    return Cause(code, f"{'probably, ' * rule.is_guess}{headline}", tensor, tuple(notes))
+    return Cause(code, f"{'perhaps ' * rule.is_guess}{headline}", tensor, tuple(notes))
 
 
 def _coarse_cause(node: Node) -> Cause:
@@ -238,5 +238,11 @@ def cause_of(finding: Objection, judge: Judge, neighbours: Neighbours) -> Cause:
         )
     if finding.kind == "coarse":
         return _coarse_cause(node)
+    return unchecked(node, Cause("H003", finding.detail))
+
+
+def unchecked(node: Node, doubt: Cause) -> Cause:
+    """What is said of a node that nothing is known against, or only a guess."""
     remedy = "run without --offline, on Linux, to have Qualcomm's compiler check it"
-    return Cause("H003", f"{node.type} is unchecked: {finding.detail}", help=(remedy,))
+    headline = f"{node.type} is unchecked: {doubt.headline}"
+    return attrs.evolve(doubt, code="H003", headline=headline, help=(remedy,))

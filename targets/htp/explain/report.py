@@ -12,7 +12,7 @@ from npuc.dialects.qnn.graph import Graph, Node, Role, Tensor
 from npuc.dialects.qnn.op_table import operation_of, spec_of
 from npuc.ir.diagnostics import Diagnostic, Excerpt, Severity
 from npuc.targets.htp.explain import wording
-from npuc.targets.htp.explain.causes import Cause, cause_of
+from npuc.targets.htp.explain.causes import Cause, cause_of, unchecked
 from npuc.targets.htp.repair.graphs import Repair
 from npuc.targets.htp.rules.facts import Neighbours
 from npuc.targets.htp.rules.judge import Judge, Objection, likeness
@@ -45,10 +45,16 @@ class Problem:
     repair: Repair | None
     nodes: list[Node] = attrs.Factory(list)
     vendor_notes: tuple[str, ...] = ()
+    is_confirmed: bool = False
+    """Whether the backend has refused it too, which makes a refusal of a guess."""
 
     @property
     def is_refusal(self) -> bool:
-        return self.finding.stage is not None
+        return self.finding.is_refusal or self.is_confirmed
+
+    @property
+    def is_unchecked(self) -> bool:
+        return self.finding.kind == "unchecked" or (self.finding.is_guess and not self.is_refusal)
 
     def working_socs(self) -> list[Soc]:
         node = self.finding.node
@@ -57,6 +63,8 @@ class Problem:
     def diagnostic(self, severity: Severity | None = None, is_compile: bool = False) -> Diagnostic:
         """With `is_compile`, the graph is npuc's own, so compile's flags are remedies too."""
         cause, node = self.cause, self.finding.node
+        if self.finding.is_guess and not self.is_refusal and not (is_compile and self.repair):
+            cause = unchecked(node, cause)
         notes = list(cause.notes)
         if self.is_refusal and self.finding.kind != "malformed":
             notes.append(wording.where_it_works(self.working_socs()))

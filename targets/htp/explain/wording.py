@@ -31,6 +31,11 @@ _ABOUT_A_TENSOR: dict[str, str | tuple[str, str]] = {
     "recoded": ("is encoded unlike the result", "is encoded like the result"),
     "retyped": ("has a type unlike the result's", "has the result's type"),
     "heads": ("has several heads (its third axis from the end)", "has one head"),
+    "groups": ("has a fourth axis from the end that is over 1", "has one group of heads"),
+    "fifth_broadcast": (
+        "is broadcast along the first of five axes",
+        "is not broadcast along the first of five axes",
+    ),
     "same_offset": ("has the result's offset", "has an offset unlike the result's"),
     "broadcast": ("is broadcast", "is not broadcast"),
     "batched": ("is a batch of matrices", "is one matrix"),
@@ -40,7 +45,7 @@ _ABOUT_A_TENSOR: dict[str, str | tuple[str, str]] = {
 _ABOUT_THE_NODE: dict[str, str | tuple[str, str]] = {
     "arch": "the HTP's version is {}",
     "float": ("the HTP has floats", "the HTP has no floats"),
-    "channel_scales": ("a tensor has a scale for each channel", "each tensor has one scale"),
+    "channel_scales": ("an operand has a scale for each channel", "each operand has one scale"),
     "family": ("it is written with `operation`", "it is written as an op of its own"),
     "operands": "it has {} operands",
     "rank": "its largest tensor has {} axes",

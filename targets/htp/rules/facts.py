@@ -250,6 +250,11 @@ def _product_facts(node: Node) -> Facts:
         facts["transpose_in1"] = _yes(node.param("transpose_in1"))
         facts["in1.batched"] = _yes(math.prod(weight.dims[:-2]) > 1)
         facts["in1.heads"] = _yes(math.prod(weight.dims[-3:-2]) > 1)
+        facts["in1.groups"] = _yes(math.prod(weight.dims[-4:-3]) > 1)
+        for slot, operand in (("in0", x), ("in1", weight)):
+            for name, end in (("broadcast", -2), ("fifth_broadcast", -4)):
+                own, whole = math.prod(operand.dims[:end]), math.prod(result.dims[:end])
+                facts[f"{slot}.{name}"] = _yes(own < whole)
         facts["ranks_equal"] = _yes(len(x.dims) == len(weight.dims))
         facts["inner"] = x.dims[-2 if flipped else -1]
     elif node.type == "FullyConnected":
@@ -383,7 +388,7 @@ def node_facts(node: Node, neighbours: Neighbours) -> Facts:
         for name, value in _slot_facts(node, slot, tensor, neighbours)
     }
     facts |= {
-        "channel_scales": _yes(any(_has_channels(t) for t in (*node.inputs, *node.outputs))),
+        "channel_scales": _yes(any(map(_has_channels, node.inputs))),
         "family": _yes(node.type in FAMILIES),
         "operands": min(len(node.inputs), 3),
         "rank": max(len(tensor.dims) for tensor in tensors.values()),

@@ -40,6 +40,15 @@ class Objection:
     def stage(self) -> Stage | None:
         return self.rule.stage if self.rule else _STAGE_OF.get(self.kind)
 
+    @property
+    def is_guess(self) -> bool:
+        """A guess is worth avoiding where that can be done."""
+        return self.rule is not None and self.rule.is_guess
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.stage is not None
+
 
 def likeness(node: Node, neighbours: Neighbours) -> Hashable:
     """Equal for nodes that the rules cannot tell apart, so that one layer answers for all."""
@@ -58,7 +67,7 @@ class Judge:
     def __init__(self, soc: Soc, table: Table | None = None) -> None:
         self.soc, self.table = soc, table or shipped_table()
         self.signatures = functools.cache(self._signatures)
-        self._rules = functools.cache(self._rules_here)
+        self.rules_for = functools.cache(self._rules_here)
         self._fine: set[Hashable] = set()
 
     def _signatures(self, variant: str) -> frozenset[Signature]:
@@ -74,10 +83,13 @@ class Judge:
         ]
 
     def broken_rules(self, operation: str, known: Facts) -> list[Rule]:
-        return [rule for rule in self._rules(operation) if all_hold(rule.conditions, known)]
+        return [rule for rule in self.rules_for(operation) if all_hold(rule.conditions, known)]
 
     def findings(self, node: Node, neighbours: Neighbours = _ALONE) -> list[Objection]:
-        """All that is wrong with the node at the first stage that would refuse it."""
+        """All that is wrong with the node at the first stage that would refuse it.
+
+        Guesses are given only if nothing else is wrong.
+        """
         if (key := likeness(node, neighbours)) in self._fine:
             return []
         if not (found := self._findings(node, neighbours)):
@@ -101,8 +113,10 @@ class Judge:
                 return [Objection(node, "unchecked", detail=detail)]
         known = facts.facts_on(self.soc, node, facts.node_facts(node, neighbours))
         broken = self.broken_rules(operation_of(node), known)
-        if not broken and any(map(facts.has_bad_scale, (*node.inputs, *node.outputs))):
+        sure = [rule for rule in broken if not rule.is_guess]
+        if not sure and any(map(facts.has_bad_scale, (*node.inputs, *node.outputs))):
             return [Objection(node, "scale")]
+        broken = sure or broken
         first = min((rule.stage for rule in broken), key=STAGES.index, default=None)
         return [Objection(node, "rule", rule) for rule in broken if rule.stage == first]
 
