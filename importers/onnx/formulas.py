@@ -129,6 +129,12 @@ def _biased_gelu(write: Writer, x: str, bias: str = "") -> str:
     return write("Gelu", write("Add", x, bias) if bias else x, domain=CONTRIB)
 
 
+def _skip_norm(write: Writer, x: str, skip: str, gamma: str, beta: str = "", bias: str = "") -> str:
+    total = functools.reduce(functools.partial(write, "Add"), filter(None, (x, skip, bias)))
+    affine, epsilon = filter(None, (gamma, beta)), write.unit.setting("epsilon", 1e-12)
+    return write("LayerNormalization", total, *affine, epsilon=epsilon)
+
+
 def _batch_norm(write: Writer, x: str, *statistics: str) -> str:
     values = write.unit.values
     shape = [-1, *[1] * (len(values.shape(x) or ()) - 2)]
@@ -215,6 +221,7 @@ _FORMULAS: dict[str, Callable[..., str]] = {
     **dict.fromkeys(("MaxPool", "AveragePool", "LpPool", "GlobalLpPool"), pool_by_taps),
     "LpNormalization": normalized,
     "BatchNormalization": _batch_norm,
+    "SkipLayerNormalization": _skip_norm,
     "Pow": _power,
     "Einsum": _einsum,
     "Expand": _expand,

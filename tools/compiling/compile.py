@@ -268,6 +268,9 @@ def config_of(model: str | Path | Checkpoint) -> ModelConfig | None:
         raise InputError(f"{model} is a compiled bundle", help="name the model that it came from")
     if path.suffix == ".mlir" or (path.exists() and registry.current().importer_for(path)):
         return None
+    if path.suffix.lower() == ".onnx":
+        remedy = f"run `npuc import {model} -o OUT.mlir`, and then `npuc emit OUT.mlir --soc SOC`"
+        raise InputError(f"{model} is an ONNX graph, and this takes a whole model", help=remedy)
     return read_config(model)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 import attrs
 from onnx import ModelProto
@@ -49,15 +49,18 @@ _MENDED = {
 _STATIC_QDQ = (
     "quantize it statically, in QDQ format: ONNX Runtime's `get_qnn_qdq_config` gives the settings"
 )
-_UNFUSED = "export it without ONNX Runtime's transformer optimizations, which fuse ops into this"
+_UNFUSED = "leave out ONNX Runtime's transformer optimizations, which fuse ops into this"
 _CUT_OFF = "end the model before this node, and do the rest in the app"
 _IN_THE_EXPORT = {
     **dict.fromkeys(
         ("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "QGemm"), _STATIC_QDQ
     ),
-    **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat"), _STATIC_QDQ),
+    **dict.fromkeys(
+        ("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "DynamicQuantizeLSTM"), _STATIC_QDQ
+    ),
     **dict.fromkeys(("Attention", "MultiHeadAttention", "GroupQueryAttention"), _UNFUSED),
-    **dict.fromkeys(("EmbedLayerNormalization", "SkipLayerNormalization"), _UNFUSED),
+    **dict.fromkeys(("EmbedLayerNormalization", "FastGelu", "BiasGelu"), _UNFUSED),
+    **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), _UNFUSED),
     **dict.fromkeys(("If", "Loop", "Scan"), "export one branch, or unroll the loop, by tracing it"),
     **dict.fromkeys(("NonMaxSuppression", "Unique", "Compress"), _CUT_OFF),
     "NonZero": "replace indexing by a mask, as in x[mask], with a Where; or " + _CUT_OFF,
@@ -96,10 +99,22 @@ class Fault:
         return self.is_late or bool(self.finding and self.finding.stage in ("addNode", "finalize"))
 
     @property
+    def kind(self) -> Hashable:
+        """Equal for the faults of one error. Ops that one step of an export made are one fault."""
+        op = self.unit.node.op_type
+        origin = _IN_THE_EXPORT.get(op) if self.cause.code == "H002" else None
+        return origin if origin in (_UNFUSED, _STATIC_QDQ) else (self.cause.headline, op)
+
+    @property
     def in_the_export(self) -> str:
         op = self.unit.node.op_type
         usual = _BY_CODE.get(self.cause.code, "change or replace this op in the source model")
         return _STATIC_QDQ if op.startswith("QLinear") else _IN_THE_EXPORT.get(op, usual)
+
+
+def headline_of(alike: Sequence[Fault]) -> str:
+    ops = dict.fromkeys(fault.unit.node.op_type for fault in alike)
+    return f"{_PROVIDER} has no {listed(ops, 'or')}" if len(ops) > 1 else alike[0].cause.headline
 
 
 def _varied_cause(op: str, left: Left, finding: Finding | None) -> Cause:

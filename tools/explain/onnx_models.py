@@ -25,7 +25,7 @@ from npuc.targets.htp.repair.graphs import Repair
 from npuc.targets.htp.repair.search import Planner
 from npuc.targets.socs import SOCS, Soc
 from npuc.tools.explain.explanation import Explanation
-from npuc.tools.explain.onnx_faults import Examined, Fault, traced
+from npuc.tools.explain.onnx_faults import Examined, Fault, headline_of, traced
 from npuc.tools.explain.onnx_movement import movements, sample_inputs
 from npuc.tools.explain.onnx_repairs import Mender
 from npuc.tools.explain.onnx_varying import Varier
@@ -130,9 +130,15 @@ class _Trial:
 def _folded(faults: Iterable[Fault], repairs: Mapping[Fault, Repair | None]) -> list[list[Fault]]:
     alike: dict[object, list[Fault]] = {}
     for fault in faults:
-        key = fault.cause.headline, fault.unit.node.op_type, repairs.get(fault)
-        alike.setdefault(key, []).append(fault)
+        repair = repairs.get(fault)
+        alike.setdefault((fault.kind, repair and repair.action), []).append(fault)
     return list(alike.values())
+
+
+def _for_all(alike: Sequence[Fault], repairs: Mapping[Fault, Repair | None]) -> Repair | None:
+    made = [repair for fault in alike if (repair := repairs.get(fault))]
+    costs = dict.fromkeys(repair.cost for repair in made if repair.cost != "exact")
+    return Repair(made[0].action, "; ".join(costs) or "exact") if made else None
 
 
 def _about(alike: Sequence[Fault], own: _OwnNames, message: str) -> Diagnostic:
@@ -153,7 +159,7 @@ def _standing(
     alike: Sequence[Fault], own: _OwnNames, examined: Examined, repair: Repair | None, fixes: bool
 ) -> Diagnostic:
     """`fixes` is whether `--fix` would write a file."""
-    fault, found = alike[0], _about(alike, own, alike[0].cause.headline)
+    fault, found = alike[0], _about(alike, own, headline_of(alike))
     notes, remedies, tensor = list(fault.cause.notes), list(fault.cause.help), fault.cause.tensor
     if not fault.is_warning:
         if fault.node and fault.finding:
@@ -182,7 +188,7 @@ def _standing(
 
 def _repaired(alike: Sequence[Fault], own: _OwnNames, repair: Repair) -> Diagnostic:
     alone = [attrs.evolve(fault, follow=()) for fault in alike]
-    found = _about(alone, own, f"repaired: {alike[0].cause.headline}")
+    found = _about(alone, own, f"repaired: {headline_of(alike)}")
     notes = (f"the repair: {repair.action}", f"its cost: {repair.cost}", *found.notes)
     return attrs.evolve(
         found, severity="remark" if repair.cost == "exact" else "warning", notes=notes
@@ -200,7 +206,7 @@ def _answer(
     errors = [fault for fault in faults if not fault.is_warning]
     is_unchecked = any(fault.cause.code == "H003" for fault in faults)
     standing = [
-        _standing(f, own, examined, offers.get(f[0]), fixes) for f in _folded(faults, offers)
+        _standing(f, own, examined, _for_all(f, offers), fixes) for f in _folded(faults, offers)
     ]
     on_cpu = (unit for f in errors if not f.is_fatal for unit in (f.unit, *f.follow))
     return Explanation(
@@ -238,13 +244,19 @@ def _repair(
             name = own(fault.unit)
             first.setdefault(name, fault)
             made[name] = repairs[fault.unit.node.name].after(made.get(name))
-        examined, faults = trial(examined.model)
+        try:
+            examined, faults = trial(examined.model)
+        except InputError as error:
+            message = "npuc's repairs gave an invalid model, which is a bug in npuc"
+            trial.unplaced = [Diagnostic(message, notes=(error.diagnostics[0].message,))]
+            made.clear()
+            break
     # A node that is past repair is reported with the fault that the user's file has.
     stuck = {own(fault.unit) for fault in faults if not fault.is_warning}
     left = [f if f.is_warning else first.get(own(f.unit), f) for f in faults]
     made = {name: repair for name, repair in made.items() if name not in stuck}
     done = {first[name]: repair for name, repair in made.items()}
-    reports = [_repaired(alike, own, done[alike[0]]) for alike in _folded(done, done)]
+    reports = [_repaired(f, own, r) for f in _folded(done, done) if (r := _for_all(f, done))]
     answer = _answer(trial, examined, list(dict.fromkeys(left)), own, {})
     return attrs.evolve(answer, diagnostics=[*reports, *answer.diagnostics]), examined.model, made
 

@@ -203,7 +203,8 @@ def _pairs(changes: Sequence[Change]) -> Iterator[Change]:
 
 def _varied(unit: Unit, piece: ModelProto, change: Change) -> ModelProto | None:
     """None if the change makes no difference, or no sense."""
-    model = ModelProto.FromString(piece.SerializeToString())
+    model = ModelProto()
+    model.CopyFrom(piece)
     with np.errstate(all="ignore"):
         change.make(model, next(node for node in model.graph.node if node.name == unit.node.name))
     if (text := model.SerializeToString()) == piece.SerializeToString():

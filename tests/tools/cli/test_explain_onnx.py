@@ -8,12 +8,16 @@ from numpy.random import RandomState
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from npuc.dialects.qnn.builder import make_node
+from npuc.dialects.qnn.shapes import malformation
 from npuc.importers.onnx import attributes, dequantizing, files, formulas
 from npuc.importers.onnx.units import units_of
 from npuc.importers.onnx.writer import names_in, replace_nodes
 from npuc.targets.htp.backend import Backend
+from npuc.targets.htp.explain.probing import probed_cause
 from npuc.tools.explain.onnx_movement import sample_inputs
 from tests.commands import npuc, refusal, succeeds
+from tests.targets.htp.graphs import output, tensor
 from tests.tools.cli.test_explain import answer
 
 SOC = ("--soc", "SM8550")
@@ -92,6 +96,27 @@ def test_the_repair_that_is_offered_is_made(tmp_path, flags):
     fixed = answer(*words, "--fix", "-o", tmp_path / "fixed.onnx")
     assert fixed["ok"]
     assert fixed["moved"]["y"]["largest"] == 0
+
+
+def test_a_list_parameter_is_varied_with_the_shape_that_it_implies():
+    window = {"filter_size": [2, 2], "stride": [2, 2], "pad_amount": [[0, 0], [0, 0]]}
+    x, y = tensor("x", "u8", (1, 4, 4, 8)), output("u8", (1, 2, 2, 8))
+    cause = probed_cause(
+        make_node("PoolMax2d", [x], y, **window),
+        lambda node: node.param("stride") == [1, 1] and not malformation(node),
+    )
+    assert cause.headline == "PoolMax2d is refused for `stride` = [2, 2]"
+
+
+def test_ops_that_one_optimizer_fused_are_one_error(tmp_path):
+    text = """(float[1, 4, 8] x) => (float[1, 4, 8] y) {
+        [gelu] a = com.microsoft.FastGelu(x)
+        [norm] y = com.microsoft.SkipLayerNormalization(a, x, gamma, gamma)
+    }"""
+    words = (written(tmp_path, text, gamma=floats(8)), *SOC, "--offline")
+    (only,) = errors(answer(*words))
+    assert only["message"].endswith("has no FastGelu or SkipLayerNormalization")
+    assert answer(*words, "--fix", "-o", tmp_path / "fixed.onnx")["moved"]["y"]["relative"] < 1e-3
 
 
 POOL = "kernel_shape = [2, 3], dilations = [2, 1], strides = [2, 2], pads = [1, 0, 1, 1]"
@@ -197,4 +222,5 @@ def test_an_op_with_no_qnn_form_is_kept_for_a_plugin(tmp_path):
     path = written(tmp_path, "(float[2, 3, 3] x) => (float[2] y) { [mine] y = Det(x) }")
     result = npuc("import", path)
     assert 'qnn.op "Det"' in result.out
+    assert "npuc import" in refusal("compile", path, *SOC, "-o", tmp_path / "bundle")
     assert "Det" in result.err
