@@ -67,6 +67,7 @@ def test_the_library_hears_what_the_float_model_does(model, checkpoint):
     assert len(texts) == 3
 
 
+@pytest.mark.extended
 @settings(max_examples=8)
 @given(st.integers(0, len(SPEECH)), st.booleans())
 def test_segments_stay_in_order_and_within_the_sound(model, count, timestamps):
