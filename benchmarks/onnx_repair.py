@@ -13,10 +13,10 @@ import onnx
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 from onnxruntime.quantization.execution_providers import qnn
-from tokenizers import Tokenizer
 
 import npuc
 from npuc.importers.onnx.files import read_model
+from npuc.importers.tokenizers.hf import read_tokenizer
 
 MODEL, SOC, TOKENS = "Xenova/all-MiniLM-L6-v2", "SM8450", 128
 CALIBRATION = (
@@ -28,8 +28,9 @@ UNSEEN = "A compiler turns a model into something that a phone can run."
 
 
 def feeds(text: str) -> dict[str, np.ndarray]:
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    ids, tokens = np.zeros((1, TOKENS), np.int64), tokenizer.encode(text).ids
+    tokenizer = read_tokenizer(Path(hf_hub_download(MODEL, "tokenizer.json")).parent)
+    assert tokenizer
+    ids, tokens = np.zeros((1, TOKENS), np.int64), tokenizer.encode(text)
     ids[0, : len(tokens)] = tokens
     return {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": 0 * ids}
 

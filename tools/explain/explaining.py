@@ -162,6 +162,9 @@ def _explain_graphs(
     standing = (left if is_repaired else found).all()
     # `npuc compile` shards a model. Finalizing any other graph of that size would take gigabytes.
     oversize = [] if subject.is_model else list(filter(None, map(too_large, graphs)))
+    is_stuck = any(finding.is_refusal for result in results for finding in result.left)
+    for problem in standing:
+        problem.is_blocked = is_stuck or bool(oversize)
     answer = _judged(subject, graphs, standing, soc, None if oversize else folder)
     made = [p.repaired() if output else p.diagnostic("warning", True) for p in found.all()]
     answer = attrs.evolve(

@@ -20,7 +20,7 @@ from npuc.targets.htp import provider
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.explain import wording
 from npuc.targets.htp.explain.causes import Cause, too_large
-from npuc.targets.htp.explain.report import excerpt_of, judge_for
+from npuc.targets.htp.explain.report import excerpt_of, judge_for, later
 from npuc.targets.htp.repair.graphs import Repair
 from npuc.targets.htp.repair.search import Planner
 from npuc.targets.socs import SOCS, Soc
@@ -176,7 +176,7 @@ def _standing(
     if repair and fixes:
         remedies.append(f"{_FIX} can {repair.action} ({repair.cost})")
     elif repair:
-        notes.append(f"once the other errors are mended, npuc can {repair.action} ({repair.cost})")
+        notes.append(later(repair))
     return attrs.evolve(
         found,
         severity="warning" if fault.is_warning else "error",

@@ -47,6 +47,8 @@ class Problem:
     vendor_notes: tuple[str, ...] = ()
     is_confirmed: bool = False
     """Whether the backend has refused it too, which makes a refusal of a guess."""
+    is_blocked: bool = False
+    """Whether another error has no repair, so that `--fix` would write nothing."""
 
     @property
     def is_refusal(self) -> bool:
@@ -69,7 +71,9 @@ class Problem:
         if self.is_refusal and self.finding.kind != "malformed":
             notes.append(wording.where_it_works(self.working_socs()))
         remedies = [*self._flags(), *cause.help] if is_compile else [*cause.help]
-        if self.repair:
+        if self.repair and self.is_blocked:
+            notes.append(later(self.repair))
+        elif self.repair:
             who = "`npuc compile` will" if is_compile else f"{FIX} can"
             remedies.append(f"{who} {self.repair.action} ({self.repair.cost})")
         elif self.is_refusal:
@@ -105,6 +109,10 @@ class Problem:
         if self.cause.code == "H012" and is_cache:
             return ["keep the cache in 8 bits: --kv-bits 8"]
         return []
+
+
+def later(repair: Repair) -> str:
+    return f"once the other errors are mended, npuc can {repair.action} ({repair.cost})"
 
 
 def place_of(nodes: Sequence[Node]) -> str:

@@ -1,5 +1,6 @@
 """ONNX files: one error for one cause, a reason for each refusal, repairs, and import as IR."""
 
+import attrs
 import numpy as np
 import onnx
 import onnx.parser
@@ -18,7 +19,7 @@ from npuc.targets.htp.explain.probing import probed_cause
 from npuc.tools.explain.onnx_movement import sample_inputs
 from tests.commands import npuc, refusal, succeeds
 from tests.targets.htp.graphs import output, tensor
-from tests.tools.cli.test_explain import answer
+from tests.tools.cli.test_explain import answer, saved
 
 SOC = ("--soc", "SM8550")
 
@@ -106,6 +107,16 @@ def test_a_list_parameter_is_varied_with_the_shape_that_it_implies():
         lambda node: node.param("stride") == [1, 1] and not malformation(node),
     )
     assert cause.headline == "PoolMax2d is refused for `stride` = [2, 2]"
+
+
+def test_a_qnn_graph_is_offered_no_repair_that_would_not_be_written(tmp_path):
+    x = tensor("x", "u16", (2, 8))
+    silu = make_node("SiLU", [x], output("u16", x.dims))
+    wide = tensor("wide", "u8", (2,) * 6)
+    stuck = make_node("Relu", [wide], attrs.evolve(output("u8", wide.dims), name="other"))
+    for nodes, is_offered in ([silu], True), ([silu, stuck], False):
+        found = errors(answer(saved(tmp_path / "graph.json", *nodes), *SOC, "--offline"))
+        assert any("--fix" in line for each in found for line in each["help"]) == is_offered
 
 
 def test_ops_that_one_optimizer_fused_are_one_error(tmp_path):
