@@ -12,7 +12,7 @@ from npuc.dialects.qnn.op_table import operation_of
 from npuc.importers.onnx.open_sizes import depends_on_data, open_sizes
 from npuc.importers.onnx.translation import KNOWN_OPS, translate
 from npuc.importers.onnx.units import ComputedSettingError, Unit, Values, units_of
-from npuc.targets.htp.explain.causes import Cause, cause_of
+from npuc.targets.htp.explain.causes import Cause, cause_of, unchecked
 from npuc.targets.htp.explain.wording import listed
 from npuc.targets.htp.provider import Answer, Left
 from npuc.targets.htp.repair import masks
@@ -97,6 +97,13 @@ class Fault:
     def is_fatal(self) -> bool:
         """Whether it fails the whole session, as the provider finds out too late to fall back."""
         return self.is_late or bool(self.finding and self.finding.stage in ("addNode", "finalize"))
+
+    def unconfirmed(self) -> Fault:
+        """Until the backend fails, a guess only leaves its node unchecked."""
+        if self.finding and self.finding.stage and not self.finding.is_refusal:
+            cause = unchecked(self.finding.node, self.cause)
+            return attrs.evolve(self, cause=cause, is_warning=True)
+        return self
 
     @property
     def kind(self) -> Hashable:
@@ -187,19 +194,20 @@ class Examined:
         follow = [self.units[n] for n in self._opened[name] if n in refused and n != name]
         return attrs.evolve(self._missing(name) or fault, follow=follow)
 
-    def predicted(self, judge: Judge) -> Iterator[Fault]:
+    def predicted(self, judge: Judge, trust_guesses: bool = False) -> Iterator[Fault]:
         for name, unit in self.units.items():
             if name in self._opened:
                 yield self._open_size(name, self._followers)
             elif name in self._followers:
                 yield from filter(None, [self._missing(name)])
             elif name in self.nodes:
-                yield from filter(None, [self._by_the_rules(name, judge)])
+                if fault := self._by_the_rules(name, judge):
+                    yield fault if trust_guesses else fault.unconfirmed()
             else:
                 remedy = "run without --offline, on Linux, to have ONNX Runtime check it"
                 headline = f"{unit.node.op_type} is unchecked: npuc has no rule for it"
-                unchecked = Fault(unit, Cause("H003", headline, help=(remedy,)), is_warning=True)
-                yield self._missing(name) or self._at_sight(name) or unchecked
+                unknown = Fault(unit, Cause("H003", headline, help=(remedy,)), is_warning=True)
+                yield self._missing(name) or self._at_sight(name) or unknown
 
     def _explained(self, name: str, left: Left, judge: Judge) -> Fault | None:
         """Why the provider leaves a node, if that is known without varying it."""
@@ -233,9 +241,8 @@ class Examined:
             for name, each in answer.left.items()
             if (own := traced(name, self._unit_of))
         }
-        faults = {
-            f.unit.node.name: f for f in self.predicted(judge) if f.is_fatal and not answer.ok
-        }
+        late = (f for f in self.predicted(judge, trust_guesses=not left) if f.is_fatal)
+        faults = {fault.unit.node.name: fault for fault in late if not answer.ok}
         unexplained = []
         for name in self.units:
             if name in self._opened and not left.keys().isdisjoint((name, *self._opened[name])):
