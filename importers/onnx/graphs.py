@@ -37,12 +37,18 @@ def _exact(unit: Unit, with_data: bool = False) -> Translation | None:
     zeros = (unit.values.array("".join(e.input[2:3])) for e in edges if "quantizeL" in e.op_type)
     has_offsets = any(each is not None and each.size > 1 and each.any() for each in zeros)
     is_mixed = unit.node.op_type == "Pow" and len({*map(unit.values.element, unit.node.input)}) > 1
-    if has_offsets or is_mixed or unit.node.op_type == "BatchNormalization":
+    if has_offsets or is_mixed or unit.node.op_type == "BatchNormalization" or _goes_wrong(unit):
         return None
     try:
         return translate(unit, with_data)
     except ComputedSettingError:
         return None
+
+
+def _goes_wrong(unit: Unit) -> bool:
+    """Qualcomm's compiler takes these, and its emulator then gives wrong results."""
+    padding = (each.ints for each in unit.node.attribute if each.name == "output_padding")
+    return unit.node.op_type == "IsNaN" or any(map(any, padding))
 
 
 def _respell(model: ModelProto, costs: dict[str, None]) -> bool:

@@ -229,6 +229,15 @@ def test_an_imported_file_gives_onnxs_results_on_the_emulator(tmp_path):
     np.testing.assert_allclose(found, expected, atol=0.101)
 
 
+def test_what_the_backend_computes_wrongly_is_not_imported_as_its_own(tmp_path):
+    text = """(float[1, 1, 4, 4] x, float[1, 1, 3, 3] w) => (float[1, 1, 10, 10] y) {
+        y = ConvTranspose <strides = [2, 2], output_padding = [1, 1]> (x, w)
+    }"""
+    result = npuc("import", written(tmp_path, text))
+    assert 'qnn.op "ConvTranspose"' in result.out
+    assert "ConvTranspose" in result.err
+
+
 def test_an_op_with_no_qnn_form_is_kept_for_a_plugin(tmp_path):
     path = written(tmp_path, "(float[2, 3, 3] x) => (float[2] y) { [mine] y = Det(x) }")
     result = npuc("import", path)
