@@ -134,15 +134,15 @@ class TensorOp(PlainOp, Runnable):
         declared = cls.get_irdl_definition().results
         elements = [i32 if name in cls.INDICES else element for name, _ in declared]
 
-        def shaped(shapes: Sequence[Shape]) -> Self:
+        def shaped(kind: type[Self], shapes: Sequence[Shape]) -> Self:
             types = [tensors.tensor(*pair) for pair in zip(shapes, elements, strict=True)]
-            return cls.create(operands=operands, result_types=types, attributes=named)
+            return kind.create(operands=operands, result_types=types, attributes=named)
 
-        op = shaped(given := [tuple(shape or ())] * len(elements))
+        op = shaped(cls, given := [tuple(shape or ())] * len(elements))
         if (inferred := op.result_shapes()) == given:
             return op
         op.drop_all_references()
-        return shaped(inferred)
+        return shaped(cls, inferred)
 
     def result_shape(self) -> Shape:
         """The shape that the operands imply. Use `require` to refuse those that don't fit."""

@@ -62,7 +62,7 @@ class OfScores(Measure):
 
     def figures(self, found: Array, exact: Array) -> dict[str, float]:
         ranks = np.stack([found.ravel(), exact.ravel()]).argsort().argsort()
-        return {"spearman": float(np.corrcoef(ranks)[0, 1])} if exact.size > 2 else {}
+        return {"spearman": float(np.ravel(np.corrcoef(ranks))[1])} if exact.size > 2 else {}
 
 
 def measure_of(entry: ports.Entry) -> Measure:

@@ -92,8 +92,8 @@ def hold_requests(bundle: Bundle, stepper: Stepper, standard: Standard) -> dict[
                     tokens = (known[turn % len(known)][number % 2] + tokens)[: reading.tokens]
                 exact = request.logits(tokens)
                 for visit, logits in run_visits(stepper, reading.visits, tokens):
-                    kl = kl_by_row(logits, exact[visit.rows]) + standard.moved
-                    by_step.setdefault((visit.program.name, turn), []).extend(kl)
+                    kls = kl_by_row(logits, exact[visit.rows]) + standard.moved
+                    by_step.setdefault((visit.program.name, turn), []).extend(kls)
                     same_top += list(logits.argmax(axis=1) == exact[visit.rows].argmax(axis=1))
     worst = {name: 0.0 for name, _ in by_step}
     for (name, _), each in by_step.items():

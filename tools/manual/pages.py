@@ -55,7 +55,7 @@ def _passes(names: list[str]) -> Iterator[str]:
 def _class_line(dialect: Dialect, op: type[Operation]) -> str:
     assert issubclass(op, IRDLOperation)
     definition = op.get_irdl_definition()
-    parts = {"operands": dict(definition.operands), "attributes": definition.attributes}
+    parts = {"operands": [*dict(definition.operands)], "attributes": [*definition.attributes]}
     lists = (f"{kind} `{'`, `'.join(names)}`" for kind, names in parts.items() if names)
     return f"In Python, {'; '.join([f'`{dialect.name}.{op.__name__}`', *lists])}."
 

@@ -91,7 +91,7 @@ class Results:
 
 def _run_entries(simulation: Simulation, module: ModuleOp, count: int) -> dict[str, Array]:
     """Those that leave state for others come first."""
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for entry in sorted(simulation.entries, key=lambda each: not each.gives_state):
         first = simulation.entries[entry][0]
         if isinstance(entry.first, Features):
