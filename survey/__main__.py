@@ -24,7 +24,7 @@ from npuc.ir.diagnostics import NpucError, unknown_name
 from npuc.ir.files import read_text, replacing
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.rules.facts import WEIGHTED
-from npuc.targets.htp.rules.table import TABLE_FILE, Entry, Table, shipped_table
+from npuc.targets.htp.rules.table import TABLE_FILE, Basis, Entry, Table, shipped_table
 from npuc.targets.socs import SURVEYED, Soc, find_soc
 from survey import agreement
 from survey.audit import audited
@@ -106,9 +106,10 @@ def _refute(args: argparse.Namespace, backends: Mapping[Soc, Backend]) -> int:
     table, verbs = Table.parse(read_text(args.start)), Counter[str]()
     if unknown := set(args.ops) - set(table.entries):
         raise unknown_name("op", min(unknown), table.entries)
-    refuter = Refuter(table, backends, args.seed)
+    refuter = Refuter(table, backends, args.seed, args.patience)
+    bases: list[Basis] = ["guessed"] if args.guesses else ["guessed", "learned"]
     for name in track(args.ops or list(table.entries), "ops", console=Console(stderr=True)):
-        for rule, outcome in refuter.revise(name):
+        for rule, outcome in refuter.revise(name, bases):
             verbs[outcome.verb] += 1
             print(f"[{name}] {rule}: {outcome.verb}, in {outcome.trials} trials", flush=True)
     print(", ".join(f"{count} {verb}" for verb, count in verbs.most_common()))
@@ -175,6 +176,8 @@ def main(words: Sequence[str] | None = None) -> int:
     refute.add_argument("ops", nargs="*", help="whose rules to try (default: all)")
     refute.add_argument("-o", "--output", type=Path, required=True)
     refute.add_argument("--start", type=Path, default=TABLE_FILE, help="the table to try")
+    refute.add_argument("--guesses", action="store_true", help="try only the guessed rules")
+    refute.add_argument("--patience", type=int, default=120, help="graphs to draw for one trial")
     refute.set_defaults(run=_refute)
     test = commands.add_parser("test", help="compare the rules with the backend on random graphs")
     test.add_argument("--graphs", type=int, default=5000)

@@ -5,7 +5,7 @@ A rule that falls is narrowed to where it still holds, or dropped. A guess that 
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 
 import attrs
@@ -18,7 +18,7 @@ from npuc.targets.htp.records import Stage
 from npuc.targets.htp.rules import facts
 from npuc.targets.htp.rules.facts import Facts, Neighbours
 from npuc.targets.htp.rules.judge import Judge
-from npuc.targets.htp.rules.table import Entry, Rule, Signature, Table, all_hold
+from npuc.targets.htp.rules.table import Basis, Entry, Rule, Signature, Table, all_hold
 from npuc.targets.socs import Soc
 from survey.chains import Chain, Generator, Link, channel_encoding
 from survey.induce import induce
@@ -29,7 +29,6 @@ from survey.specimens.layout import Unusual
 # Finalize is the slow stage.
 _TRIALS: dict[Stage, int] = {"validate": 24, "addNode": 12, "finalize": 12}
 _TRIALS_TO_NARROW = 36
-_PATIENCE = 120
 _LEAST_SUPPORT = 3
 _MOST_WRONG_FOR_EACH_RIGHT = 3
 _ABOUT_TYPES = ("type", "kind", "bits", "retyped", "operands", "family")
@@ -52,15 +51,19 @@ class Outcome:
 
 
 class Refuter:
-    def __init__(self, table: Table, backends: Mapping[Soc, Backend], seed: int) -> None:
-        self._table, self._backends = table, backends
+    """`patience` is how many graphs it draws in search of a rule's next trial."""
+
+    def __init__(
+        self, table: Table, backends: Mapping[Soc, Backend], seed: int, patience: int
+    ) -> None:
+        self._table, self._backends, self._patience = table, backends, patience
         self._random = Unusual(f"refute {seed}")
         self._judges: dict[Soc, Judge] = {}
 
-    def revise(self, operation: str) -> Iterator[tuple[Rule, Outcome]]:
+    def revise(self, operation: str, bases: Collection[Basis]) -> Iterator[tuple[Rule, Outcome]]:
         """Try the op's rules, and change the table. Those about VTCM are left as measured."""
         rules = self._table.entries[operation].rules
-        waiting = [(rule, True) for rule in rules if not rule.is_about_vtcm]
+        waiting = [(rule, True) for rule in rules if rule.basis in bases and not rule.is_about_vtcm]
         while waiting:
             rule, may_narrow = waiting.pop(0)
             self._judges = {soc: Judge(soc, self._table) for soc in self._backends}
@@ -91,14 +94,15 @@ class Refuter:
         return Outcome(verb, trials, [*narrower, *guesses])
 
     def _ask(self, rule: Rule, cases: Sequence[Case]) -> tuple[list[Facts], list[Facts]]:
-        """The cases that the backend refuses, and those that it accepts."""
+        """The cases that the backend refuses at the rule's stage, and those that it accepts."""
         refused: list[Facts] = []
         accepted: list[Facts] = []
         for case in cases:
             backend = self._backends[case.soc]
             is_invalid = rule.stage == "validate" and not all(backend.validate(case.graph.nodes))
-            is_accepted = not is_invalid and backend.check(case.graph).ok
-            (accepted if is_accepted else refused).append(case.known)
+            stage = "validate" if is_invalid else backend.check(case.graph).stage
+            if stage in (rule.stage, None):
+                (refused if stage else accepted).append(case.known)
         return refused, accepted
 
     def _cases(self, operation: str, rule: Rule) -> Iterator[Case]:
@@ -111,7 +115,7 @@ class Refuter:
         generator = Generator(Table("", self._table.entries | entries), wildness=0, dice=Unusual)
         variants = [name for name, entry in entries.items() if entry.signatures()]
         chain, height, idle = None, -1, 0
-        while variants and (idle := idle + 1) < _PATIENCE:
+        while variants and (idle := idle + 1) < self._patience:
             if chain is None or random.random() < 0.3:
                 near = self._with_neighbours(
                     generator.chain(random, 1, random.choice(variants)), rule

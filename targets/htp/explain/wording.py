@@ -54,6 +54,7 @@ _ABOUT_THE_NODE: dict[str, str | tuple[str, str]] = {
     "width_by_four": ("the last axis is a multiple of 4", "the last axis is no multiple of 4"),
     "width_power_of_two": ("the last axis is a power of two", "the last axis is no power of two"),
     "rows": "the input has {} rows",
+    "rows_by_eight": ("its rows are a multiple of 8", "its rows are no multiple of 8"),
     "batched": ("the input is a batch of matrices", "the input is one matrix"),
     "outer_batched": (
         "an axis before the last three is over 1",

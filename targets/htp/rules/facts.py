@@ -255,6 +255,7 @@ def _product_facts(node: Node) -> Facts:
             for name, end in (("broadcast", -2), ("fifth_broadcast", -4)):
                 own, whole = math.prod(operand.dims[:end]), math.prod(result.dims[:end])
                 facts[f"{slot}.{name}"] = _yes(own < whole)
+        facts["rows_by_eight"] = _yes(result.dims[-2] % 8 == 0)
         facts["ranks_equal"] = _yes(len(x.dims) == len(weight.dims))
         facts["inner"] = x.dims[-2 if flipped else -1]
     elif node.type == "FullyConnected":

@@ -42,12 +42,12 @@ class Objection:
 
     @property
     def is_guess(self) -> bool:
-        """A guess is worth avoiding where that can be done."""
+        """A guess is worth avoiding where that can be done, but refuses nothing."""
         return self.rule is not None and self.rule.is_guess
 
     @property
     def is_refusal(self) -> bool:
-        return self.stage is not None
+        return self.stage is not None and not self.is_guess
 
 
 def likeness(node: Node, neighbours: Neighbours) -> Hashable:

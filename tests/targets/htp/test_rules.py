@@ -9,10 +9,12 @@ import pytest
 
 from npuc.dialects.qnn.builder import make_node as node
 from npuc.dialects.qnn.graph import Graph
+from npuc.dialects.qnn.json_format import save_graph
 from npuc.dialects.qnn.op_table import operation_of
 from npuc.targets.htp.explain import wording
 from npuc.targets.htp.explain.pages import pages
 from npuc.targets.htp.explain.report import Problems, judge_for
+from npuc.targets.htp.library import find_libraries
 from npuc.targets.htp.reduce import shrink
 from npuc.targets.htp.rules import facts
 from npuc.targets.htp.rules.judge import Judge, likeness
@@ -24,6 +26,7 @@ from survey.audit import audited, best_rules
 from survey.changes import changes
 from survey.induce import induce
 from survey.learner import Learner
+from survey.refute import Refuter
 from survey.signatures import learn_types
 from tests.targets.htp.graphs import constant, graph, inner, needs_backend, output, tensor
 
@@ -231,3 +234,96 @@ def test_the_first_layers_of_vision_models_lower(type_name, window, stride, back
     stem = graph(node("Conv2d", [image, weight], result, **settings))
     assert backends("SM8650").check(stem).stage is None
     assert Judge(find_soc("SM8650")).verdict(stem).stage is None
+
+
+def softmax_table(*lines):
+    types = [line for line in shipped_table().entries["Softmax"].lines() if "types" in line]
+    return Table.parse("\n".join(["[Softmax]", *types, *lines]))
+
+
+@needs_backend
+@pytest.mark.parametrize(
+    ("given", "verb", "left"),
+    [
+        ("validate, guessed: last_axis=no", "promoted", ["validate, learned: last_axis=no"]),
+        ("validate, learned: last_axis=yes rank<=2 out.type=f16", "dropped", []),
+    ],
+)
+def test_refuting_promotes_a_right_guess_and_drops_a_wrong_rule(given, verb, left, backends):
+    table = softmax_table(given)
+    refuter = Refuter(table, {find_soc("SM8650"): backends("SM8650")}, seed=0, patience=200)
+    (_, outcome), *_ = list(refuter.revise("Softmax", ["guessed", "learned"]))
+    assert (outcome.verb, list(map(str, table.entries["Softmax"].rules))) == (verb, left)
+
+
+@needs_backend
+def test_refuting_narrows_a_rule_that_overreaches(backends):
+    table = softmax_table("validate, learned: rank>=5 out.type=u8")
+    refuter = Refuter(table, {(soc := find_soc("SM8650")): backends(soc.name)}, 0, patience=200)
+    assert next(iter(list(refuter.revise("Softmax", ["learned"]))))[1].verb == "narrowed"
+    refused = []
+    for rank in (5, 6):
+        x = tensor("x", "u8", (1,) * (rank - 1) + (32,))
+        found = Judge(soc, table).findings(node("Softmax", [x], output("u8", x.dims)))
+        refused.append(any(finding.is_refusal for finding in found))
+    assert refused == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("basis", "ok", "code"), [("learned", False, "H031"), ("guessed", None, "H003")]
+)
+def test_a_guess_alone_leaves_an_op_unchecked(basis, ok, code, tmp_path, monkeypatch):
+    judge = Judge(find_soc("SM8650"), softmax_table(f"validate, {basis}: last_axis=no"))
+    monkeypatch.setattr("npuc.tools.explain.explaining.judge_for", lambda _: judge)
+    x = tensor("x", "u16", (8, 32))
+    save_graph(graph(node("Softmax", [x], output("u16", x.dims), axis=0)), tmp_path / "g.json")
+    answer = explain(tmp_path / "g.json", "SM8650", offline=True)
+    assert (answer.ok, [each.code for each in answer.diagnostics]) == (ok, [code])
+    if find_libraries():  # the backend's refusal confirms the guess
+        answer = explain(tmp_path / "g.json", "SM8650")
+        assert [(each.code, each.severity) for each in answer.diagnostics] == [("H031", "error")]
+
+
+def concat_of(first, second):
+    parts = [tensor("a", first, (6, 20)), tensor("b", second, (6, 9))]
+    return node("Concat", parts, output(first, (6, 29)), axis=1)
+
+
+def product_of(type_name, batch):
+    operands = [tensor("a", type_name, (2, 3, 2, 6, 32)), tensor("b", type_name, (*batch, 32, 24))]
+    return node("MatMul", operands, output(type_name, (2, 3, 2, 6, 24)))
+
+
+def mux_of(role):
+    choices = [role(name, "u8", (16, 32)) for name in "ab"]
+    return node("ElementWiseMux", [tensor("at", "i32", (1,)), *choices], output("u8", (16, 32)))
+
+
+@needs_backend
+@pytest.mark.parametrize(
+    ("asked", "stage"),
+    [
+        (concat_of("u8", "u16"), None),
+        (concat_of("f16", "u8"), "finalize"),
+        (product_of("u16", (2, 3, 2)), None),
+        (product_of("f32", (1, 3, 2)), "finalize"),
+        (mux_of(constant), None),
+        (mux_of(tensor), "finalize"),
+    ],
+    ids=["codes", "codes in floats", "five axes", "broadcast", "mux", "mux of inputs"],
+)
+def test_a_rule_stops_where_its_cause_does(asked, stage, backends):
+    assert backends("SM8650").check(graph(asked)).stage == stage
+    found = Judge(find_soc("SM8650")).findings(asked)
+    assert {(f.stage, f.is_refusal) for f in found} == ({(stage, True)} if stage else set())
+
+
+@needs_backend
+def test_the_backend_lacks_masked_softmax_however_well_formed(backends):
+    def log(mask):
+        operands = [tensor("x", "u16", (1, 2, 8, 32)), tensor("mask", "u16", mask)]
+        masked = node("MaskedSoftmax", operands, output("u16", (1, 2, 8, 32)), mode=0)
+        return " ".join(backends("SM8650").check(graph(masked)).log)
+
+    assert "incorrect Rank" in log((1, 1, 1, 32))
+    assert "OpValidator not found" in log((1, 32))
