@@ -22,6 +22,8 @@ from npuc.ir.text import parse_module, print_module
 from npuc.passes.cpu.stages import LOWERING
 from npuc.passes.steps import placement_costs
 from npuc.passes.steps.marks import placeable_ops, reason_for
+from npuc.targets.htp.rules.judge import Judge
+from npuc.targets.htp.rules.table import Rule, Table, shipped_table
 
 KINDS = {"sigmoid": 1, "neg": 1, "add": 2, "sub": 2, "swiglu": 2}
 
@@ -144,3 +146,19 @@ def test_no_warning_where_the_soc_can_run_it_or_the_user_pinned_it(options):
 def test_strict_or_a_pin_to_the_npu_stops_instead(option, cause):
     with pytest.raises(RefusalError, match=cause):
         run_pipeline(parse_module(FLOAT_ISLAND), f"partition{{soc=SM8635 {option}}}")
+
+
+@pytest.mark.parametrize(
+    ("option", "target"), [("", "cpu"), ("strict=true", "npu"), ('pin="exp=npu"', "npu")]
+)
+def test_a_guess_moves_an_op_but_stops_nothing(option, target, monkeypatch):
+    table = Table.parse(str(shipped_table()))
+    table.entries["ElementWiseExp"].rules = [Rule("finalize", (), "guessed")]
+    for user in ("refusals", "legalize"):
+        monkeypatch.setattr(f"npuc.passes.htp.{user}.judge_for", lambda soc: Judge(soc, table))
+    module = parse_module(FLOAT_ISLAND)
+    rest = ",".join(["outline", *LOWERING, "lower-to-qnn", "legalize{soc=SM8650}"])
+    warnings = warnings_of(module, f"partition{{soc=SM8650 {option}}},{rest}")
+    expected = "may not run llm.exp" if target == "cpu" else "Exp is unchecked"
+    assert {expected in warning for warning in warnings} == {True}, warnings
+    assert ("qnn.exp" in print_module(module)) == (target == "npu")
