@@ -233,9 +233,7 @@ def test_what_the_backend_computes_wrongly_is_not_imported_as_its_own(tmp_path):
     text = """(float[1, 1, 4, 4] x, float[1, 1, 3, 3] w) => (float[1, 1, 10, 10] y) {
         y = ConvTranspose <strides = [2, 2], output_padding = [1, 1]> (x, w)
     }"""
-    result = npuc("import", written(tmp_path, text))
-    assert 'qnn.op "ConvTranspose"' in result.out
-    assert "ConvTranspose" in result.err
+    assert "cannot write this ConvTranspose" in refusal("import", written(tmp_path, text))
 
 
 def test_an_op_with_no_qnn_form_is_kept_for_a_plugin(tmp_path):
