@@ -188,6 +188,8 @@ class Known:
                 PARAMETER, (self._program.parameters[node], shape_at(node.meta["val"], 1))
             )
         name, learned = name_of(node), [each for each in operands_of(node) if self.is_learned(each)]
+        if not isinstance(node.meta["val"], torch.Tensor):  # the pieces of a split
+            return None
         if node in self._open or len(learned) != 1 or not (inner := self._lazy(learned[0])):
             return None
         before, after = (shape_at(each.meta["val"], 1) for each in (learned[0], node))

@@ -110,6 +110,15 @@ def test_a_model_in_memory_compiles_and_is_left_as_it_was(tmp_path, tokenizer):
     assert list(reply.tokens) == [wanted]
 
 
+def test_a_parameter_may_be_cut_into_pieces():
+    def forward(x, usual):
+        low, high = usual.__self__.weight.chunk(2)
+        return usual(x) * torch.cat([high, low])
+
+    model = changed(forward, "input_layernorm", num_hidden_layers=1)
+    np.testing.assert_allclose(logits_of(import_model(model), TOKENS), logits(model), atol=1e-4)
+
+
 def test_every_op_that_cannot_be_translated_is_named_in_one_run():
     def forward(x, usual):
         y = usual(x).cumsum(1)
