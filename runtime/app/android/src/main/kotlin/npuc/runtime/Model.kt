@@ -6,6 +6,7 @@ import kotlinx.coroutines.Dispatchers
 import kotlinx.coroutines.NonCancellable
 import kotlinx.coroutines.async
 import kotlinx.coroutines.coroutineScope
+import kotlinx.coroutines.ensureActive
 import kotlinx.coroutines.flow.Flow
 import kotlinx.coroutines.flow.flow
 import kotlinx.coroutines.withContext
@@ -147,7 +148,10 @@ class Model private constructor(private var handle: Long, val contextSize: Int) 
     }
 
     private suspend fun <T> call(turn: Any, block: () -> T): T = coroutineScope {
-        val work = async(Dispatchers.IO) { synchronized(calls, block) }
+        // The library fails a call that is cancelled, which must not fail the caller's scope too.
+        val work = async(Dispatchers.IO) {
+            runCatching { synchronized(calls, block) }.onFailure { ensureActive() }.getOrThrow()
+        }
         try {
             work.await()
         } catch (stopped: CancellationException) {
