@@ -15,8 +15,8 @@ def npuc_opt(*words):
 
 
 def graphs(bundle):
-    """The QNN graphs, and the CPU's code."""
-    files = [*bundle.glob("graphs/*.json"), *bundle.rglob("*.c")]
+    """The QNN graphs, and the CPU's calls."""
+    files = [*bundle.glob("graphs/*.json"), *bundle.glob("cpu/calls.json")]
     assert files
     return {path.name: path.read_text() for path in files}
 
