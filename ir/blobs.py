@@ -7,8 +7,10 @@ file is checked against its name before its first use, and again only if it has 
 import hashlib
 import re
 import shutil
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from npuc.ir.diagnostics import InputError
 from npuc.ir.files import cache_root, replacing
 
 _NAME = re.compile(r"[0-9a-f]{24}")
+_reading_a_header = threading.Lock()
 _verdicts: dict[tuple[object, ...], bool] = {}
 
 
@@ -87,7 +90,13 @@ def find(name: str) -> Path:
 
 def load(name: str) -> Array:
     """A read-only view of the blob, mapped from its file."""
-    return np.asarray(np.load(find(name), mmap_mode="r"))
+    return np.asarray(_mapped(find(name)))
+
+
+def _mapped(path: Path) -> "np.memmap[Any, Any]":
+    # NumPy reads the header with `ast`, which in Python 3.11 fails if two threads are in it.
+    with _reading_a_header:
+        return np.lib.format.open_memmap(path, mode="r")
 
 
 def export(names: Iterable[str], folder: Path) -> None:
@@ -126,7 +135,7 @@ def _name_of_file(path: Path) -> str | None:
     """It reads the values in pieces: through the mapping, they would count as our memory."""
     with path.open("rb") as file:
         try:
-            array = np.lib.format.open_memmap(path, mode="r")
+            array = _mapped(path)
         except Exception:  # NumPy's header is Python source, which fails to parse in many ways
             return None
         file.seek(array.offset)
