@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 
@@ -27,6 +28,7 @@ from npuc.tools.gate.schedule import MOST_TOKENS
 from npuc.tools.gate.tally import Part
 from npuc.tools.running.examples import ExampleScores
 
+_TWICE_IN_DECIBELS = 3
 _MOST_BLAMED = 4
 _LONGEST_TRACED = 256
 _PLOT = "`npuc diff` with the same model and options plots every op's error"
@@ -91,8 +93,12 @@ def _blamed_ops(bundle: Bundle, part: Part) -> tuple[list[Divergence], int]:
     comparison = compare(
         bundle, ports.Text(worst.text.tokens[: visits[-1].rows.stop]), visits=visits
     )
-    departures = comparison.departures
-    return departures[:_MOST_BLAMED] or comparison.noisiest(_MOST_BLAMED), len(departures)
+    departures, noisiest = comparison.departures, comparison.noisiest(_MOST_BLAMED)
+    # Beside 4-bit weights with twice its noise, mending an op that departs would gain little.
+    coarsest = min((each.isolated for each in noisiest if each.is_coarse), default=math.inf)
+    if all(each.isolated > coarsest + _TWICE_IN_DECIBELS for each in departures):
+        departures = []
+    return departures[:_MOST_BLAMED] or noisiest, len(departures)
 
 
 def distance_on(part: Part, model: ModuleOp) -> Callable[[ModuleOp], float]:
