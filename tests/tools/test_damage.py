@@ -54,7 +54,9 @@ def test_each_file_of_a_bundle(model, tmp_path, flags):
             assert (result.status, "is damaged" in result.err) == (2, True), result.err
             assert path.name in result.err
             refused.append(path)
-    assert len(refused) > 10
+    kinds = {".json", ".pack"} if flags is ON_CPU else {".json", ".bin", ".npy"}
+    assert {path.suffix for path in refused} >= kinds
+    assert len(refused) > (4 if flags is ON_CPU else 10)
 
 
 @pytest.mark.exhaustive

@@ -261,7 +261,7 @@ def test_a_bad_request_gets_openais_error(client, body, status, cause):
 
 def test_fields_that_change_nothing_are_let_by(client):
     assert chat(client, n=1, user="me", logprobs=False, stop=None, seed=-1).choices
-    assert refused(send(client, {}, "/v1/embeddings"))[0] == 404
+    assert refused(send(client, {}, "/v1/moderations"))[0] == 404
     assert refused(send(client, {}, method="GET"))[0] == 405
 
 
