@@ -48,6 +48,7 @@ def test_their_c_plays_no_part(release, bundle):
     assert release.reply(bundle)["tokens"] == release.facts["bundles"]["cpu"]
 
 
+@pytest.mark.extended
 def test_the_table_finds_the_weights_where_the_c_did(release):
     for code in release.folder.glob("bundles/*/cpu/model.c"):
         table = json.loads(table_for(Bundle.open(code.parents[1])).read_text())
@@ -64,6 +65,7 @@ def test_ir_that_is_not_the_weights_own_is_refused(bundle):
     assert "does not describe cpu/weights.pack" in refusal("run", bundle, "--prompt", "a")
 
 
+@pytest.mark.extended
 def test_the_bare_library_says_how_to_upgrade_and_deploy_does(bundle, tmp_path):
     assert re.match("error version .*`npuc deploy`", runner_reply(bundle))
     succeeds("deploy", bundle, "--app", tmp_path / "app")

@@ -119,6 +119,7 @@ def test_ir_goes_on_to_a_bundle(release, stage, tmp_path):
     assert release.reply(tmp_path / "bundle")["tokens"] == release.facts["tokens"]
 
 
+@pytest.mark.extended
 def test_the_printed_pipeline_and_the_example_plugin(release, tmp_path):
     folder, expected = release.folder, release.facts["plugin"]
     # The changelog's one upgrade step for a pass that changes the model.

@@ -95,6 +95,7 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, name, changes, nam
     assert named in refusal(folder)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", TYPICAL)
 @given(data=st.data())
 def test_any_settings_are_read_or_refused(tmp_path_factory, name, data):

@@ -21,6 +21,7 @@ def rows_of_blocks(weights):
     return {row.tobytes() for packed, _ in filter(None, held) for row in packed.read()}
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("kind", "mode"), [("Q8_0", "cpu"), ("Q4_0", "cpu"), ("Q4_0", "npu-prefill")]
 )

@@ -51,6 +51,7 @@ def test_each_float_pass_keeps_the_results(sample, passes):
     assert_same_results(sample.module, ",".join(passes))
 
 
+@pytest.mark.extended
 @settings(max_examples=30)
 @given(
     modules(quantized=True),

@@ -255,6 +255,7 @@ def test_conversions_lower():
     assert types == ["Quantize", "Convert", "Dequantize", "Cast", "Dequantize", "ElementWiseAdd"]
 
 
+@pytest.mark.extended
 @needs_qnn
 @pytest.mark.parametrize("soc", ["SM7325", "SM8450", "SM8635", "SM8750", "SM8850"])
 def test_the_backend_takes_the_default_graphs(model, soc):
