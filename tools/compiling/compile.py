@@ -7,6 +7,7 @@ import functools
 import gc
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Unpack
@@ -28,6 +29,7 @@ from npuc.ir.pipeline import fingerprint, parse_pipeline, pass_text, pipeline_te
 from npuc.ir.text import save_module
 from npuc.passes.options import OPTION_CLASSES, CompileOptions
 from npuc.passes.pipelines import compile_pipeline
+from npuc.runtime.device.build import build_library
 from npuc.targets.bundle.binaries import sdk_digest
 from npuc.targets.bundle.emitter import begin_bundle
 from npuc.targets.bundle.folder import check_destination, replacing_folder
@@ -313,8 +315,12 @@ def _build(
     watch: WatchOptions = _UNWATCHED,
     meanwhile: Callable[[Bundle], None] | None = None,
 ) -> list[Bundle]:
-    Compiler.of_host()  # the gate and the estimates need it: say so before the long work
+    compiler = Compiler.of_host()  # the gate and the estimates need it: say so before the long work
     source.check(requests.values())
+    # A first build of libnpuc uses a core that the passes leave idle. Its user reports errors.
+    builder = ThreadPoolExecutor(1)
+    builder.submit(build_library, compiler)
+    builder.shutdown(wait=False)
 
     def lowered(request: Request) -> Callable[[], ModuleOp]:
         return lambda: source.run(request.passes(), watch)
