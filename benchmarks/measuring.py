@@ -76,7 +76,10 @@ class _Clock(progress.Listener):
 
     def charge(self) -> None:
         me = psutil.Process()
-        total = sum(sum(each.cpu_times()[:4]) for each in (me, *me.children(True)))
+        total = 0.0
+        for each in (me, *me.children(True)):
+            with suppress(psutil.NoSuchProcess):  # a compiler that has just finished
+                total += sum(each.cpu_times()[:4])
         title = self._titles[0] if self._titles else "start-up and between stages"
         if title.startswith("compile "):
             title = FINALIZE if self._titles[-1].startswith("finalize") else "build and save graphs"
