@@ -126,14 +126,11 @@ class KvCache:
         growing = (each for each in self._buffers.values() if each.lifetime == "sequence")
         self.capacity = min((buffer.capacity for buffer in growing), default=0)
         self._filled: dict[str, int] = {}
-        self.has_state = any(buffer.is_state for buffer in self._buffers.values())
         self._arrays = {
             name: np.zeros(buffer.type.shape, buffer.type.dtype)
             for name, buffer in self._buffers.items()
         }
-        self._forgetful = [buffer for buffer in self._buffers.values() if buffer.forgets]
-        self._snapshots: list[tuple[int, dict[str, Array]]] = []
-        self._clear_state()
+        self.clear()
 
     def read(self, name: str, tokens: int) -> Array:
         """A view of the first `tokens` entries, or of a state. Mask the entries past `length`."""
@@ -177,29 +174,9 @@ class KvCache:
         self.length += len(rows)
         self.proposed = {}
 
-    def take_snapshot(self) -> None:
-        """Let `rewind` come back here. The earliest snapshot is kept, and the latest."""
-        is_known = self.length in (0, *(length for length, _ in self._snapshots))
-        if self._forgetful and not is_known:
-            copies = {buffer.name: self._arrays[buffer.name].copy() for buffer in self._forgetful}
-            self._snapshots[1:] = [(self.length, copies)]
-
-    def rewind(self, tokens: int) -> None:
-        """Go back to so many tokens, or else to the last snapshot before them, or to none."""
-        if tokens >= self.length:
-            return
-        self._snapshots = [each for each in self._snapshots if each[0] <= tokens]
-        if all(self.length <= buffer.entries for buffer in self._forgetful):
-            self.length = tokens
-        elif self._snapshots:
-            self.length, copies = self._snapshots[-1]
-            for name, copy in copies.items():
-                self._arrays[name][:] = copy
-        else:
-            self.length = 0
-            self._clear_state()
-
-    def _clear_state(self) -> None:
-        for buffer in self._forgetful:
+    def clear(self) -> None:
+        """Start a new sequence. What lives for the request stays."""
+        self.length = 0
+        for buffer in self._buffers.values():
             if buffer.is_state:
                 self._arrays[buffer.name][:] = buffer.type.holding(np.zeros(1))

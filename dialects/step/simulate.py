@@ -79,7 +79,7 @@ class Simulation:
             raise InputError("the module has no entry that gives logits")
         entry = next(entry for entry in self.entries if entry.generates)
         cache, sizes, pieces, done = self._cache, iter(chunks or ()), [], 0
-        cache.rewind(0)
+        cache.clear()
         while done < len(tokens):
             asked = min(
                 next(sizes, len(tokens)), *(at - done for at in (*turns, len(tokens)) if at > done)
