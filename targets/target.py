@@ -12,7 +12,6 @@ from npuc.dialects.interfaces.quantization import OperandRole
 from npuc.dialects.qdq import QuantizedType
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic
-from npuc.targets.parts import NAMES as NAMES
 from npuc.targets.parts import part
 
 
