@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
 from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.ir.diagnostics import InputError
 from npuc.runtime.drafter import Drafter
-from npuc.runtime.sampling import Sampling
+from npuc.runtime.sampling import Sampling, TokenOptions
 
 LARGEST_COUNT = 2**31 - 1
 Stop: TypeAlias = Literal["stop_token", "max_tokens", "context", "cancelled"]
@@ -30,6 +30,7 @@ class Request:
     drafter: Drafting = None
     mask: Mask | None = None
     reuse_block: int = 0
+    token_options: TokenOptions = attrs.Factory(TokenOptions)
 
     def line(self, **more: Any) -> str:
         """As the library reads it: docs/reference/runner.md has the fields."""
@@ -50,7 +51,15 @@ class Request:
         if self.sampling.seed is not None:
             fields["seed"] = divmod(int(self.sampling.seed) % 2**64, 2**32)
         optional = {"masked": bool(self.mask), "reuse_block": int(self.reuse_block), **more}
+        optional |= self.token_options.fields()
         return json.dumps(fields | {name: value for name, value in optional.items() if value})
+
+
+class Logprob(NamedTuple):
+    token: int
+    logprob: float
+    likeliest: dict[int, float]
+    """The likeliest tokens in its place, from the best, with their log probabilities."""
 
 
 @attrs.define
@@ -59,6 +68,8 @@ class Record:
 
     tokens: list[int] = attrs.Factory(list)
     """The generated ids, with the stop token if one came."""
+    logprobs: list[Logprob] = attrs.Factory(list)
+    """For each token that was scored, in the text's order."""
     stop: Stop | None = None
     is_cancelled: bool = False
     """Any thread may set this, and the generation then ends at its next step."""
@@ -85,6 +96,9 @@ def follow_log(record: Record, kind: str, fields: Sequence[str]) -> None:
         record.prefill_graphs.append(fields[0])
     elif kind == "prefilled":
         record.prefilled, record.first_token_s = int(fields[0]), float(fields[1])
+    elif kind == "scored":
+        own, *others = zip(map(int, fields[1::2]), map(float, fields[2::2]), strict=True)
+        record.logprobs.append(Logprob(*own, dict(others)))
     elif kind == "step":
         record.step_rows.append(int(fields[0]))
         record.decode_s += float(fields[1])

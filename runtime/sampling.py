@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import attrs
 
+from npuc.ir.diagnostics import InputError
 from npuc.ir.options import option
 
-_HARSHEST = 100
+_HARSHEST, _MOST_BIASES = 100, 4096
 _PENALTY: dict[str, Any] = {"metavar": "X", "least": -_HARSHEST, "most": _HARSHEST}
 
 
@@ -42,3 +46,49 @@ class Sampling:
         0.0, "as at OpenAI: is taken from a token's logit for each time that it came", **_PENALTY
     )
     seed: int | None = option(None, "makes the draws repeatable", metavar="N", least=0)
+
+
+def _biases(given: Any) -> dict[int, float] | None:
+    """OpenAI's API gives the tokens as text."""
+    if given is None:
+        return None
+    if not isinstance(given, Mapping) or len(given) > _MOST_BIASES:
+        raise InputError(f"logit_bias must map at most {_MOST_BIASES} token ids to numbers")
+    for token, bias in given.items():
+        if not re.fullmatch(r"\d{1,9}", str(token), re.ASCII):
+            raise InputError(f"logit_bias must name tokens by their ids, not {token!r:.40}")
+        if isinstance(bias, bool) or not isinstance(bias, Real) or not abs(bias) <= _HARSHEST:
+            raise InputError(
+                f"the bias of token {token} must be from -100 to 100, not {bias!r:.40}"
+            )
+    return {int(token): float(bias) for token, bias in given.items()}
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class TokenOptions:
+    """What is done to single tokens' logits, and what is told of them."""
+
+    logit_bias: Mapping[int, float] | None = option(
+        None,
+        "is added to a token's logit, before the penalties: from -100, which bans it, to 100",
+        metavar="ID=BIAS",
+        converter=_biases,
+    )
+    logprobs: int | None = option(
+        None,
+        "give each token's log probability before any bias, penalty or temperature, and those of "
+        "the N likeliest in its place",
+        metavar="N",
+        least=0,
+        most=20,
+    )
+    prompt_logprobs: bool = option(False, "give them for the prompt too, which is then all read")
+
+    def fields(self) -> dict[str, Any]:
+        """As the library reads them."""
+        return {
+            "logit_bias": [number for pair in (self.logit_bias or {}).items() for number in pair],
+            "logprobs": self.logprobs is not None or self.prompt_logprobs,
+            "top_logprobs": int(self.logprobs or 0),
+            "prompt_logprobs": bool(self.prompt_logprobs),
+        }

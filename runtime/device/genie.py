@@ -17,7 +17,7 @@ from npuc.runtime.decoding import LARGEST_COUNT, Record, Request, check_prompt
 from npuc.runtime.device.sdk import GENIE_PROGRAM
 from npuc.runtime.device.sites import OnPhone, Process
 from npuc.runtime.samples import Sample
-from npuc.runtime.sampling import Sampling
+from npuc.runtime.sampling import Sampling, TokenOptions
 from npuc.targets import genie
 from npuc.targets.bundle.manifest import Bundle
 
@@ -38,9 +38,10 @@ def request_files(bundle: Bundle, request: Request) -> dict[str, str]:
         raise InputError("Genie runs without drafts", help="use --speculate none")
     if request.mask:
         raise InputError("Genie cannot keep a reply to a schema or a tool", help=_USE_RUNNER)
-    for name, usual in attrs.asdict(Sampling()).items():
-        if name not in _SETTINGS and getattr(sampling, name) != usual:
-            raise InputError(f"npuc gives Genie no {name.replace('_', '-')}", help=_USE_RUNNER)
+    for given, kind in ((sampling, Sampling), (request.token_options, TokenOptions)):
+        for name, usual in attrs.asdict(kind()).items():
+            if name not in _SETTINGS and getattr(given, name) != usual:
+                raise InputError(f"npuc gives Genie no {name.replace('_', '-')}", help=_USE_RUNNER)
     if len(prompt) > (most := genie.longest_prompt(manifest)):
         raise InputError(
             f"the prompt has {len(prompt)} tokens, and Genie takes at most {most} in a context of "

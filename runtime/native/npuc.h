@@ -19,6 +19,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #define NPUC_VERSION_MAJOR 1
 #define NPUC_VERSION_MINOR 1
@@ -104,6 +105,11 @@ typedef enum {
     NPUC_DRAFTER_RETRIEVAL,
 } npuc_drafter;
 
+typedef struct {
+    int32_t token;
+    float value;
+} npuc_token_value;
+
 /* These mean what `npuc run`'s flags do, and have its defaults. */
 typedef struct {
     size_t size;
@@ -129,11 +135,19 @@ typedef struct {
      * cannot spell out another's prompt, a token at a time. */
     int reuse_block;
     int unused; /* in place of padding, so that a field that is added later changes `size` */
+    const npuc_token_value *logit_bias; /* each is added to its token's logit, before any penalty */
+    int logit_bias_count, top_logprobs;
+    bool prompt_logprobs; /* score the prompt too, from position 1; then none of it is reused */
+    /* Called as each token is chosen. `logprobs` has its log probability as the model gave it, and
+     * then those of the `top_logprobs` likeliest. `position` counts from the prompt's start. */
+    void (*scored)(void *user, int position, const npuc_token_value *logprobs, int count);
 } npuc_settings;
 
 static inline npuc_settings npuc_default_settings(void) {
-    npuc_settings settings = {sizeof settings, 256, 0, 0, 1, 0, 1, 0, 0, false, 0, NULL, 0, NULL, 0,
-                              NULL, false, NPUC_DRAFTER_DEFAULT, 0, 0, 0, NULL, NULL, 0, 0};
+    npuc_settings settings;
+    memset(&settings, 0, sizeof settings);
+    settings.size = sizeof settings, settings.max_tokens = 256;
+    settings.top_p = settings.repetition_penalty = 1;
     return settings;
 }
 

@@ -35,9 +35,10 @@ def add_arguments(parser: Parser) -> None:
     add_format(parser)
 
 
-def add_model_arguments(parser: Parser) -> None:
+def add_model_arguments(parser: Parser, **several: Any) -> None:
     add, places = parser.add_argument, (*NPU_EXECUTORS, *DEVICES)
-    add("model", metavar="DIR|MODEL", help="a bundle, or a hub name, a checkpoint or a GGUF file")
+    one = {"metavar": "DIR|MODEL", "help": "a bundle, or a hub name, a checkpoint or a GGUF file"}
+    add("model", **one | several)
     add("--on", choices=places, default="twin", help="what runs NPU graphs (default twin)")
     parser.set_defaults(option_classes=())
     parser.on_unknown_flags(_add_compile_flags)
@@ -60,6 +61,8 @@ def run(args: argparse.Namespace) -> int:
     settings = settings_of(args)
     if args.prompt is None and (args.format == "json" or args.raw):
         raise InputError(f"{'--raw' if args.raw else '--format json'} needs --prompt")
+    if args.format != "json" and settings.keys() & {"logprobs", "prompt_logprobs"}:
+        raise InputError("log probabilities are printed only with --format json")
     with opened_model(args) as model:
         entry_for(model.bundle.manifest, ports.Logits)
         if args.prompt is None:
@@ -130,6 +133,8 @@ def _document(model: Model, reply: Reply) -> dict[str, Any]:
         "tokens": reply.tokens,
         "stop": reply.stop,
         "tool_calls": reply.tool_calls,
+        "logprobs": [each._asdict() for each in reply.logprobs],
+        "prompt_logprobs": [each._asdict() for each in reply.prompt_logprobs],
         "steps": reply.steps,
         "prompt_tokens": record.prefilled,
         "prefill_graphs": [graphs[g].file for g in record.prefill_graphs if graphs[g].file],

@@ -19,6 +19,7 @@ from npuc.tools.running.settings import TOOL_FIELDS, Settings
 
 _KEY_VARIABLE = "NPUC_API_KEY"
 OF_ONE_REPLY = {"seed", "raw", "stop", "max_tokens", "json_schema", "reuse_block", *TOOL_FIELDS}
+OF_ONE_REPLY |= {"logprobs", "prompt_logprobs"}
 
 
 def add_arguments(parser: Parser) -> None:

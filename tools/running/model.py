@@ -225,6 +225,7 @@ def request_for(
         stop_tokens,
         drafter,
         reuse_block=settings.reuse_block,
+        token_options=settings,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import RefusalError
-from npuc.runtime.decoding import Record
+from npuc.runtime.decoding import Logprob, Record
 from npuc.runtime.stops import Watch
 from npuc.tools.assistant.call_parsing import ToolCall, parse_calls
 from npuc.tools.assistant.constraints import Constraints
@@ -146,6 +146,17 @@ class Reply:
     def tokens(self) -> list[int]:
         """The ids so far, with the stop token if one came."""
         return self.record.tokens[: self._seen]
+
+    @property
+    def logprobs(self) -> list[Logprob]:
+        """One for each of `tokens`, if the setting of that name is given."""
+        first = len(self.prompt_logprobs)
+        return self.record.logprobs[first : first + self._seen]
+
+    @property
+    def prompt_logprobs(self) -> list[Logprob]:
+        """One for each token of the prompt but its first, if the setting of that name is given."""
+        return self.record.logprobs[: (self.prompt_tokens - 1) * self._settings.prompt_logprobs]
 
     @property
     def stop(self) -> str | None:

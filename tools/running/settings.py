@@ -12,7 +12,7 @@ from npuc.dialects.step.lookahead import LookaheadOptions
 from npuc.ir.diagnostics import InputError
 from npuc.ir.options import declared, option, sort_options
 from npuc.runtime.drafter import Drafter
-from npuc.runtime.sampling import Sampling
+from npuc.runtime.sampling import Sampling, TokenOptions
 from npuc.tools.assistant.schemas import check_limits, read_schema
 from npuc.tools.assistant.toolbox import are_enforced, chosen_names, read_tools
 
@@ -35,7 +35,7 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
 
 
 @attrs.frozen(kw_only=True)
-class Settings(Sampling, LookaheadOptions):
+class Settings(Sampling, TokenOptions, LookaheadOptions):
     stop: tuple[str, ...] = option(
         (),
         f"ends the reply, and is left out of it; up to {MOST_STOPS} may be given",

@@ -96,6 +96,19 @@ int logits_best(const Logits *logits) {
     return best.token;
 }
 
+double logits_log_total(const Logits *logits) {
+    const float least = logits->highest - 30; /* a million such tokens add a ten-millionth */
+    double total = 0;
+    for (int block = 0; block < logits->blocks; block++) {
+        if (logits->peaks[block] < least) continue;
+        float reals[BLOCK];
+        logits_read(logits, block, reals);
+        for (int at = 0; at < BLOCK; at++)
+            if (reals[at] >= least) total += expf(reals[at] - logits->highest);
+    }
+    return logits->highest + log(total);
+}
+
 int logits_likeliest(const Logits *logits, float least, int most, Candidate *kept) {
     int count = 0;
     for (int block = 0; block < logits->blocks; block++) {

@@ -50,6 +50,9 @@ void logits_read(const Logits *logits, int block, float reals[BLOCK]);
 
 int logits_best(const Logits *logits);
 
+/* A token's logit less this is its log probability. */
+double logits_log_total(const Logits *logits);
+
 /* Keeps the few, `most`, likeliest tokens that reach `least`, best first. Returns their count. */
 int logits_likeliest(const Logits *logits, float least, int most, Candidate *kept);
 

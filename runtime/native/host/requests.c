@@ -1,5 +1,6 @@
 #include "host/requests.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "system/report.h"
@@ -24,6 +25,24 @@ static Text read_list(const Json *object, const char *key, int64_t highest) {
     return (Text){numbers, list->count};
 }
 
+/* As a line of the log, with whole millionths, since a decimal point would follow the locale. */
+static void report_scores(void *user, int position, const npuc_token_value *logprobs, int count) {
+    (void)user;
+    char line[1024] = "";
+    for (size_t at = 0, used = 0; at < (size_t)count && used < sizeof line; at++)
+        used += snprintf(line + used, sizeof line - used, " %d %.0fe-6", logprobs[at].token,
+                         MAX(logprobs[at].value, -1e9) * 1e6);
+    report("scored %d%s", position, line);
+}
+
+static void read_biases(const Json *pairs, npuc_settings *settings) {
+    npuc_token_value *biases = NEW(npuc_token_value, pairs->count / 2);
+    for (int at = 0; at < pairs->count / 2; at++)
+        biases[at] = (npuc_token_value){json_integer(&pairs->items[2 * at], 0, INT32_MAX),
+                                        json_number(&pairs->items[2 * at + 1])};
+    settings->logit_bias = biases, settings->logit_bias_count = pairs->count / 2;
+}
+
 Text request_reply(const Json *request, npuc_settings *settings) {
     Text stops = read_list(request, "stop_tokens", INT32_MAX);
     settings->stop_tokens = stops.tokens, settings->stop_token_count = stops.count;
@@ -37,6 +56,10 @@ Text request_reply(const Json *request, npuc_settings *settings) {
         const Json *field = &request->items[at];
 #define IS(name) (strcmp(field->key, name) == 0)
         if (IS("drafter")) settings->drafter = json_choice(field, DRAFTERS);
+        else if (IS("logit_bias")) read_biases(json_list(request, field->key), settings);
+        else if (IS("logprobs")) settings->scored = field->number ? report_scores : NULL;
+        else if (IS("top_logprobs")) settings->top_logprobs = json_integer(field, 0, INT32_MAX);
+        else if (IS("prompt_logprobs")) settings->prompt_logprobs = field->number;
         else if (!IS("prompt") && !IS("stop_tokens") && !IS("seed") && !IS("masked") &&
                  !IS("listens"))
             setting_set(settings, field->key, json_number(field));

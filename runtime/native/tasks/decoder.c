@@ -1,5 +1,6 @@
 #include "tasks/decoder.h"
 
+#include <float.h>
 #include <string.h>
 
 #include "core/planning.h"
@@ -38,7 +39,8 @@ static bool is_stop_token(const Request *request, int token) {
 static int shared_with_cache(const Decoder *decoder) {
     const Request *request = &decoder->request;
     Text prompt = request->prompt;
-    if (!stepper_suits(&decoder->stepper, prompt.count)) return 0;
+    if (request->settings.prompt_logprobs || !stepper_suits(&decoder->stepper, prompt.count))
+        return 0;
     int shared = 0, block = MAX(request->settings.reuse_block, 1);
     for (int at = 0; at < MIN(decoder->known, prompt.count); at++) {
         if (decoder->text[at] != prompt.tokens[at]) break;
@@ -50,12 +52,13 @@ static int shared_with_cache(const Decoder *decoder) {
 void decoder_begin(Decoder *decoder, const Request *request) {
     const npuc_settings *settings = &request->settings;
     decoder->request = *request;
-    decoder->sampler = (Sampler){0}, decoder->penalties = (Penalties){0};
+    decoder->sampler = (Sampler){0};
+    decoder->penalties = penalties_open(settings, decoder->stepper.bundle->vocabulary);
     sampler_seed(&decoder->sampler, settings->has_seed ? settings->seed : random_seed());
     decoder->speculator = speculator_open(request->drafter, &decoder->stepper);
     decoder->length = decoder->given = request->prompt.count;
     decoder->reused = shared_with_cache(decoder);
-    decoder->ending = settings->max_tokens ? NPUC_MORE : NPUC_MAX_TOKENS;
+    decoder->ending = settings->max_tokens || settings->prompt_logprobs ? NPUC_MORE : NPUC_MAX_TOKENS;
     for (int at = 0; at < request->prompt.count; at++)
         penalties_note(&decoder->penalties, settings, request->prompt.tokens[at], false);
 }
@@ -68,29 +71,47 @@ static void put_in_line(Decoder *decoder, int rows) {
     }
 }
 
-/* Runs the tokens of the text that the cache lacks. False if it was cancelled first. */
-static bool catch_up(Decoder *decoder) {
+/* Tells the caller how likely the text's token at `position` was, by a row of the last logits. */
+static void score(Decoder *decoder, int row, int position) {
+    const npuc_settings *settings = &decoder->request.settings;
+    Logits *logits = &decoder->stepper.logits;
+    logits_turn_to(logits, row, NULL);
+    int token = decoder->text[position], count = 1, most = settings->top_logprobs;
+    Candidate found[1 + MOST_TOP_LOGPROBS] = {{token, logits_unedited(logits, row, token), 0}};
+    if (most) count += logits_likeliest(logits, -FLT_MAX, most, found + 1);
+    double total = logits_log_total(logits);
+    npuc_token_value logprobs[1 + MOST_TOP_LOGPROBS];
+    for (int at = 0; at < count; at++)
+        logprobs[at] = (npuc_token_value){found[at].token, found[at].logit - total};
+    settings->scored(settings->user, position, logprobs, count);
+}
+
+/* Runs the tokens of the text that the cache lacks, and perhaps scores them. Returns the row of the
+ * last logits that follows the text, or -1 if it was cancelled first. */
+static int catch_up(Decoder *decoder, bool scores) {
     Stepper *stepper = &decoder->stepper;
     int kept = stepper->cached, length = decoder->length, settled = MAX(kept, length - USUAL_EDIT);
-    Move *moves = plan_prefill(stepper->bundle, kept, length - kept);
+    Move *moves = plan_prefill(stepper->bundle, kept, length - kept), move = {0};
     while (stepper->cached < length) {
         report_progress(stepper->cached, length);
-        if (atomic_load(decoder->is_cancelled)) return false;
-        Move move = moves[stepper->cached - kept];
+        if (atomic_load(decoder->is_cancelled)) return -1;
+        move = moves[stepper->cached - kept];
         if (stepper->cached <= settled && settled < stepper->cached + move.rows)
             stepper_take_snapshot(stepper);
         put_in_line(decoder, move.rows);
         bool is_last = stepper->cached + move.rows == length;
-        Rows rows = {move.rows, move.rows - is_last, decoder->text + stepper->cached,
+        Rows rows = {move.rows, scores ? 0 : move.rows - is_last, decoder->text + stepper->cached,
                      decoder->positions, decoder->parents, move.rows, NULL, NULL};
         stepper_step(stepper, move.program, &rows);
+        for (int row = 0; scores && row < move.rows - is_last; row++)
+            score(decoder, row, stepper->cached + row + 1);
         stepper_commit(stepper, decoder->path, move.rows);
     }
     report_progress(length, length);
-    return true;
+    return scores ? move.rows - 1 : 0;
 }
 
-bool decoder_read_prompt(Decoder *decoder) {
+int decoder_read_prompt(Decoder *decoder) {
     double started = seconds_now();
     Stepper *stepper = &decoder->stepper;
     Text prompt = decoder->request.prompt;
@@ -100,10 +121,11 @@ bool decoder_read_prompt(Decoder *decoder) {
     memcpy(decoder->text, prompt.tokens, prompt.count * sizeof *prompt.tokens);
     decoder->known = prompt.count;
     stepper->reports_calls = true;
-    if (!catch_up(decoder)) return false;
+    int row = catch_up(decoder, decoder->request.settings.prompt_logprobs);
+    if (row < 0) return row;
     stepper->reports_calls = false;
     report("prefilled %d %.0fe-6", prompt.count - decoder->reused, microseconds_since(started));
-    return true;
+    return row;
 }
 
 static const uint32_t *ask_mask(Decoder *decoder) {
@@ -132,6 +154,7 @@ static void take_token(Decoder *decoder, int row) {
     decoder->logits[decoder->length] = logits_unedited(logits, row, token);
     decoder->text[decoder->length++] = token;
     decoder->known = decoder->length;
+    if (settings->scored) score(decoder, row, decoder->length - 1);
     if (decoder->length > decoder->stepper.bundle->context) decoder->ending = NPUC_CONTEXT_FULL;
     if (decoder->length - request->prompt.count == settings->max_tokens)
         decoder->ending = NPUC_MAX_TOKENS;
@@ -200,7 +223,7 @@ static void decode_step(Decoder *decoder) {
 static void read_again(Decoder *decoder) {
     double started = seconds_now();
     stepper_expect(&decoder->stepper, decoder->length);
-    if (!catch_up(decoder)) return;
+    if (catch_up(decoder, false) < 0) return;
     take_token(decoder, 0);
     report("step 1 %.0fe-6", microseconds_since(started));
 }
@@ -211,7 +234,10 @@ Chosen decoder_next(Decoder *decoder) {
     if (decoder->given == decoder->length) {
         if (decoder->ending) return (Chosen){-1, 0, decoder->ending};
         if (decoder->length == decoder->request.prompt.count) {
-            if (decoder_read_prompt(decoder)) take_token(decoder, 0);
+            int row = decoder_read_prompt(decoder);
+            if (row < 0) return cancelled;
+            if (!decoder->request.settings.max_tokens) return (Chosen){-1, 0, NPUC_MAX_TOKENS};
+            take_token(decoder, row);
         } else {
             (stepper_suits(&decoder->stepper, decoder->length) ? decode_step : read_again)(decoder);
         }

@@ -9,6 +9,8 @@
 #include "tasks/sampler.h"
 #include "tasks/speculation.h"
 
+enum { MOST_TOP_LOGPROBS = 20 };
+
 typedef struct {
     Text prompt, stop_tokens;
     npuc_settings settings;
@@ -46,8 +48,8 @@ Decoder decoder_open(Bundle *bundle, const atomic_bool *is_cancelled);
 /* This and the calls after it allocate from the reply's heap. */
 void decoder_begin(Decoder *decoder, const Request *request);
 
-/* Leaves the logits after the prompt. False if it was cancelled first. */
-bool decoder_read_prompt(Decoder *decoder);
+/* Returns the row of the last logits that follows the prompt, or -1 if it was cancelled first. */
+int decoder_read_prompt(Decoder *decoder);
 
 /* Reads the prompt, if that is still to do. A draft only saves steps where it guessed the same. */
 Chosen decoder_next(Decoder *decoder);

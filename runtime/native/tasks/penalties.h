@@ -1,5 +1,5 @@
-/* Lowers the logits of tokens that the text already has. The repetition penalty is transformers',
- * and counts the prompt. The others are OpenAI's. */
+/* Adds a caller's biases to logits, and lowers those of tokens that the text already has. The
+ * repetition penalty is transformers', and counts the prompt. The others are OpenAI's. */
 #ifndef NPUC_PENALTIES_H
 #define NPUC_PENALTIES_H
 
@@ -7,10 +7,14 @@
 #include "npuc.h"
 
 typedef struct {
-    /* Each token seen, by rising id. Its `weight` counts its times in the reply. */
+    /* Each token seen or biased, by rising id. Its `weight` counts its times in the reply, and is
+     * negative until it is seen. */
     Candidate *seen;
     int count;
+    const npuc_token_value *biases;
 } Penalties;
+
+Penalties penalties_open(const npuc_settings *settings, int vocabulary);
 
 void penalties_note(Penalties *penalties, const npuc_settings *settings, int token, bool in_reply);
 

@@ -4,7 +4,7 @@
 
 #include "tasks/model.h"
 
-enum { MOST_STOPS = 64, LONGEST_STOP = 4096 };
+enum { MOST_STOPS = 64, LONGEST_STOP = 4096, MOST_BIASES = 4096 };
 
 static const Setting OTHERS[] = {
     SETTING(max_tokens, 0, INT32_MAX, "0 or more"),
@@ -63,6 +63,13 @@ npuc_settings settings_read(const npuc_settings *given) {
               "a stop string must have from 1 to 4096 bytes");
     CHECK(s.stop_token_count >= 0 && (s.stop_tokens || !s.stop_token_count),
           "stop_token_count must count the stop tokens");
+    CHECK(s.logit_bias_count >= 0 && s.logit_bias_count <= (s.logit_bias ? MOST_BIASES : 0),
+          "logit_bias_count must count the biases, of which there may be 4096");
+    for (int at = 0; at < s.logit_bias_count; at++)
+        CHECK(s.logit_bias[at].value >= -100 && s.logit_bias[at].value <= 100,
+              "a logit's bias must be from -100 to 100");
+    CHECK((unsigned)s.top_logprobs <= MOST_TOP_LOGPROBS, "top_logprobs must be from 0 to 20");
+    s.prompt_logprobs &= s.scored != NULL;
     CHECK((unsigned)s.drafter <= NPUC_DRAFTER_RETRIEVAL, "the drafter is unknown");
     return s;
 }

@@ -28,6 +28,7 @@ def add_setting_arguments(parser: argparse.ArgumentParser, skip: Collection[str]
         skip,
         stop={"type": text_argument},
         template_variables={"type": _variable, "action": "append"},
+        logit_bias={"type": _bias, "action": "append"},
         tools={"type": _json, "action": None},
         json_schema={"type": _json},
     )
@@ -44,8 +45,8 @@ def add_reply_arguments(parser: argparse.ArgumentParser, prompt_help: str) -> No
 def settings_of(args: argparse.Namespace) -> dict[str, Any]:
     """The fields of `Settings` that the flags give, checked."""
     settings = given_flags(args, [Settings])
-    if "template_variables" in settings:
-        settings["template_variables"] = dict(settings["template_variables"])
+    for name in settings.keys() & {"template_variables", "logit_bias"}:
+        settings[name] = dict(settings[name])
     if Settings.of(settings).raw and args.system is not None:
         raise InputError("--system is part of the chat template, which --raw leaves out")
     return settings
@@ -61,6 +62,14 @@ def _variable(word: str) -> tuple[str, Any]:
         return name.strip(), json.loads(value.lower() if is_truth else value)
     except (ValueError, RecursionError):
         return name.strip(), value
+
+
+def _bias(word: str) -> tuple[int, float]:
+    token, _, bias = word.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"'{word}' is not ID=BIAS, as in 198=-100") from None
 
 
 def _json(word: str) -> Any:
