@@ -20,6 +20,8 @@ from npuc.runtime.drafter import Draft, Drafter
 from npuc.runtime.executors import Executor
 from npuc.targets.bundle.manifest import Manifest
 
+_LASTING = ("cache_read", "held")
+
 
 def serving(run: Callable[[Errand], None], failures: list[BaseException]) -> Callable[[Any], None]:
     """A callback that lets no exception reach C, where it would be lost.
@@ -154,15 +156,15 @@ class _Call:
         call = program.instructions[number]
         self._name, self._batch = call.options["graph"], call.options.get("batch")
         self._graph = manifest.graphs[self._name]
-        caches = {each.outputs[0] for each in program.instructions if each.op == "cache_read"}
-        self._is_cache = [slot in caches for slot in call.inputs]
+        lasting = {each.outputs[0] for each in program.instructions if each.op in _LASTING}
+        self._lasts = [slot in lasting for slot in call.inputs]
         self._inputs, self._outputs = (
             [_view(model, step, slot, program.buffers[slot], program.rows) for slot in slots]
             for slots in (call.inputs, call.outputs)
         )
 
     def run(self, executor: Executor, wanted: int) -> None:
-        """An executor may keep any input but a cache, which is too large to copy."""
+        """An executor may keep any input but a cache or a held tensor: those are not copied."""
 
         def run_each(calls: Sequence[Sequence[Array]]) -> Iterator[list[Array]]:
             named = [*map(self._named, calls)]
@@ -175,8 +177,8 @@ class _Call:
         if self._batch:
             results = host.call_by_rows(run_each, [x[:wanted] for x in self._inputs], self._batch)
         else:
-            pairs = zip(self._inputs, self._is_cache, strict=True)
-            results = next(run_each([[x if is_cache else x.copy() for x, is_cache in pairs]]))
+            pairs = zip(self._inputs, self._lasts, strict=True)
+            results = next(run_each([[x if lasts else x.copy() for x, lasts in pairs]]))
         for output, result in zip(self._outputs, results, strict=True):
             filled = output[:wanted] if self._batch else output
             np.copyto(filled, result.reshape(filled.shape), "no")

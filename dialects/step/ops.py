@@ -43,6 +43,7 @@ from xdsl.utils.exceptions import VerifyException
 from npuc.dialects.encodings import PerTensor
 from npuc.dialects.interfaces.quantization import Encodings, HasEncodings, RelativePositions
 from npuc.dialects.llm.layers import expect_axes, expect_shape
+from npuc.dialects.llm.weight import WeightAttr, stored_in
 from npuc.dialects.model.ports import Lifetime
 from npuc.dialects.qdq import QuantizedType
 from npuc.dialects.step import host
@@ -270,6 +271,39 @@ class CacheWriteOp(CacheAccessOp):
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
         _running(context).cache.proposed[self.symbol] = inputs[0]
         return []
+
+
+@irdl_op_definition
+class HeldOp(HostOp):
+    """A tensor that the host holds, and that graphs take as an input and not as a constant.
+
+    So it can change after they are compiled. All the ops that name one `tensor` read the same
+    memory, and no call copies it. Its `value` is read as an `llm.weight`'s is. With none, it holds
+    real zeros until a runtime replaces them.
+
+    ```mlir
+    %w = step.held {tensor = "w", value = #llm.data<random(1, [8, 16])>} : tensor<8x16xf32>
+    ```
+    """
+
+    name = "step.held"
+    tensor = attr_def(StringAttr)
+    value = opt_attr_def(WeightAttr)
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        super().verify_()
+        require(tensors.is_static(self.result), "its shape cannot have an open size")
+
+    def stored(self) -> Array:
+        return stored_in(self.result, self.value.data.read() if self.value else np.zeros(()))
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        return [self.stored()]
+
+    def instruction_options(self) -> dict[str, Any]:
+        return {"tensor": self.tensor.data}
 
 
 @irdl_op_definition
@@ -593,6 +627,7 @@ DIALECT = Dialect(
         CacheOp,
         CacheReadOp,
         CacheWriteOp,
+        HeldOp,
         MaskOp,
         RopeTableOp,
         ParentsOp,

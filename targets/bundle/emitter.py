@@ -26,6 +26,7 @@ from npuc.ir.tensors import is_static, shape_of
 from npuc.ir.text import blob_names, print_module
 from npuc.targets.bundle import settings
 from npuc.targets.bundle.binaries import BinaryJob, Built
+from npuc.targets.bundle.held import write_held
 from npuc.targets.bundle.manifest import (
     IR_FILE,
     WEIGHTS,
@@ -101,6 +102,7 @@ def begin_bundle(module: ModuleOp, folder: Path) -> Unfinished:
         graphs={graph.sym_name.data: _entry(graph) for graph in variants.graphs(module)},
         entries=tuple(e for e in entries_of(module) if any(s.entry == e.name for s in steps)),
         caches=tuple(op.describe() for op in variants.caches(module)),
+        held=write_held(module, folder),
         steps=steps,
     )
     for emitter, graphs in parts:
