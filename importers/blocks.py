@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import numpy as np
 from xdsl.dialects.builtin import i32
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Attribute, SSAValue
 
 from npuc.dialects import blocks, llm
 from npuc.dialects.model import ports
@@ -37,10 +37,7 @@ class Blocks:
         self._weights, self._entry = weights, entry
         self.shapes: dict[str, Shape] = {}
         """The checkpoint's tensors that have been asked for."""
-        types = [
-            tensor([OPEN, port.width]) if isinstance(port, ports.Features) else tensor([OPEN], i32)
-            for port in entry.inputs
-        ]
+        types = [*map(_type_of, entry.inputs)]
         self._function = FuncOp("forward" if entry.generates else entry.name, (types, []))
         self._inputs = dict(zip(map(type, entry.inputs), self._function.args, strict=True))
         for port, argument in zip(entry.inputs, self._function.args, strict=True):
@@ -57,9 +54,24 @@ class Blocks:
 
     def state(self, port: ports.State, heads: int, size: int) -> SSAValue:
         """One more input: the keys or the values that another entry gives by this port."""
-        self._entry = attrs.evolve(self._entry, inputs=(*self._entry.inputs, port))
-        block = self._function.body.block
-        set_name(value := block.insert_arg(tensor([OPEN, heads, size]), len(block.args)), port.name)
+        return self._input(port, tensor([OPEN, heads, size]), port.name)
+
+    def added(self, width: int, part: int = 0) -> SSAValue:
+        """One more input: what another entry has made of the images, and zeros elsewhere."""
+        port = ports.Added(width=width, part=part)
+        return self._input(port, _type_of(port), f"image_rows.part{part}")
+
+    def place(self, of: Literal["y", "x", "ahead"]) -> SSAValue:
+        """One more input, as `ports.Place` describes it."""
+        port = ports.Place(of=of, open=self._entry.first.open)
+        return self._input(port, _type_of(port), f"place.{of}")
+
+    def _input(self, port: ports.Input, type_: Attribute, name: str) -> SSAValue:
+        block, known = self._function.body.block, self._entry.inputs
+        if port in known:
+            return block.args[known.index(port)]
+        self._entry = attrs.evolve(self._entry, inputs=(*known, port))
+        set_name(value := block.insert_arg(type_, len(block.args)), name)
         return value
 
     def returning(self, *outputs: SSAValue) -> FuncOp:
@@ -152,10 +164,16 @@ class Blocks:
         if isinstance(op, llm.RmsNormOp):
             self.reorder_channels(op.input, order)
 
-    def rope_table(self, path: str, frequencies: Sequence[float]) -> Sequence[SSAValue]:
-        """The cosines and the sines that `llm.rope` takes."""
-        half = tensor([OPEN, len(frequencies)])
-        table = RopeTableOp.make(self.positions, types=[half, half], frequencies=frequencies)
+    def rope_table(
+        self, path: str, frequencies: Sequence[float], along: Sequence[SSAValue] = ()
+    ) -> Sequence[SSAValue]:
+        """The cosines and the sines that `llm.rope` takes.
+
+        `along` gives each frequency its own list of positions.
+        """
+        half, lists = tensor([OPEN, len(frequencies)]), [*dict.fromkeys(along or [self.positions])]
+        axes = {"axes": [*map(lists.index, along)]} if lists[1:] else {}
+        table = RopeTableOp.make(*lists, types=[half, half], frequencies=frequencies, **axes)
         return self.at(path).insert(table).results
 
     def heads(self, path: str, x: SSAValue, count: int) -> SSAValue:
@@ -179,6 +197,12 @@ class Blocks:
         shape = shape_of(x)[-1], count
         constant = self.constant(path, taps.reshape(shape), *shape)
         return self.op(path, llm.CausalConvOp, x, constant, **options)
+
+
+def _type_of(port: ports.Input) -> Attribute:
+    if isinstance(port, ports.Features | ports.Added):
+        return tensor([OPEN, port.width])
+    return tensor([OPEN], i32)
 
 
 def _weight(constant: SSAValue) -> Weight:

@@ -97,7 +97,7 @@ def _check_types(entry: Entry, function: FuncOp) -> None:
         if len(shape_of(type_)) != axes or (element_of(type_) == i32) != (axes == 1):
             wanted = "a list of i32" if axes == 1 else f"real numbers on {axes} axes"
             raise ValueError(f"its {port.kind} must be {wanted}, not {type_}")
-        if isinstance(port, ports.Features) and shape_of(type_)[1] != port.width:
+        if isinstance(port, ports.Features | ports.Added) and shape_of(type_)[1] != port.width:
             raise ValueError(f"its {port.kind} must be {port.width} wide, not {type_}")
 
 

@@ -30,10 +30,32 @@ class Text:
     state: Mapping[str, Array] = attrs.Factory(dict)
     """What other entries have left for it, by name."""
     features: Array | None = None
+    added: Sequence[Array] = ()
+    """For each `Added` port, `[tokens, width]`. With none, they are zeros."""
+    places: Mapping[str, Array] = attrs.Factory(dict)
+    """For each row, integers that are 0 in plain text: those of a `Place`, and by how much its
+    position is `behind` its number."""
 
     @staticmethod
     def of_features(rows: Array) -> Text:
         return Text([0] * len(rows), features=np.asarray(rows, np.float32))
+
+    def place(self, name: str) -> Array:
+        return np.asarray(self.places.get(name, np.zeros(len(self.tokens))), np.int32)
+
+    def positions(self) -> Array:
+        numbers = np.arange(len(self.tokens), dtype=np.int32) + self.first_position
+        return np.asarray(numbers - self.place("behind"))
+
+    def run(self, rows: slice) -> Text:
+        """Some of a sequence's tokens, at their own positions."""
+        return attrs.evolve(
+            self,
+            tokens=self.tokens[rows],
+            first_position=self.first_position + (rows.start or 0),
+            added=[part[rows] for part in self.added],
+            places={name: each[rows] for name, each in self.places.items()},
+        )
 
 
 @attrs.frozen(kw_only=True)
@@ -118,13 +140,71 @@ class Audio(Features):
 
 
 @attrs.frozen(kw_only=True)
+class Pixels(Features):
+    """One view of an image, with a row for each square of `patch` pixels a side.
+
+    A token stands for a block of `merge` patches a side. The blocks come in reading order, and so
+    do the patches within one. A row holds its pixels in reading order, as red, green and blue. If
+    views have any size, it then holds its share in each of a learned grid of positions.
+    """
+
+    kind: ClassVar = "pixels"
+    patch: int = attrs.field(default=1, validator=gt(0))
+    merge: int = attrs.field(default=1, validator=gt(0))
+    token: int = 0
+    """The placeholder. A prompt has a run of them for each view, with one for each block."""
+    grid: int = 0
+    """The side of the learned grid, or 0 if every view is the same square."""
+    aligns: Literal["centres", "corners"] = "centres"
+    """What of a view's patches is laid over the same of the grid's, to find those shares."""
+
+    def view(self, real: Array) -> Text:
+        """The rows for `[height, width, 3]` normalized pixels, which are whole blocks."""
+        patch, merge = self.patch, self.merge
+        down, across = (side // patch for side in real.shape[:2])
+        numbers = np.arange(down * across).reshape(down // merge, merge, across // merge, merge)
+        y, x = np.divmod(numbers.swapaxes(1, 2).reshape(-1), across)
+        rows = real.reshape(down, patch, across, patch, 3)[y, :, x].reshape(len(y), -1)
+        if self.grid:
+            shares = self._shares(down)[y, :, None] * self._shares(across)[x, None]
+            rows = np.hstack([rows, shares.reshape(len(y), -1)])
+        return attrs.evolve(Text.of_features(rows), places={"y": y, "x": x})
+
+    def _shares(self, count: int) -> Array:
+        """`[count, grid]`: linear interpolation, which between centres widens as it shrinks."""
+        steps, reach = np.arange(count), max(self.grid / count, 1)
+        centres = (steps + 0.5) * self.grid / count - 0.5
+        if self.aligns == "corners":
+            centres, reach = steps * (self.grid - 1) / max(count - 1, 1), 1
+        shares = np.maximum(1 - np.abs(np.arange(self.grid) - centres[:, None]) / reach, 0)
+        return np.asarray(shares / shares.sum(axis=1, keepdims=True), np.float32)
+
+
+@attrs.frozen(kw_only=True)
 class Positions(Input):
     """Each row's place in its text, from 0."""
 
     kind: ClassVar = "positions"
 
     def values(self, text: Text) -> Array:
-        return np.arange(len(text.tokens), dtype=np.int32) + text.first_position
+        return text.positions()
+
+
+@attrs.frozen(kw_only=True)
+class Place(Input):
+    """Where each row stands in its view of an image.
+
+    Among pixels, "y" and "x" count patches from the top and from the left. Among tokens they count
+    blocks, and are added to the position. All of a view's tokens then have one position, and the
+    next is later by the view's longer side. "ahead" is how many of its view's tokens follow a row.
+    """
+
+    kind: ClassVar = "place"
+    of: Literal["y", "x", "ahead"] = "y"
+
+    def values(self, text: Text) -> Array:
+        is_position = self.of != "ahead" and text.features is None
+        return text.place(self.of) + text.positions() if is_position else text.place(self.of)
 
 
 @attrs.frozen(kw_only=True)
@@ -190,6 +270,24 @@ class State(Input, Output):
         return text.state[self.name]
 
 
+@attrs.frozen(kw_only=True)
+class Added(Input, Output):
+    """Rows that one entry makes of a view, and that another adds at the view's placeholders.
+
+    Other tokens get zeros. The giver has taken the placeholder's embedding away from its rows, so
+    adding them replaces it. A model that adds rows at several depths has a `part` for each.
+    """
+
+    kind: ClassVar = "added"
+    width: int = attrs.field(default=1, validator=gt(0))
+    part: int = 0
+
+    def values(self, text: Text) -> Array:
+        if text.added:
+            return text.added[self.part]
+        return np.zeros((len(text.tokens), self.width), np.float32)
+
+
 @attrs.frozen
 class Entry:
     """Several functions may do one entry's work: one for each target, and later each shape."""
@@ -197,11 +295,11 @@ class Entry:
     name: str
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...] = ()
-    """One port, or else only state for other entries."""
+    """One port, or else only state or only added rows, for other entries."""
 
     def __attrs_post_init__(self) -> None:
         own = [port for port in self.inputs if not isinstance(port, State)]
-        kinds = [port.kind for port in own]
+        kinds = [port if isinstance(port, Added | Place) else port.kind for port in own]
         if not self.inputs or not isinstance(self.inputs[0], Tokens | Features):
             raise ValueError("an entry's first input must be its tokens or its features")
         if any(isinstance(port, Tokens | Features) for port in self.inputs[1:]):
@@ -209,11 +307,15 @@ class Entry:
         if self.generates and not isinstance(self.inputs[0], Tokens):
             raise ValueError("an entry that gives logits must take tokens")
         if len(set(kinds)) < len(kinds):
-            raise ValueError("only state can come in by two ports")
+            raise ValueError("two of its inputs are the same port")
         if len({port.open for port in own}) > 1:
             raise ValueError("an entry's inputs must give their open size one name")
-        if len(self.outputs) > 1 and not all(isinstance(p, State) for p in self.outputs):
-            raise ValueError("an entry gives one output, or else only state")
+        if len(self.outputs) > 1 and not self.serves:
+            raise ValueError("an entry gives one output, or else only state or only added rows")
+        for ports in (self.inputs, self.outputs):
+            parts = [port.part for port in ports if isinstance(port, Added)]
+            if parts != [*range(len(parts))]:
+                raise ValueError("the parts of added rows must count up from 0")
 
     def port(self, kind: type[_Port]) -> _Port | None:
         return next((p for p in (*self.inputs, *self.outputs) if isinstance(p, kind)), None)
@@ -239,17 +341,52 @@ class Entry:
     def gives_state(self) -> bool:
         return all(isinstance(port, State) for port in self.outputs)
 
+    @property
+    def gives_rows(self) -> bool:
+        """Whether its results are added to another entry's rows."""
+        return {type(port) for port in self.outputs} == {Added}
+
+    @property
+    def serves(self) -> bool:
+        """Whether what it gives is only for other entries."""
+        return self.gives_state or self.gives_rows
+
     def arguments(self, text: Text) -> list[Array]:
         return [port.values(text) for port in self.inputs]
+
+    def showing(
+        self, pixels: Pixels, tokens: Sequence[int], views: Sequence[tuple[Text, Sequence[Array]]]
+    ) -> Text:
+        """A prompt for this entry, from each view in it with the parts that were made of it."""
+        count, marked = len(tokens), np.flatnonzero(np.equal(tokens, pixels.token))
+        given = [np.concatenate(part) for part in zip(*(rows for _, rows in views), strict=True)]
+        if len(marked) != (wanted := len(given[0]) if given else 0):
+            raise InputError(f"the prompt has {len(marked)} placeholders, and its images {wanted}")
+        added = [np.zeros((count, part.shape[1]), np.float32) for part in given]
+        for whole, part in zip(added, given, strict=True):
+            whole[marked] = part
+        places = {name: np.zeros(count, np.int32) for name in ("y", "x", "ahead", "behind")}
+        for view, _ in views:
+            y, x = (view.place(axis)[:: pixels.merge**2] // pixels.merge for axis in "yx")
+            own, marked = np.split(marked, [len(y)])
+            places["y"][own], places["x"][own], places["ahead"][own] = y, x, own[-1] - own
+            places["behind"][own] += own - own[0]
+            places["behind"][own[-1] + 1 :] += len(own) - 1 - max(y.max(), x.max())
+        read = {port.of for port in self.inputs if isinstance(port, Place)}
+        kept = {*read, "behind"} if "y" in read else read
+        return Text(tokens, added=added, places={name: places[name] for name in sorted(kept)})
 
 
 GENERATE = Entry("generate", (Tokens(), Positions()), (Logits(),))
 
 
 INPUTS: dict[str, type[Input]] = {
-    kind.kind: kind for kind in (Tokens, Features, Audio, Positions, TokenTypes, State)
+    kind.kind: kind
+    for kind in (Tokens, Features, Audio, Pixels, Positions, Place, TokenTypes, State, Added)
 }
-OUTPUTS: dict[str, type[Output]] = {kind.kind: kind for kind in (Logits, Embedding, Score, State)}
+OUTPUTS: dict[str, type[Output]] = {
+    kind.kind: kind for kind in (Logits, Embedding, Score, State, Added)
+}
 
 
 def read_input(fields: Any) -> Input:

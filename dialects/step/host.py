@@ -63,10 +63,11 @@ class Rows:
     def kept_counts(self, buffer: Buffer) -> Array:
         return np.arange(self.kept, self.kept + buffer.shape[0], dtype=np.int32)
 
-    def mask(self, buffer: Buffer, window: int | None = None) -> Array:
+    def mask(self, buffer: Buffer, window: int | None = None, ahead: Array | None = None) -> Array:
         """`[rows, cached + rows]`. Spare rows attend to themselves, so that no row is empty.
 
-        With a `window`, the cached entries are a ring of that many.
+        With a `window`, the cached entries are a ring of that many. Each row also sees as many of
+        the rows after it as `ahead` says.
         """
         rows, width = buffer.shape
         new = np.eye(rows, dtype=bool)
@@ -80,7 +81,15 @@ class Rows:
             depths = new.sum(axis=1) - 1
             ages = (self.past - 1 - np.arange(width - rows)) % window + 1
             visible &= depths[:, None] + np.concatenate([ages, -depths]) < window
+        if ahead is not None:
+            visible[:, width - rows :] |= seen_ahead(ahead)
         return as_mask(visible, buffer)
+
+
+def seen_ahead(ahead: Array) -> Array:
+    """`[rows, rows]`: the later rows that each one sees."""
+    rows = np.arange(len(ahead))
+    return np.asarray((rows > rows[:, None]) & (rows <= (rows + ahead)[:, None]))
 
 
 def as_mask(visible: Array, buffer: Buffer) -> Array:
@@ -96,8 +105,10 @@ def padded(values: Sequence[int], buffer: Buffer, filler: int = 0) -> Array:
 
 
 def rope_table(positions: Array, frequencies: Array) -> tuple[Array, Array]:
+    """A row has one position, or one for each frequency."""
     # The angle is a float32 product because that is what models were trained with.
-    angles = np.outer(positions.astype(np.float32), frequencies.astype(np.float32))
+    by_row = positions.astype(np.float32).reshape(len(positions), -1)
+    angles = by_row * frequencies.astype(np.float32)
     wide = angles.astype(np.float64)
     return np.cos(wide).astype(np.float32), np.sin(wide).astype(np.float32)
 

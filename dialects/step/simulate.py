@@ -32,7 +32,7 @@ def language_models(module: ModuleOp) -> list[FuncOp]:
 
 def logits_of(
     module: ModuleOp,
-    tokens: Sequence[int],
+    tokens: Sequence[int] | ports.Text,
     chunks: Sequence[int] | None = None,
     context: Context | None = None,
 ) -> Array:
@@ -52,29 +52,41 @@ class Simulation:
 
     def read(self, name: str, text: ports.Text) -> Array:
         """The row that this entry returns for a whole text: empty, if it gives state."""
-        entry, count = next(each for each in self.entries if each.name == name), len(text.tokens)
-        fitting = [f for f in self.entries[entry] if _room(f, 0, count) >= count]
-        if not fitting:
-            raise InputError(f"no step of the entry {name} takes {count} tokens")
-        function = min(fitting, key=lambda f: shape_of(f.args[0])[0])
-        results = self._run(entry, function, text, [0], count)
+        entry = next(each for each in self.entries if each.name == name)
+        results = self._read(entry, text)
         if not entry.gives_state:
             return np.asarray(results[0][0])
-        self._cache.keep_for_request(count)
+        self._cache.keep_for_request(len(text.tokens))
         given = zip(entry.outputs, results, strict=True)
         self.state |= {port.name: x for port, x in given if isinstance(port, ports.State)}
         return np.zeros(0, np.float32)
 
+    def see(self, view: ports.Text) -> list[Array]:
+        """Each part of the rows that stand for a view of an image."""
+        entry = next(each for each in self.entries if each.gives_rows)
+        assert isinstance(entry.first, ports.Pixels)
+        count = len(view.tokens) // entry.first.merge**2
+        return [part[:count] for part in self._read(entry, view)]
+
+    def _read(self, entry: Entry, text: ports.Text) -> list[Array]:
+        count = len(text.tokens)
+        fitting = [f for f in self.entries[entry] if _room(f, 0, count) >= count]
+        if not fitting:
+            raise InputError(f"no step of the entry {entry.name} takes {count} tokens")
+        function = min(fitting, key=lambda f: shape_of(f.args[0])[0])
+        return self._run(entry, function, text, [0], count)
+
     def logits(
         self,
-        tokens: Sequence[int],
+        tokens: Sequence[int] | ports.Text,
         chunks: Sequence[int] | None = None,
         turns: Mapping[int, FuncOp | None] | None = None,
     ) -> Array:
         """`chunks` gives the number of tokens in each step, for a module that has a cache. By
         default each step takes as many as any function can. A step starts at each position in
         `turns`, and is that function's if it has room."""
-        turns = turns or {}
+        whole = tokens if isinstance(tokens, ports.Text) else ports.Text(tokens)
+        tokens, turns, ahead = whole.tokens, turns or {}, whole.place("ahead")
         if not (candidates := language_models(self._module)):
             raise InputError("the module has no entry that gives logits")
         entry = next(entry for entry in self.entries if entry.generates)
@@ -90,8 +102,10 @@ class Simulation:
             function = max(
                 rooms, key=lambda f: (f is turns.get(done), rooms[f], -shape_of(f.args[0])[0])
             )
-            count = rooms[function]
-            text = ports.Text(tokens[done : done + count], first_position=done)
+            # A step ends only where no row of it sees further.
+            if not len(ends := np.flatnonzero(ahead[done : done + rooms[function]] == 0)):
+                raise InputError("no step of the module holds all of an image's tokens")
+            text = whole.run(slice(done, done + (count := int(ends[-1]) + 1)))
             pieces.append(self._run(entry, function, text, range(count), len(tokens))[0][:count])
             if cache.capacity:
                 cache.commit(range(count))

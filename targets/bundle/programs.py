@@ -6,7 +6,7 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import SSAValue
 
 from npuc.dialects.model.entries import entries
-from npuc.dialects.model.ports import Entry, Features
+from npuc.dialects.model.ports import Added, Entry, Features, Place, Port
 from npuc.dialects.step import ops as step
 from npuc.dialects.step.program import Instruction, Program
 from npuc.dialects.step.variants import (
@@ -45,15 +45,23 @@ def _weight_bytes(function: FuncOp) -> int:
     return sum(constant_bytes(op.graph) for op in function.body.ops if isinstance(op, step.CallOp))
 
 
+def _at_port(port: Port, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> Instruction:
+    match port:
+        case Added():
+            return Instruction(port.kind, inputs, outputs, {"part": port.part})
+        case Place():
+            return Instruction(port.kind, inputs, outputs, {"of": port.of})
+    return Instruction(Features.kind if isinstance(port, Features) else port.kind, inputs, outputs)
+
+
 def _program(entry: Entry, function: FuncOp, variant: Variant) -> Program:
     numbers: dict[SSAValue, int] = {value: index for index, value in enumerate(function.args)}
-    kinds = (Features.kind if isinstance(port, Features) else port.kind for port in entry.inputs)
-    instructions = [Instruction(kind, (), (at,)) for at, kind in enumerate(kinds)]
+    instructions = [_at_port(port, (), (at,)) for at, port in enumerate(entry.inputs)]
     for op in function.body.ops:
         inputs = tuple(numbers[operand] for operand in op.operands)
         outputs = tuple(numbers.setdefault(result, len(numbers)) for result in op.results)
         if isinstance(op, ReturnOp):
-            instructions += [Instruction(port.kind, inputs) for port in entry.outputs]
+            instructions += [_at_port(p, (inputs[at],), ()) for at, p in enumerate(entry.outputs)]
         elif isinstance(op, step.HostOp):
             name = op.name.removeprefix("step.")
             instructions.append(Instruction(name, inputs, outputs, op.instruction_options()))
