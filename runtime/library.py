@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Generator, Sequence
 from ctypes import byref, c_int32, c_size_t, sizeof
@@ -37,10 +38,7 @@ class Library:
         check_threads(threads)
         bundle.check(bundle.manifest.files, contents=False)
         self.bundle, self.manifest, self.npu = bundle, bundle.manifest, npu
-        self._failures: list[BaseException] = []
-        lender = Lender(bundle.manifest, npu)
-        serve = Serve(serving(lender.run, self._failures))
-        self._open: tuple[Lender, Any] | None = (lender, serve)
+        lender, serve = self._lend()
         self.facts = lender.facts
         """What the library has said of this machine, such as `cpu_kernels`."""
         paths = (bundle.path, cache.folder("receipts"), table_for(bundle))
@@ -48,6 +46,13 @@ class Library:
         given = (os.fsencode(text) if text else None for text in texts)
         threads = threads or default_threads()
         self._check(native().npuc_host_open(*given, threads, serve, byref(lender.model)))
+
+    def conversation(self) -> Self:
+        """Another cache and reply over the same weights, which last until both are closed."""
+        model, other = self._lender.model, copy.copy(self)
+        lender, serve = other._lend()
+        other._check(native().npuc_host_converse(model, serve, byref(lender.model)))
+        return other
 
     def generate(self, request: Request, record: Record) -> Generator[int, None, None]:
         """Yields each token as it is chosen, and keeps `record` up to date."""
@@ -110,6 +115,13 @@ class Library:
         if self._open is None:
             raise ValueError("the model is closed")
         return self._open[0]
+
+    def _lend(self) -> tuple[Lender, Any]:
+        self._failures: list[BaseException] = []
+        lender = Lender(self.manifest, self.npu)
+        lent = lender, Serve(serving(lender.run, self._failures))
+        self._open: tuple[Lender, Any] | None = lent
+        return lent
 
     def _number_of(self, program: Program | None) -> int:
         return [step.name for step in self.manifest.steps].index(program.name) if program else -1

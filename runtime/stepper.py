@@ -92,7 +92,7 @@ class Stepper(Library):
         if not cache.is_state:
             shape[cache.token_axis] = min(self.cached, cache.entries)
         entries = np.zeros(shape, cache.type.dtype)
-        native().npuc_host_entries(self._lender.model, cache.name.encode(), entries.ctypes)
+        self.call("npuc_host_entries", cache.name.encode(), entries.ctypes)
         return entries
 
 

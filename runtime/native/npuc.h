@@ -9,7 +9,8 @@
  *     npuc_close(model);
  *
  * All text is UTF-8. A call copies what it needs, and never prints an error or exits. A model takes
- * one call at a time, from any thread; only `npuc_cancel` may overlap another.
+ * one call at a time, from any thread; only `npuc_cancel` may overlap another. For more at once,
+ * see `npuc_open_conversation`.
  *
  * Within one NPUC_VERSION_MAJOR, functions are only added, and so are fields at the end of the
  * structures that begin with their `size`. */
@@ -22,7 +23,7 @@
 #include <string.h>
 
 #define NPUC_VERSION_MAJOR 1
-#define NPUC_VERSION_MINOR 1
+#define NPUC_VERSION_MINOR 2
 
 #ifndef _WIN32
 #define NPUC_PUBLIC __attribute__((visibility("default")))
@@ -72,7 +73,8 @@ typedef struct {
     const char *receipts; /* a writable folder, so that large files are checksummed only once */
     /* Of loading, and of reading a prompt. */
     void (*progress)(void *user, int done, int total);
-    /* Lines such as "fact threads 4" and "warning ...". Without it, warnings go to stderr. */
+    /* Lines such as "fact threads 4", "warning ...", and QNN's own as "qnn error ..." and
+     * "qnn warning ...". On Android they also go to logcat. Without it, trouble goes to stderr. */
     void (*log)(void *user, const char *line);
     void *user;
     const char *cpu_table; /* a file to take for cpu/calls.json: how npuc opens older bundles */
@@ -88,6 +90,14 @@ static inline npuc_options npuc_default_options(void) {
 NPUC_PUBLIC npuc_result npuc_open(const char *folder, const npuc_options *options,
                                   npuc_model **model);
 NPUC_PUBLIC void npuc_close(npuc_model *model);
+
+/* Another conversation over the same weights. It is a model to every other call, with a cache, a
+ * reply and a cancel of its own, and the weights go with the last to be closed. Conversations may
+ * be called from different threads at once, and then take turns a step at a time; but a callback of
+ * one may not run another. This call may overlap any on `model` but its close. Only the callbacks
+ * and `user` are read from `options`, and NULL keeps those of `model`. */
+NPUC_PUBLIC npuc_result npuc_open_conversation(const npuc_model *model, const npuc_options *options,
+                                               npuc_model **conversation);
 
 /* Only opens the NPU, and logs what it finds. */
 NPUC_PUBLIC npuc_result npuc_probe(const npuc_options *options);
@@ -311,6 +321,11 @@ NPUC_PUBLIC int npuc_result_size(const npuc_model *model, const char *entry);
 /* The ids that `npuc_complete` would read. `count` is set even if only `capacity` of them fit. */
 NPUC_PUBLIC npuc_result npuc_tokenize(npuc_model *model, const char *text, size_t length,
                                       int32_t *tokens, int capacity, int *count);
+
+/* How many tokens `npuc_chat` would read, even if the context cannot hold them. A reply under way
+ * goes on, as it does after `npuc_tokenize`. */
+NPUC_PUBLIC npuc_result npuc_count_tokens(npuc_model *model, const npuc_message *messages, int count,
+                                          const npuc_settings *settings, int *tokens);
 
 /* A token's bytes, with no NUL after them; none for a control token. A mask may call this. */
 NPUC_PUBLIC const char *npuc_spelling(const npuc_model *model, int32_t token, size_t *length);

@@ -2,12 +2,13 @@
 
 import functools
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import attrs
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npuc
@@ -186,3 +187,60 @@ def test_genie_refuses_windows_by_name(bundles, tmp_path):
     options = ON_NPU | {"runtime": "genie", "verify_rows": 0}
     with pytest.raises(NpucError, match="sliding windows"):
         npuc.compile(bundles.model("windows"), tmp_path / "b", **options)
+
+
+MOVES = st.lists(st.tuples(st.integers(0, 2), st.integers(-9, 26).filter(bool)), max_size=12)
+
+
+def moved(stepper, who, count):
+    """Each conversation has a text of its own, which differs again after each rewind."""
+    if count < 0 or stepper.cached + count > len(TOKENS):
+        stepper.rewind(stepper.cached - abs(count))
+        return stepper.cached
+    return stepper.prefill([token + who + count for token in TOKENS[:count]], 0).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [
+        ("windows", "hybrid"),
+        pytest.param("lfm2", "npu-prefill", marks=pytest.mark.extended),
+        pytest.param("qwen3_5", "cpu", marks=pytest.mark.extended),
+    ],
+)
+def test_conversations_that_take_turns_get_what_each_would_alone(bundles, kind, mode):
+    bundle = bundles(kind, mode)
+    with ExitStack() as stack:
+        npu = open_npu(bundle, "twin", stack)
+        shared = Stepper(bundle, npu, 1)
+
+        @settings(max_examples=12)
+        @given(MOVES)
+        def check(moves):
+            together = [shared.conversation() for _ in range(3)]
+            alone = [Stepper(bundle, npu, 1) for _ in range(3)]
+            for who, count in [(0, 14), (1, 25), (0, -2), (0, 5), (1, 1), *moves, (0, 1), (1, 1)]:
+                assert moved(together[who], who, count) == moved(alone[who], who, count)
+
+        check()
+        shared.step([1], [0], [-1], [0])
+        shared.conversation().step([2], [0], [-1], [0])
+        with pytest.raises(NpucError, match="no rows to keep"):
+            shared.commit([0])
+
+
+def test_replies_on_several_threads_keep_their_tokens_and_their_caches(bundles):
+    prompts = [TOKENS[:40], TOKENS[9:20], TOKENS[30:]]
+    chosen = {"max_tokens": 12, "temperature": 0.9, "seed": 1, "speculate": "retrieval"}
+    with Model(bundles("windows", "hybrid"), threads=1) as model:
+        expected = [model.generate(prompt, **chosen).tokens for prompt in prompts]
+        conversations = [model.conversation() for _ in prompts]
+
+    def reply(conversation, prompt):
+        with conversation:
+            first = conversation.generate(prompt, **chosen).tokens
+            second = conversation.generate([*prompt, *first, 7], max_tokens=1)
+            return first, second.record.prefilled
+
+    with ThreadPoolExecutor(3) as pool:
+        assert [*pool.map(reply, conversations, prompts)] == [(each, 2) for each in expected]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import time
+import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -58,23 +60,43 @@ class Model:
         """With `native`, the emulator is driven by the runner, as a device would be."""
         started = time.perf_counter()
         self.bundle, self.tokenizer = bundle, load_tokenizer(bundle)
-        self._resources = ExitStack()
-        self._constraints = self._resources.enter_context(closing(Constraints()))
-        self._active: Generator[int, None, None] | None = None
         self._on_device = bool(native or serial or on in DEVICES)
-        self._runtime: Library | DeviceDecoder
+        runtime: Library | DeviceDecoder
         with ExitStack() as stack:
             if self._on_device:
                 from npuc.runtime.device.places import open_decoder
 
                 self._device = stack.enter_context(open_decoder(bundle, on, threads, serial))
-                self._runtime = self._device
+                runtime = self._device
             else:
                 npu = open_npu(bundle, on, stack, threads)
-                self._runtime = stack.enter_context(Library(bundle, npu, threads))
-            self._resources.push(stack.pop_all())
-        self.reader = Reader(bundle.manifest, self.tokenizer, self._runtime.run)
+                runtime = Library(bundle, npu, threads)
+            self._executors = stack.pop_all()
+        self._conversations: weakref.WeakSet[Model] = weakref.WeakSet()
+        self._converse(runtime)
         self._opening_seconds = time.perf_counter() - started
+
+    def _converse(self, runtime: Library | DeviceDecoder) -> None:
+        """Makes all that a conversation does not share with the others."""
+        self._runtime, self._resources = runtime, ExitStack()
+        if isinstance(runtime, Library):
+            self._resources.enter_context(runtime)
+        self._constraints = self._resources.enter_context(closing(Constraints()))
+        self._active: Generator[int, None, None] | None = None
+        self.reader = Reader(self.bundle.manifest, self.tokenizer, runtime.run)
+        self._conversations.add(self)
+
+    def conversation(self) -> Self:
+        """Another cache and reply over the same weights. Close it as you would a model.
+
+        Different threads may use different conversations at once. They take turns, step by step.
+        """
+        if not isinstance(self._runtime, Library):
+            remedy = "use the twin or the emulator; an app calls npuc_open_conversation"
+            raise InputError("npuc's runner for devices holds one conversation", help=remedy)
+        other = copy.copy(self)
+        other._converse(self._runtime.conversation())
+        return other
 
     @property
     def load_seconds(self) -> float:
@@ -89,6 +111,9 @@ class Model:
 
     def close(self) -> None:
         self._resources.close()
+        self._conversations.discard(self)
+        if not self._conversations:
+            self._executors.close()
 
     @property
     def context(self) -> int:
@@ -106,6 +131,11 @@ class Model:
         request = attrs.evolve(request, mask=self._mask(chosen, encoded.toolbox))
         self._active = self._runtime.generate(request, record)
         return Reply(self._active, record, self.tokenizer, encoded, chosen, self._constraints)
+
+    def count_tokens(self, prompt: str | Sequence[Message], **settings: Any) -> int:
+        """How many tokens a reply to it would read, even if the context cannot hold them."""
+        chosen = Settings.of(settings)
+        return len(encode_prompt(prompt, self.tokenizer, chosen, self.context).tokens)
 
     def _mask(self, settings: Settings, toolbox: Toolbox | None) -> Mask | None:
         if not settings.is_constrained:

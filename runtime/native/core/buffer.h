@@ -15,6 +15,7 @@ typedef struct Buffer {
     bool is_quantized; /* real = scale * (code + offset) */
     float scale, offset;
     size_t item_bytes, row_bytes, bytes;
+    bool is_cache;
     struct Buffer *view_of; /* the cache whose memory it reads in place, if any */
     int piece;              /* its number, from 1, among those that the NPU uses */
     uint8_t *data;

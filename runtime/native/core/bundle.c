@@ -65,7 +65,7 @@ static Cache read_cache(const Json *entry, bool for_request) {
     Cache cache = {json_string(json_member(entry, "name")), .for_request = for_request};
     cache.forgets = !for_request && json_find(entry, "context");
     cache.token_axis = json_integer(json_member(entry, "token_axis"), !cache.forgets, 2);
-    cache.buffer = buffer_read(json_object(entry, "type"), 0);
+    cache.buffer = buffer_read(json_object(entry, "type"), 0), cache.buffer.is_cache = true;
     require_sound(cache.buffer.rank == 3 && cache.buffer.bytes,
                   "the cache %s does not have three axes", cache.name);
     if (cache.token_axis) cache.laid_for = cache.capacity = cache.buffer.shape[cache.token_axis];

@@ -4,6 +4,7 @@
 
 #include "core/buffer.h"
 #include "system/system.h"
+#include "system/turns.h"
 
 struct Instruction;
 
@@ -103,6 +104,10 @@ typedef struct {
     int context, vocabulary;
     bool has_state;
     int limit; /* under LongRoPE, the most tokens in a short text; or else 0 */
+    /* Its buffers serve one step at a time, and its caches one sequence: see core/seat.h. */
+    Queue *queue;
+    struct Seat *seated;
+    int wanted; /* the rows of output that the step under way gives, or the last one */
 } Bundle;
 
 /* The steps of one entry, or those that a bundle generates with. */

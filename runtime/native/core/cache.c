@@ -74,6 +74,17 @@ void cache_append(Cache *cache, int filled, const Buffer *entries, const int *ro
     }
 }
 
+void cache_copy(Cache *to, const Cache *from, int first, int filled) {
+    if (!from->token_axis) {
+        memcpy(to->buffer.data, from->buffer.data, from->buffer.bytes);
+        return;
+    }
+    size_t piece = piece_bytes(from), bytes = (MIN(filled, from->capacity) - first) * piece;
+    for (size_t run = 0; bytes && run < count_runs(from); run++)
+        memcpy(to->buffer.data + (run * to->laid_for + first) * piece,
+               from->buffer.data + (run * from->laid_for + first) * piece, bytes);
+}
+
 void cache_clear(Cache *cache) {
     const Buffer *buffer = &cache->buffer;
     if (!cache->token_axis) buffer_fill(buffer, 0, buffer->bytes / buffer->item_bytes, 0);

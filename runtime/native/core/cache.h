@@ -11,6 +11,9 @@ void cache_lay_out(Cache *cache, int tokens, int filled);
 /* Appends these rows of a step's new entries after the first `filled`. A state takes them whole. */
 void cache_append(Cache *cache, int filled, const Buffer *entries, const int *rows, int count);
 
+/* Copies the entries from `first` up to `filled` between two caches of one type, in any layouts. */
+void cache_copy(Cache *to, const Cache *from, int first, int filled);
+
 /* Makes a state what it is before the first token. */
 void cache_clear(Cache *cache);
 

@@ -3,7 +3,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "system/json.h"
 #include "system/report.h"
+#include "system/system.h"
 
 static const JsonSource CHIPS = {"damaged", "chips.json"};
 
@@ -53,7 +55,7 @@ static long long version_in(const char *text) {
     return (parts[0] * 100000LL + parts[1]) * 100000 + parts[2];
 }
 
-const char *choose_bundle(const char *folder, const npuc_options *options, Npu **npu) {
+const char *choose_bundle(const char *folder, const npuc_options *options, const Device **device) {
     Mapping file;
     if (!map_file(formatted("%s/%s", folder, CHIPS.name), &file)) return formatted("%s", folder);
     Json document = json_parse((const char *)file.data, file.size, &CHIPS);
@@ -65,7 +67,7 @@ const char *choose_bundle(const char *folder, const npuc_options *options, Npu *
         require_sound(entry, "%s lists no bundle", CHIPS.name);
         emulated = number_at(entry, "soc_model");
     }
-    Chip chip = npu_chip(*npu = npu_open(emulated));
+    Chip chip = (*device = device_open(emulated))->chip;
     if (!entry) entry = entry_for(entries, chip);
     if (!entry || !can_run(chip, entry))
         refuse(entries, formatted("this NPU is HTP v%d with %d MB of VTCM", chip.htp_version,

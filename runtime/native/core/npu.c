@@ -4,10 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "system/qnn.h"
 #include "system/report.h"
-
-enum { SLEEP_LATENCY_US = 40, CONTROL_LATENCY_US = 100, POLLING_US = 9999 };
 
 /* One handle serves a piece of shared memory at every shape, so it is made for the largest. */
 typedef struct {
@@ -32,99 +29,17 @@ typedef struct {
 } NpuGraph;
 
 struct Npu {
+    const Device *device;
     const QnnBackend *qnn;
     const QnnSystem *system;
-    const QnnPower *power;
-    QnnHandle logger, backend, device;
-    Chip chip;
     SharedMemory *shared;
     Context *contexts;
     int context_count;
     uint64_t spill_fill_bytes; /* the most that any graph needs */
-    bool takes_options, has_many_cores, shares_memory, has_voter;
-    uint32_t voter;
+    bool takes_options, shares_memory;
 };
 
-static int code_of(QnnResult result) { return result & QNN_ERROR_MASK; }
-
-static void check(QnnResult result, const char *action, const char *subject) {
-    require(!code_of(result), "qnn", "QNN cannot %s %s (error %d)", action, subject,
-            code_of(result));
-}
-
-static void log_line(const char *format, uint32_t level, uint64_t time, va_list arguments) {
-    (void)level, (void)time;
-    vfprintf(stderr, format, arguments);
-    fputc('\n', stderr);
-}
-
-static const void *provider_of(const char *name, const char *symbol) {
-    void *library = open_library(name);
-    require(library, "library", "cannot load %s: %s", name, library_error());
-    QnnGetProviders *get_providers = library_symbol(library, symbol);
-    const void **providers = NULL;
-    uint32_t count = 0;
-    require(get_providers && !code_of(get_providers(&providers, &count)) && count, "library",
-            "the library %s is not Qualcomm's: it has no %s", name, symbol);
-    return providers[0];
-}
-
-/* The host knows which chips can run which binaries, and judges these. */
-static void report_chip(Npu *npu) {
-    const QnnPlatform *platform = NULL;
-    if (!npu->qnn->deviceGetPlatformInfo ||
-        code_of(npu->qnn->deviceGetPlatformInfo(npu->logger, &platform)))
-        return;
-    const QnnChip *chip = platform && platform->count ? platform->devices[0].chip : NULL;
-    if (chip) {
-        npu->has_many_cores = platform->devices[0].core_count > 1;
-        npu->chip = (Chip){npu->chip.qnn, chip->soc_model, chip->arch,
-                           chip->vtcm >> 20 ? chip->vtcm >> 20 : chip->vtcm};
-        report("fact htp_version %d", npu->chip.htp_version);
-        report("fact vtcm_mb %d", npu->chip.vtcm_mb);
-        report("fact soc_model %u", chip->soc_model);
-    }
-    npu->qnn->deviceFreePlatformInfo(npu->logger, platform);
-}
-
-static bool vote(Npu *npu, bool is_busy) {
-    const QnnVoltages highest = {1, QNN_HIGHEST_VOLTAGE, QNN_HIGHEST_VOLTAGE, QNN_HIGHEST_VOLTAGE};
-    if (!is_busy) {
-        if (npu->has_voter) npu->power->destroy_voter(npu->voter); /* its votes go with it */
-        return npu->has_voter = false;
-    }
-    if (!npu->has_voter && (!npu->power || code_of(npu->power->create_voter(0, 0, &npu->voter))))
-        return false;
-    npu->has_voter = true;
-    QnnPowerConfig clocks = {
-        QNN_POWER_CLOCKS,
-        .clocks = {.voter = npu->voter, .sets_scaling = 1, .mode = QNN_PERFORMANCE_MODE,
-                   .sets_sleep_latency = 1, .sleep_latency = SLEEP_LATENCY_US,
-                   .bus = highest, .core = highest},
-    };
-    QnnPowerConfig latency = {QNN_POWER_CONTROL_LATENCY, .microseconds = CONTROL_LATENCY_US};
-    QnnPowerConfig polling = {QNN_POWER_POLLING_TIME, .microseconds = POLLING_US};
-    /* One at a time, since the oldest chips have no polling. */
-    npu->power->vote(npu->voter, (const QnnPowerConfig *[]){&latency, NULL});
-    npu->power->vote(npu->voter, (const QnnPowerConfig *[]){&polling, NULL});
-    return !code_of(npu->power->vote(npu->voter, (const QnnPowerConfig *[]){&clocks, NULL}));
-}
-
-void npu_hurry(Npu *npu, bool is_busy) {
-    if (npu && is_busy != npu->has_voter) vote(npu, is_busy);
-}
-
-Chip npu_chip(const Npu *npu) { return npu->chip; }
-
 SharedMemory *npu_shared_memory(const Npu *npu) { return npu->shared; }
-
-static void close_npu(void *memory) {
-    Npu *npu = memory;
-    vote(npu, false);
-    if (npu->device) npu->qnn->deviceFree(npu->device);
-    if (npu->backend) npu->qnn->backendFree(npu->backend);
-    if (npu->logger) npu->qnn->logFree(npu->logger);
-}
 
 /* The first goes last, since the others use its spill-fill buffer. */
 static void close_contexts(void *memory) {
@@ -139,31 +54,9 @@ static void close_contexts(void *memory) {
     }
 }
 
-Npu *npu_open(int emulated_soc) {
-    require(emulated_soc >= 0, "request", "only an app's bundle says which SoC to emulate");
-    Npu *npu = allocate_with(sizeof *npu, close_npu);
-    npu->qnn = provider_of("QnnHtp", "QnnInterface_getProviders");
-    require(npu->qnn->core_api[0] == QNN_API_MAJOR, "library",
-            "QnnHtp has version %u of the API, not %d", npu->qnn->core_api[0], QNN_API_MAJOR);
-    const char *build = NULL;
-    if (!code_of(npu->qnn->backendGetBuildId(&build)) && build) report("fact qnn %s", build);
-    npu->chip.qnn = build ? build : "";
-    check(npu->qnn->logCreate(log_line, QNN_LOG_WARNINGS, &npu->logger), "create", "its log");
-    check(npu->qnn->backendCreate(npu->logger, NULL, &npu->backend), "create", "its backend");
-    npu->takes_options = !emulated_soc;
-    if (!emulated_soc) report_chip(npu);
-
-    QnnSocChoice choice = {.early_model = emulated_soc, .model = emulated_soc};
-    const QnnConfig *configs[] = {&(QnnConfig){.custom = &choice}, NULL};
-    check(npu->qnn->deviceCreate(npu->logger, emulated_soc ? configs : NULL, &npu->device), "open",
-          "the NPU");
-
-    if (!npu->qnn->deviceGetInfrastructure ||
-        code_of(npu->qnn->deviceGetInfrastructure(&npu->power)))
-        npu->power = NULL;
-    bool is_fast = vote(npu, true);
-    report("fact performance_mode %s", is_fast ? "yes" : "no");
-    if (!is_fast && !emulated_soc) report("warning the NPU refused its performance mode");
+Npu *npu_open(const Device *device) {
+    Npu *npu = NEW(Npu, 1);
+    *npu = (Npu){device, device->qnn, .takes_options = !device->emulated_soc};
     npu->shared = shared_open();
     npu->shares_memory = npu->shared;
     report("fact shared_buffers %s", npu->shares_memory ? "yes" : "no");
@@ -174,9 +67,10 @@ static void run_graph(const Instruction *call) {
     const Graph *graph = call->graph;
     const NpuGraph *own = graph->state;
     QnnTensor *tensors = call->binding;
-    check(own->npu->qnn->graphExecute(own->handle, tensors, graph->inputs, tensors + graph->inputs,
-                                      graph->ports - graph->inputs, NULL, NULL),
-          "run", graph->name);
+    QnnResult result =
+        own->npu->qnn->graphExecute(own->handle, tensors, graph->inputs, tensors + graph->inputs,
+                                    graph->ports - graph->inputs, NULL, NULL);
+    qnn_check(result, "run", graph->name);
 }
 
 static size_t size_of(const QnnTensor *tensor) {
@@ -217,7 +111,7 @@ static void describe_graph(Npu *npu, Graph *graph, const QnnGraphInfo *info, int
 
 void npu_describe(Bundle *bundle) {
     Npu *npu = bundle->npu;
-    npu->system = provider_of("QnnSystem", "QnnSystemInterface_getProviders");
+    npu->system = qnn_provider("QnnSystem", "QnnSystemInterface_getProviders");
     const Json *binaries = json_list(&bundle->manifest, "binaries");
     npu->contexts = NEW(Context, npu->context_count = binaries->count);
     *(Npu **)allocate_with(sizeof npu, close_contexts) = npu;
@@ -227,9 +121,9 @@ void npu_describe(Bundle *bundle) {
         const char *name = context->name = json_string(&binaries->items[binary]);
         Mapping file = context->file = bundle_map(bundle, name);
         const QnnBinaryInfo *info;
-        check(npu->system->systemContextCreate(&context->reader), "read", name);
-        check(npu->system->systemContextGetMetaData(context->reader, file.data, file.size, &info),
-              "read", name);
+        qnn_check(npu->system->systemContextCreate(&context->reader), "read", name);
+        qnn_check(npu->system->systemContextGetMetaData(context->reader, file.data, file.size, &info),
+                  "read", name);
         const QnnBinaryGraphs *held =
             info->version < 3 ? &info->before_version_3.graphs : &info->since_version_3.graphs;
         for (Graph *graph = bundle->graphs; graph < bundle->graphs + bundle->graph_count; graph++)
@@ -250,21 +144,21 @@ static void create_context(Npu *npu, Context *context) {
     group.group.spill_fill_bytes = npu->spill_fill_bytes;
     const QnnConfig asks_room = {.custom = &room}, joins = {.custom = &group}, *configs[3] = {0};
     int count = 0;
-    if (npu->takes_options && !npu->has_many_cores) configs[count++] = &asks_room;
+    if (npu->takes_options && !npu->device->chip.has_many_cores) configs[count++] = &asks_room;
     if (npu->takes_options && npu->context_count > 1 && npu->spill_fill_bytes)
         configs[count++] = &joins;
     QnnResult result = npu->qnn->contextCreateFromBinary(
-        npu->backend, npu->device, count ? configs : NULL, context->file.data, context->file.size,
-        &context->handle, NULL);
-    if (count && code_of(result) == QNN_BAD_CONTEXT_OPTION) {
+        npu->device->backend, npu->device->device, count ? configs : NULL, context->file.data,
+        context->file.size, &context->handle, NULL);
+    if (count && qnn_code(result) == QNN_BAD_CONTEXT_OPTION) {
         if (npu->context_count > 1)
             report("warning QNN refused the options that save its memory, so shards may not fit");
         npu->takes_options = false;
         create_context(npu, context);
         return;
     }
-    if (code_of(result)) context->handle = NULL;
-    check(result, "load", context->name);
+    if (qnn_code(result)) context->handle = NULL;
+    qnn_check(result, "load", context->name);
     unmap_file(context->file);
 }
 
@@ -293,7 +187,7 @@ static void register_memory(Npu *npu, const Context *context, Registration *entr
     QnnSharedPiece piece = {QNN_HTP_SHARED_BUFFER, place.block_bytes, place.file, place.offset};
     QnnMemory described = {.rank = tensor->rank, .dims = tensor->dims, .dtype = tensor->dtype,
                            .kind = QNN_MEMORY_CUSTOM, .piece = &piece};
-    int code = code_of(npu->qnn->memRegister(context->handle, &described, 1, &entry->handle));
+    int code = qnn_code(npu->qnn->memRegister(context->handle, &described, 1, &entry->handle));
     if (!code) return;
     report("fact shared_buffers no");
     report("warning QNN refused a shared buffer (error %d), so calls to the NPU will be slower",
@@ -306,7 +200,7 @@ static void bind_call(Context *context, Instruction *call) {
     NpuGraph *own = call->graph->state;
     const char *name = call->graph->name;
     if (!own->handle)
-        check(own->npu->qnn->graphRetrieve(context->handle, name, &own->handle), "find", name);
+        qnn_check(own->npu->qnn->graphRetrieve(context->handle, name, &own->handle), "find", name);
     QnnTensor *tensors = call->binding = NEW(QnnTensor, call->count);
     for (int index = 0; index < call->count; index++) {
         const Buffer *port = call->ports[own->ports[index]];

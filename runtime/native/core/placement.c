@@ -71,6 +71,7 @@ static Buffer *owner_of(Buffer *buffer) { return buffer->view_of ? buffer->view_
 
 static void settle(Buffer *buffer) {
     Buffer *owner = owner_of(buffer);
+    if (owner->is_cache && !owner->piece) return; /* each sequence brings its own: see seat.h */
     if (!owner->data) owner->data = allocate(owner->bytes, 1);
     buffer->data = owner->data;
 }
@@ -88,8 +89,6 @@ void place_buffers(Bundle *bundle) {
     if (bundle->npu) share(npu_shared_memory(bundle->npu), pieces);
     release(pieces.items);
 
-    for (int index = 0; index < bundle->all_cache_count; index++)
-        settle(&bundle->caches[index].buffer);
     for EVERY_PROGRAM(program, bundle) {
         for EACH_INSTRUCTION(instruction, program) {
             for (int port = 0; port < instruction->count; port++) {

@@ -14,11 +14,15 @@ static size_t snapshot_bytes(const Bundle *bundle, int tokens) {
 }
 
 Stepper stepper_open(Bundle *bundle) {
-    Stepper stepper = {.bundle = bundle, .logits = logits_open(bundle->vocabulary)};
+    Stepper stepper = {bundle, seat_open(bundle), .logits = logits_open(bundle->vocabulary)};
     size_t bytes = snapshot_bytes(bundle, bundle->context);
     for (int at = 0; bytes && at < 2; at++) stepper.snapshots[at].data = NEW(uint8_t, bytes);
-    for EACH_CACHE(cache, bundle) cache_clear(cache);
     return stepper;
+}
+
+void stepper_enter(Stepper *stepper) {
+    turn_take(stepper->bundle->queue);
+    if (seat_take(stepper->seat, &stepper->cached)) stepper->last = NULL;
 }
 
 static void write_list(Buffer *buffer, const int32_t *values, int count, int32_t filler) {
@@ -161,7 +165,7 @@ static void call_by_rows(const Stepper *stepper, const Instruction *call, int wa
 
 static void execute(Stepper *stepper, const Instruction *instruction, const Rows *rows,
                     bool encodes) {
-    int cached = encodes ? 0 : stepper->cached, wanted = stepper->wanted;
+    int cached = encodes ? 0 : stepper->cached, wanted = stepper->bundle->wanted;
     Buffer *const *buffers = instruction->buffers;
     switch (instruction->op) {
     case OP_TOKENS: write_list(buffers[0], rows->tokens, rows->count, 0); break;
@@ -197,6 +201,7 @@ static void execute(Stepper *stepper, const Instruction *instruction, const Rows
                 "no entry has written the state %s yet", instruction->cache->name);
         cache_lay_out(instruction->cache, buffers[0]->shape[instruction->cache->token_axis],
                       cached);
+        buffers[0]->data = instruction->cache->buffer.data;
         break;
     case OP_CALL:
         if (instruction->batch)
@@ -218,7 +223,9 @@ void stepper_step(Stepper *stepper, const Program *program, const Rows *rows) {
     int wanted = encodes ? count_texts(rows) : rows->count - rows->first_wanted;
     require_sound(!program->output || (size_t)wanted <= (size_t)program->output->shape[0],
                   "the step %s gives too few rows", program->name);
-    stepper->wanted = wanted, stepper->last = NULL;
+    turn_take_for_step(stepper->bundle->queue);
+    stepper_enter(stepper);
+    stepper->bundle->wanted = wanted, stepper->last = NULL;
     for (int at = 0; at < program->instruction_count; at++)
         if (wanted || !program->instructions[at].only_for_logits)
             execute(stepper, &program->instructions[at], rows, encodes);
@@ -250,6 +257,7 @@ static Snapshot latest_snapshot(const Stepper *stepper) {
 void stepper_take_snapshot(Stepper *stepper) {
     Snapshot latest = latest_snapshot(stepper);
     if (!latest.data || latest.tokens == stepper->cached) return;
+    stepper_enter(stepper);
     stepper->snapshot_count = MIN(stepper->snapshot_count + 1, 2);
     Snapshot *snapshot = &stepper->snapshots[stepper->snapshot_count - 1];
     snapshot->tokens = stepper->cached;
@@ -260,11 +268,13 @@ void stepper_take_snapshot(Stepper *stepper) {
 
 void stepper_rewind(Stepper *stepper, int tokens) {
     if (tokens >= stepper->cached) return;
+    stepper_enter(stepper);
     while (latest_snapshot(stepper).tokens > tokens) stepper->snapshot_count--;
     bool has_forgotten = false;
     for EACH_CACHE(cache, stepper->bundle) has_forgotten |= stepper->cached > cache->capacity;
     Snapshot snapshot = latest_snapshot(stepper);
     stepper->cached = has_forgotten ? snapshot.tokens : tokens;
+    seat_rewind(stepper->seat, stepper->cached);
     for EACH_CACHE(cache, stepper->bundle) {
         if (!has_forgotten || !cache->forgets) continue;
         if (snapshot.tokens) fill_cache(cache, snapshot.tokens, copy_in, &snapshot.data);
@@ -284,6 +294,7 @@ void stepper_expect(Stepper *stepper, int tokens) {
 
 /* The latest snapshot goes too, so that a restored model takes up a prompt where this one would. */
 void stepper_save(Stepper *stepper, Transfer *write, void *context) {
+    stepper_enter(stepper);
     for EACH_CACHE(cache, stepper->bundle) cache_transfer(cache, stepper->cached, write, context);
     Snapshot snapshot = latest_snapshot(stepper);
     if (!snapshot.data) return;
@@ -295,7 +306,9 @@ void stepper_save(Stepper *stepper, Transfer *write, void *context) {
 }
 
 void stepper_restore(Stepper *stepper, int tokens, Transfer *read, void *context) {
+    stepper_enter(stepper);
     stepper_expect(stepper, tokens);
+    seat_rewind(stepper->seat, 0);
     for EACH_CACHE(cache, stepper->bundle) fill_cache(cache, tokens, read, context);
     stepper->cached = tokens;
     Snapshot *snapshot = &stepper->snapshots[0];

@@ -1,9 +1,13 @@
-/* Interprets step programs. It knows no mode and no tensor's name. */
+/* Interprets step programs, for one sequence. It knows no mode and no tensor's name.
+ *
+ * Steppers of one bundle take turns, and share its buffers. So read what a step leaves, and commit
+ * it, before the next step or the end of the call: either may let another thread's step in. */
 #ifndef RUNNER_STEPPER_H
 #define RUNNER_STEPPER_H
 
 #include "core/cache.h"
 #include "core/logits.h"
+#include "core/seat.h"
 
 /* The tokens of one step, as a tree. A parent is an earlier row, or -1. The rows from
  * `first_wanted` on get logits. With recurrent state they must be in one line, and the first `kept`
@@ -25,11 +29,11 @@ typedef struct {
 
 typedef struct {
     Bundle *bundle;
+    Seat *seat;
     int cached;
     bool is_long; /* under LongRoPE, whether the cache is that of a long text */
     bool reports_calls;
     const Program *last;
-    int wanted; /* the rows of output that the step under way gives, or the last one */
     Snapshot snapshots[2]; /* the earliest that still holds, and the latest */
     int snapshot_count;
     Logits logits; /* of the last step's wanted rows */
@@ -38,6 +42,10 @@ typedef struct {
 /* The bundle's buffers must be placed, and its graphs loaded. Whatever must outlast a reply is
  * allocated here, since steps allocate from the reply's heap. */
 Stepper stepper_open(Bundle *bundle);
+
+/* Takes a turn, with the bundle's caches as this sequence left them. The calls below do so
+ * themselves. The stepper must not move afterwards. */
+void stepper_enter(Stepper *stepper);
 
 /* A sequence's cache is unchanged until `stepper_commit`. An ENCODE step needs no commit: it leaves
  * a row for each text in `program->output`. If it writes a request's state, it takes one text, and

@@ -34,7 +34,11 @@ NPUC_PUBLIC npuc_result npuc_host_open(const char *folder, const char *receipts,
                                        const char *cpu_table, const char *kernels, int threads,
                                        Serve *serve, npuc_model **model);
 
-/* Where a step keeps one of its buffers, for as long as the model is open. */
+/* As npuc_open_conversation. */
+NPUC_PUBLIC npuc_result npuc_host_converse(const npuc_model *model, Serve *serve,
+                                           npuc_model **conversation);
+
+/* Where a step keeps one of the NPU's buffers, for as long as the model is open. */
 NPUC_PUBLIC void *npuc_host_buffer(const npuc_model *model, int step, int slot);
 
 /* Starts a reply, which npuc_next then gives. */
@@ -59,7 +63,7 @@ NPUC_PUBLIC int npuc_host_cached(const npuc_model *model);
 NPUC_PUBLIC void npuc_host_logits(const npuc_model *model, float *logits);
 
 /* The filled entries of one of the sequence's caches. */
-NPUC_PUBLIC void npuc_host_entries(const npuc_model *model, const char *name, void *entries);
+NPUC_PUBLIC npuc_result npuc_host_entries(npuc_model *model, const char *name, void *entries);
 
 /* ---- In steps.c, and with no model ---- */
 

@@ -21,15 +21,15 @@ static void ask_for_mask(void *serve, const int32_t *reply, int count, uint32_t 
 }
 
 static void run_graph(const Instruction *call) {
-    const npuc_model *model = call->graph->state;
+    const Bundle *bundle = call->graph->state;
     Errand errand = *(const Errand *)call->binding;
-    errand.rows = model->decoder.stepper.wanted;
-    send(model->listener.user, errand);
+    errand.rows = bundle->wanted;
+    send(attempt_under_way()->listener->user, errand); /* that of the conversation whose step it is */
 }
 
 /* A graph that takes rows in batches is handed all of them, so that the twin can read its weights
  * once for all the batches. */
-static void lend_graphs(npuc_model *model, Bundle *bundle) {
+static void lend_graphs(Bundle *bundle) {
     for EVERY_PROGRAM(program, bundle) {
         for EACH_INSTRUCTION(call, program) {
             if (call->op != OP_CALL || !call->graph->on_npu) continue;
@@ -37,19 +37,29 @@ static void lend_graphs(npuc_model *model, Bundle *bundle) {
                              .instruction = call - program->instructions};
             call->binding = copy_of(&errand, 1, sizeof errand);
             call->batch = 0, call->ports = call->buffers;
-            call->graph->run = run_graph, call->graph->state = model;
+            call->graph->run = run_graph, call->graph->state = bundle;
             call->graph->port_bytes = NULL;
         }
     }
 }
 
+static npuc_options served_by(Serve *serve) {
+    npuc_options options = npuc_default_options();
+    options.progress = send_progress, options.log = send_line, options.user = (void *)serve;
+    return options;
+}
+
 npuc_result npuc_host_open(const char *folder, const char *receipts, const char *cpu_table,
                            const char *kernels, int threads, Serve *serve, npuc_model **model) {
-    npuc_options options = npuc_default_options();
+    npuc_options options = served_by(serve);
     options.receipts = receipts, options.cpu_table = cpu_table;
     options.kernels = kernels, options.threads = threads;
-    options.progress = send_progress, options.log = send_line, options.user = (void *)serve;
     return model_open(folder, &options, lend_graphs, model);
+}
+
+npuc_result npuc_host_converse(const npuc_model *model, Serve *serve, npuc_model **conversation) {
+    npuc_options options = served_by(serve);
+    return npuc_open_conversation(model, &options, conversation);
 }
 
 void *npuc_host_buffer(const npuc_model *model, int step, int slot) {

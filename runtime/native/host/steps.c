@@ -8,6 +8,7 @@
 static Stepper *borrow_stepper(npuc_model *model) {
     reply_displace(model);
     model->decoder.known = 0;
+    stepper_enter(&model->decoder.stepper);
     return &model->decoder.stepper;
 }
 
@@ -65,14 +66,19 @@ int npuc_host_cached(const npuc_model *model) { return model->decoder.stepper.ca
 void npuc_host_logits(const npuc_model *model, float *reals) {
     const Stepper *stepper = &model->decoder.stepper;
     size_t size = stepper->logits.vocabulary;
-    buffer_load(stepper->logits.buffer, stepper->logits.first_row * size, stepper->wanted * size,
-                reals);
+    buffer_load(stepper->logits.buffer, stepper->logits.first_row * size,
+                model->bundle->wanted * size, reals);
 }
 
-void npuc_host_entries(const npuc_model *model, const char *name, void *entries) {
-    for EACH_CACHE(cache, model->bundle)
+static void copy_entries(Stepper *stepper, const char *name, void *entries) {
+    stepper_enter(stepper);
+    for EACH_CACHE(cache, stepper->bundle)
         if (strcmp(cache->name, name) == 0)
-            cache_transfer(cache, model->decoder.stepper.cached, copy_out, &entries);
+            cache_transfer(cache, stepper->cached, copy_out, &entries);
+}
+
+npuc_result npuc_host_entries(npuc_model *model, const char *name, void *entries) {
+    RETURN_RESULT_OF(model, copy_entries(&model->decoder.stepper, name, entries));
 }
 
 static Bundle outlined(const Outline *steps, int count) {

@@ -28,7 +28,8 @@ static struct {
 
 static void say(void *user, const char *line) {
     (void)user;
-    if (fprintf(host, "%s\n", line) < 0 || fflush(host) != 0) _Exit(2);
+    if (strncmp(line, "qnn ", 4) == 0) fprintf(stderr, "%s\n", strchr(line + 4, ' ') + 1);
+    else if (fprintf(host, "%s\n", line) < 0 || fflush(host) != 0) _Exit(2);
 }
 
 static void check(npuc_result result) {

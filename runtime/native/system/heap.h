@@ -1,6 +1,6 @@
 /* Whatever is allocated belongs to a heap, which is cleared as a whole. So code that fails halfway
- * has nothing to undo. A model has three: for what lasts as long as it does, for a reply, and for
- * one call's work on text. */
+ * has nothing to undo. A loaded model has one, and each of its conversations three: for what lasts
+ * as long as it does, for a reply, and for one call's work on text. */
 #ifndef NPUC_HEAP_H
 #define NPUC_HEAP_H
 

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "system/system.h"
+
 enum { LONGEST_LINE = 1024 };
 
 const char *const FAILURE_KINDS[] = {"",        "request", "context", "damaged", "version", "chip",
@@ -14,19 +16,22 @@ static _Thread_local char message[LONGEST_LINE];
 
 void attempt_begin(Attempt *attempt, Heap *heap, const Listener *listener) {
     attempt->listener = listener;
-    attempt->failure = NULL;
+    attempt->failure = NULL, attempt->turn = NULL;
     attempt->outer = current;
     attempt->outer_heap = heap_use(heap);
     current = attempt;
 }
 
 const char *attempt_end(Attempt *attempt) {
+    if (attempt->turn) queue_leave(attempt->turn);
     current = attempt->outer;
     heap_use(attempt->outer_heap);
     return attempt->failure;
 }
 
 const char *failure_message(void) { return message; }
+
+Attempt *attempt_under_way(void) { return current; }
 
 static void write_line(char line[LONGEST_LINE], const char *format, va_list arguments) {
     if (vsnprintf(line, LONGEST_LINE, format, arguments) >= LONGEST_LINE) {
@@ -47,15 +52,22 @@ void fail(const char *kind, const char *format, ...) {
     longjmp(current->escape, 1);
 }
 
+static bool starts(const char *line, const char *words) {
+    return strncmp(line, words, strlen(words)) == 0;
+}
+
 void report(const char *format, ...) {
-    const Listener *listener = current->listener;
+    const Listener *listener = current ? current->listener : NULL;
     char line[LONGEST_LINE];
     va_list arguments;
     va_start(arguments, format);
     write_line(line, format, arguments);
     va_end(arguments);
+    bool is_trouble = starts(line, "warning ") || starts(line, "qnn ");
+    if (is_trouble || starts(line, "fact "))
+        system_log(starts(line, "qnn error ") ? LOG_ERROR : is_trouble ? LOG_WARNING : LOG_FACT, line);
     if (listener && listener->log) listener->log(listener->user, line);
-    else if (strstr(line, "warning ") == line) fprintf(stderr, "npuc: %s\n", line);
+    else if (is_trouble) fprintf(stderr, "npuc: %s\n", line);
 }
 
 void report_progress(int done, int total) {

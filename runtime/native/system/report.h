@@ -7,6 +7,7 @@
 #include <stddef.h>
 
 #include "system/heap.h"
+#include "system/turns.h"
 
 #define LIKE_PRINTF(at) __attribute__((format(printf, at, at + 1)))
 
@@ -29,12 +30,16 @@ typedef struct Attempt {
     const char *volatile failure;
     struct Attempt *outer;
     Heap *outer_heap;
+    Queue *volatile turn; /* the one that it has, if any */
+    bool has_stepped;     /* in that turn */
 } Attempt;
 
 void attempt_begin(Attempt *attempt, Heap *heap, const Listener *listener);
 /* The kind of its failure, or NULL. */
 const char *attempt_end(Attempt *attempt);
 const char *failure_message(void);
+/* This thread's innermost, or NULL. */
+Attempt *attempt_under_way(void);
 
 /* Leaves the attempt. `kind` is one of `FAILURE_KINDS`, which are in `npuc_result`'s order. */
 _Noreturn void fail(const char *kind, const char *format, ...) LIKE_PRINTF(2);
@@ -43,7 +48,7 @@ extern const char *const FAILURE_KINDS[];
 #define require(condition, kind, ...) ((condition) ? (void)0 : fail(kind, __VA_ARGS__))
 #define require_sound(condition, ...) require(condition, "damaged", __VA_ARGS__)
 
-/* A line for the log. docs/reference/runner.md lists them. */
+/* A line for the log. docs/reference/runner.md lists them. It needs no attempt. */
 void report(const char *format, ...) LIKE_PRINTF(1);
 void report_progress(int done, int total);
 

@@ -19,6 +19,17 @@ uint64_t random_seed(void) {
     return ((uint64_t)time(NULL) << 32) + (uint64_t)(seconds_now() * 1e9) + (calls++ << 48);
 }
 
+void system_log(LogPriority priority, const char *line) {
+#ifdef __ANDROID__
+    static int (*_Atomic write_log)(int priority, const char *tag, const char *text);
+    void *library = write_log ? NULL : open_library("log");
+    if (library) write_log = library_symbol(library, "__android_log_write");
+    if (write_log) write_log(priority, "npuc", line);
+#else
+    (void)priority, (void)line;
+#endif
+}
+
 #ifdef _WIN32
 #define WIN32_LEAN_AND_MEAN
 #include <windows.h>

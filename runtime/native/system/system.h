@@ -31,6 +31,11 @@ void *open_library(const char *name);
 const char *library_error(void);
 void *library_symbol(void *library, const char *name);
 
+/* To logcat on Android, which discards standard error. Elsewhere it does nothing. The numbers are
+ * Android's priorities. */
+typedef enum { LOG_FACT = 4, LOG_WARNING, LOG_ERROR } LogPriority;
+void system_log(LogPriority priority, const char *line);
+
 double seconds_now(void);
 uint64_t random_seed(void);
 

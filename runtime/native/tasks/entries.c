@@ -3,7 +3,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "core/npu.h"
 #include "core/planning.h"
 
 static const char *const ACTIVATIONS[] = {"none", "sigmoid", NULL};
@@ -122,7 +121,7 @@ void entry_run(npuc_model *model, const Entry *entry, const Sample *samples, int
                                       only ? 1 : entry->program_count, lengths, count);
     /* A call's limit is on its work with text. Steps free what they take, however many they are. */
     heap_use(&model->of_reply);
-    npu_hurry(model->bundle->npu, true);
+    model_hurry(model, true);
     for (int done = 0; done < count; done += batches[done].texts) {
         report_progress(done, count);
         require(!atomic_load(&model->is_cancelled), "request", "the call was cancelled");

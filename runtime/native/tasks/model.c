@@ -11,6 +11,8 @@
 
 enum { MOST_THREADS = 256, MOST_BYTES_A_CALL = 512 << 20 };
 
+static const char NO_MODEL[] = "the model is NULL";
+
 int npuc_version(void) { return 1000 * NPUC_VERSION_MAJOR + NPUC_VERSION_MINOR; }
 
 const char *npuc_error(void) { return failure_message(); }
@@ -32,7 +34,7 @@ static npuc_result refuse(const char *kind, const char *message) {
 }
 
 npuc_result call_begin(npuc_model *model, Attempt *attempt) {
-    if (!model) return refuse("request", "the model is NULL");
+    if (!model) return refuse("request", NO_MODEL);
     if (atomic_flag_test_and_set(&model->is_busy))
         return refuse("request", "the model is in another call; only npuc_cancel may overlap one");
     attempt_begin(attempt, &model->of_call, &model->listener);
@@ -62,52 +64,90 @@ static npuc_options read_options(npuc_model *model, const npuc_options *given) {
     require(options.threads >= 0 && options.threads <= MOST_THREADS, "request",
             "the threads must be from 1 to %d, not %d", MOST_THREADS, options.threads);
     model->listener = (Listener){options.progress, options.log, options.user};
-    heap_use(&model->lasting);
     return options;
 }
 
 /* The file ends with its own checksum, and holds that of the tokenizer that it was made from. */
-static void load_text(npuc_model *model) {
+static void load_text(Loaded *loaded) {
     Mapping file;
-    if (!map_file(formatted("%s/" TEXT_TABLES, model->bundle->folder), &file)) return;
+    if (!map_file(formatted("%s/" TEXT_TABLES, loaded->bundle->folder), &file)) return;
     uint32_t sum = 0;
     if (file.size >= sizeof sum) memcpy(&sum, file.data + (file.size -= sizeof sum), sizeof sum);
     require_sound(checksum(0, file.data, file.size) == sum, "%s does not match its checksum",
                   TEXT_TABLES);
-    model->tables = tables_open(file.data, file.size);
-    const Json *header = &model->tables.header;
+    loaded->tables = tables_open(file.data, file.size);
+    const Json *header = &loaded->tables.header;
     require_sound(json_number(json_member(header, "made_from")) ==
-                      bundle_checksum(model->bundle, "tokenizer.json"),
+                      bundle_checksum(loaded->bundle, "tokenizer.json"),
                   "%s is another model's", TEXT_TABLES);
-    model->stop_tokens = table_at(&model->tables, header, "stop_tokens");
-    model->template = json_find(header, "template");
+    loaded->stop_tokens = table_at(&loaded->tables, header, "stop_tokens");
+    loaded->template = json_find(header, "template");
     if (!json_find(header, "tokenizer")) return;
-    Tokenizer tokenizer = tokenizer_open(&model->tables);
-    model->tokenizer = copy_of(&tokenizer, 1, sizeof tokenizer);
+    Tokenizer tokenizer = tokenizer_open(&loaded->tables);
+    loaded->tokenizer = copy_of(&tokenizer, 1, sizeof tokenizer);
+}
+
+void model_hurry(npuc_model *model, bool is_busy) {
+    is_busy = is_busy && model->bundle->npu;
+    if (is_busy != model->is_hurrying) device_hurry(model->is_hurrying = is_busy);
+}
+
+/* With its graphs ready to call: on `device`, by `lend`, or on the NPU that the options ask for. */
+static Bundle *load_bundle(npuc_model *model, const char *folder, const npuc_options *options,
+                           const Device *device, Lend *lend) {
+    Bundle *bundle = bundle_open(folder, options->receipts);
+    bundle->queue = &model->loaded->queue;
+    if (json_find(&bundle->manifest, "cpu")) cpu_load(bundle, options);
+    if (lend) {
+        lend(bundle);
+    } else if (json_list(&bundle->manifest, "binaries")->count) {
+        bundle->npu = npu_open(device ? device : device_open(options->emulated_soc));
+        if (!model->is_hurrying) device_hurry(model->is_hurrying = true);
+        npu_describe(bundle);
+    }
+    place_buffers(bundle);
+    if (bundle->npu) npu_load(bundle);
+    return bundle;
+}
+
+static void converse(npuc_model *model) {
+    heap_use(&model->lasting);
+    model->bundle = model->loaded->bundle;
+    model->decoder = decoder_open(model->bundle, &model->is_cancelled);
 }
 
 static void load(npuc_model *model, const char *folder, const npuc_options *given, Lend *lend) {
     npuc_options options = read_options(model, given);
     require(folder, "request", "the folder is NULL");
-    Npu *npu = NULL;
-    Bundle *bundle = bundle_open(choose_bundle(folder, &options, &npu), options.receipts);
-    if (json_find(&bundle->manifest, "cpu")) cpu_load(bundle, &options);
-    if (lend) {
-        lend(model, bundle);
-    } else if (json_list(&bundle->manifest, "binaries")->count) {
-        bundle->npu = npu ? npu : npu_open(options.emulated_soc);
-        npu_describe(bundle);
-    }
-    place_buffers(bundle);
-    if (bundle->npu) npu_load(bundle);
-    model->bundle = bundle;
-    model->decoder = decoder_open(bundle, &model->is_cancelled);
-    load_text(model);
+    heap_use(&model->loaded->heap);
+    const Device *device = NULL;
+    folder = choose_bundle(folder, &options, &device);
+    model->loaded->bundle = load_bundle(model, folder, &options, device, lend);
+    load_text(model->loaded);
+    converse(model);
 }
 
 static npuc_result try_loading(npuc_model *model, const char *folder, const npuc_options *options,
                                Lend *lend) {
     RETURN_RESULT_OF(model, load(model, folder, options, lend));
+}
+
+/* A conversation with `loaded`, or with a model that is still to be loaded. */
+static npuc_result create(Loaded *loaded, npuc_model **made) {
+    if (!made) return refuse("request", "the place for the model is NULL");
+    npuc_model *model = *made = calloc(1, sizeof *model);
+    if (!model || !(model->loaded = loaded ? loaded : calloc(1, sizeof *loaded))) {
+        free(model), *made = NULL;
+        return refuse("memory", "cannot allocate a model");
+    }
+    model->loaded->conversations++;
+    model->of_call.limit = MOST_BYTES_A_CALL;
+    return NPUC_SUCCESS;
+}
+
+static npuc_result close_if_failed(npuc_result result, npuc_model **opened) {
+    if (result) npuc_close(*opened), *opened = NULL;
+    return result;
 }
 
 npuc_result npuc_open(const char *folder, const npuc_options *options, npuc_model **opened) {
@@ -116,31 +156,45 @@ npuc_result npuc_open(const char *folder, const npuc_options *options, npuc_mode
 
 npuc_result model_open(const char *folder, const npuc_options *options, Lend *lend,
                        npuc_model **opened) {
-    if (!opened) return refuse("request", "the place for the model is NULL");
-    npuc_model *model = *opened = calloc(1, sizeof *model);
-    if (!model) return refuse("memory", "cannot allocate a model");
-    model->of_call.limit = MOST_BYTES_A_CALL;
-    npuc_result result = try_loading(model, folder, options, lend);
-    if (result) npuc_close(model), *opened = NULL;
-    return result;
+    npuc_result result = create(NULL, opened);
+    return result ? result : close_if_failed(try_loading(*opened, folder, options, lend), opened);
+}
+
+static npuc_result try_conversing(npuc_model *model, const npuc_options *options) {
+    RETURN_RESULT_OF(model, if (options) read_options(model, options); converse(model));
+}
+
+npuc_result npuc_open_conversation(const npuc_model *model, const npuc_options *options,
+                                   npuc_model **opened) {
+    if (opened) *opened = NULL;
+    npuc_result result = model ? create(model->loaded, opened) : refuse("request", NO_MODEL);
+    if (result) return result;
+    (*opened)->listener = model->listener;
+    return close_if_failed(try_conversing(*opened, options), opened);
 }
 
 void npuc_close(npuc_model *model) {
     if (!model) return;
+    Loaded *loaded = model->loaded;
+    model_hurry(model, false);
+    bool has_turn = turn_is_held(&loaded->queue);
+    if (!has_turn) queue_enter(&loaded->queue);
     heap_clear(&model->of_reply);
     heap_clear(&model->lasting);
+    if (!has_turn) queue_leave(&loaded->queue);
     free(model);
+    if (--loaded->conversations) return;
+    heap_clear(&loaded->heap);
+    free(loaded);
 }
 
 static npuc_result try_probing(npuc_model *model, const npuc_options *options) {
-    RETURN_RESULT_OF(model, npu_open(read_options(model, options).emulated_soc));
+    RETURN_RESULT_OF(model, npu_open(device_open(read_options(model, options).emulated_soc)));
 }
 
 npuc_result npuc_probe(const npuc_options *options) {
     npuc_model model = {.is_busy = ATOMIC_FLAG_INIT};
-    npuc_result result = try_probing(&model, options);
-    heap_clear(&model.lasting);
-    return result;
+    return try_probing(&model, options);
 }
 
 int npuc_context_size(const npuc_model *model) {

@@ -10,18 +10,30 @@
 #include "tasks/decoder.h"
 #include "text/stream.h"
 
-struct npuc_model {
-    Heap lasting, of_reply, of_call;
-    Listener listener;
-    atomic_flag is_busy;
-    atomic_bool is_cancelled;
+/* One copy of a model, which goes with the last of its conversations. Nothing in it changes once it
+ * is loaded, but in a turn of its `queue`. */
+typedef struct {
+    Heap heap;
+    atomic_int conversations;
+    Queue queue;
     Bundle *bundle;
-    Decoder decoder;
     /* From the text tables, each if it is there. */
     Tables tables;
     Table stop_tokens;
     const Tokenizer *tokenizer;
     const Json *template;
+} Loaded;
+
+/* What the header calls a model is one conversation with it. */
+struct npuc_model {
+    Loaded *loaded;
+    Bundle *bundle; /* its own, for short */
+    Heap lasting, of_reply, of_call;
+    Listener listener;
+    atomic_flag is_busy;
+    atomic_bool is_cancelled;
+    bool is_hurrying;
+    Decoder decoder;
     /* Of the latest reply. */
     bool is_replying;
     npuc_counts counts;
@@ -54,9 +66,12 @@ npuc_result call_begin(npuc_model *model, Attempt *attempt);
 npuc_result call_end(npuc_model *model, Attempt *attempt);
 
 /* As npuc_open. With `lend`, that makes the NPU's graphs callable, and QNN is not loaded. */
-typedef void Lend(npuc_model *model, Bundle *bundle);
+typedef void Lend(Bundle *bundle);
 npuc_result model_open(const char *folder, const npuc_options *options, Lend *lend,
                        npuc_model **opened);
+
+/* Keeps the NPU, if the model uses it, at its highest clocks until the reply or the call ends. */
+void model_hurry(npuc_model *model, bool is_busy);
 
 /* Copies a caller's structure, which may be NULL or of an earlier version, over the defaults. */
 void read_sized(void *defaults, const void *given, const char *name);

@@ -2,14 +2,15 @@
 #include <string.h>
 
 #include "tasks/entries.h"
+#include "tasks/settings.h"
 #include "text/template.h"
 
 static const JsonSource VARIABLES = {"request", "template_variables"};
 
 const Tokenizer *tokenizer_of(const npuc_model *model) {
-    require(model->tokenizer, "request",
+    require(model->loaded->tokenizer, "request",
             "this bundle takes only token ids: `npuc deploy --app` writes one that takes text");
-    return model->tokenizer;
+    return model->loaded->tokenizer;
 }
 
 Chars chars_given(const char *text, size_t length, uint32_t mark, const char *what) {
@@ -24,7 +25,7 @@ Text encode_text(const npuc_model *model, const char *text, size_t length) {
 }
 
 static Value variables_for(const npuc_model *model, const char *given) {
-    Value variables = value_from_json(json_object(&model->tables.header, "variables"), 0);
+    Value variables = value_from_json(json_object(&model->loaded->tables.header, "variables"), 0);
     if (!given) return variables;
     Json document = json_parse(given, strlen(given), &VARIABLES);
     require(document.type == JSON_OBJECT, "request", "%s must be a JSON object", VARIABLES.name);
@@ -55,8 +56,8 @@ static Text render(npuc_model *model, const npuc_message *messages, int count, i
     }
     map_name(variables, "messages", chat);
     map_name(variables, "add_generation_prompt", boolean(true));
-    Tokens made =
-        tokenizer_encode(model->tokenizer, template_render(model->template, variables), false);
+    Chars text = template_render(model->loaded->template, variables);
+    Tokens made = tokenizer_encode(tokenizer_of(model), text, false);
     heap_use(outer);
     Text tokens = {copy_of(made.items, made.count, sizeof *made.items), made.count};
     release(work);
@@ -66,7 +67,8 @@ static Text render(npuc_model *model, const npuc_message *messages, int count, i
 static void check_chat(const npuc_model *model, const npuc_message *messages, int count) {
     entry_giving(model, GIVES_LOGITS);
     tokenizer_of(model);
-    require(model->template, "request", "the bundle has no chat template: use npuc_complete");
+    require(model->loaded->template, "request",
+            "the bundle has no chat template: use npuc_complete");
     require(messages && count > 0, "request", "the chat has no messages");
     for (int at = 0; at < count; at++) {
         const char *role = messages[at].role;
@@ -130,10 +132,21 @@ npuc_result npuc_tokenize(npuc_model *model, const char *text, size_t length, in
     RETURN_RESULT_OF(model, tokenize(model, text, length, tokens, capacity, count));
 }
 
+static void count_tokens(npuc_model *model, const npuc_message *messages, int count,
+                         const npuc_settings *given, int *tokens) {
+    require(tokens, "request", "the place for the count is NULL");
+    npuc_settings settings = settings_read(given);
+    *tokens = encode_chat(model, messages, count, &settings, &(int){0}).count;
+}
+
+npuc_result npuc_count_tokens(npuc_model *model, const npuc_message *messages, int count,
+                              const npuc_settings *settings, int *tokens) {
+    RETURN_RESULT_OF(model, count_tokens(model, messages, count, settings, tokens));
+}
+
 const char *npuc_spelling(const npuc_model *model, int32_t token, size_t *length) {
-    bool has_text = model && model->tokenizer;
-    Bytes bytes =
-        has_text ? vocabulary_spelling(&model->tokenizer->vocabulary, token) : (Bytes){"", 0};
+    const Tokenizer *tokenizer = model ? model->loaded->tokenizer : NULL;
+    Bytes bytes = tokenizer ? vocabulary_spelling(&tokenizer->vocabulary, token) : (Bytes){"", 0};
     if (length) *length = bytes.count;
     return bytes.items;
 }

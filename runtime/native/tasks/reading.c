@@ -53,7 +53,7 @@ static void read_all(const Reader *reader, const Tokens *query, const npuc_text 
         const char *name = formatted("%s %d of %d", query ? "document" : "text", at + 1, count);
         Tokens own = tokens_of(reader, query ? (Chars){0} : reader->prompt, texts[at], name);
         Tokens both[] = {query ? *query : own, own};
-        Framed made = tokenizer_frame(reader->model->tokenizer, both, query ? 2 : 1, longest);
+        Framed made = tokenizer_frame(tokenizer_of(reader->model), both, query ? 2 : 1, longest);
         require(made.uncut <= longest || reader->reading.truncate, "context",
                 "%s%s has %d tokens, but the model takes %d: split it, or set truncate", name,
                 query ? ", with the query," : "", made.uncut, longest);

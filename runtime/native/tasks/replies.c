@@ -1,7 +1,6 @@
 /* Starting a reply from a caller's settings, and handing out its tokens and text. */
 #include <string.h>
 
-#include "core/npu.h"
 #include "tasks/model.h"
 #include "tasks/settings.h"
 
@@ -38,11 +37,11 @@ Drafter *built_in_drafter(const npuc_model *model, const npuc_settings *settings
 }
 
 static Text all_stop_tokens(const npuc_model *model, const npuc_settings *settings) {
-    int own = model->stop_tokens.count, count = own + settings->stop_token_count;
+    Table own = model->loaded->stop_tokens;
+    int count = own.count + settings->stop_token_count;
     int32_t *tokens = NEW(int32_t, count);
     for (int at = 0; at < count; at++)
-        tokens[at] =
-            at < own ? (int32_t)model->stop_tokens.words[at] : settings->stop_tokens[at - own];
+        tokens[at] = at < own.count ? (int32_t)own.words[at] : settings->stop_tokens[at - own.count];
     return (Text){tokens, count};
 }
 
@@ -60,7 +59,7 @@ static void check_prompt(const Bundle *bundle, Text prompt) {
 /* What the reply holds is kept until the next starts, since its last piece points into it. */
 void reply_end(npuc_model *model) {
     model->is_replying = false;
-    if (model->bundle) npu_hurry(model->bundle->npu, false); /* a chat mostly waits for its user */
+    model_hurry(model, false); /* a chat mostly waits for its user */
 }
 
 void reply_displace(npuc_model *model) {
@@ -76,7 +75,7 @@ static npuc_settings take_over(npuc_model *model, const npuc_settings *given) {
 static void begin(npuc_model *model, Text prompt, bool is_chat, const npuc_settings *settings,
                   MakeDrafter *make_drafter) {
     check_prompt(model->bundle, prompt);
-    require(model->tokenizer || !settings->stop_count, "request",
+    require(model->loaded->tokenizer || !settings->stop_count, "request",
             "this bundle takes only token ids, so it has no stop strings");
     /* The prompt may be the last reply's own, so it is copied before that is cleared. */
     prompt.tokens = copy_of(prompt.tokens, prompt.count, sizeof *prompt.tokens);
@@ -87,7 +86,7 @@ static void begin(npuc_model *model, Text prompt, bool is_chat, const npuc_setti
     Request request = {prompt, all_stop_tokens(model, settings), *settings,
                        make_drafter(model, settings)};
     decoder_begin(&model->decoder, &request);
-    model->stream = stream_open(model->tokenizer, settings->stop, settings->stop_count);
+    model->stream = stream_open(model->loaded->tokenizer, settings->stop, settings->stop_count);
     for (int at = 0; !is_chat && at < prompt.count; at++)
         stream_skip(&model->stream, prompt.tokens[at]);
     model->counts = (npuc_counts){prompt.tokens, prompt.count, model->decoder.reused, 0, 0};
@@ -133,7 +132,7 @@ static void prepare(npuc_model *model, const npuc_message *messages, int count,
     if (!opening.count) return;
     begin(model, opening, true, &settings, built_in_drafter);
     model->is_replying = false;
-    npu_hurry(model->bundle->npu, true);
+    model_hurry(model, true);
     decoder_read_prompt(&model->decoder);
 }
 
@@ -147,7 +146,7 @@ static void next(npuc_model *model, npuc_piece *piece) {
     require(model->is_replying, "request", "no reply is under way");
     model->is_replying = false; /* as it stays, if this fails */
     heap_use(&model->of_reply);
-    npu_hurry(model->bundle->npu, true);
+    model_hurry(model, true);
     Chosen chosen = decoder_next(&model->decoder);
     model->counts.reply_tokens += chosen.token >= 0;
     Bytes text = stream_push(&model->stream, chosen.ending == NPUC_STOP_TOKEN ? -1 : chosen.token,

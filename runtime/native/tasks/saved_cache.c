@@ -92,6 +92,7 @@ static void restore(npuc_model *model, const char *path) {
             checksum(0, file.data, summed) == sum,
         "state", "%s is damaged", path);
 
+    stepper_enter(stepper);
     model->is_replying = false;
     read_piece(&next, model->decoder.text, token_bytes);
     model->decoder.known = header.tokens;

@@ -3,7 +3,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "core/npu.h"
 #include "core/planning.h"
 #include "tasks/entries.h"
 #include "tasks/log_mel.h"
@@ -153,7 +152,7 @@ static bool hear_window(Scribe *scribe, const float *window) {
 }
 
 static const char *text_of(const npuc_model *model, const int32_t *tokens, int count) {
-    TextStream stream = stream_open(model->tokenizer, NULL, 0);
+    TextStream stream = stream_open(model->loaded->tokenizer, NULL, 0);
     for (int at = 0; at <= count; at++) stream_push(&stream, at < count ? tokens[at] : -1, at == count);
     return formatted("%.*s", stream.text.count, stream.text.count ? stream.text.items : "");
 }
@@ -268,7 +267,7 @@ static void transcribe(npuc_model *model, const float *samples, size_t count,
     model->counts = (npuc_counts){0}, model->decoder.known = 0;
     heap_clear(&model->of_reply);
     heap_use(&model->of_reply);
-    npu_hurry(model->bundle->npu, true);
+    model_hurry(model, true);
     for (int frame = 0; frame < total;) {
         report_progress(frame, total);
         int frames = MIN(most, total - frame);

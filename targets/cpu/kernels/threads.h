@@ -1,4 +1,4 @@
-/* The little that the pool needs of the system's threads, on POSIX and on Windows. */
+/* The little that the library needs of the system's threads, on POSIX and on Windows. */
 #ifndef NPUC_THREADS_H
 #define NPUC_THREADS_H
 
@@ -15,6 +15,7 @@ typedef struct {
     SRWLOCK lock;
     CONDITION_VARIABLE changed;
 } monitor;
+#define IDLE_MONITOR {SRWLOCK_INIT, CONDITION_VARIABLE_INIT}
 
 static inline bool thread_start(thread_handle *thread, LPTHREAD_START_ROUTINE run, void *argument) {
     return (*thread = CreateThread(NULL, 0, run, argument, 0, NULL)) != NULL;
@@ -47,6 +48,7 @@ typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t changed;
 } monitor;
+#define IDLE_MONITOR {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER}
 
 static inline bool thread_start(thread_handle *thread, void *(*run)(void *), void *argument) {
     return pthread_create(thread, NULL, run, argument) == 0;

@@ -42,6 +42,14 @@ fun main(words: Array<String>) = runBlocking {
         val variables = brief.copy(templateVariables = mapOf("a" to listOf(1, "\"😀", null, false)))
         check(model.chat(chat, variables).first().token == whole[0].token)
 
+        // A second conversation runs meanwhile, and counting tokens ends no reply.
+        model.conversation().use { other ->
+            val summary = async { other.complete("Sum it up", brief).toList() }
+            val counted = model.chat(chat, brief).onEach { check(model.countTokens(chat) == it.counts.promptTokens) }
+            check(counted.toList().tokens() == whole.tokens() && summary.await().last().ending != Ending.CANCELLED)
+            check(other.countTokens("éa") == ofText.promptTokens)
+        }
+
         model.prepare(listOf(system))
         model.save(saved)
         whole

@@ -114,6 +114,47 @@ static void cancels(void) {
     CHECK(reply.ending == NPUC_CANCELLED && reply.count == 3);
 }
 
+static void *chat_meanwhile(void *conversation) {
+    npuc_settings settings = brief();
+    npuc_piece piece;
+    for (int round = 0; round < 4; round++) {
+        OK(npuc_complete(conversation, "A summary of all that was said so far:" + round, 0, &settings));
+        do OK(npuc_next(conversation, &piece));
+        while (!piece.ending);
+        CHECK(piece.ending != NPUC_CANCELLED);
+    }
+    return NULL;
+}
+
+static void call_the_other(void *other, const int32_t *reply, int count, uint32_t *allowed) {
+    FAILS(npuc_prepare(other, chat, 1, NULL), REQUEST, "callback");
+    npuc_close(other);
+}
+
+static void converses(Reply expected) {
+    pthread_t thread;
+    npuc_model *other;
+    npuc_settings settings = brief();
+    npuc_piece piece;
+    int tokens;
+    OK(npuc_open_conversation(model, NULL, &other));
+    pthread_create(&thread, NULL, chat_meanwhile, other);
+    for (int round = 0; round < 4; round++) {
+        OK(npuc_chat(model, chat, 2, &settings));
+        OK(npuc_count_tokens(model, chat, 2, NULL, &tokens));
+        CHECK(same(rest(), expected) && npuc_count(model).reused_tokens == tokens - 1);
+        npuc_cancel(model);
+    }
+    pthread_join(thread, NULL);
+
+    npuc_close(model); /* the first may go first */
+    OK(npuc_open_conversation(model = other, NULL, &other));
+    settings.mask = call_the_other, settings.user = other;
+    OK(npuc_chat(model, chat, 2, &settings));
+    OK(npuc_next(model, &piece));
+    CHECK(same(answer(brief()), expected));
+}
+
 static void saves_and_restores(Reply expected) {
     OK(npuc_prepare(model, chat, 1, NULL));
     int opening = npuc_count(model).prompt_tokens;
@@ -180,13 +221,14 @@ static void refuses(void) {
 static void runs_out_of_memory(Reply expected) {
     npuc_settings settings = brief();
     settings.drafter = NPUC_DRAFTER_RETRIEVAL;
-    for (int opens = 0; opens < 2; opens++) {
+    for (int opens = 0; opens < 3; opens++) {
         for (long nth = 0;; nth += 1 + nth / 16) {
             npuc_model *used = model;
             npuc_piece piece = {0};
             until_failure = nth;
-            npuc_result result = opens ? npuc_open(bundle, &options, &used)
-                                       : npuc_chat(used, chat, 2, &settings);
+            npuc_result result = opens == 2 ? npuc_open_conversation(model, NULL, &used)
+                                 : opens    ? npuc_open(bundle, &options, &used)
+                                            : npuc_chat(used, chat, 2, &settings);
             while (!opens && !result && !piece.ending) result = npuc_next(used, &piece);
             bool has_failed = until_failure < 0;
             until_failure = -1;
@@ -207,6 +249,7 @@ int main(int count, char **words) {
     CHECK(npuc_version() == 1000 * NPUC_VERSION_MAJOR + NPUC_VERSION_MINOR);
     OK(npuc_open(bundle, &options, &model));
     Reply expected = answer(brief());
+    converses(expected);
     masks_and_stops();
     cancels();
     drops_turns();

@@ -8,23 +8,12 @@
 
 #include "npuc.h"
 
-#ifdef __ANDROID__
-#include <android/log.h>
-
-static void log_line(void *user, const char *line) {
-    if (strstr(line, "warning ") == line || strstr(line, "fact ") == line)
-        __android_log_write(*line == 'w' ? ANDROID_LOG_WARN : ANDROID_LOG_INFO, "npuc", line);
-}
-#else
-#define log_line NULL
-#endif
-
 #define NATIVE(type, name, ...) \
     JNIEXPORT type JNICALL Java_npuc_runtime_Native_##name(JNIEnv *env, jclass owner, ##__VA_ARGS__)
 #define MODEL ((npuc_model *)(intptr_t)handle)
 
 /* Native.kt has these in the same order. */
-enum { CHAT, COMPLETE, CONTINUE, PREPARE };
+enum { CHAT, COMPLETE, CONTINUE, PREPARE, COUNT };
 enum { HAS_SEED, DROP_TURNS, DRAFTER, STOP_COUNT, CHOICES };
 enum { HAS_PROMPT_NAME, HAS_PROMPT, RERANKS, TRUNCATES, READING_FLAGS };
 
@@ -60,7 +49,6 @@ NATIVE(jint, open, jbyteArray packed, jintArray places, jint threads, jboolean e
         options.soc = text_or_null(texts, starts, 1);
         options.receipts = text_or_null(texts, starts, 2);
         options.emulated_soc = emulate ? NPUC_EMULATE_OWN_SOC : 0;
-        options.log = log_line;
         const char *search_path = text_or_null(texts, starts, 3);
         if (search_path) setenv("ADSP_LIBRARY_PATH", search_path, 1);
         npuc_model *model;
@@ -69,6 +57,13 @@ NATIVE(jint, open, jbyteArray packed, jintArray places, jint threads, jboolean e
                                    (jlong[]){(intptr_t)model, npuc_context_size(model)});
     }
     free(texts), free(starts);
+    return result;
+}
+
+NATIVE(jint, converse, jlong handle, jlongArray opened) {
+    npuc_model *model;
+    jint result = npuc_open_conversation(MODEL, NULL, &model);
+    (*env)->SetLongArrayRegion(env, opened, 0, 1, (jlong[]){(intptr_t)model});
     return result;
 }
 
@@ -82,14 +77,19 @@ static jint start(npuc_model *model, int kind, const char **texts, const jint *s
     if (kind == CONTINUE) return npuc_continue(model, tokens, token_count, settings);
     if (kind == COMPLETE)
         return npuc_complete(model, texts[0], starts[1] - starts[0] - 1, settings);
-    for (int role = 0; role < count; role += 2)
+    for (int role = 0; role + 1 < count; role += 2)
         messages[role / 2] =
             (npuc_message){texts[role], texts[role + 1], starts[role + 2] - starts[role + 1] - 1};
-    return (kind == CHAT ? npuc_chat : npuc_prepare)(model, messages, count / 2, settings);
+    if (kind != COUNT)
+        return (kind == CHAT ? npuc_chat : npuc_prepare)(model, messages, count / 2, settings);
+    int counted;
+    jint result = count == 1 ? npuc_tokenize(model, texts[0], starts[1] - starts[0] - 1, NULL, 0, &counted)
+                             : npuc_count_tokens(model, messages, count / 2, settings, &counted);
+    return result ? result : -counted;
 }
 
 /* The texts are the name of each of the `numbers`, the template's variables, the stop strings, and
- * then each message's role and content, or the one text to complete. */
+ * then each message's role and content, or the one text. A count comes back negated. */
 NATIVE(jint, start, jlong handle, jint kind, jbyteArray packed, jintArray places, jintArray ids,
        jdoubleArray numbers, jintArray chosen, jlong seed) {
     jint choices[CHOICES];

@@ -1,6 +1,9 @@
 package npuc.runtime
 
 import java.io.File
+import java.util.concurrent.locks.ReentrantReadWriteLock
+import kotlin.concurrent.read
+import kotlin.concurrent.write
 import kotlinx.coroutines.CancellationException
 import kotlinx.coroutines.Dispatchers
 import kotlinx.coroutines.NonCancellable
@@ -12,8 +15,8 @@ import kotlinx.coroutines.flow.flow
 import kotlinx.coroutines.withContext
 
 /**
- * A bundle that npuc compiled, with one KV cache. Any thread may use it, and none is blocked but by
- * [close].
+ * A bundle that npuc compiled, with one KV cache: [conversation] gives another. Any thread may use it,
+ * and none is blocked but by [close].
  *
  * A reply is a cold flow: collecting it starts it, and cancelling the collector stops it after the
  * step that is running. Starting another ends it with [Ending.CANCELLED].
@@ -22,7 +25,26 @@ class Model private constructor(private var handle: Long, val contextSize: Int) 
     // `calls` is held through each native call. A cancel must get past it, but not past a close.
     private val calls = Any()
     private val lifetime = Any()
+    private val closing = ReentrantReadWriteLock()
     @Volatile private var current: Any? = null
+
+    /**
+     * Another cache and reply over the same weights, which go with the last to be closed. Replies of
+     * different conversations run at once, taking turns a step at a time.
+     */
+    suspend fun conversation(): Model = opening { opened ->
+        closing.read {
+            check(handle != 0L) { "the model is closed" }
+            Native.converse(handle, opened)
+        }
+    }.let { Model(it[0], contextSize) }
+
+    /** How many tokens [chat] would read, even if the context cannot hold them. A reply goes on. */
+    suspend fun countTokens(messages: List<Message>, settings: Settings = Settings()): Int =
+        count(textsOf(messages), settings)
+
+    /** The same, for [complete]. */
+    suspend fun countTokens(text: String): Int = count(listOf(text), Settings())
 
     /** What the chat shares with the last one is not read again. */
     fun chat(messages: List<Message>, settings: Settings = Settings()): Flow<Piece> =
@@ -89,20 +111,24 @@ class Model private constructor(private var handle: Long, val contextSize: Int) 
     override fun close() {
         cancel()
         synchronized(calls) {
-            Native.close(synchronized(lifetime) { handle.also { handle = 0 } })
+            Native.close(closing.write { synchronized(lifetime) { handle.also { handle = 0 } } })
             current = null
         }
     }
 
     private fun textsOf(messages: List<Message>) = messages.flatMap { listOf(it.role, it.content) }
 
-    private fun start(turn: Any, kind: Int, prompt: List<String>, settings: Settings, tokens: IntArray) {
+    private suspend fun count(prompt: List<String>, settings: Settings) =
+        call(Any()) { -start(current, Native.COUNT, prompt, settings, IntArray(0)) }
+
+    private fun start(turn: Any?, kind: Int, prompt: List<String>, settings: Settings, tokens: IntArray): Int {
         check(handle != 0L) { "the model is closed" }
         val numbers = settings.numbers()
         val (texts, starts) = Native.pack(numbers.keys.toList() + Native.jsonOf(settings.templateVariables) + settings.stop + prompt)
         val values = numbers.values.map { it.toDouble() }.toDoubleArray()
         current = turn
-        Native.check(Native.start(handle, kind, texts, starts, tokens, values, Native.choicesOf(settings), settings.seed ?: 0))
+        return Native.start(handle, kind, texts, starts, tokens, values, Native.choicesOf(settings), settings.seed ?: 0)
+            .also(Native::check)
     }
 
     private suspend fun read(query: String?, given: List<String>, reading: Reading): FloatArray = with(reading) {
@@ -181,14 +207,20 @@ class Model private constructor(private var handle: Long, val contextSize: Int) 
         ): Model {
             val searchPath = libraries?.let { "${it.path};$SYSTEM_SKELS" }
             val (texts, starts) = Native.pack(listOf(folder.path, soc, receipts?.path, searchPath).map { it ?: "" })
+            val opened = opening { Native.open(texts, starts, threads, emulate, it) }
+            return Model(opened[0], opened[1].toInt())
+        }
+
+        /** What a cancelled caller can no longer take is closed. */
+        private suspend fun opening(open: (LongArray) -> Int): LongArray {
             val opened = LongArray(2)
             try {
-                withContext(Dispatchers.IO) { Native.check(Native.open(texts, starts, threads, emulate, opened)) }
+                withContext(Dispatchers.IO) { Native.check(open(opened)) }
             } catch (stopped: CancellationException) {
                 Native.close(opened[0])
                 throw stopped
             }
-            return Model(opened[0], opened[1].toInt())
+            return opened
         }
     }
 }

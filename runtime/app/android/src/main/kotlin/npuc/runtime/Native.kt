@@ -6,6 +6,7 @@ internal object Native {
     const val COMPLETE = 1
     const val CONTINUE = 2
     const val PREPARE = 3
+    const val COUNT = 4
 
     init {
         System.loadLibrary("npuc-jni")
@@ -15,6 +16,8 @@ internal object Native {
     @JvmStatic external fun open(
         texts: ByteArray, starts: IntArray, threads: Int, emulate: Boolean, opened: LongArray,
     ): Int
+
+    @JvmStatic external fun converse(handle: Long, opened: LongArray): Int
 
     @JvmStatic external fun start(
         handle: Long, kind: Int, texts: ByteArray, starts: IntArray, tokens: IntArray,
@@ -39,7 +42,7 @@ internal object Native {
 
     /** Must run on the thread that made the call. */
     fun check(result: Int) {
-        if (result != 0) throw NpucException(NpucException.Kind.entries[result - 1], error().decodeToString())
+        if (result > 0) throw NpucException(NpucException.Kind.entries[result - 1], error().decodeToString())
     }
 
     /** The texts' bytes, each followed by a NUL; and where each starts, and the last ends. */
