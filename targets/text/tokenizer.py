@@ -50,6 +50,19 @@ def tokenizer_tables(tokenizer: Tokenizer, words: Words) -> Entry:
     }
 
 
+def token_spellings(tokenizer: Tokenizer) -> dict[int, bytes]:
+    """Each token's bytes. A special token's are its name."""
+    definition = json.loads(tokenizer.definition)
+    spelling = _Spelling(_steps(definition.get("decoder"), "decoders"))
+    added = {token["content"]: token["id"] for token in definition.get("added_tokens") or []}
+    ids = _ids(definition["model"]["vocab"]) | added
+    return {number: spelling(token) for token, number in ids.items()}
+
+
+def _ids(listed: dict[str, int] | list[tuple[str, float]]) -> dict[str, int]:
+    return listed if isinstance(listed, dict) else {each[0]: n for n, each in enumerate(listed)}
+
+
 def _steps(step: Entry | None, key: str) -> list[Entry]:
     if step and step["type"] == "Sequence":
         return [inner for each in step[key] for inner in _steps(each, key)]
@@ -169,7 +182,7 @@ def _vocabulary(
     method, listed = model.get("type", unnamed), model["vocab"]
     if method not in ("BPE", "WordPiece", "Unigram") or (of_bytes and method != "BPE"):
         raise NotReproducibleError(f"a {'byte-level ' * of_bytes}{method} vocabulary")
-    ids = {piece: n for n, (piece, _) in enumerate(listed)} if method == "Unigram" else listed
+    ids = _ids(listed)
     spelt = {number: spelling(token) for token, number in ids.items()}
     spelt |= {t["id"]: b"" if t["special"] else spelling(t["content"]) for t in added}
     spellings = [spelt.get(number, b"") for number in range(max(spelt) + 1)]

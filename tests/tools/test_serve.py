@@ -37,10 +37,8 @@ ENDLESS = {
 
 
 @contextmanager
-def serving(bundle, *flags, prelude=""):
-    with start_npuc(
-        "serve", bundle, "--port", "0", "--threads", "1", *flags, prelude=prelude
-    ) as process:
+def serving(*words, prelude=""):
+    with start_npuc("serve", *words, "--port", "0", "--threads", "1", prelude=prelude) as process:
         try:
             url = next(line for line in process.stderr if line.startswith("serving")).split()[1]
             assert url.startswith("http://127.0.0.1:")
@@ -156,6 +154,117 @@ def test_completions_take_text_or_ids_and_stop(client, model):
     assert chunks[-1].choices[0].finish_reason == "stop"
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_a_request_may_have_several_prompts_and_several_replies_to_each(client, model):
+    prompts, drawn = ["a rose", "a nose is"], {"max_tokens": 6, "temperature": 1}
+    texts = [model.generate(p, raw=True, seed=s, **drawn).text for p in prompts for s in (3, 4)]
+    asked = {"model": "", "prompt": prompts, "n": 2, "seed": 3, **drawn}
+    whole = client.completions.create(**asked)
+    assert [(each.index, each.text) for each in whole.choices] == [*enumerate(texts)]
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (15, 24)
+    streamed = [""] * 4
+    for (choice,) in (chunk.choices for chunk in client.completions.create(**asked, stream=True)):
+        streamed[choice.index] += choice.text
+    assert streamed == texts
+    assert len({each.message.content for each in chat(client, n=3, temperature=1).choices}) == 3
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_an_echo_scores_the_prompt_as_a_harness_reads_it(client, model):
+    (stop,), prompt = model.tokenizer.stop_tokens, "é rose"
+    asked = {"model": "", "prompt": prompt, "echo": True, "logprobs": 1}
+    (choice,) = client.completions.create(**asked, max_tokens=1, logit_bias={stop: 100}).choices
+    scored = choice.logprobs
+    expected = model.generate(prompt, raw=True, max_tokens=0, prompt_logprobs=True, logprobs=1)
+    assert (choice.text, scored.tokens) == (
+        prompt,
+        ["bytes:\\xc3", "bytes:\\xa9", *" rose", "<|end|>"],
+    )
+    assert scored.text_offset == [0, 1, 1, 2, 3, 4, 5, 6]
+    assert scored.token_logprobs[:-1] == [None, *(e.logprob for e in expected.prompt_logprobs)]
+    best = [max(each.values()) for each in scored.top_logprobs[1:-1]]
+    assert best == [max(each.likeliest.values()) for each in expected.prompt_logprobs]
+    (chunk, _) = client.completions.create(**asked, max_tokens=0, stream=True)
+    assert chunk.choices[0].logprobs.token_logprobs == scored.token_logprobs[:-1]
+
+
+def test_a_chat_gives_log_probabilities_whole_or_streamed(client, model):
+    expected = model.generate(HELLO, max_tokens=20, logprobs=2).logprobs
+    whole = chat(client, logprobs=True, top_logprobs=2).choices[0].logprobs.content
+    assert [(bytes(each.bytes), each.logprob) for each in whole] == [
+        (bytes([each.token]), pytest.approx(each.logprob, abs=1e-4)) for each in expected
+    ]
+    assert {len(each.top_logprobs) for each in whole} == {2}
+    choices = (c.choices[0] for c in chat(client, logprobs=True, top_logprobs=2, stream=True))
+    streamed = [each for choice in choices if choice.logprobs for each in choice.logprobs.content]
+    assert [each.bytes for each in streamed] == [each.bytes for each in whole]
+
+
+def test_only_an_allowed_tool_is_called(client):
+    for tool in TOOLS:
+        allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool]}}
+        asked = {"tools": TOOLS, "tool_choice": allowed, "parallel_tool_calls": False}
+        (call,) = chat(client, max_tokens=200, **asked).choices[0].message.tool_calls
+        assert call.function.name == tool["function"]["name"]
+
+
+def test_a_response_is_a_chats_reply_and_can_be_continued(client):
+    asked = {"model": "", "max_output_tokens": 20}
+    system = [{"role": "system", "content": "Be brief."}]
+    first = client.responses.create(input="Hello", instructions="Be brief.", **asked)
+    openai.types.responses.Response.model_validate(first.to_dict())
+    assert first.output_text == chat(client, system + HELLO).choices[0].message.content
+    assert (first.status, first.usage.output_tokens) == ("incomplete", 20)
+    assert client.responses.retrieve(first.id) == first
+
+    so_far = [*HELLO, {"role": "assistant", "content": first.output_text}, *HELLO]
+    text = chat(client, so_far).choices[0].message.content
+    by_id = client.responses.create(input="Hello", previous_response_id=first.id, **asked)
+    by_items = client.responses.create(input=[*HELLO, *first.output, *HELLO], store=False, **asked)
+    assert by_id.output_text == by_items.output_text == text
+    client.responses.delete(first.id)
+    for gone in (first, by_items):
+        with pytest.raises(openai.NotFoundError):
+            client.responses.create(input="Hello", previous_response_id=gone.id, **asked)
+    with pytest.raises(openai.BadRequestError, match="item_reference"):
+        client.responses.create(input=[{"type": "item_reference", "id": "a"}], **asked)
+
+
+def test_a_response_streams_its_text_and_its_calls(client):
+    form = {"format": {"type": "json_schema", "name": "a", "schema": WEATHER}}
+    with client.responses.stream(model="", input="Hello", text=form) as stream:
+        events = [*stream]
+        text = stream.get_final_response().output_text
+    assert [each.sequence_number for each in events] == [*range(len(events))]
+    assert "".join(e.delta for e in events if e.type == "response.output_text.delta") == text
+    jsonschema.validate(json.loads(text), WEATHER)
+
+    tools = [{"type": "function", "name": "weather", "parameters": WEATHER}]
+    forced = {"tools": tools, "tool_choice": {"type": "function", "name": "weather"}}
+    with client.responses.stream(model="", input="Hello", **forced) as stream:
+        (call,) = (called := stream.get_final_response()).output
+    jsonschema.validate(json.loads(call.arguments), WEATHER)
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "dry"}
+    after = client.responses.create(
+        model="", input=[result], previous_response_id=called.id, tools=tools, max_output_tokens=1
+    )
+    assert after.usage.input_tokens > called.usage.total_tokens + len("dry")
+
+
+@pytest.mark.extended
+def test_several_bundles_answer_by_their_names(assistant, embedder):
+    with serving(f"talk={assistant}", embedder) as client:
+        assert [each.id for each in client.models.list()] == ["talk", "embedder"]
+        assert client.embeddings.create(model="embedder", input="a rose").model == "embedder"
+        asked = {"messages": HELLO, "max_tokens": 2}
+        assert client.chat.completions.create(model="talk", **asked).model == "talk"
+        with pytest.raises(openai.NotFoundError, match="one of talk, embedder"):
+            client.chat.completions.create(model="other", **asked)
+        with pytest.raises(openai.BadRequestError, match="it can embed"):
+            client.chat.completions.create(model="embedder", **asked)
+    assert "both be called 'bundle'" in refusal("serve", assistant, assistant)
+
+
 def test_tools_are_called_and_their_results_are_taken(client):
     forced = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "weather"}}}
     (choice,) = chat(client, max_tokens=200, **forced).choices
@@ -215,6 +324,8 @@ def test_content_stays_text_and_variables_reach_the_template(client):
     )
     quick = {"chat_template_kwargs": {"enable_thinking": False}}
     assert chat(client, extra_body=quick).usage.prompt_tokens == usual + 12
+    efforts = [chat(client, reasoning_effort=each).usage.prompt_tokens for each in ("none", "low")]
+    assert efforts == [usual + 12, usual]
 
 
 @pytest.mark.parametrize(
@@ -236,8 +347,12 @@ def test_content_stays_text_and_variables_reach_the_template(client):
         ({"temperature": "hot"}, 400, "temperature"),
         ({"temperature": 10**400}, 400, "temperature must be a number"),
         ({"top_p": 2}, 400, "top_p must be at most 1"),
-        ({"n": 2}, 400, "'n' is not supported"),
-        ({"logit_bias": {"1": 5}}, 400, "'logit_bias' is not supported"),
+        ({"n": 257}, 400, "less than or equal to 256"),
+        ({"verbosity": "low"}, 400, "'verbosity' is not supported"),
+        ({"logit_bias": {"rose": 5}}, 400, "by their ids"),
+        ({"logit_bias": {"99999": 5}, "stream": True}, 400, "outside the model's vocabulary"),
+        ({"top_logprobs": 2}, 400, "needs logprobs"),
+        ({"tool_choice": {"type": "allowed_tools"}}, 400, "needs a mode"),
         ({"tool_choice": "required"}, 400, "needs tools"),
         (
             {"tools": [{"name": "f", "parameters": {"properties": dict.fromkeys(range(999))}}]},
@@ -261,6 +376,7 @@ def test_a_bad_request_gets_openais_error(client, body, status, cause):
 
 def test_fields_that_change_nothing_are_let_by(client):
     assert chat(client, n=1, user="me", logprobs=False, stop=None, seed=-1).choices
+    assert chat(client, prompt_cache_options={"mode": "implicit"}).choices
     assert refused(send(client, {}, "/v1/moderations"))[0] == 404
     assert refused(send(client, {}, method="GET"))[0] == 405
 

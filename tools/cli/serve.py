@@ -1,10 +1,10 @@
-"""Serve a bundle with OpenAI's API, under /v1."""
+"""Serve bundles with OpenAI's API, under /v1."""
 
 import argparse
 import os
 import socket
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from npuc.dialects.model import ports
@@ -13,7 +13,7 @@ from npuc.ir.diagnostics import InputError
 from npuc.tools.cli.run import add_model_arguments, opened_model
 from npuc.tools.cli.support.arguments import Parser, add_flags, given_flags
 from npuc.tools.cli.support.generation import add_setting_arguments, settings_of
-from npuc.tools.running.model import choose_drafter
+from npuc.tools.running.model import Model, choose_drafter
 from npuc.tools.running.reading import Reading, prompt_for
 from npuc.tools.running.settings import TOOL_FIELDS, Settings
 
@@ -23,7 +23,12 @@ OF_ONE_REPLY |= {"logprobs", "prompt_logprobs"}
 
 
 def add_arguments(parser: Parser) -> None:
-    add_model_arguments(parser)
+    add_model_arguments(
+        parser,
+        nargs="+",
+        metavar="[NAME=]DIR|MODEL",
+        help="bundles, or hub names, checkpoints or GGUF files; requests choose one by its name",
+    )
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default %(default)s)")
     add("--port", type=int, default=8000, metavar="N", help="default %(default)s; 0 takes any")
@@ -55,21 +60,19 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("the API key is empty")
     defaults, is_local = settings_of(args), args.host in LOCAL_NAMES
     Reading.of(reading := given_flags(args, [Reading]))
-    with _listen(args.host, args.port) as listener, opened_model(args) as model:
-        if model.tokenizer is None:
-            raise InputError(
-                "the model has no tokenizer, so it cannot take text",
-                help="put tokenizer.json beside its weights, and compile it again",
+    sources = _named(args.model)
+    with _listen(args.host, args.port) as listener, ExitStack() as opened:
+        models = {
+            name: opened.enter_context(
+                opened_model(argparse.Namespace(**vars(args) | {"model": s}))
             )
-        choose_drafter(model.bundle, Settings.of(defaults))
-        for entry in model.bundle.manifest.entries:
-            if entry.port(ports.Tokens):
-                prompt_for(entry, Reading.of(reading))
+            for name, s in sources.items()
+        }
+        _check(models, Settings.of(defaults), Reading.of(reading))
         if not is_local and args.api_key is None:
             remarks.warn(f"whoever can reach {args.host} can use the model", help="add --api-key")
         server = Server(
-            model,
-            name=Path(args.model).expanduser().resolve().name,
+            models,
             most_waiting=args.max_queue,
             api_key=args.api_key,
             is_local=is_local,
@@ -82,6 +85,39 @@ def run(args: argparse.Namespace) -> int:
         with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
     return 0
+
+
+def _named(words: list[str]) -> dict[str, str]:
+    """A model is called as its folder or file is, unless it is given as NAME=MODEL."""
+    sources: dict[str, str] = {}
+    for word in words:
+        name, _, source = word.partition("=")
+        if not (name and source) or Path(word).expanduser().exists():
+            name, source = Path(word).expanduser().resolve().name, word
+        if name in sources:
+            raise InputError(
+                f"{sources[name]} and {source} would both be called '{name}'",
+                help=f"give one a name of its own, as NAME={source}",
+            )
+        sources[name] = source
+    return sources
+
+
+def _check(models: dict[str, Model], defaults: Settings, reading: Reading) -> None:
+    """A flag must suit the models that it is for, and is refused if it is for none."""
+    for name, model in models.items():
+        if model.tokenizer is None:
+            raise InputError(
+                f"{name} has no tokenizer, so it cannot take text",
+                help="put tokenizer.json beside its weights, and compile it again",
+            )
+    bundles = [model.bundle for model in models.values()]
+    entries = [(bundle, entry) for bundle in bundles for entry in bundle.manifest.entries]
+    texts = [(bundle, entry) for bundle, entry in entries if entry.port(ports.Tokens)]
+    for bundle, _ in [each for each in texts if each[1].port(ports.Logits)] or texts:
+        choose_drafter(bundle, defaults)
+    for _, entry in [each for each in texts if not each[1].port(ports.Logits)] or texts:
+        prompt_for(entry, reading)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import json
+import itertools
 import secrets
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,13 +17,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError
 from npuc.tools.running.model import Model
 from npuc.tools.running.settings import Settings
-from npuc.tools.serve.answers import ChatAnswer, CompletionAnswer, Document
+from npuc.tools.serve.answers import Answer, ChatAnswer, CompletionAnswer
 from npuc.tools.serve.errors import ApiError
-from npuc.tools.serve.queue import Call, Job, Queue
-from npuc.tools.serve.requests import Body, Chat, Completion
+from npuc.tools.serve.queue import Job, Queue
+from npuc.tools.serve.requests import Chat, Completion
+from npuc.tools.serve.responses import Asking, ResponseAnswer, Store
 from npuc.tools.serve.retrieval import Embeddings, Rerank, Retrieval
 from npuc.tools.serve.transcriptions import LARGEST_UPLOAD, Transcription
 
@@ -38,18 +40,18 @@ class Server:
 
     def __init__(
         self,
-        model: Model,
+        models: Mapping[str, Model],
         *,
-        name: str,
         most_waiting: int,
         api_key: str | None = None,
         is_local: bool = True,
         defaults: Mapping[str, Any] = {},
         reading: Mapping[str, Any] = {},
     ) -> None:
-        self._name, self._context, self._defaults = name, model.context, dict(defaults)
-        self._api_key, self._is_local, self._reading = api_key, is_local, dict(reading)
-        self._queue, self._started = Queue(model, most_waiting), int(time.time())
+        self._served, self._defaults, self._reading = dict(models), dict(defaults), dict(reading)
+        self._api_key, self._is_local = api_key, is_local
+        self._context = max(model.context for model in models.values())
+        self._queue, self._store, self._started = Queue(most_waiting), Store(), int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()
         self.app = Starlette(
             routes=[
@@ -57,6 +59,8 @@ class Server:
                 Route("/v1/models/{name:path}", self._models),
                 Route("/v1/chat/completions", self._chat, methods=["POST"]),
                 Route("/v1/completions", self._completion, methods=["POST"]),
+                Route("/v1/responses", self._response, methods=["POST"]),
+                Route("/v1/responses/{id}", self._stored_response, methods=["GET", "DELETE"]),
                 Route("/v1/embeddings", self._embeddings, methods=["POST"]),
                 Route("/v1/rerank", self._rerank, methods=["POST"]),
                 Route("/v1/audio/transcriptions", self._transcription, methods=["POST"]),
@@ -85,21 +89,56 @@ class Server:
                     403, "a request from another site or by another name needs --api-key"
                 )
 
+    def _chosen(self, name: str | None) -> str:
+        """The model for a request. If there is only one, any name will do."""
+        if len(self._served) == 1:
+            return next(iter(self._served))
+        if name not in self._served:
+            raise self._unknown(name)
+        return name
+
+    def _unknown(self, name: str | None) -> ApiError:
+        message = f"model must be one of {', '.join(self._served)}, not {name!r:.200}"
+        return ApiError(404, message, "model", "model_not_found")
+
+    def _speaker(self, asked: str | None) -> tuple[str, Tokenizer]:
+        tokenizer = self._served[name := self._chosen(asked)].tokenizer
+        assert tokenizer
+        return name, tokenizer
+
     async def _models(self, request: Request) -> Response:
         self._admit(request)
-        entry = {"id": self._name, "object": "model", "created": self._started, "owned_by": "npuc"}
-        entry["max_model_len"] = self._context
-        if (name := request.path_params.get("name")) not in (None, self._name):
-            raise ApiError(404, f"the only model is '{self._name}'", "model", "model_not_found")
-        return JSONResponse(entry if name else {"object": "list", "data": [entry]})
+        usual = {"object": "model", "created": self._started, "owned_by": "npuc"}
+        entries = {
+            name: {"id": name, **usual, "max_model_len": model.context}
+            for name, model in self._served.items()
+        }
+        if not (name := request.path_params.get("name")):
+            return JSONResponse({"object": "list", "data": [*entries.values()]})
+        if name not in entries:
+            raise self._unknown(name)
+        return JSONResponse(entries[name])
 
     async def _chat(self, request: Request) -> Response:
         body = Chat.read(await self._read(request))
-        return await self._answer(request, body, ChatAnswer(self._name))
+        return await self._answer(request, ChatAnswer(*self._speaker(body.model), body))
 
     async def _completion(self, request: Request) -> Response:
         body = Completion.read(await self._read(request))
-        return await self._answer(request, body, CompletionAnswer(self._name))
+        return await self._answer(request, CompletionAnswer(*self._speaker(body.model), body))
+
+    async def _response(self, request: Request) -> Response:
+        body = Asking.read(await self._read(request))
+        answer = ResponseAnswer(*self._speaker(body.model), body, self._store)
+        return await self._answer(request, answer)
+
+    async def _stored_response(self, request: Request) -> Response:
+        self._admit(request)
+        id_, deletes = request.path_params["id"], request.method == "DELETE"
+        found = self._store.find(id_, forget=deletes)["response"]
+        return JSONResponse(
+            {"id": id_, "object": "response", "deleted": True} if deletes else found
+        )
 
     async def _embeddings(self, request: Request) -> Response:
         return await self._retrieve(request, Embeddings)
@@ -109,29 +148,28 @@ class Server:
 
     async def _retrieve(self, request: Request, kind: type[Retrieval]) -> Response:
         body = kind.read(await self._read(request, _BYTES_OF_TEXTS))
+        name = self._chosen(body.model)
 
-        def work(model: Model) -> Response:
-            document = body.answer(model.reader, body.reading(self._reading))
-            return JSONResponse(document | {"model": self._name})
+        def work(_: Job) -> Iterator[Response]:
+            document = body.answer(self._served[name].reader, body.reading(self._reading))
+            yield JSONResponse(document | {"model": name})
 
-        self._watch(request, call := self._queue.call(work))
-        response: Response = await call.result()
-        return response
+        return await self._result(request, work)
 
     async def _transcription(self, request: Request) -> Response:
-        body, translates = (
-            await self._read(request, LARGEST_UPLOAD),
-            "translations" in request.url.path,
-        )
-        asked = await Transcription.read(request.headers, body, translates)
-        self._watch(request, call := self._queue.call(asked.answer))
-        response: Response = await call.result()
-        return response
+        body = await self._read(request, LARGEST_UPLOAD)
+        asked = await Transcription.read(request.headers, body, "translations" in request.url.path)
+        model = self._served[self._chosen(asked.model)]
+        return await self._result(request, lambda _: [asked.answer(model)])
 
-    def _watch(self, request: Request, job: Job | Call) -> None:
+    async def _result(self, request: Request, work: Callable[[Job], Iterable[Any]]) -> Response:
+        """The work's first result. It is cancelled if the client leaves."""
+        job = self._queue.submit(work)
         watcher = asyncio.create_task(_cancel_on_leaving(request, job))
         self._watchers.add(watcher)  # the loop holds a task only weakly
         watcher.add_done_callback(self._watchers.discard)
+        response: Response = await job.next()
+        return response
 
     async def _read(self, request: Request, most: int | None = None) -> bytes:
         self._admit(request)
@@ -146,22 +184,29 @@ class Server:
             raise ApiError(400, "the request was cut short") from None
         return bytes(body)
 
-    async def _answer(self, request: Request, body: Body, answer: CompletionAnswer) -> Response:
-        settings = body.settings(self._context, self._defaults)
-        try:
-            Settings.of(settings)  # so that a bad request does not wait for its turn
+    async def _answer(self, request: Request, answer: Answer) -> Response:
+        model, body = self._served[answer.model], answer.body
+        try:  # now, so that a bad request does not wait for its turn
+            chosen = Settings.of(settings := body.settings(model.context, self._defaults))
         except InputError as error:
             raise ApiError.of(error, is_clients=True) from None
-        self._watch(request, job := self._queue.submit(body.given_prompt(), settings))
-        event = await job.next()
-        if body.stream:
-            events = _events(job, answer, body.wants_usage)
-            return StreamingResponse(
-                events, 200, {"cache-control": "no-cache"}, "text/event-stream"
-            )
-        while isinstance(event, str):
-            event = await job.next()
-        return JSONResponse(answer.whole(event))
+        if (highest := max(chosen.logit_bias or [-1])) >= model.bundle.manifest.vocabulary:
+            message = f"logit_bias names token {highest}, outside the model's vocabulary"
+            raise ApiError(400, message, "logit_bias")
+        first, *others = body.replies(settings)
+
+        def work(job: Job) -> Iterator[Response | str]:
+            # The first is started before any stream, so that a bad prompt gets a status of its own.
+            later = (job.start(model, *each) for each in others)
+            replies = itertools.chain([job.start(model, *first)], later)
+            if not body.stream:
+                yield JSONResponse(answer.whole(replies))
+                return
+            headers = {"cache-control": "no-cache"}
+            yield StreamingResponse(_events(job, answer), 200, headers, "text/event-stream")
+            yield from answer.events(replies)
+
+        return await self._result(request, work)
 
 
 def _is_local(address: str) -> bool:
@@ -171,28 +216,21 @@ def _is_local(address: str) -> bool:
         return False
 
 
-async def _cancel_on_leaving(request: Request, job: Job | Call) -> None:
+async def _cancel_on_leaving(request: Request, job: Job) -> None:
     """ASGI also says that the client has left once it has had its whole response."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
     job.cancel()
 
 
-async def _events(job: Job, answer: CompletionAnswer, with_usage: bool) -> AsyncIterator[str]:
+async def _events(job: Job, answer: Answer) -> AsyncIterator[str]:
     try:
-        for document in answer.opening():
-            yield _event(document)
-        while isinstance(event := await job.next(), str):
-            yield _event(answer.piece(event))
-        for document in answer.closing(event, with_usage):
-            yield _event(document)
+        while event := await job.next():
+            yield event
     except ApiError as error:
-        yield _event(error.document())
-    yield "data: [DONE]\n\n"
-
-
-def _event(document: Document) -> str:
-    return f"data: {json.dumps(document)}\n\n"
+        yield answer.last_event(error)
+    else:
+        yield answer.last_event(None)
 
 
 async def _failure(_: Request, error: Exception) -> Response:

@@ -1,11 +1,11 @@
-"""The model has one KV cache, so requests take turns on one thread."""
+"""The models share the machine, so requests take turns on one thread."""
 
 from __future__ import annotations
 
 import asyncio
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
@@ -21,101 +21,63 @@ _warn_once = functools.lru_cache(maxsize=64)(remarks.show_warnings)
 
 
 class Job:
-    """One request's reply, made on the model's thread and read on the event loop's."""
+    """One request's work. It is done on the models' thread, and read on the event loop's."""
 
-    def __init__(
-        self, thread: ThreadPoolExecutor, model: Model, prompt: Any, settings: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, thread: ThreadPoolExecutor, work: Callable[[Job], Iterable[Any]]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._events = asyncio.Queue[str | Reply | ApiError]()
+        self._results = asyncio.Queue[Any]()
+        self._relay = progress.Relay()
         self._reply: Reply | None = None
         self._is_cancelled = False
-        self.future: Future[None] = thread.submit(self._run, model, prompt, settings)
+        self.future: Future[None] = thread.submit(self._run, work)
 
-    async def next(self) -> str | Reply:
-        """An empty text once the request is accepted, then each piece, and last the whole reply."""
-        if isinstance(event := await self._events.get(), ApiError):
-            raise event
-        return event
+    async def next(self) -> Any:
+        """What the work gave next, or None after its last."""
+        if isinstance(result := await self._results.get(), ApiError):
+            raise result
+        return result
+
+    def start(self, model: Model, prompt: Any, settings: Mapping[str, Any]) -> Reply:
+        """For the work: a reply that ends when the job is cancelled."""
+        self._reply = None
+        self._reply = reply = model.stream(prompt, **settings)
+        if self._is_cancelled:
+            raise CancelledError
+        return reply
 
     def cancel(self) -> None:
         self._is_cancelled = True
         self.future.cancel()
-        if self._reply:
-            self._reply.cancel()
-        self._events.put_nowait(ApiError(_CLIENT_LEFT, "the request was cancelled"))
+        (reply.cancel if (reply := self._reply) else self._relay.stop)()
+        self._results.put_nowait(ApiError(_CLIENT_LEFT, "the request was cancelled"))
 
-    def _run(self, model: Model, prompt: Any, settings: Mapping[str, Any]) -> None:
-        try:
-            with remarks.receiving(_warn_once):
-                self._reply = reply = model.stream(prompt, **settings)
-                if self._is_cancelled:
-                    return
-                self._send("")
-                for piece in reply:
-                    self._send(piece)
-            self._send(reply)
-        except Exception as error:
-            self._send(_failure(error, is_clients=self._reply is None))
-
-    def _send(self, event: str | Reply | ApiError) -> None:
-        self._loop.call_soon_threadsafe(self._events.put_nowait, event)
-
-
-class Call:
-    """One request's work on the model's thread, which has a single result."""
-
-    def __init__(self, thread: ThreadPoolExecutor, work: Callable[[], Any]) -> None:
-        self._relay = progress.Relay()
-        self.future = thread.submit(self._run, work)
-
-    async def result(self) -> Any:
-        await asyncio.wait([outcome := asyncio.wrap_future(self.future)])
-        if outcome.cancelled():
-            raise ApiError(_CLIENT_LEFT, "the request was cancelled")
-        return outcome.result()
-
-    def cancel(self) -> None:
-        self.future.cancel()
-        self._relay.stop()
-
-    def _run(self, work: Callable[[], Any]) -> Any:
+    def _run(self, work: Callable[[Job], Iterable[Any]]) -> None:
+        send = functools.partial(self._loop.call_soon_threadsafe, self._results.put_nowait)
         try:
             with remarks.receiving(_warn_once), progress.listening(self._relay):
-                return work()
+                for result in work(self):
+                    send(result)
+            send(None)
         except CancelledError:
-            raise ApiError(_CLIENT_LEFT, "the request was cancelled") from None
+            pass
         except Exception as error:
-            raise _failure(error, is_clients=True) from None
-
-
-def _failure(error: Exception, is_clients: bool) -> ApiError:
-    if (failure := ApiError.of(error, is_clients)).status >= 500:
-        _log.error("a request failed: %s", error, exc_info=not isinstance(error, NpucError))
-    return failure
+            if (failure := ApiError.of(error, is_clients=self._reply is None)).status >= 500:
+                _log.error("a request failed: %s", error, exc_info=not isinstance(error, NpucError))
+            send(failure)
 
 
 class Queue:
-    def __init__(self, model: Model, most_waiting: int) -> None:
-        self._model, self._most_waiting = model, most_waiting
-        self._thread = ThreadPoolExecutor(1, "model")
-        self._jobs: list[Job | Call] = []
+    def __init__(self, most_waiting: int) -> None:
+        self._most_waiting, self._jobs = most_waiting, list[Job]()
+        self._thread = ThreadPoolExecutor(1, "models")
 
-    def submit(self, prompt: Any, settings: Mapping[str, Any]) -> Job:
-        self._make_room()
-        self._jobs.append(job := Job(self._thread, self._model, prompt, settings))
-        return job
-
-    def call(self, work: Callable[[Model], Any]) -> Call:
-        self._make_room()
-        self._jobs.append(call := Call(self._thread, functools.partial(work, self._model)))
-        return call
-
-    def _make_room(self) -> None:
+    def submit(self, work: Callable[[Job], Iterable[Any]]) -> Job:
         self._jobs = [job for job in self._jobs if not job.future.done()]
         if len(self._jobs) > self._most_waiting:
             message = f"the model is busy, and its queue of {self._most_waiting} is full: try again"
             raise ApiError(429, message, code="queue_full")
+        self._jobs.append(job := Job(self._thread, work))
+        return job
 
     def close(self) -> None:
         for job in self._jobs:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from npuc.ir.options import declared
 from npuc.runtime.sampling import Sampling
@@ -23,6 +23,7 @@ _IGNORED = [
     "safety_identifier",
     "prompt_cache_key",
     "prompt_cache_retention",
+    "prompt_cache_options",
 ]
 # These are not implemented, so each may only have the value that does nothing.
 _NEUTRAL: dict[str, Any] = {
@@ -30,32 +31,35 @@ _NEUTRAL: dict[str, Any] = {
     "best_of": 1,
     "logprobs": False,
     "top_logprobs": 0,
-    "logit_bias": {},
     "echo": False,
+    "background": False,
+    "verbosity": "medium",
     "suffix": "",
     "modalities": ["text"],
 }
 _REUSE_BLOCK = 32
 """Too many tokens to guess at once. A client sees how much of another's prompt it matched."""
+MOST_REPLIES = 256
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class _Strict(pydantic.BaseModel):
+class Strict(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
 
-class _StreamOptions(_Strict):
+class _StreamOptions(Strict):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
 
 
-class _Schema(_Strict):
+class _Schema(Strict):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
     body: dict[str, Any] = Field(alias="schema")
 
 
-class _ResponseFormat(_Strict):
+class _ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
 
@@ -70,7 +74,7 @@ class _ResponseFormat(_Strict):
 class Fields(pydantic.BaseModel):
     """Any request's. A field that is null counts as left out."""
 
-    model_config = _Strict.model_config | {"extra": "allow"}
+    model_config = Strict.model_config | {"extra": "allow"}
     setting_names: ClassVar[tuple[str, ...]]
     """The fields that are options of the same name, whose own class checks them."""
 
@@ -101,29 +105,45 @@ class Body(Fields):
     """What both kinds of request for a reply have."""
 
     usual_tokens: ClassVar[int | None] = None
-    setting_names = (*declared(Sampling), "stop")
+    setting_names = (*declared(Sampling), "stop", "logit_bias")
 
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     max_tokens: int | None = Field(None, ge=1)
     response_format: _ResponseFormat | None = None
+    n: int | None = Field(None, ge=1, le=MOST_REPLIES)
+    logprobs: Any = None
+
+    @property
+    def replies_a_prompt(self) -> int:
+        return self.n or 1
 
     @property
     def wants_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
-    def given_prompt(self) -> Any:
+    def given_prompts(self) -> list[Any]:
         raise NotImplementedError
+
+    def replies(self, settings: dict[str, Any]) -> list[tuple[Any, dict[str, Any]]]:
+        """The prompt and the settings of each. A prompt's replies have seeds that count on."""
+        prompts, seed = self.given_prompts(), settings.get("seed")
+        if (count := len(prompts) * self.replies_a_prompt) > MOST_REPLIES:
+            message = f"a request may ask for {MOST_REPLIES} replies, not {count}: split it"
+            raise ApiError(400, message, "prompt")
+        return [
+            (prompt, settings if seed is None else settings | {"seed": (seed + number) % 2**64})
+            for prompt in prompts
+            for number in range(self.replies_a_prompt)
+        ]
 
     def settings(self, context: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
         schema = self.response_format and self.response_format.wanted()
         usual = self.usual_tokens if schema is None else None
         given = self.model_extra or {}
         settings = {name: given.get(name) for name in self.setting_names}
-        settings["max_tokens"], settings["json_schema"] = (
-            self.max_tokens or usual or context,
-            schema,
-        )
+        settings["max_tokens"] = (usual or context) if self.max_tokens is None else self.max_tokens
+        settings["json_schema"] = schema
         settings["stop"] = given.get("stop") or None
         if type(seed := given.get("seed")) is int:
             settings["seed"] = seed % 2**64
@@ -138,16 +158,21 @@ class Completion(Body):
     usual_tokens = 16
 
     prompt: str | list[int] | list[str] | list[list[int]]
+    max_tokens: int | None = Field(None, ge=0)
+    logprobs: Annotated[int | None, BeforeValidator(lambda n: None if n is False else n)] = None
+    echo: bool | None = None
 
-    def given_prompt(self) -> Any:
-        if isinstance(self.prompt, str) or all(isinstance(each, int) for each in self.prompt):
-            return self.prompt
-        if len(self.prompt) > 1:
-            raise ApiError(400, "a request may hold only one prompt", "prompt")
-        return self.prompt[0]
+    def given_prompts(self) -> list[Any]:
+        is_one = isinstance(self.prompt, str) or all(isinstance(x, int) for x in self.prompt)
+        return [self.prompt] if is_one else [*self.prompt]
 
     def settings(self, context: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        return super().settings(context, defaults) | {"raw": True, "template_variables": None}
+        return super().settings(context, defaults) | {
+            "raw": True,
+            "template_variables": None,
+            "logprobs": self.logprobs,
+            "prompt_logprobs": bool(self.echo) and self.logprobs is not None,
+        }
 
 
 class _Message(pydantic.BaseModel):
@@ -186,19 +211,55 @@ def _text_of(part: dict[str, Any]) -> str:
 
 
 class Chat(Body):
-    setting_names = (*Body.setting_names, *TOOL_FIELDS)
+    setting_names = (*Body.setting_names, *TOOL_FIELDS, "drop_turns")
 
     messages: list[_Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Effort | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=20)
 
-    def given_prompt(self) -> Any:
-        return [message.for_template() for message in self.messages]
+    def given_prompts(self) -> list[Any]:
+        return [[message.for_template() for message in self.messages]]
 
     def settings(self, context: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        variables = defaults.get("template_variables", {}) | (self.chat_template_kwargs or {})
-        renamed = {"max_tokens": self.max_completion_tokens, "template_variables": variables}
-        return super().settings(context, defaults) | _without_nulls(renamed)
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        variables = defaults.get("template_variables", {}) | _thinking(self.reasoning_effort)
+        renamed = {
+            "max_tokens": self.max_completion_tokens,
+            "template_variables": variables | (self.chat_template_kwargs or {}),
+            "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
+        }
+        settings = super().settings(context, defaults) | _without_nulls(renamed)
+        return settings | _allowed_tools(settings.get("tool_choice"), settings.get("tools", ()))
+
+
+def _thinking(effort: Effort | None) -> dict[str, Any]:
+    """Under each name that chat templates have for it."""
+    switches = dict.fromkeys(("enable_thinking", "thinking"), effort not in ("none", "minimal"))
+    return switches | {"reasoning_effort": effort} if effort else {}
+
+
+def _allowed_tools(choice: Any, tools: Any) -> dict[str, Any]:
+    """If the choice is a list of some of the tools, the model is told only of those."""
+    if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
+        return {}
+    match choice.get("allowed_tools", choice):
+        case {"mode": "auto" | "required" as mode, "tools": list(allowed)}:
+            listed, names = tools if isinstance(tools, list) else [], [*map(_name_of, allowed)]
+            if {*names} <= {*map(_name_of, listed)} - {None}:
+                return {"tool_choice": mode, "tools": [t for t in listed if _name_of(t) in names]}
+    message = "allowed_tools needs a mode, auto or required, and a list of the request's own tools"
+    raise ApiError(400, message, "tool_choice")
+
+
+def _name_of(tool: Any) -> str | None:
+    match tool:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    return None
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

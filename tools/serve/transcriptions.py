@@ -30,6 +30,7 @@ _FIELDS = {
 @attrs.frozen
 class Transcription:
     sound: bytes
+    model: str | None
     language: str | None
     prompt: str
     format: str
@@ -51,8 +52,8 @@ class Transcription:
                 raise ApiError(400, "the form has no audio as `file`", "file")
             given = _texts(form)
             language, format = given.get("language"), given.get("response_format", "json")
-            prompt = given.get("prompt", "")
-            return Transcription(await file.read(), language, prompt, format, translates)
+            model, prompt = given.get("model"), given.get("prompt", "")
+            return Transcription(await file.read(), model, language, prompt, format, translates)
         finally:
             await form.close()
 

@@ -1,0 +1,1 @@
+"""Benchmarks of `npuc serve`, through programs that others wrote."""
