@@ -30,6 +30,7 @@ from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
     opt_attr_def,
+    opt_operand_def,
     result_def,
     traits_def,
     var_operand_def,
@@ -314,7 +315,8 @@ class MaskOp(HostOp):
     float type the lowest value is -16384. With a `window`, the cache is a ring of that many
     entries, and a row attends to only that many tokens, itself among them. If `bidirectional`, a
     row attends to its whole text. With a request's `cache`, there is a column for each of that
-    cache's entries, and every row attends to those that are filled.
+    cache's entries, and every row attends to those that are filled. With an operand, each row also
+    attends to so many of the rows after it.
 
     ```mlir
     %mask = step.mask : tensor<?x?xf32>
@@ -322,6 +324,7 @@ class MaskOp(HostOp):
     """
 
     name = "step.mask"
+    ahead = opt_operand_def()
     window = opt_attr_def(IntegerAttr)
     bidirectional = opt_attr_def(BoolAttr)
     cache = opt_attr_def(StringAttr)
@@ -332,6 +335,9 @@ class MaskOp(HostOp):
         super().verify_()
         rows, width = expect_axes("mask", self.result, "rows", "past + rows")
         require(len(self.instruction_options()) <= 1, "give one of window, bidirectional and cache")
+        if self.ahead is not None:
+            require(self.ahead.type == tensors.tensor([rows], i32), "it takes an i32 for each row")
+            require(not (self.cache or self.bidirectional), "only a causal mask takes an operand")
         if self.cache is not None:
             buffer = lookup(self, self.cache.data, CacheOp).describe()
             require(buffer.lifetime == "request", f"@{buffer.name} does not live for a request")
@@ -360,7 +366,7 @@ class MaskOp(HostOp):
         elif self.option("bidirectional"):
             visible = rows.in_one_text(buffer.shape[0])
         else:
-            return [rows.mask(buffer, self.option("window"))]
+            return [rows.mask(buffer, self.option("window"), *inputs)]
         return [host.as_mask(visible, buffer)]
 
 
@@ -371,6 +377,9 @@ class RopeTableOp(HostOp, HasEncodings, RelativePositions):
     LongRoPE also has a `limit`. A text of more tokens than that takes the `long_frequencies` from
     its first token on, so a runtime reads a text again when it grows past the limit.
 
+    Where rows have positions along several axes, as in M-RoPE, it takes a list for each. `axes`
+    then says which of those each frequency multiplies.
+
     ```mlir
     %cos, %sin = step.rope_table %positions {frequencies = [1.0, 0.01]}
         : tensor<?x2xf32>, tensor<?x2xf32>
@@ -379,7 +388,9 @@ class RopeTableOp(HostOp, HasEncodings, RelativePositions):
 
     name = "step.rope_table"
     positions = operand_def()
+    other_axes = var_operand_def()
     frequencies = attr_def(ArrayAttr[FloatAttr])
+    axes = opt_attr_def(ArrayAttr[IntegerAttr])
     long_frequencies = opt_attr_def(ArrayAttr[FloatAttr])
     limit = opt_attr_def(IntegerAttr)
     cos = result_def()
@@ -390,6 +401,11 @@ class RopeTableOp(HostOp, HasEncodings, RelativePositions):
         super().verify_()
         (rows,) = expect_axes("positions", self.positions, "rows")
         require(tensors.is_integer(self.positions), "the positions must be integers")
+        require(len({x.type for x in self.operands}) == 1, "its operands must have one type")
+        if self.other_axes or self.axes is not None:
+            axes = self.option("axes", ())
+            fits = len(axes) == len(self.frequencies) and {*axes} <= {*range(len(self.operands))}
+            require(fits, "`axes` must give an operand's number for each frequency")
         expect_shape("cosines", self.cos, (rows, len(self.frequencies)))
         expect_shape("sines", self.sin, (rows, len(self.frequencies)))
         count = len(self.frequencies) if self.option("limit", 0) > 0 else None
@@ -404,11 +420,12 @@ class RopeTableOp(HostOp, HasEncodings, RelativePositions):
         length = context.host.length if isinstance(context.host, Running) else 0
         is_long = (limit := self.short_span()) and max(length, inputs[0].max() + 1) > limit
         frequencies = self.option("long_frequencies" if is_long else "frequencies")
-        table = host.rope_table(inputs[0], np.array(frequencies))
+        positions = np.stack(inputs, axis=1)[:, self.option("axes", [0])]
+        table = host.rope_table(positions, np.array(frequencies))
         return [tensors.from_real(*pair) for pair in zip(table, self.results, strict=True)]
 
     def instruction_options(self) -> dict[str, Any]:
-        names = ("frequencies", "long_frequencies", "limit")
+        names = ("frequencies", "axes", "long_frequencies", "limit")
         return {name: self.option(name) for name in names if name in self.attributes}
 
     def result_element(self, usual: Attribute, target: Encodings) -> Attribute:
