@@ -10,6 +10,7 @@ import cattrs
 import numpy as np
 from attrs.validators import gt, optional
 
+from npuc.dialects.model.tiling import Tiling
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError, nearest
 
@@ -157,6 +158,13 @@ class Pixels(Features):
     """The side of the learned grid, or 0 if every view is the same square."""
     aligns: Literal["centres", "corners"] = "centres"
     """What of a view's patches is laid over the same of the grid's, to find those shares."""
+    tiling: Tiling | None = None
+    """How an image becomes views."""
+
+    @property
+    def block(self) -> int:
+        """A block's side, in pixels."""
+        return self.patch * self.merge
 
     def view(self, real: Array) -> Text:
         """The rows for `[height, width, 3]` normalized pixels, which are whole blocks."""

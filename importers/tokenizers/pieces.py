@@ -74,6 +74,21 @@ def render_pieces(
     )
 
 
+def with_images(pieces: Sequence[Piece], mark: str, texts: Sequence[str]) -> list[Piece]:
+    """Only the template's own marks count, so that no message can take an image's place."""
+    marks = sum(piece.text.count(mark) for piece in pieces if not piece.is_content)
+    if marks != len(texts):
+        raise InputError(
+            f"the chat template made room for {marks} of the {len(texts)} images",
+            help="put the images in the user's messages",
+        )
+    pattern, remaining = any_of([mark]), iter(texts)
+    return [
+        piece if piece.is_content else Piece(pattern.sub(lambda _: next(remaining), piece.text))
+        for piece in pieces
+    ]
+
+
 @attrs.frozen
 class PieceEncoder:
     """`compile` makes a tokenizer of a definition, and `tokenizer` is the one made of this."""

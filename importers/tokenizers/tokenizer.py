@@ -16,7 +16,7 @@ from npuc.importers.settings import Settings, read_limited_text
 from npuc.importers.tokenizers.chat import Message, render_template
 from npuc.importers.tokenizers.controls import turn_marks
 from npuc.importers.tokenizers.frames import Frame
-from npuc.importers.tokenizers.pieces import Piece, PieceEncoder, render_pieces
+from npuc.importers.tokenizers.pieces import Piece, PieceEncoder, render_pieces, with_images
 from npuc.ir import blobs
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import replacing
@@ -75,11 +75,14 @@ class Tokenizer:
         reply: bool = True,
         variables: Mapping[str, Any] | None = None,
         date: str | None = None,
+        images: Sequence[str] = (),
+        mark: str = "",
     ) -> list[int]:
         """A message's content stays text, even where it spells a control token. So do the
-        template's `variables`, such as its tools."""
+        template's `variables`, such as its tools. The template writes a `mark` for each part of
+        type "image", and the texts of the `images` take their places."""
         pieces = self.chat_pieces(messages, reply=reply, variables=variables, date=date)
-        return self.encode_pieces(pieces)
+        return self.encode_pieces(with_images(pieces, mark, images) if images else pieces)
 
     def chat_pieces(
         self,

@@ -56,3 +56,27 @@ uint32_t checksum(uint32_t before, const uint8_t *data, size_t size) {
     for (; at < size; at++) sum = sum >> 8 ^ tables[0][(sum ^ data[at]) & 0xFF];
     return ~sum;
 }
+
+static inline uint64_t rotated(uint64_t word, int bits) { return word << bits | word >> (64 - bits); }
+
+static inline void stir(uint64_t v[4]) {
+    v[0] += v[1], v[1] = rotated(v[1], 13) ^ v[0], v[0] = rotated(v[0], 32);
+    v[2] += v[3], v[3] = rotated(v[3], 16) ^ v[2];
+    v[0] += v[3], v[3] = rotated(v[3], 21) ^ v[0];
+    v[2] += v[1], v[1] = rotated(v[1], 17) ^ v[2], v[2] = rotated(v[2], 32);
+}
+
+static inline void take_in(uint64_t v[4], uint64_t word) { v[3] ^= word, stir(v), v[0] ^= word; }
+
+uint64_t digest(uint64_t before, const void *data, size_t size) {
+    uint64_t v[4] = {before ^ 0x736F6D6570736575, 0x646F72616E646F6D, before ^ 0x6C7967656E657261,
+                     0x7465646279746573};
+    const uint8_t *bytes = data;
+    uint64_t word, last = (uint64_t)size << 56;
+    for (; size >= sizeof word; bytes += sizeof word, size -= sizeof word)
+        memcpy(&word, bytes, sizeof word), take_in(v, word);
+    for (size_t at = 0; at < size; at++) last |= (uint64_t)bytes[at] << 8 * at;
+    take_in(v, last);
+    v[2] ^= 0xFF, stir(v), stir(v), stir(v);
+    return v[0] ^ v[1] ^ v[2] ^ v[3];
+}
