@@ -114,6 +114,22 @@ class Blocks:
         parameters = self.parameters(path, outputs, shape_of(x)[-1], bias=bias)
         return self.op(path, llm.LinearOp, x, *parameters)
 
+    def gelu_mlp(
+        self,
+        paths: Sequence[str],
+        x: SSAValue,
+        width: int,
+        outputs: int,
+        approximate: str | None = None,
+        bias: bool = True,
+    ) -> SSAValue:
+        """Two projections, with a GELU of this width between them."""
+        first, second = paths
+        wide = self.op(
+            first, llm.GeluOp, self.linear(first, x, width, bias), approximate=approximate
+        )
+        return self.linear(second, wide, outputs, bias)
+
     def part(self, path: str, name: str, shape: Shape, axis: int, run: range) -> SSAValue:
         """Some rows or columns of a matrix that the checkpoint holds joined with others."""
         weight = blocks.sliced(self.weight(name, *shape), axis, run.start, run.stop)
@@ -150,6 +166,15 @@ class Blocks:
                 -1, *[1] * (len(shape_of(constant)) - 1)
             )
             _set(constant, _weight(constant) * from_array(column))
+
+    def shift_channels(self, x: SSAValue, shift: Weight) -> None:
+        """Add to the last axis of `x`, within the projection that made it."""
+        op = x.owner
+        assert isinstance(op, llm.LinearOp)
+        if op.bias is None:
+            op.operands = [*op.operands, llm.constant(Build.before(op), shift, shape_of(x)[-1:])]
+        else:
+            _set(op.bias, _weight(op.bias) + shift)
 
     def reorder_channels(self, x: SSAValue, order: Sequence[int]) -> None:
         """Permute the last axis of `x`, within the projection and the norm that made it."""

@@ -4,7 +4,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import attrs
 import numpy as np
@@ -85,6 +85,9 @@ class ModelConfig(ABC):
     def telling_layers(self) -> int:
         """How many of the first layers it takes to see each kind of layer that the model has."""
         return 1
+
+    def shortened(self, layers: int) -> Self:
+        return attrs.evolve(self, layers=layers)
 
     def function(self, weights: Mapping[str, Weight] | None = None) -> FuncOp:
         """The model as IR, on these weights or on placeholders."""

@@ -73,7 +73,7 @@ class Checkpoint:
     def first_layers(self, count: int) -> "Checkpoint":
         """A short model that stands for this one. It has each kind of layer that this has."""
         layers = min(max(count, self.config.telling_layers), self.config.layers)
-        return attrs.evolve(self, config=attrs.evolve(self.config, layers=layers))
+        return attrs.evolve(self, config=self.config.shortened(layers))
 
     def check_values(self) -> None:
         """Read every weight once, a few rows at a time, and refuse NaN and infinity.
@@ -137,10 +137,11 @@ def check_tensors(
     path: Path,
 ) -> None:
     """Refuse missing, misshapen and unexplained tensors, all in one error."""
+    others = [name for name in found if name not in expected]
     later_layers = {
-        name for name in found if (match := LAYER_NUMBER.match(name)) and int(match[1]) >= layers
+        name for name in others if (match := LAYER_NUMBER.match(name)) and int(match[1]) >= layers
     }
-    spare = [name for name in found if name not in expected and name not in later_layers]
+    spare = [name for name in others if name not in later_layers]
     missing = [name for name in expected if name not in found]
     misshapen = [name for name in expected if found.get(name, expected[name]) != expected[name]]
     faults = []

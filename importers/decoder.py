@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import attrs
 import numpy as np
 from xdsl.ir import SSAValue
 
 from npuc.dialects import llm
+from npuc.dialects.model.ports import Entry
 from npuc.importers.blocks import Blocks
 from npuc.importers.config import ModelConfig
 from npuc.importers.rope import LongRope, Rope
+from npuc.importers.towers import Tower
 from npuc.ir.diagnostics import InputError
 
 QKV = frozenset({"q_proj", "k_proj", "v_proj"})
@@ -49,6 +51,7 @@ class DecoderConfig(ModelConfig):
     score_scale: float | None = None
     """What multiplies attention's scores, if not 1/√head_size."""
     embedding_scale: float = 1.0
+    tower: Tower | None = None
 
     def __attrs_post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -68,6 +71,21 @@ class DecoderConfig(ModelConfig):
         kinds = [self.kind_of(number) for number in range(self.layers)]
         return 1 + max(map(kinds.index, kinds))
 
+    def shortened(self, layers: int) -> Self:
+        return attrs.evolve(self, layers=layers, tower=self.tower and self.tower.shortened(layers))
+
+    def other_entries(self) -> Mapping[Entry, Callable[[Blocks], Sequence[SSAValue]]]:
+        return {self.tower.entry(self.width): self._see} if self.tower else {}
+
+    def _see(self, net: Blocks) -> Sequence[SSAValue]:
+        assert self.tower is not None
+        table, token = (
+            net.weight(self.EMBEDDING, self.vocabulary, self.width),
+            self.tower.pixels.token,
+        )
+        placeholder = table.slice(0, token, token + 1).reshape([self.width]) * self.embedding_scale
+        return self.tower.build(net, placeholder, self.width)
+
     def kind_of(self, layer: int) -> Hashable:
         """Equal for layers that are built alike."""
         return self.window_of(layer), self.rope_of(layer)
@@ -79,10 +97,17 @@ class DecoderConfig(ModelConfig):
         return Rope(self.head_size, self.rope_frequencies, self.rope_gain, self.long_rope)
 
     def build(self, net: Blocks) -> SSAValue:
-        ropes, x = self.ropes(net), self.embedding(net)
+        ropes, x = self.ropes(net), self._shown(net, "model.embed_tokens", self.embedding(net), 0)
         for number, rope in enumerate(ropes):
             x = self.layer(net, number, x, rope)
+            x = self._shown(net, f"model.layers.{number}", x, number + 1)
         return self.logits(net, x)
+
+    def _shown(self, net: Blocks, path: str, x: SSAValue, part: int) -> SSAValue:
+        """With that part of the images' rows, if the tower gives so many."""
+        if self.tower is None or part > len(self.tower.taps):
+            return x
+        return net.add(f"{path}.images", x, net.added(self.width, part))
 
     def ropes(self, net: Blocks) -> list[Sequence[SSAValue]]:
         """The cosines and sines of each layer, or nothing for a layer without RoPE."""
@@ -92,10 +117,12 @@ class DecoderConfig(ModelConfig):
 
     def rope_tables(self, net: Blocks, rope: Rope) -> Sequence[SSAValue]:
         still = (0.0,) * (rope.head_size // 2 - len(rope.frequencies))
-        tables = net.rope_table(ROPE, rope.frequencies + still)
+        axes = (self.tower and self.tower.axis_of(pair) for pair in range(rope.head_size // 2))
+        along = [net.place(axis) if axis else net.positions for axis in axes]
+        tables = net.rope_table(ROPE, rope.frequencies + still, along)
         if rope.long is None:
             return tables
-        pairs = zip(tables, net.rope_table(ROPE, rope.long.frequencies + still), strict=True)
+        pairs = zip(tables, net.rope_table(ROPE, rope.long.frequencies + still, along), strict=True)
         limit = rope.long.past
         return [net.op(ROPE, llm.ByLengthOp, *pair, net.positions, limit=limit) for pair in pairs]
 
@@ -156,6 +183,8 @@ class DecoderConfig(ModelConfig):
         scale, turn = self.score_scale, self.rope_of(layer)
         if turn and turn.gain != 1 and not turn.is_partial:
             scale = (scale or turn.head_size**-0.5) * turn.gain**2
+        if self.tower and self.tower.tokens_see_ahead:
+            heads = (*heads, net.place("ahead"))
         return net.attention(path, layer, *heads, scale=scale, window=self.window_of(layer))
 
     def mlp(self, net: Blocks, path: str, x: SSAValue) -> SSAValue:

@@ -98,8 +98,6 @@ def encoder_config(
     for key, neutral in _NEUTRAL.items():
         if settings.get(key, neutral) != neutral:
             raise settings.wrong(key, "changes its mathematics, which is not implemented")
-    if (activation := settings.text("hidden_act", "gelu")) not in _GELUS:
-        raise settings.wrong("hidden_act", f"is not implemented: npuc reads {', '.join(_GELUS)}")
     width = settings.count("hidden_size", config.WIDEST_MODEL)
     if width % (heads := settings.count("num_attention_heads", config.MOST_HEADS)):
         raise settings.wrong("num_attention_heads", f"doesn't divide hidden_size = {width}")
@@ -115,11 +113,18 @@ def encoder_config(
         vocabulary=settings.count("vocab_size", config.LARGEST_VOCABULARY),
         token_types=settings.count("type_vocab_size", _MOST_TOKEN_TYPES, 2),
         norm_epsilon=settings.positive("layer_norm_eps", 1e-12),
-        gelu=_GELUS[activation],
+        gelu=read_gelu(settings, "hidden_act"),
         first_position=first_position,
         longest_context=positions - first_position,
         tied=False,
     )
+
+
+def read_gelu(settings: Settings, key: str, default: str = "gelu") -> str | None:
+    """`llm.gelu`'s approximation."""
+    if (activation := settings.text(key, default)) not in _GELUS:
+        raise settings.wrong(key, f"is not implemented: npuc reads {', '.join(_GELUS)}")
+    return _GELUS[activation]
 
 
 def tensor_name(stored: str) -> str | None:

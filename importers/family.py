@@ -10,6 +10,7 @@ import attrs
 from npuc.importers.config import ModelConfig
 from npuc.importers.gguf.config import MODULES, Contents
 from npuc.importers.settings import Settings
+from npuc.importers.towers import Tower
 from npuc.ir import registry
 from npuc.ir.weights import Weight
 
@@ -60,6 +61,8 @@ class Multimodal:
     """The family, if `text_config` names none."""
     tied: bool = True
     """What transformers assumes for the outer `tie_word_embeddings`."""
+    tower: Callable[[Settings, Settings], Tower] | None = None
+    """From `config.json` and the text model's settings. With none, only text is taken."""
 
 
 def multimodal_families() -> dict[str, Multimodal]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -84,7 +85,8 @@ class AttentionOp(_AttendingOp):
     The operands are the query, the new keys and values as `cpu.cache_entries` makes them,
     `step.parents`, `step.extent`, and the layer's whole cache if it has one. Each row in use
     attends to the filled part of the cache, to its ancestors, and to itself. With a `window`, it
-    attends to only the last so many of those, and the cache is a ring of that size.
+    attends to only the last so many of those, and the cache is a ring of that size. Before the
+    cache may come a list that says how many of the rows after it each row attends to as well.
 
     If it is `bidirectional`, a row attends to its whole text. In place of a cache it may then have
     `llm.attention`'s `distance_bias`, as `[heads, 2 × reach + 1]`.
@@ -96,22 +98,33 @@ class AttentionOp(_AttendingOp):
     """
 
     name = "cpu.attention"
-    STORED: ClassVar = (1, 2, 3, 4, 5, 6)
+    STORED: ClassVar = (1, 2, 3, 4, 5, 6, 7)
     NAMED_BY: ClassVar = "bidirectional"
     query = operand_def()
     keys = operand_def()
     values = operand_def()
     parents = operand_def()
     extent = operand_def()
-    cache = var_operand_def()
+    others = var_operand_def()
     window = opt_attr_def(IntegerAttr)
     bidirectional = opt_attr_def(BoolAttr)
+
+    @property
+    def sees_ahead(self) -> bool:
+        return bool(self.others) and element_of(self.others[0]) == i32
+
+    @property
+    def cache(self) -> Sequence[SSAValue]:
+        return self.others[self.sees_ahead :]
 
     def result_shape(self) -> Shape:
         rows = expect_axes("query", self.query, "rows", "heads", "size")[0]
         shape = self._query_shape(rows)
         _expect_integers("parents", self.parents, rows)
         _expect_integers("extent", self.extent, 3)
+        if self.sees_ahead:
+            _expect_integers("rows ahead", self.others[0], rows)
+            require(not self.option("bidirectional"), "a whole text sees all ahead")
         require(self.option("window", 1) > 0, "the window must be at least 1")
         if self.option("bidirectional"):
             self._check_bias(heads=shape[1])
@@ -139,7 +152,7 @@ class AttentionOp(_AttendingOp):
 
     def evaluate(self, *inputs: Array) -> Array:
         query, keys, values, parents, (rows, past, _), *cache = inputs
-        result = np.zeros_like(query)
+        result, ahead = np.zeros_like(query), cache.pop(0) if self.sees_ahead else [0] * rows
         if self.option("bidirectional"):
             texts = np.cumsum(parents[:rows] < 0)
             table = cache[0] if cache else np.zeros((1, 1), np.float32)
@@ -154,7 +167,8 @@ class AttentionOp(_AttendingOp):
             keys = np.concatenate([cache[0][:, :, slots], keys], axis=2)
             values = np.concatenate([cache[1][:, slots], values], axis=1)
         for row in range(rows):
-            seen = lineage[row] = [*lineage[int(parents[row])], past + row][-window:]
+            lineage[row] = [*lineage[int(parents[row])], past + row][-window:]
+            seen = [*lineage[row], *range(past + row + 1, past + row + 1 + ahead[row])]
             result[row] = self._attend(query[row], keys[:, :, seen], values[:, seen])
         return result
 

@@ -61,6 +61,10 @@ class Appending(Stateful, ABC):
     def state(self) -> Sequence[Appended]:
         """What a later step needs of this one."""
 
+    def sees_ahead(self) -> SSAValue | None:
+        """For each row, how many of the rows after it it sees too. Its mask then reads that."""
+        return None
+
     @abstractmethod
     def bound(self, build: Build, state: Sequence[BoundEntries], mask: SSAValue) -> SSAValue:
         """Build its result from the buffers, which come in the order of `state()`."""

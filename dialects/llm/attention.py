@@ -6,9 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from xdsl.dialects.builtin import ArrayAttr, BoolAttr, FloatAttr, IntegerAttr
+from xdsl.dialects.builtin import ArrayAttr, BoolAttr, FloatAttr, IntegerAttr, i32
 from xdsl.ir import BlockArgument, SSAValue
-from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, var_operand_def
+from xdsl.irdl import (
+    attr_def,
+    irdl_op_definition,
+    operand_def,
+    opt_attr_def,
+    opt_operand_def,
+    var_operand_def,
+)
 
 from npuc.dialects.interfaces.gradients import Differentiable
 from npuc.dialects.interfaces.quantization import Attends
@@ -22,7 +29,7 @@ from npuc.ir.arrays import Array
 from npuc.ir.interpreter import Context
 from npuc.ir.ops import require
 from npuc.ir.rewriting import Build
-from npuc.ir.tensors import OPEN, Shape, element_of, from_real, shape_of, to_real
+from npuc.ir.tensors import OPEN, Shape, element_of, from_real, shape_of, tensor, to_real
 
 
 class AttendingOp(Product):
@@ -56,12 +63,13 @@ class AttendingOp(Product):
         table = self.distance_bias.data.read().reshape(2 * reach + 1, shape_of(self.query)[1])
         return np.asarray(table.T[:, np.clip(places - places[:, None], -reach, reach) + reach])
 
-    def visible(self, rows: int, keys: int) -> Array:
+    def visible(self, rows: int, keys: int, ahead: Array | None = None) -> Array:
         """Which keys each row sees, when they are whole texts."""
         if self.option("bidirectional"):
             return np.ones((rows, keys), bool)
         too_far = np.tri(rows, k=-min(self.option("window", rows), rows), dtype=bool)
-        return np.asarray(np.tri(rows, dtype=bool) & ~too_far)
+        last = np.arange(rows) + (0 if ahead is None else ahead)
+        return np.asarray((np.arange(rows) <= last[:, None]) & ~too_far)
 
     @property
     def score_scale(self) -> float:
@@ -125,7 +133,8 @@ class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
     unless given. `scores` is their quantized type, and `layer` names the KV cache to bind. With a
     `window`, a row sees only that many rows, itself among them. With a `soft_cap`, each scaled
     score s becomes cap × tanh(s / cap). Keys and values that are `state` ports are another entry's,
-    and every row sees them all: mark such an op `bidirectional`.
+    and every row sees them all: mark such an op `bidirectional`. A fourth operand says how many of
+    the rows after it each row sees too, as Gemma's do within an image.
 
     ```mlir
     %y = llm.attention %query, %key, %value {layer = 0} : tensor<?x2x4xf32>
@@ -133,6 +142,11 @@ class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
     """
 
     name = "llm.attention"
+    # xDSL puts a subclass's operands before its base's, so these are named again to stay first.
+    query = operand_def()
+    key = operand_def()
+    value = operand_def()
+    ahead = opt_operand_def()
     bidirectional = opt_attr_def(BoolAttr)
 
     def result_shape(self) -> Shape:
@@ -140,6 +154,9 @@ class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
         rows, heads, size = self._query_shape(kv_heads)
         expect_shape("keys", self.key, (rows, kv_heads, size))
         expect_shape("values", self.value, (rows, kv_heads, size))
+        if self.ahead is not None:
+            require(self.ahead.type == tensor([rows], i32), "its fourth operand is an i32 a row")
+            require(not self.option("bidirectional"), "bidirectional attention sees all ahead")
         if self.option("bidirectional"):
             require(self.window is None, "bidirectional attention has no window")
         else:
@@ -147,8 +164,8 @@ class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
         return (rows, heads, size)
 
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
-        query, key, value = self.real_operands(inputs)
-        visible = self.visible(len(query), len(key))
+        query, key, value, *ahead = self.real_operands(inputs)
+        visible = self.visible(len(query), len(key), *ahead)
         return self._attend(query, key.swapaxes(0, 1), value.swapaxes(0, 1), visible, context)
 
     def over_copies(self, query: Array, key: Array, value: Array, copies: Array) -> Array:
@@ -166,6 +183,9 @@ class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
     def state(self) -> Sequence[Appended]:
         return [Appended("key", self.key), Appended("value", self.value)]
 
+    def sees_ahead(self) -> SSAValue | None:
+        return self.ahead
+
     def bound(self, build: Build, state: Sequence[BoundEntries], mask: SSAValue) -> SSAValue:
         keys, values = state
         operands = (self.query, keys.new, values.new, mask, *(x.past for x in state if x.past))
@@ -176,9 +196,9 @@ class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
         return build(CachedAttentionOp, *operands, element=element_of(self.result), **options)
 
     def gradients(self, gradient: Array, *inputs: Array) -> Sequence[Array]:
-        query, key, value = inputs
-        to_query, to_key, to_value = map(np.zeros_like, inputs)
-        visible, group = self.visible(len(query), len(key)), query.shape[1] // key.shape[1]
+        query, key, value, *ahead = inputs
+        to_query, to_key, to_value = map(np.zeros_like, inputs[:3])
+        visible, group = self.visible(len(query), len(key), *ahead), query.shape[1] // key.shape[1]
         biases = self.biases(len(query))
         for head in range(query.shape[1]):
             kv, g = head // group, gradient[:, head]
@@ -210,7 +230,6 @@ class CachedAttentionOp(AttendingOp):
     """
 
     name = "llm.cached_attention"
-    # xDSL puts a subclass's operands before its base's, so these are named again to stay first.
     query = operand_def()
     key = operand_def()
     value = operand_def()

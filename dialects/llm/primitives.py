@@ -417,7 +417,7 @@ class ReshapeOp(MovesCodes, PassesScale, Differentiable):
         if OPEN not in before and after.count(OPEN) == 1 and known % wanted == 0:
             return tuple(known // wanted if size == OPEN else size for size in after)
         require(
-            after.count(OPEN) == 1 and known % wanted == 0
+            after.count(OPEN) == 1 and max(known, wanted) % min(known, wanted) == 0
             if OPEN in before
             else OPEN not in after and known == wanted,
             f"cannot reshape {describe(before)} to {describe(after)}",

@@ -14,6 +14,7 @@ from npuc.importers.gguf import config as gguf
 from npuc.importers.hf.config import FULL, SLIDING, biases, decoder_config, refuse_unimplemented
 from npuc.importers.rope import Rope, read_rope
 from npuc.importers.settings import Settings
+from npuc.importers.towers import Gemma3Tower
 from npuc.ir.weights import Weight
 
 SOFT_CAP = "final_logit_softcapping"
@@ -158,4 +159,6 @@ GEMMA3_TEXT = Family(
     },
     gguf=InGguf("gemma3", _read_gguf, GGUF_MODULES, _without_offset),
 )
-GEMMA3 = Multimodal("gemma3", "Gemma3ForConditionalGeneration", "gemma3_text")
+GEMMA3 = Multimodal(
+    "gemma3", "Gemma3ForConditionalGeneration", "gemma3_text", tower=Gemma3Tower.read
+)

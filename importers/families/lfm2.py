@@ -13,6 +13,7 @@ from npuc.importers.family import Family, InGguf, Multimodal
 from npuc.importers.gguf import config as gguf
 from npuc.importers.hf.config import FULL, decoder_config
 from npuc.importers.settings import Settings
+from npuc.importers.towers import Lfm2Tower
 
 # The usual decoder's modules, as this family calls them.
 _NAMES = {
@@ -158,4 +159,4 @@ LFM2 = Family(
     },
     gguf=InGguf("lfm2", _read_gguf, _GGUF_MODULES),
 )
-LFM2_VL = Multimodal("lfm2_vl", "Lfm2VlForConditionalGeneration", "lfm2")
+LFM2_VL = Multimodal("lfm2_vl", "Lfm2VlForConditionalGeneration", "lfm2", tower=Lfm2Tower.read)

@@ -1,10 +1,11 @@
 """Llama 1 to 3.3, and the models that took its shape, such as TinyLlama and SmolLM2."""
 
 from npuc.importers.decoder import ATTENTION, MLP, DecoderConfig
-from npuc.importers.family import Family, InGguf
+from npuc.importers.family import Family, InGguf, Multimodal
 from npuc.importers.gguf import config as gguf
 from npuc.importers.hf.config import biases, decoder_config
 from npuc.importers.settings import Settings
+from npuc.importers.towers import SmolVlmTower
 from npuc.ir.weights import Weight
 
 
@@ -28,4 +29,8 @@ LLAMA = Family(
     _read,
     defaults={"max_position_embeddings": 2048},
     gguf=InGguf("llama", gguf.decoder_config, restore=with_halves_apart),
+)
+IDEFICS3, SMOLVLM = (
+    Multimodal(name.lower(), f"{name}ForConditionalGeneration", "llama", False, SmolVlmTower.read)
+    for name in ("Idefics3", "SmolVLM")
 )

@@ -15,6 +15,7 @@ from npuc.importers.gguf import config as gguf
 from npuc.importers.hf.config import FULL, biases, decoder_config
 from npuc.importers.settings import Settings
 from npuc.importers.stored import FLOAT_TYPES
+from npuc.importers.towers import QwenTower
 from npuc.ir.diagnostics import InputError
 from npuc.ir.tensors import OPEN
 from npuc.ir.weights import Weight, concat
@@ -236,4 +237,6 @@ QWEN3_5_TEXT = Family(
     },
     gguf=InGguf("qwen35", _read_gguf, _GGUF_MODULES, _restore),
 )
-QWEN3_5 = Multimodal("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text", tied=False)
+QWEN3_5 = Multimodal(
+    "qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text", tied=False, tower=QwenTower.read
+)

@@ -149,8 +149,8 @@ class WhisperConfig(ModelConfig):
 
     def _mlp(self, net: Blocks, path: str, x: SSAValue, width: int) -> SSAValue:
         normed = net.layer_norm(f"{path}.final_layer_norm", x, _EPSILON)
-        wide = net.op(f"{path}.fc1", llm.GeluOp, net.linear(f"{path}.fc1", normed, width, True))
-        return net.add(path, x, net.linear(f"{path}.fc2", wide, self.width, bias=True))
+        mlp = f"{path}.fc1", f"{path}.fc2"
+        return net.add(path, x, net.gelu_mlp(mlp, normed, width, self.width))
 
 
 def _state(layer: int) -> list[ports.State]:

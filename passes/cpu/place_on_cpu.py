@@ -10,6 +10,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from npuc.dialects import llm
 from npuc.dialects.cpu.products import format_of
+from npuc.dialects.model.entries import entry_of
 from npuc.dialects.step.variants import target_of
 from npuc.ir.rewriting import functions
 from npuc.ir.symbols import symbol_name
@@ -48,6 +49,8 @@ class PlaceOnCpuPass(ModulePass):
                 continue
             if not self.copy:
                 place(function, "cpu", "the mode runs the whole model on the CPU")
+            elif (entry := entry_of(function)) and entry.gives_rows:
+                continue  # an image is part of a prompt
             elif target_of(function) != "cpu" and name not in taken:
                 copy = function.clone()
                 copy.sym_name = StringAttr(name)

@@ -13,7 +13,7 @@ from npuc.ir.remarks import remark
 from npuc.ir.tensors import shape_of
 from npuc.passes.quant.precision import precision_named
 from npuc.passes.quant.recipes import matches
-from npuc.passes.quant.scope import npu_functions
+from npuc.passes.quant.scope import is_tower, npu_functions
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class AssignPrecision(ModulePass):
 
     `modules` is a pattern with `*` and `[…]` that matches a module's path or any dotted part of it,
     such as `down_proj`, `layers.3` or `model.layers.*.mlp`. A later run overrides an earlier one.
+    A vision tower is left out unless the pattern names it: fewer bits would not make it faster.
 
     ```mlir
     %y = llm.linear %x, %w : tensor<?x8xf32>
@@ -39,7 +40,8 @@ class AssignPrecision(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         precision = precision_named(self.precision)
-        ops = [each for function in npu_functions(op) for each in function.body.block.ops]
+        wanted = [f for f in npu_functions(op) if self.modules != "*" or not is_tower(f)]
+        ops = [each for function in wanted for each in function.body.block.ops]
         projections = [each for each in ops if isinstance(each, HasMatrix)]
         chosen = [each for each in projections if matches(module_path(each) or "", self.modules)]
         if not chosen and self.modules != "*":

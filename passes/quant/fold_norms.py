@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from npuc.dialects import llm
@@ -14,7 +15,7 @@ from npuc.dialects.step.ops import PoolOp
 from npuc.ir.remarks import remark
 from npuc.ir.rewriting import Build, erase_unused
 from npuc.ir.tensors import shape_of
-from npuc.ir.weights import from_array
+from npuc.ir.weights import concat, from_array
 from npuc.passes.quant.channels import add_to_bias, change, readers_of
 from npuc.passes.quant.constants import float_weight
 from npuc.passes.quant.precision import DEFAULT
@@ -51,14 +52,24 @@ def _fold(norm: EndsInGain) -> None:
     constants = [weight for x in norm.operands[1:] if (weight := float_weight(x))]
     if len(constants) < len(norm.operands) - 1:
         remark(norm, "not folded: the norm's weight is not a float constant")
-    elif not (readers := readers_of(norm.result) or _before_pooling(norm)):
+    elif not (readers := readers_of(_past_joining(norm.result)) or _before_pooling(norm)):
         remark(norm, "not folded: the norm is read by more than projections with float weights")
     else:
+        if (copies := shape_of(readers[0].input)[-1] // shape_of(norm.result)[-1]) > 1:
+            constants = [concat([each] * copies, 0) for each in constants]
         for reader in readers:
             for shift in constants[1:]:
                 add_to_bias(reader, shift)
             change(reader, reader.MATRIX, lambda weight: weight * constants[0])
         norm.operands = norm.operands[:1]
+
+
+def _past_joining(value: SSAValue) -> SSAValue:
+    """Its rows several side by side, if that is its only use, as before a tower's projector."""
+    op = value.get_user_of_unique_use()
+    if isinstance(op, llm.ReshapeOp) and shape_of(op.result)[-1] > shape_of(value)[-1] > 0:
+        return value if shape_of(op.result)[-1] % shape_of(value)[-1] else op.result
+    return value
 
 
 def _before_pooling(norm: EndsInGain) -> list[Projection]:

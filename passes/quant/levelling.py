@@ -92,7 +92,7 @@ def _extremes(keys: SSAValue, sweep: Sweep, positions: Positions) -> tuple[Array
                 # Short texts turn faster, so a long text's keys count as not turned yet.
                 span, origins = short, np.where(origins < short, origins, 0)
             wanted = np.random.default_rng(draw).integers(span, size=len(seen))
-            angles = evaluate(table, [wanted - origins])
+            angles = evaluate(table, [wanted - origins] * len(table.operands))
             (turned,) = evaluate(turn, [seen, *angles])
         return turned.min(axis=0), turned.max(axis=0)
 

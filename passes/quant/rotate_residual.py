@@ -11,10 +11,11 @@ from xdsl.passes import ModulePass
 from npuc.dialects import llm
 from npuc.dialects.interfaces.linearity import PassesRotation
 from npuc.dialects.interfaces.quantization import Lookup
-from npuc.dialects.model.entries import entry_of
+from npuc.dialects.model import ports
+from npuc.dialects.model.entries import entries, entry_of
 from npuc.ir import remarks
 from npuc.ir.locations import at_op, source_of
-from npuc.ir.rewriting import Build
+from npuc.ir.rewriting import Build, returned
 from npuc.ir.tensors import OPEN, shape_of
 from npuc.ir.weights import Weight, from_array
 from npuc.passes.quant import channels
@@ -37,7 +38,8 @@ class RotateResidual(ModulePass):
     `fold-norms` first.
 
     A writer with no weight to take R, such as a norm after a block, gets a product by R after it.
-    To keep those small, R then mixes runs of at most 128 channels.
+    To keep those small, R then mixes runs of at most 128 channels. The rows that another entry
+    adds, such as an image's, are rotated in that entry's last projection.
 
     ```mlir
     %table = llm.weight random(1, [32, 8]) : tensor<32x8xf32>
@@ -74,7 +76,7 @@ class RotateResidual(ModulePass):
         if unweighted:
             size = max(run for run in range(1, _LONGEST_RUN + 1) if size % run == 0)
         for value in stream:
-            writer, uses = value.owner, list(value.uses)
+            writer, uses = _writer_of(value), list(value.uses)
             assert isinstance(writer, Operation)
             for use in uses:
                 if channels.is_adjustable(use.operation):
@@ -103,15 +105,35 @@ class RotateResidual(ModulePass):
             use.operation.operands[use.index] = x
 
 
+def _writer_of(value: SSAValue) -> Operation | None:
+    """Of an argument, the projection that makes it for this function alone, if there is one."""
+    if isinstance(value.owner, Operation):
+        return value.owner
+    function = value.owner.parent_op()
+    module = function.parent_op() if function else None
+    if not isinstance(module, ModuleOp):
+        return None
+    inputs, outputs = dict[SSAValue, ports.Port](), dict[SSAValue, ports.Port]()
+    for entry, group in entries(module).items():
+        for each in group:
+            inputs.update(zip(each.args, entry.inputs, strict=True))
+            outputs.update(zip(returned(each).operands, entry.outputs, strict=True))
+    port = inputs.get(value)
+    taken, given = ([x for x in side if side[x] == port] for side in (inputs, outputs))
+    if not (isinstance(port, ports.Added) and len(taken) == len(given) == 1):
+        return None
+    return channels.sole_writer(given[0])
+
+
 def _takes_rotation(value: SSAValue) -> bool:
     """Whether its writer can give it rotated at no cost."""
-    writer = value.owner
+    writer = _writer_of(value)
     constant = writer.table if isinstance(writer, Lookup) else value
     return bool(rotated_with(writer) or channels.is_adjustable(writer) or float_weight(constant))
 
 
 def _obstacle(value: SSAValue) -> str | None:
-    if not isinstance(value.owner, Operation):
+    if _writer_of(value) is None:
         return "it is an argument of the function"
     if not is_float(value) or shape_of(value)[-1] == OPEN:
         return "it is not a float tensor of a fixed width"

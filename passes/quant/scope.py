@@ -6,11 +6,16 @@ from xdsl.ir import Operation
 
 from npuc.dialects import llm
 from npuc.dialects.blocks import blocks_of
+from npuc.dialects.model.entries import entry_of
 from npuc.ir.rewriting import functions
 
 
 def is_on_cpu(op: Operation) -> bool:
     return op.attributes.get("target") == StringAttr("cpu")
+
+
+def is_tower(function: FuncOp) -> bool:
+    return (entry := entry_of(function)) is not None and entry.gives_rows
 
 
 def npu_functions(module: ModuleOp) -> list[FuncOp]:

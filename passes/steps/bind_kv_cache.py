@@ -201,7 +201,7 @@ def _check_pooled(function: FuncOp, entry: Entry) -> None:
     for op in function.body.ops:
         if not isinstance(op, step.PoolOp) and not by_row.isdisjoint(op.operands):
             by_row.update(op.results)
-    if not entry.gives_state and returned(function).operands[0] in by_row:
+    if not entry.serves and returned(function).operands[0] in by_row:
         kind = entry.outputs[0].kind
         message = f"the entry {entry.name} gives a row for each token, not one {kind} for each text"
         raise InputError(message, help="pool the rows first, with `step.pool` or `Blocks.pool`")
@@ -259,9 +259,14 @@ class _Binder:
         type_ = _mask_type(op.operands[0])
         if op.option("bidirectional"):
             return self._fact("mask.whole", step.MaskOp, type_, bidirectional=True)
+        if (ahead := op.sees_ahead()) and ahead.owner is not self._block:
+            raise InputError(at_op(op, "only a port can say how far ahead a row sees"))
+        name, operands = "mask.ahead" if ahead else "mask", [ahead] if ahead else []
         if window:
-            return self._fact(f"mask.window{window}", step.MaskOp, type_, window=window)
-        return self._fact("mask", step.MaskOp, type_)
+            return self._fact(
+                f"{name}.window{window}", step.MaskOp, type_, *operands, window=window
+            )
+        return self._fact(name, step.MaskOp, type_, *operands)
 
     def bind_state(self, op: Recurrent, layer: int) -> None:
         build, buffer = Build.before(op), self._buffers[layer, op.state().holds]
@@ -275,10 +280,15 @@ class _Binder:
         replace(op, result)
 
     def _fact(
-        self, name: str, kind: type[step.HostOp], type_: Attribute, **options: int
+        self,
+        name: str,
+        kind: type[step.HostOp],
+        type_: Attribute,
+        *operands: SSAValue,
+        **options: int,
     ) -> SSAValue:
         if name not in self._facts:
-            op = kind.make(types=[type_], **options)
+            op = kind.make(*operands, types=[type_], **options)
             self._facts[name] = Build(InsertPoint.at_start(self._block)).insert(op).results[0]
             set_name(self._facts[name], name)
         return self._facts[name]

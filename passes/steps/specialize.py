@@ -105,7 +105,8 @@ class SpecializePass(ModulePass):
         named = (each.rpartition(":") for each in self.encode)
         own = [shape for name, _, shape in named if name in ("", entry.first.open)]
         asked = [_parse_shape("encode", shape, None).rows for shape in own]
-        return text_lengths(longest, asked)
+        block = entry.first.merge**2 if isinstance(entry.first, ports.Pixels) else 1
+        return sorted({rows + -rows % block for rows in text_lengths(longest, asked)})
 
     def _steps(self, capacity: int | None) -> Iterator[tuple[Variant, tuple[int, int]]]:
         """Each with the cached entries that it reads, and the rows that its head takes at once."""

@@ -86,7 +86,7 @@ def test_projections_that_sharing_layers_never_read_may_be_stored(tmp_path):
         ("phi3", {"partial_rotary_factor": 0.2}, "must leave an even number"),
         ("smollm3", {"no_rope_layers": [1, 2, 1, 0]}, "no_rope_layers"),
         ("granite", {"model_type": "granitemoe", "num_local_experts": 8}, "a mixture of experts"),
-        ("qwen3-yarn", {"model_type": "qwen3_vl", "vision_config": {"depth": 2}}, "vision model"),
+        ("qwen3-yarn", {"model_type": "qwen2_5_vl", "vision_config": {"depth": 2}}, "vision model"),
         ("gemma3", {"model_type": "gemma3", "architectures": None}, "text_config is missing"),
     ],
 )

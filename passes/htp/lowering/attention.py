@@ -176,6 +176,8 @@ class _Attention:
         to, rows = self.to, self.queries.rows
         if isinstance(self.op, llm.CachedAttentionOp):
             return to.reshape(to.whole(self.op.mask), (*to.image(rows), shape_of(self.op.mask)[1]))
+        if len(self.op.operands) > 3:
+            raise CannotLowerError("its rows see ahead", "run `bind-kv-cache`, which makes a mask")
         causal = np.where(self.op.visible(rows, rows), 0, _BLOCKED).reshape(*to.image(rows), rows)
         return to.array(
             f"causal_mask{self.op.option('window', '')}",
