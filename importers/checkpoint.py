@@ -15,7 +15,14 @@ from npuc.importers.stored import is_gguf
 from npuc.importers.traced import extra, trust
 from npuc.ir.diagnostics import InputError
 
-__all__ = ["Checkpoint", "ModelConfig", "open_checkpoint", "read_config", "with_adapters"]
+__all__ = [
+    "Checkpoint",
+    "ModelConfig",
+    "adapter_folder",
+    "open_checkpoint",
+    "read_config",
+    "with_adapters",
+]
 
 _T = TypeVar("_T")
 _WHOLE = hf_folder.ALL_FILES, hf_folder.has_weights
@@ -34,9 +41,13 @@ def open_checkpoint(model: str | Path) -> Checkpoint:
     return attrs.evolve(adapter.merged(base, folder, _name(model, folder)), path=path)
 
 
+def adapter_folder(name: str | Path) -> Path:
+    return hf_folder.folder_of(_locate(name, adapter.FILES, lambda _: False))
+
+
 def with_adapters(checkpoint: Checkpoint, lora: Sequence[str | Path]) -> Checkpoint:
     for each in lora:
-        folder = hf_folder.folder_of(_locate(each, adapter.FILES, lambda _: False))
+        folder = adapter_folder(each)
         checkpoint = attrs.evolve(
             adapter.merged(checkpoint, folder, _name(each, folder)),
             adapters=(*checkpoint.adapters, folder),

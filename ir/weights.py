@@ -71,6 +71,11 @@ class Weight:
             if isinstance(argument, Weight):
                 yield from argument.walk()
 
+    def with_parts(self, change: Callable[[Weight], Weight]) -> Weight:
+        """The same call, with each expression among its arguments changed."""
+        parts = (change(a) if isinstance(a, Weight) else a for a in self.arguments)
+        return Weight(self.function, tuple(parts))
+
     def blob_names(self) -> set[str]:
         return {str(part.arguments[0]) for part in self.walk() if part.function == "blob"}
 

@@ -12,6 +12,7 @@ from npuc.dialects.cpu.base import KernelOp, RowOp, ViewOp
 from npuc.dialects.cpu.products import (
     BlocksType,
     EmbeddingOp,
+    LowRankOp,
     MatMulActivationOp,
     MatMulOp,
     MatMulSwiGluOp,
@@ -50,6 +51,7 @@ __all__ = [
     "EmbeddingOp",
     "KernelOp",
     "LayerNormOp",
+    "LowRankOp",
     "MatMulActivationOp",
     "MatMulOp",
     "MatMulSwiGluOp",
@@ -74,6 +76,7 @@ DIALECT = Dialect(
         MatMulOp,
         MatMulActivationOp,
         MatMulSwiGluOp,
+        LowRankOp,
         RmsNormOp,
         LayerNormOp,
         ActivationOp,

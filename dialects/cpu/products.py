@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-from xdsl.dialects.builtin import StringAttr, f32, i32
+from xdsl.dialects.builtin import StringAttr, f16, f32, i32
 from xdsl.ir import ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import attr_def, irdl_attr_definition, irdl_op_definition, operand_def
 
@@ -165,6 +165,24 @@ class MatMulActivationOp(RowOp, Derived):
 
     def evaluate(self, *inputs: Array) -> Array:
         return ACTIVATIONS[self.function.data](super().evaluate(*inputs))
+
+
+@derived_from(llm.LowRankOp)
+class LowRankOp(RowOp, Derived):
+    """`llm.low_rank` with float16 factors, which need not be constants.
+
+    ```mlir
+    %adapted = cpu.low_rank %y, %x, %down, %up : tensor<4x16xf32>
+    ```
+    """
+
+    name = "cpu.low_rank"
+    BY_ROW: ClassVar = (0, 1)
+    STRIDED: ClassVar = (0, 1)
+
+    def check(self) -> None:
+        expect_floats(*self.operands[:2], self.result)
+        require({*map(element_of, self.operands[2:])} == {f16}, "its factors must be f16")
 
 
 @irdl_op_definition

@@ -9,6 +9,7 @@ from npuc.dialects.llm.convolution import CarriedConvOp, CausalConvOp, Convolvin
 from npuc.dialects.llm.delta_rule import CarriedDeltaRuleOp, DeltaOp, DeltaRuleOp
 from npuc.dialects.llm.heads import ByHeadAttr, JoinHeadsOp, SplitHeadsOp, is_by_head
 from npuc.dialects.llm.layers import EmbeddingOp, LinearOp, RmsNormOp, RopeOp, SwiGluOp
+from npuc.dialects.llm.low_rank import LowRankOp
 from npuc.dialects.llm.primitives import (
     AddOp,
     BinaryOp,
@@ -62,6 +63,7 @@ __all__ = [
     "JoinHeadsOp",
     "LayerNormOp",
     "LinearOp",
+    "LowRankOp",
     "MatMulOp",
     "MaxOp",
     "MaximumOp",
@@ -102,6 +104,7 @@ DIALECT = Dialect(
         WeightOp,
         EmbeddingOp,
         LinearOp,
+        LowRankOp,
         RmsNormOp,
         RopeOp,
         SwiGluOp,

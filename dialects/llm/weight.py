@@ -70,7 +70,16 @@ class WeightOp(TensorOp):
 
     def stored(self) -> Array:
         """The values as the result's type holds them: codes, if it is quantized."""
-        return stored_in(self.result, self.weight.read())
+        values, shape = self.weight.read(), shape_of(self.result)
+        if values.ndim == 0 and math.prod(shape) <= MOST_MADE_ELEMENTS:
+            values = np.broadcast_to(values, shape)
+        if values.shape != shape:
+            raise ValueError(
+                f"its values have shape {describe(values.shape)}, not {describe(shape)}"
+            )
+        if values.dtype.kind in "iu":
+            return np.asarray(values, tensors.dtype_of(element_of(self.result)))
+        return tensors.from_real(values, self.result)
 
     def read(self) -> Array:
         """The real values."""
@@ -91,18 +100,6 @@ class WeightOp(TensorOp):
         printer.print_string(" ")
         print_weight(printer, self.weight)
         self.print_tail(printer, "value")
-
-
-def stored_in(value: SSAValue, values: Array) -> Array:
-    """Integers are its codes already, and floats are real. One number fills its whole shape."""
-    shape = shape_of(value)
-    if values.ndim == 0 and math.prod(shape) <= MOST_MADE_ELEMENTS:
-        values = np.broadcast_to(values, shape)
-    if values.shape != shape:
-        raise ValueError(f"its values have shape {describe(values.shape)}, not {describe(shape)}")
-    if values.dtype.kind in "iu":
-        return np.asarray(values, tensors.dtype_of(element_of(value)))
-    return tensors.from_real(values, value)
 
 
 def constant(

@@ -44,7 +44,6 @@ from xdsl.utils.exceptions import VerifyException
 from npuc.dialects.encodings import PerTensor
 from npuc.dialects.interfaces.quantization import Encodings, HasEncodings, RelativePositions
 from npuc.dialects.llm.layers import expect_axes, expect_shape
-from npuc.dialects.llm.weight import WeightAttr, stored_in
 from npuc.dialects.model.ports import Lifetime
 from npuc.dialects.qdq import QuantizedType
 from npuc.dialects.step import host
@@ -279,17 +278,15 @@ class HeldOp(HostOp):
     """A tensor that the host holds, and that graphs take as an input and not as a constant.
 
     So it can change after they are compiled. All the ops that name one `tensor` read the same
-    memory, and no call copies it. Its `value` is read as an `llm.weight`'s is. With none, it holds
-    real zeros until a runtime replaces them.
+    memory, and no call copies it. It holds real zeros until a runtime loads an adapter.
 
     ```mlir
-    %w = step.held {tensor = "w", value = #llm.data<random(1, [8, 16])>} : tensor<8x16xf32>
+    %w = step.held {tensor = "w"} : tensor<8x16xf32>
     ```
     """
 
     name = "step.held"
     tensor = attr_def(StringAttr)
-    value = opt_attr_def(WeightAttr)
     result = result_def()
     traits = traits_def(Pure())
 
@@ -297,11 +294,8 @@ class HeldOp(HostOp):
         super().verify_()
         require(tensors.is_static(self.result), "its shape cannot have an open size")
 
-    def stored(self) -> Array:
-        return stored_in(self.result, self.value.data.read() if self.value else np.zeros(()))
-
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
-        return [self.stored()]
+        return [tensors.from_real(np.zeros(shape_of(self.result), np.float32), self.result)]
 
     def instruction_options(self) -> dict[str, Any]:
         return {"tensor": self.tensor.data}

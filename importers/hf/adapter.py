@@ -41,6 +41,13 @@ _KNOWN = (
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 )
 _KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_FEATURES = {
+    "lora_magnitude_vector": "DoRA's magnitudes (use_dora)",
+    "weight": "a whole weight (modules_to_save)",
+    "bias": "a trained bias (bias, or modules_to_save)",
+    "lora_B.bias": "a bias (lora_bias)",
+    "lora_embedding_A": "factors for the embedding",
+}
 _MERGE_IT = "merge it with PEFT's merge_and_unload, and compile what that saves"
 _WRONG_BASE = "check that it was trained on this model"
 _MOST_WILDCARDS = 3
@@ -90,6 +97,25 @@ def merged(base: Checkpoint, folder: Path, name: str) -> Checkpoint:
         stored_tied_head=None,
         merged=(*base.merged, name),
     )
+
+
+def switchable_rank(base: Checkpoint, folder: Path) -> int:
+    """Its highest rank. It is refused if it does more than add products to layers' projections."""
+    _read_settings(folder)
+    modules = _read_modules(folder, base)
+    for module, own in modules.items():
+        if role := min(own.keys() - {"lora_A", "lora_B"}, default=None):
+            feature = _FEATURES.get(role, f"the tensor {own[role].name}")
+            raise cannot_switch(folder, f"it has {feature}, at {module}")
+        if f"{module}.weight" == LM_HEAD:
+            raise cannot_switch(folder, f"it changes {module}")
+    downs = (own["lora_A"] for own in modules.values() if "lora_A" in own)
+    return max((size for place in downs for size in place.shape[:1]), default=1)
+
+
+def cannot_switch(folder: Path, cause: str) -> InputError:
+    message = f"{folder} cannot be switched at run time: {cause}"
+    return InputError(message, help=f"merge it into a bundle of its own, with --lora {folder}")
 
 
 def _tokenizer(base: Checkpoint, folder: Path) -> Tokenizer | None:

@@ -29,7 +29,9 @@ from npuc.passes.cpu.lowering.rewriter import why_not_on_cpu
 from npuc.passes.steps.marks import marks_of
 
 # Ops whose row i needs only row i of their operands that aren't constant.
-_ROW_BY_ROW = (RowWise, llm.SwiGluOp, llm.AddOp, llm.MulOp, llm.ReshapeOp)
+_ROW_BY_ROW = (RowWise, llm.SwiGluOp, llm.AddOp, llm.MulOp, llm.ReshapeOp, llm.LowRankOp)
+
+_ROWLESS = (llm.WeightOp, step.HeldOp)
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,8 @@ class _Step:
 
         for op in reversed(tail):
             op.operands = [
-                x if x.owner in tail or llm.weight_of(x) else selected(x) for x in op.operands
+                x if x.owner in tail or isinstance(x.owner, _ROWLESS) else selected(x)
+                for x in op.operands
             ]
 
     def _is_by_row(self, op: Operation) -> bool:
@@ -148,8 +151,8 @@ class _Step:
             shape = shape_of(value)
             if isinstance(op, llm.LinearOp) and value is op.weight:
                 fits = llm.weight_of(value) is not None
-            elif llm.weight_of(value):
-                fits = len(shape) < rank
+            elif isinstance(value.owner, _ROWLESS):
+                fits = len(shape) < rank or isinstance(op, llm.LowRankOp)
             else:
                 same_rank = len(shape) == rank or isinstance(op, llm.ReshapeOp)
                 fits = len(shape) >= 2 and shape[0] == self._rows and same_rank

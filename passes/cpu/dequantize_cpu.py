@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, f32
+from xdsl.dialects.builtin import ModuleOp, f16, f32
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 from xdsl.passes import ModulePass
@@ -57,6 +57,12 @@ def _keeps_type(op: Operation, index: int) -> bool:
     return op.dialect_name() == "cpu" or (isinstance(op, qdq.DequantizeAddOp) and index == 0)
 
 
+def _wanted(op: Operation, index: int) -> Attribute:
+    if isinstance(op, llm.LowRankOp) and index >= op.FIRST_FACTOR:
+        return f16
+    return element_of(op.operands[index]) if _keeps_type(op, index) else f32
+
+
 def _becomes_float(op: Operation) -> bool:
     if op.dialect_name() == "cpu":
         is_early = isinstance(op, cpu.KernelOp) and op.STORED is not None
@@ -70,10 +76,7 @@ class _Converter:
         self._converted: dict[tuple[SSAValue, Attribute], SSAValue] = {}
 
     def convert(self, function: FuncOp) -> None:
-        needed = {
-            op: [element_of(x) if _keeps_type(op, i) else f32 for i, x in enumerate(op.operands)]
-            for op in function.body.ops
-        }
+        needed = {op: [_wanted(op, i) for i in range(len(op.operands))] for op in function.body.ops}
         changing = set(filter(_becomes_float, needed))
         for op, elements in needed.items():
             if op in changing and isinstance(op, Conversion):

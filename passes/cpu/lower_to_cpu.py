@@ -81,6 +81,8 @@ def _obstacle(op: Operation) -> str | None:
     values = [*op.operands, *op.results]
     if not all(map(is_static, values)):
         return "its sizes are open; run specialize and outline first"
+    if isinstance(op, llm.LowRankOp):  # its kernel checks the factors
+        del values[op.FIRST_FACTOR : -1]
     others = [value for value in values if element_of(value) not in (f32, i32)]
     if len(others) > isinstance(op, (Conversion, qdq.DequantizeAddOp)):
         return "its tensors are not float32; run dequantize-cpu first"

@@ -11,6 +11,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from npuc.dialects import llm, qdq
 from npuc.dialects.encodings import PerTensor
+from npuc.dialects.interfaces.quantization import inner_tensors
 from npuc.dialects.qnn.convert import FunctionGraph
 from npuc.ir import progress, remarks
 from npuc.ir.diagnostics import Diagnostic, RefusalError
@@ -54,7 +55,7 @@ def likeness(op: Operation) -> Hashable:
                 element = (element.storage_name, encoding.axis, bits, blocks)
         return shape_of(value), element, llm.weight_of(value) is not None
 
-    ignored = {"layer", "scores", *marks_of(op)}
+    ignored = {"layer", "scores", *inner_tensors(op), *marks_of(op)}
     settings = frozenset(item for item in op.attributes.items() if item[0] not in ignored)
     return op.name, settings, tuple(map(of_value, (*op.operands, *op.results)))
 

@@ -16,6 +16,8 @@ def before_attention(attention: Operation) -> tuple[list[Operation], list[llm.Li
         op = pending.pop()
         if isinstance(op, llm.LinearOp):
             projections[op] = None
+        elif isinstance(op, llm.LowRankOp):  # it belongs with its projection
+            pending += [*producers(op)][:1]
         elif isinstance(op, TensorOp) and op.operands and op not in between:
             between[op] = None
             pending += producers(op)

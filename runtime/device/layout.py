@@ -11,7 +11,6 @@ import attrs
 
 from npuc.runtime.device import sdk
 from npuc.targets import genie
-from npuc.targets.bundle import held
 from npuc.targets.bundle.manifest import MANIFEST, Bundle
 from npuc.targets.bundle.shipping import upgraded_files
 from npuc.targets.cpu import folder as cpu_folder
@@ -37,7 +36,7 @@ class Layout:
     def of(bundle: Bundle) -> Layout:
         manifest, uses_genie = bundle.manifest, genie.is_for_genie(bundle.manifest)
         for_cpu = [cpu_folder.TABLE, cpu_folder.WEIGHTS] if manifest.cpu else []
-        own = [MANIFEST, *manifest.binaries, *for_cpu, *manifest.files.keys() & {held.FILE}]
+        own = [MANIFEST, *manifest.binaries, *for_cpu]
         arch = find_soc(str(manifest.soc)).arch if manifest.binaries else None
         name = re.sub(r"[^\w.-]", "_", bundle.path.resolve().name, flags=re.ASCII)
         return Layout(

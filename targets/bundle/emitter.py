@@ -16,6 +16,8 @@ from npuc.dialects.llm.model import ModelInfo
 from npuc.dialects.model.entries import entries as entries_of
 from npuc.dialects.step import variants
 from npuc.dialects.step.lookahead import LookaheadShape
+from npuc.dialects.step.ops import HeldOp, buffer_of
+from npuc.dialects.step.program import Buffer
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import blobs, progress
 from npuc.ir.diagnostics import InputError
@@ -26,7 +28,6 @@ from npuc.ir.tensors import is_static, shape_of
 from npuc.ir.text import blob_names, print_module
 from npuc.targets.bundle import settings
 from npuc.targets.bundle.binaries import BinaryJob, Built
-from npuc.targets.bundle.held import write_held
 from npuc.targets.bundle.manifest import (
     IR_FILE,
     WEIGHTS,
@@ -102,7 +103,7 @@ def begin_bundle(module: ModuleOp, folder: Path) -> Unfinished:
         graphs={graph.sym_name.data: _entry(graph) for graph in variants.graphs(module)},
         entries=tuple(e for e in entries_of(module) if any(s.entry == e.name for s in steps)),
         caches=tuple(op.describe() for op in variants.caches(module)),
-        held=write_held(module, folder),
+        held=_held_in(module),
         steps=steps,
     )
     for emitter, graphs in parts:
@@ -125,6 +126,14 @@ def _check_emittable(module: ModuleOp) -> None:
             raise InputError(at_op(function, message))
     if not variants.graphs(module):
         raise InputError("the module has no graph to emit", help=REMEDY)
+
+
+def _held_in(module: ModuleOp) -> dict[str, Buffer]:
+    types: dict[str, Buffer] = {}
+    for op in (op for op in module.walk() if isinstance(op, HeldOp)):
+        if types.setdefault(op.tensor.data, buffer_of(op.result)) != buffer_of(op.result):
+            raise InputError(at_op(op, f"the held tensor {op.tensor.data} has two types"))
+    return types
 
 
 def _entry(graph: FuncOp) -> GraphEntry:

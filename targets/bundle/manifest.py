@@ -20,7 +20,6 @@ from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.dialects.step.program import Buffer, CacheBuffer, Instruction, Program
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import FileCheck
-from npuc.targets.bundle.held import HeldTensor
 from npuc.targets.socs import SOCS
 
 FORMAT_VERSION = 3
@@ -82,7 +81,7 @@ class Manifest:
     graphs: dict[str, GraphEntry]
     entries: tuple[Entry, ...] = ()
     caches: tuple[CacheBuffer, ...]
-    held: tuple[HeldTensor, ...] = ()
+    held: dict[str, Buffer] = attrs.Factory(dict)
     steps: tuple[Program, ...]
     files: dict[str, FileCheck] = attrs.Factory(dict)
 
@@ -234,7 +233,6 @@ def _check_references(manifest: Manifest) -> None:
         _check_buffer(cache.type)
         if len(cache.type.shape) != 3 or cache.token_axis not in (0, 1, 2):
             raise ValueError(f"the cache {cache.name} has no layout")
-    held = {each.name: each.type for each in manifest.held}
     entries = {entry.name: entry for entry in manifest.entries}
     if idle := entries.keys() - {step.entry for step in manifest.steps}:
         raise ValueError(f"the entry {min(idle)} has no steps")
@@ -253,7 +251,7 @@ def _check_references(manifest: Manifest) -> None:
                 _check_call(step, instruction, manifest.graphs[instruction.options["graph"]])
             elif instruction.op == "held":
                 name = instruction.options["tensor"]
-                if [step.buffers[slot] for slot in instruction.outputs] != [held[name]]:
+                if [step.buffers[slot] for slot in instruction.outputs] != [manifest.held[name]]:
                     raise ValueError(f"the step {step.name} gives {name} another type")
             elif instruction.op.startswith("cache_"):
                 cache = caches[instruction.options["cache"]]

@@ -37,6 +37,11 @@ def lower_linear(to: CpuRewriter, op: llm.LinearOp) -> SSAValue:
     return y if op.bias is None else to.elementwise("add", flat, y, op.bias)
 
 
+@lowering("cpu", llm.LowRankOp)
+def lower_low_rank(to: CpuRewriter, op: llm.LowRankOp) -> SSAValue:
+    return to(cpu.LowRankOp, *op.operands)
+
+
 @lowering("cpu", llm.RmsNormOp)
 def lower_rms_norm(to: CpuRewriter, op: llm.RmsNormOp) -> SSAValue:
     return to(cpu.RmsNormOp, to.as_rows(op.input), *op.operands[1:], epsilon=op.epsilon)

@@ -54,6 +54,18 @@ READ(matmul_swiglu) {
     return N(m) == (2 * N(w) + NPUC_PANEL - 1) / NPUC_PANEL * NPUC_PANEL;
 }
 
+READ(low_rank) {
+    (void)options;
+    for (int index = 3; index < call->count; index++)
+        if (call->tensors[index]->type != NPUC_F16) return false;
+    return N(k) <= NPUC_MOST_RANK;
+}
+
+RUN(low_rank) {
+    npuc_factors factors = {at[3], at[4], at[5], N(n), N(k), N(m)};
+    npuc_low_rank(context, at[0], at[1], STRIDE(1), at[2], STRIDE(2), factors, rows);
+}
+
 /* ---- Rows ---- */
 
 READ(epsilon) {
@@ -250,6 +262,7 @@ const Kernel KERNELS[] = {
     {"matmul_activation.gelu_tanh", "b:rm = b:rn q:mn f:m?", .run = run_matmul_gelu_tanh},
     {"matmul_swiglu", "f:rw = b:rn q:mn", run_matmul_swiglu, .read = read_matmul_swiglu},
     {"matmul_swiglu", "f:rw = f:rn p:mn", run_matmul_swiglu, .read = read_matmul_swiglu},
+    {"low_rank", "f:rm = f:rm* f:rn* c:nk c:km c:m?", run_low_rank, .read = read_low_rank},
     {"rms_norm", "f:rgw = f:rgw* f:w?", run_rms_norm, read_epsilon, {"epsilon"}},
     {"layer_norm", "f:rgw = f:rgw* f:w? f:w?", run_layer_norm, read_epsilon, {"epsilon"}},
     {"add_rms_norm", "f:rw f:rw = f:rw f:rw f:w?", run_add_rms_norm, read_epsilon, {"epsilon"}},

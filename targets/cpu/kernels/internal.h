@@ -52,6 +52,15 @@ typedef struct {
     matmul_ending ending;
 } matmul_job;
 
+enum { LOW_RANK_ROWS = 4 }; /* in a task */
+
+typedef struct {
+    float *y;
+    const float *base, *x;
+    int base_stride, stride, rows;
+    npuc_factors factors;
+} low_rank_job;
+
 /* The operands of any kernel that works row by row. Each uses those that it needs. */
 typedef struct {
     void *y;
@@ -103,7 +112,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    npuc_task *matmul_panel, *attend, *merge_row, *convolve, *follow_head;
+    npuc_task *matmul_panel, *attend, *merge_row, *convolve, *follow_head, *low_rank;
     row_kernel *quantize_rows, *rms_norm, *rope, *swiglu, *encode, *decode;
     row_kernel *layer_norm, *gelu, *gelu_tanh, *tanh, *sigmoid, *mul;
 } npuc_variant;

@@ -31,6 +31,12 @@ void npuc_matmul_swiglu(npuc_context *context, float *y, const void *x, npuc_mat
     multiply(context, (matmul_job){y, x, matrix, NULL, rows, width, SWIGLU});
 }
 
+void npuc_low_rank(npuc_context *context, float *y, const float *base, int base_stride,
+                   const float *x, int stride, npuc_factors factors, int rows) {
+    low_rank_job job = {y, base, x, base_stride, stride, rows, factors};
+    npuc_pool_run(context->pool, context->variant->low_rank, &job, divide_up(rows, LOW_RANK_ROWS));
+}
+
 static void decode_block(float y[BLOCK], const uint8_t *tile, bool is_q8, int output) {
     const uint8_t *codes = tile + SCALE_BYTES + output * 4;
     float scale = float_from_half(((const uint16_t *)tile)[output]);

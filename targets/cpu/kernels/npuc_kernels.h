@@ -100,6 +100,18 @@ void npuc_matmul_swiglu(npuc_context *context, float *y, const void *x,
 void npuc_embedding(npuc_context *context, float *y, npuc_matrix table,
                     const int32_t *tokens, int rows);
 
+enum { NPUC_MOST_RANK = 256 };
+
+/* In float16: down[inputs, rank], up[rank, outputs], and shift[outputs], which may be NULL. */
+typedef struct {
+    const uint16_t *down, *up, *shift;
+    int inputs, rank, outputs;
+} npuc_factors;
+
+/* y = base + (x * down) * up + shift. */
+void npuc_low_rank(npuc_context *context, float *y, const float *base, int base_stride,
+                   const float *x, int stride, npuc_factors factors, int rows);
+
 /* ---- Rows ---- */
 
 /* Normalizes each of a row's `groups` runs of `width`. `gamma[width]` may be NULL. */

@@ -95,12 +95,14 @@ INLINE vec vec_swiglu(vec gate, vec up) {
 #include "vector_codes.inc"
 #include "vector_rows.inc"
 #include "vector_matmul.inc"
+#include "vector_low_rank.inc"
 #include "vector_attention.inc"
 #include "vector_recurrence.inc"
 
 const npuc_variant VARIANT = {
     .name = VARIANT_NAME,
     .matmul_panel = matmul_panel,
+    .low_rank = low_rank_rows,
     .attend = attend,
     .merge_row = merge_row,
     .convolve = convolve,

@@ -109,6 +109,20 @@ def products(format):
     )
 
 
+def adapters():
+    for rows, rank, shift in ((1, 16, ""), (7, 3, ", %shift"), (4, 21, "")):
+        factors = {"down": (37, rank), "up": (rank, 45), "shift": (45,)}
+        yield function(
+            f"low_rank_{rank}",
+            {"base": t(rows, 45), "x": t(rows, 37)},
+            *(
+                f"%{name} = llm.weight random(1, {[*shape]}, 0.2) : {t(*shape, element='f16')}"
+                for name, shape in factors.items()
+            ),
+            f"%y = llm.low_rank %base, %x, %down, %up{shift} : {t(rows, 45)}",
+        )
+
+
 def extremes():
     """The largest codes, whose products would saturate 16 bits, and blocks of zeros."""
     for format, code in (("q8_0", 128), ("q4_0", 0), ("q4_0", 255)):
@@ -286,6 +300,7 @@ TEXT = "".join(
     [
         *(text for format in ("q8_0", "q4_0", "f32") for text in products(format)),
         *extremes(),
+        *adapters(),
         *by_row(),
         *primitives(),
         *attentions(),

@@ -1,0 +1,43 @@
+"""The options that leave room for adapters, which are then switched at run time."""
+
+from pathlib import Path
+
+import attrs
+
+from npuc.dialects.llm.low_rank import MOST_RANK
+from npuc.ir.diagnostics import InputError
+from npuc.ir.options import option
+from npuc.ir.pipeline import pass_text
+
+
+@attrs.frozen
+class AdapterOptions:
+    adapter_rank: int | None = option(
+        None,
+        "leave room for any LoRA adapter up to this rank, to be switched at run time",
+        metavar="N",
+        least=1,
+        most=MOST_RANK,
+    )
+    adapter_module: tuple[str, ...] = option(
+        (),
+        "leave that room only in these projections, such as q_proj (default: all but the LM head)",
+        metavar="PATTERN",
+    )
+    adapter_sample: tuple[Path, ...] = option(
+        (), "calibrate under this PEFT adapter too, so that it is sure to fit", metavar="DIR"
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.adapter_rank is None and (self.adapter_module or self.adapter_sample):
+            name = "--adapter-module" if self.adapter_module else "--adapter-sample"
+            raise InputError(f"{name} needs --adapter-rank", help="add, say, --adapter-rank 16")
+
+    def room(self, target: str) -> list[str]:
+        """The passes that leave it in that target's functions."""
+        if self.adapter_rank is None:
+            return []
+        modules = tuple(x.strip() for each in self.adapter_module for x in each.split(","))
+        return [
+            pass_text("leave-room", rank=self.adapter_rank, modules=modules or None, target=target)
+        ]
