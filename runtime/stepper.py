@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from npuc.dialects.model import ports
 from npuc.dialects.step.host import Rows
 from npuc.dialects.step.program import CacheBuffer, Program
 from npuc.ir import progress
@@ -43,19 +44,40 @@ class Stepper(Library):
         parents: Sequence[int],
         wanted: Sequence[int],
         program: Program | None = None,
+        shown: ports.Text | None = None,
     ) -> Array:
         """Float32 logits for the wanted rows. The cache is unchanged until `commit`.
 
         With recurrent state, the rows must be in one line, and all of them must be committed.
+        `shown` is these rows' own part of a prompt with images.
         """
         count, first = len(tokens), min(wanted, default=len(tokens))
         if not count == len(positions) == len(parents) or not 0 <= first <= count:
             raise ValueError("each token needs a position and a parent")
         lists = map(_list, (tokens, positions, parents))
-        self.call("npuc_host_step", self._number_of(program), *lists, count, first)
+        places = added = None
+        if shown and shown.added:
+            places = _list([shown.place(name) for name in ("y", "x", "ahead")])
+            added = np.hstack(shown.added, dtype=np.float32).copy().ctypes
+            if len(shown.tokens) != count:
+                raise ValueError("what is shown must have a row for each token")
+        self.call("npuc_host_step", self._number_of(program), *lists, count, first, places, added)
         logits = self._lender.logits(count - first)
         is_all = [*wanted] == [*range(first, count)]
         return logits if is_all else logits[[row - first for row in wanted]]
+
+    def see(self, view: ports.Text, program: Program | None = None) -> list[Array]:
+        """Each part of the rows that stand for a view of an image."""
+        entry = next(each for each in self.manifest.entries if each.gives_rows)
+        port, part, count = entry.first, entry.outputs[0], len(view.tokens)
+        assert isinstance(port, ports.Pixels)
+        assert isinstance(part, ports.Added)
+        features = np.ascontiguousarray(port.values(view), np.float32).reshape(count, port.width)
+        places = _list(np.stack([view.place("y"), view.place("x")], axis=1))
+        added = np.empty((count // port.merge**2, len(entry.outputs), part.width), np.float32)
+        step = self._number_of(program)
+        self.call("npuc_host_see", step, features.ctypes, places, count, added.ctypes)
+        return [*added.swapaxes(0, 1)]
 
     def commit(self, rows: Sequence[int]) -> None:
         """Keep these rows of the last step: a path from a root, in order. It may be repeated."""
@@ -96,5 +118,5 @@ class Stepper(Library):
         return entries
 
 
-def _list(numbers: Sequence[int]) -> Any:
-    return np.array(numbers, np.int32).ctypes
+def _list(numbers: Sequence[Any] | Array) -> Any:
+    return np.array(numbers, np.int32, order="C").ctypes

@@ -105,6 +105,7 @@ NPUC_PUBLIC npuc_result npuc_probe(const npuc_options *options);
 /* The most tokens that the model holds, and the number of different ones. */
 NPUC_PUBLIC int npuc_context_size(const npuc_model *model);
 NPUC_PUBLIC int npuc_vocabulary_size(const npuc_model *model);
+NPUC_PUBLIC bool npuc_takes_images(const npuc_model *model);
 
 /* ---- Replies ---- */
 
@@ -119,6 +120,15 @@ typedef struct {
     int32_t token;
     float value;
 } npuc_token_value;
+
+/* An image in a chat. It is resized and cut as the model's own processor would do it. */
+typedef struct {
+    const uint8_t *pixels; /* lines from the top, with a byte each of red, green and blue a pixel */
+    int width, height;
+    size_t stride; /* the bytes from one line to the next, or 0 if nothing lies between them */
+    int message;   /* the number of the message that it is in */
+    size_t offset; /* how many bytes of that message's content come before it */
+} npuc_image;
 
 /* These mean what `npuc run`'s flags do, and have its defaults. */
 typedef struct {
@@ -151,6 +161,10 @@ typedef struct {
     /* Called as each token is chosen. `logprobs` has its log probability as the model gave it, and
      * then those of the `top_logprobs` likeliest. `position` counts from the prompt's start. */
     void (*scored)(void *user, int position, const npuc_token_value *logprobs, int count);
+    /* All those of the chat, in order, at every turn. One that was in the last prompt is known by
+     * its pixels, and is not encoded again. npuc_continue puts them at its placeholders. */
+    const npuc_image *images;
+    int image_count, max_tiles;
 } npuc_settings;
 
 static inline npuc_settings npuc_default_settings(void) {

@@ -13,10 +13,11 @@ enum { LAST_VERSION = 3, LARGEST_MANIFEST = 64 << 20 };
 static const JsonSource MANIFEST = {"damaged", "manifest.json"};
 static const char *const TARGETS[] = {"cpu", "npu", NULL};
 static const char *const LIFETIMES[] = {"sequence", "request", NULL};
-enum { TOKENS, TOKEN_TYPES, POSITIONS, FEATURES }; /* all that follow are kinds of features */
-static const char *const INPUTS[] = {"tokens", "token_types", "positions", "features", "audio",
-                                     NULL};
-static const char *const OUTPUTS[] = {"logits", "embedding", "score", NULL};
+enum { TOKENS, TOKEN_TYPES, POSITIONS, PLACE, ADDED, FEATURES }; /* and then kinds of features */
+static const char *const INPUTS[] = {"tokens",   "token_types", "positions", "place", "added",
+                                     "features", "audio",       "pixels",    NULL};
+static const char *const OUTPUTS[] = {"logits", "embedding", "score", "added", NULL};
+const char *const PLACE_NAMES[] = {"y", "x", "ahead", NULL};
 
 static Mapping map_within(const char *folder, const char *name) {
     require_sound(!strstr(name, ".."), "the file '%s' lies outside the bundle", name);
@@ -99,15 +100,25 @@ static Entry read_entry(const Json *declared) {
         if (kind == TOKENS)
             entry.tokens_port = port, entry.vocabulary = port_number(port, "size", INT32_MAX);
         if (kind == TOKEN_TYPES) entry.token_types = port_number(port, "size", 2);
+        if (kind == PLACE)
+            entry.has_place[json_find(port, "of") ? json_choice(json_find(port, "of"), PLACE_NAMES)
+                                                  : PLACE_Y] = true;
+        if (kind == ADDED) entry.parts++, entry.part_width = port_number(port, "width", 1);
         if (kind >= FEATURES)
             entry.features_port = port, entry.width = port_number(port, "width", 1);
     }
-    require_sound(!entry.tokens_port != !entry.features_port && outputs->count <= 1,
-                  "the entry %s has the wrong ports", entry.name);
     if (outputs->count) {
         entry.output_port = outputs->items;
         entry.gives = GIVES_LOGITS + json_choice(json_member(outputs->items, "kind"), OUTPUTS);
     }
+    bool fits = !entry.tokens_port != !entry.features_port;
+    if (fits && entry.gives == GIVES_ROWS && entry.features_port) {
+        int merge = MIN(port_number(entry.features_port, "merge", 1), 1 << 10);
+        entry.parts = outputs->count, entry.part_width = port_number(outputs->items, "width", 1);
+        entry.rows_a_token = merge * merge;
+    }
+    require_sound(fits && (entry.gives == GIVES_ROWS ? entry.rows_a_token : outputs->count <= 1),
+                  "the entry %s has the wrong ports", entry.name);
     return entry;
 }
 
@@ -159,6 +170,10 @@ static void choose_generator(Bundle *bundle) {
     if (!entry) return;
     bundle->programs = entry->programs, bundle->program_count = entry->program_count;
     bundle->vocabulary = entry->output_size;
+    const Entry *tower = bundle_entry(bundle, GIVES_ROWS);
+    require_sound(!tower ||
+                      (tower->parts == entry->parts && tower->part_width == entry->part_width),
+                  "%s does not take the rows that are made of an image", entry->name);
     for EACH_PROGRAM(program, bundle) bundle->context = MAX(bundle->context, program->context);
     for EACH_CACHE(cache, bundle)
         require_sound(cache->forgets || cache->capacity >= bundle->context,

@@ -35,8 +35,12 @@ typedef struct {
 typedef enum {
     OP_TOKENS, OP_POSITIONS, OP_PARENTS, OP_WANTED, OP_EXTENT, OP_MASK, OP_ROPE_TABLE,
     OP_WANTED_ROWS, OP_CACHE_READ, OP_CACHE_WRITE, OP_CALL, OP_LOGITS, OP_KEPT, OP_TOKEN_TYPES,
-    OP_POOL, OP_EMBEDDING, OP_SCORE, OP_FEATURES,
+    OP_POOL, OP_EMBEDDING, OP_SCORE, OP_FEATURES, OP_PLACE, OP_ADDED,
 } Op;
+
+/* Where a row stands in its view of an image, and how many of the view's rows follow it. */
+typedef enum { PLACE_Y, PLACE_X, PLACE_AHEAD, PLACES } Place;
+extern const char *const PLACE_NAMES[];
 
 typedef enum { POOL_MEAN, POOL_MAX, POOL_FIRST, POOL_LAST } Pooling;
 
@@ -47,6 +51,9 @@ typedef struct Instruction {
     bool only_for_logits;
     Cache *cache;
     float *frequencies, *long_frequencies; /* the second are for texts past the bundle's `limit` */
+    int *axes; /* for each frequency, the input that holds its positions */
+    Place place;
+    int part;   /* of added rows */
     int window; /* of a mask, or 0 */
     bool is_bidirectional;
     Pooling pooling;
@@ -69,11 +76,12 @@ typedef struct {
     int cost_count;
     Buffer *buffers;
     Buffer *output; /* NULL if its entry only writes state */
+    Buffer **parts; /* what it gives, if that is rows for another entry */
     Instruction *instructions;
     int buffer_count, instruction_count;
 } Program;
 
-typedef enum { GIVES_NOTHING, GIVES_LOGITS, GIVES_EMBEDDING, GIVES_SCORE } Gives;
+typedef enum { GIVES_NOTHING, GIVES_LOGITS, GIVES_EMBEDDING, GIVES_SCORE, GIVES_ROWS } Gives;
 
 /* One thing that the model can be asked to do. The ports' other settings are read where needed. */
 typedef struct {
@@ -84,6 +92,8 @@ typedef struct {
     int width;
     int vocabulary, token_types;           /* how many there are, or 0 for no such port */
     int output_size;                       /* the numbers in one row of its output */
+    int parts, part_width, rows_a_token;   /* of the added rows that it takes or gives */
+    bool has_place[PLACES];
     Program *programs;
     int program_count;
 } Entry;

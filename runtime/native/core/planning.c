@@ -49,6 +49,10 @@ static void consider(Move move, double penalty, double *cost_from, Move *best) {
 }
 
 Move *plan_prefill(const Bundle *bundle, int cached, int count) {
+    return plan_around(bundle, cached, count, NULL);
+}
+
+Move *plan_around(const Bundle *bundle, int cached, int count, const int32_t *ahead) {
     Move *moves = NEW(Move, count);
     double *cost_from = NEW(double, count + 1);
     for (int done = count - 1; done >= 0; done--) {
@@ -56,12 +60,14 @@ Move *plan_prefill(const Bundle *bundle, int cached, int count) {
         cost_from[done] = INFINITY;
         for EACH_PROGRAM(program, bundle) {
             int most = MIN(MIN(program->rows, count - done), program->context - start);
+            while (ahead && most > 0 && ahead[start + most - 1]) most--;
             if (most <= 0 || start > program->past) continue;
             double penalty = is_on_target(bundle, program, true) ? 0 : OFF_TARGET;
             consider((Move){program, most}, penalty, &cost_from[done], &moves[done]);
             /* Stopping short can pay, if that is the last place where a wide step still fits. */
             for EACH_PROGRAM(next, bundle)
-                if (start < next->past && next->past < start + most)
+                if (start < next->past && next->past < start + most &&
+                    !(ahead && ahead[next->past - 1]))
                     consider((Move){program, next->past - start}, penalty, &cost_from[done],
                              &moves[done]);
         }

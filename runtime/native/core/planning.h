@@ -25,6 +25,8 @@ const Program *cheapest(const Bundle *bundle, int cached, int rows);
 
 /* For each of `count` tokens after `cached`, the step to take from there. The caller frees it. */
 Move *plan_prefill(const Bundle *bundle, int cached, int count);
+/* The same, where no step may end on a token whose `ahead` is not 0. That may be NULL. */
+Move *plan_around(const Bundle *bundle, int cached, int count, const int32_t *ahead);
 
 /* For each of `count` texts of these lengths, the batch to start with it. Each must fit a step. */
 Batch *plan_texts(const Program *programs, int program_count, const int *lengths, int count);

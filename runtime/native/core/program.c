@@ -10,7 +10,8 @@ static const char *const POOLINGS[] = {"mean", "max", "first", "last", NULL};
 static const char *const OPS[] = {
     "tokens",      "positions",  "parents",     "wanted", "extent", "mask", "rope_table",
     "wanted_rows", "cache_read", "cache_write", "call",   "logits", "kept", "token_types",
-    "pool",        "embedding",  "score",       "features", NULL,
+    "pool",        "embedding",  "score",       "features", "place",
+    "added",       NULL,
 };
 
 static Cache *find_cache(const Bundle *bundle, const char *name) {
@@ -54,7 +55,8 @@ static bool read_mask(Instruction *instruction, const Json *options, const Progr
     instruction->is_bidirectional = both_ways && both_ways->number;
     instruction->window = window ? json_integer(window, 1, LONGEST_AXIS) : 0;
     int past = window ? MIN(program->past, instruction->window) : program->past;
-    const Buffer *mask = instruction->buffers[0];
+    const Buffer *mask = instruction->buffers[instruction->inputs];
+    if (instruction->inputs && !is_list(instruction->buffers[0], program->rows)) return false;
     if (!is_real_matrix(mask) || mask->shape[0] != program->rows) return false;
     if (!cache) return mask->shape[1] >= past + program->rows;
     instruction->cache = find_cache(bundle, json_string(cache));
@@ -94,8 +96,16 @@ static bool read_rope_table(Instruction *instruction, const Json *options, Bundl
         instruction->long_frequencies = read_floats(later), bundle->limit = limit;
     }
     Buffer **buffers = instruction->buffers;
-    if (!has_ports(instruction, 1, 2) || !is_list(buffers[0], 1)) return false;
-    for (int table = 1; table <= 2; table++)
+    int inputs = instruction->inputs;
+    if (!inputs || !has_ports(instruction, inputs, 2)) return false;
+    for (int input = 0; input < inputs; input++)
+        if (!is_list(buffers[input], MAX(buffers[0]->shape[0], 1))) return false;
+    const Json *axes = json_find(options, "axes") ? json_list(options, "axes") : NULL;
+    if (axes && axes->count != frequencies->count) return false;
+    instruction->axes = NEW(int, frequencies->count);
+    for (int at = 0; axes && at < axes->count; at++)
+        instruction->axes[at] = json_integer(&axes->items[at], 0, inputs - 1);
+    for (int table = inputs; table < inputs + 2; table++)
         if (!is_real_matrix(buffers[table]) || buffers[table]->shape[0] != buffers[0]->shape[0] ||
             buffers[table]->shape[1] != frequencies->count)
             return false;
@@ -125,6 +135,18 @@ static bool read_output(const Instruction *instruction, Program *program, bool i
     return is_real_matrix(program->output);
 }
 
+/* The tower's step gives a part, and a step that generates takes one. */
+static bool read_added(Instruction *added, const Json *options, Program *program,
+                       const Entry *entry) {
+    bool gives = entry->gives == GIVES_ROWS;
+    added->part = port_number(options, "part", 0);
+    if (!has_ports(added, gives, !gives) || added->part >= entry->parts) return false;
+    Buffer *rows = program->parts[added->part] = added->buffers[0];
+    return is_real_matrix(rows) && rows->shape[1] == entry->part_width &&
+           rows->shape[0] >= program->rows / (gives ? entry->rows_a_token : 1) &&
+           (gives || program->kind != ENCODE);
+}
+
 /* Whether its buffers are what its op needs. */
 static bool read_op(Instruction *instruction, const Json *options, Program *program,
                     const Entry *entry, Bundle *bundle) {
@@ -143,7 +165,13 @@ static bool read_op(Instruction *instruction, const Json *options, Program *prog
         return has_ports(instruction, 0, 1) && is_list(buffers[0], 1);
     case OP_EXTENT: return has_ports(instruction, 0, 1) && is_list(buffers[0], 3);
     case OP_MASK:
-        return has_ports(instruction, 0, 1) && read_mask(instruction, options, program, bundle);
+        return has_ports(instruction, instruction->inputs > 0, 1) &&
+               read_mask(instruction, options, program, bundle);
+    case OP_PLACE:
+        if (json_find(options, "of"))
+            instruction->place = json_choice(json_member(options, "of"), PLACE_NAMES);
+        return has_ports(instruction, 0, 1) && is_list(buffers[0], program->rows);
+    case OP_ADDED: return read_added(instruction, options, program, entry);
     case OP_POOL: return read_pool(instruction, options, program);
     case OP_KEPT: return has_ports(instruction, 0, 1) && is_list(buffers[0], 1);
     case OP_ROPE_TABLE: return read_rope_table(instruction, options, bundle);
@@ -240,6 +268,7 @@ void program_read(Program *program, const Json *step, const Entry *entry, Bundle
     for (int slot = 0; slot < types->count; slot++)
         program->buffers[slot] = buffer_read(&types->items[slot], program->rows);
 
+    program->parts = NEW(Buffer *, entry->parts);
     bool *is_defined = NEW(bool, types->count);
     program->instructions = NEW(Instruction, program->instruction_count = listed->count);
     for (int index = 0; index < listed->count; index++) {
@@ -254,8 +283,10 @@ void program_read(Program *program, const Json *step, const Entry *entry, Bundle
     release(is_defined);
     const Buffer *output = program->output;
     require_sound(output ? program->selects_rows || output->shape[0] >= program->rows
-                         : entry->gives == GIVES_NOTHING,
+                         : entry->gives == GIVES_NOTHING || entry->gives == GIVES_ROWS,
                   "the step %s does not end with its output", program->name);
+    for (int part = 0; part < entry->parts; part++)
+        require_sound(program->parts[part], "the step %s lacks its added rows", program->name);
     check_caches(program, bundle);
     read_costs(program, step);
 }

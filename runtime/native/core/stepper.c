@@ -37,6 +37,26 @@ static void write_features(const Buffer *buffer, const Rows *rows) {
     buffer_fill(buffer, used, buffer->shape[0] * width - used, 0);
 }
 
+/* A step with no image in it pays only for the fill. */
+static void write_added(const Buffer *buffer, const Rows *rows, int part) {
+    size_t width = buffer->shape[1];
+    buffer_fill(buffer, 0, buffer->shape[0] * width, 0);
+    for (int row = 0; rows->features && row < rows->count; row++)
+        for (size_t at = 0; rows->features[row] && at < width; at++)
+            buffer_store(buffer, row * width + at, rows->features[row][part * width + at]);
+}
+
+static void write_place(Buffer *buffer, const Rows *rows, Place place, bool encodes) {
+    write_list(buffer, rows->places[place], rows->places[place] ? rows->count : 0, 0);
+    int32_t *values = (int32_t *)buffer->data;
+    for (int row = 0; row < rows->count; row++) {
+        if (place != PLACE_AHEAD) values[row] += encodes ? 0 : rows->positions[row];
+        else
+            require(values[row] >= 0 && values[row] < rows->count - row, "request",
+                    "a step ends within an image whose tokens attend to each other");
+    }
+}
+
 /* Hides the token that a row's parent was the last to see within the window. */
 static void hide_oldest(const Buffer *mask, const Rows *rows, int row, int cached, int window) {
     size_t line = (size_t)row * mask->shape[1], first_new = mask->shape[1] - mask->shape[0];
@@ -61,6 +81,14 @@ static void write_mask(const Buffer *mask, const Rows *rows, int cached, int win
         if (row < rows->count && window) hide_oldest(mask, rows, row, cached, window);
         buffer_store(mask, row * width + first_new + row, 0);
     }
+}
+
+static void see_ahead(const Buffer *mask, const Rows *rows, const int32_t *ahead) {
+    size_t width = mask->shape[1], first_new = width - mask->shape[0];
+    for (int row = 0; row < rows->count; row++)
+        if (ahead[row] > 0)
+            buffer_fill(mask, row * width + first_new + row + 1,
+                        MIN(ahead[row], rows->count - 1 - row), 0);
 }
 
 /* Where the text that starts at this row ends. */
@@ -121,7 +149,8 @@ static void write_request_state(Stepper *stepper, const Instruction *write, cons
 static void write_rotations(const Stepper *stepper, const Instruction *table, const Rows *rows,
                             bool encodes) {
     const int32_t *positions = (const int32_t *)table->buffers[0]->data;
-    const Buffer *cosines = table->buffers[1], *sines = table->buffers[2];
+    const Buffer *cosines = table->buffers[table->inputs];
+    const Buffer *sines = table->buffers[table->inputs + 1];
     int limit = table->long_frequencies ? stepper->bundle->limit : INT32_MAX;
     bool is_long = table->long_frequencies && stepper->is_long;
     size_t at = 0;
@@ -132,7 +161,8 @@ static void write_rotations(const Stepper *stepper, const Instruction *table, co
         const float *frequencies = is_long ? table->long_frequencies : table->frequencies;
         for (int pair = 0; pair < cosines->shape[1]; pair++, at++) {
             /* The angle is a float32 product, because that is what models were trained with. */
-            float angle = positions[row] * frequencies[pair];
+            const Buffer *axis = table->buffers[table->axes[pair]];
+            float angle = ((const int32_t *)axis->data)[row] * frequencies[pair];
             require_sound(isfinite(angle), "a RoPE frequency is too large");
             buffer_store(cosines, at, cos(angle));
             buffer_store(sines, at, sin(angle));
@@ -182,9 +212,15 @@ static void execute(Stepper *stepper, const Instruction *instruction, const Rows
     case OP_EXTENT: write_list(buffers[0], (int32_t[]){rows->count, cached, wanted}, 3, 0); break;
     case OP_MASK:
         if (instruction->cache || instruction->is_bidirectional)
-            write_whole_mask(buffers[0], rows, instruction->cache);
+            write_whole_mask(buffers[instruction->inputs], rows, instruction->cache);
         else
-            write_mask(buffers[0], rows, cached, instruction->window);
+            write_mask(buffers[instruction->inputs], rows, cached, instruction->window);
+        if (instruction->inputs && !instruction->cache)
+            see_ahead(buffers[1], rows, (const int32_t *)buffers[0]->data);
+        break;
+    case OP_PLACE: write_place(buffers[0], rows, instruction->place, encodes); break;
+    case OP_ADDED:
+        if (!encodes) write_added(buffers[0], rows, instruction->part);
         break;
     case OP_POOL: pool_texts(instruction, rows); break;
     case OP_KEPT:

@@ -18,7 +18,9 @@ typedef struct {
     const int32_t *tokens, *positions, *parents;
     int kept;
     const int32_t *token_types; /* NULL for zeros */
-    const float *const *features; /* for each row, if the step takes them */
+    /* For each row: an ENCODE step's features, or all the parts added to a token, or NULL. */
+    const float *const *features;
+    const int32_t *places[PLACES]; /* NULL for zeros. A token's y and x count from its position. */
 } Rows;
 
 /* The rings and states as they were after so many tokens. */

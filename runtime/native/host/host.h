@@ -53,7 +53,11 @@ NPUC_PUBLIC npuc_result npuc_host_run(npuc_model *model, const char *request,
 
 NPUC_PUBLIC npuc_result npuc_host_step(npuc_model *model, int step, const int32_t *tokens,
                                        const int32_t *positions, const int32_t *parents, int count,
-                                       int first_wanted);
+                                       int first_wanted, const int32_t *places, const float *added);
+/* As tasks/images.h's `tower_run`. Above, `added` is laid out as here, with a row for each token,
+ * and `places` has a list of each kind. Either may be NULL. */
+NPUC_PUBLIC npuc_result npuc_host_see(npuc_model *model, int step, const float *features,
+                                      const int32_t (*places)[2], int count, float *added);
 NPUC_PUBLIC npuc_result npuc_host_commit(npuc_model *model, const int *rows, int count);
 NPUC_PUBLIC npuc_result npuc_host_rewind(npuc_model *model, int tokens);
 NPUC_PUBLIC npuc_result npuc_host_expect(npuc_model *model, int tokens);

@@ -12,7 +12,8 @@ static Stepper *borrow_stepper(npuc_model *model) {
     return &model->decoder.stepper;
 }
 
-static void step_by(npuc_model *model, int step, Rows rows) {
+static void step_by(npuc_model *model, int step, Rows rows, const int32_t *places,
+                    const float *added) {
     Stepper *stepper = borrow_stepper(model);
     const Bundle *bundle = model->bundle;
     require(rows.count > 0, "request", "a step needs a token");
@@ -27,15 +28,39 @@ static void step_by(npuc_model *model, int step, Rows rows) {
         require(!bundle->has_state || rows.parents[row] == row - 1, "request",
                 "a model with recurrent state takes tokens in one line, not a tree");
     }
+    const Entry *entry = bundle_entry(bundle, GIVES_LOGITS);
+    const float **lines = NEW(const float *, rows.count);
+    for (size_t row = 0; added && row < (size_t)rows.count; row++)
+        lines[row] = added + row * entry->parts * entry->part_width;
+    for (int place = 0; places && place < PLACES; place++)
+        rows.places[place] = places + place * rows.count;
+    rows.features = lines;
     stepper->reports_calls = true;
     stepper_step(stepper, program, &rows);
 }
 
 npuc_result npuc_host_step(npuc_model *model, int step, const int32_t *tokens,
                            const int32_t *positions, const int32_t *parents, int count,
-                           int first_wanted) {
-    RETURN_RESULT_OF(model, step_by(model, step, (Rows){count, first_wanted, tokens, positions,
-                                                        parents, count, NULL, NULL}));
+                           int first_wanted, const int32_t *places, const float *added) {
+    Rows rows = {count, first_wanted, tokens, positions, parents, count};
+    RETURN_RESULT_OF(model, step_by(model, step, rows, places, added));
+}
+
+static void see(npuc_model *model, int step, const float *features, const int32_t (*places)[2],
+                int count, float *added) {
+    const Entry *tower = tower_of(model->bundle);
+    int place = step - (tower->programs - model->bundle->all_programs);
+    require(step < 0 || (place >= 0 && place < tower->program_count), "request",
+            "that step is not one of %s", tower->name);
+    reply_displace(model);
+    model->decoder.stepper.reports_calls = true;
+    tower_run(&model->decoder.stepper, step < 0 ? NULL : tower->programs + place, features, places,
+              count, added);
+}
+
+npuc_result npuc_host_see(npuc_model *model, int step, const float *features,
+                          const int32_t (*places)[2], int count, float *added) {
+    RETURN_RESULT_OF(model, see(model, step, features, places, count, added));
 }
 
 static void commit(npuc_model *model, const int *rows, int count) {

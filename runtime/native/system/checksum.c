@@ -57,7 +57,9 @@ uint32_t checksum(uint32_t before, const uint8_t *data, size_t size) {
     return ~sum;
 }
 
-static inline uint64_t rotated(uint64_t word, int bits) { return word << bits | word >> (64 - bits); }
+static inline uint64_t rotated(uint64_t word, int bits) {
+    return word << bits | word >> (64 - bits);
+}
 
 static inline void stir(uint64_t v[4]) {
     v[0] += v[1], v[1] = rotated(v[1], 13) ^ v[0], v[0] = rotated(v[0], 32);

@@ -20,6 +20,8 @@ Decoder decoder_open(Bundle *bundle, const atomic_bool *is_cancelled) {
         .stepper = stepper_open(bundle),
         .is_cancelled = is_cancelled,
         .text = NEW(int32_t, most + 1),
+        .origins = NEW(uint64_t, most + 1),
+        .gallery = {heap_within()},
         .logits = NEW(float, most + 1),
         .positions = NEW(int32_t, most),
         .parents = NEW(int32_t, most),
@@ -35,6 +37,16 @@ static bool is_stop_token(const Request *request, int token) {
     return false;
 }
 
+static uint64_t origin_of(const Decoder *decoder, int at) {
+    const uint64_t *of_images = decoder->request.shown.origins;
+    return decoder->origin ^ (of_images ? of_images[at] : 0);
+}
+
+static int position_of(const Decoder *decoder, int at) {
+    const int32_t *behind = decoder->request.shown.behind;
+    return at - (behind ? behind[MIN(at, decoder->stepper.bundle->context - 1)] : 0);
+}
+
 /* The prompt's last token is always run, since logits aren't kept. */
 static int shared_with_cache(const Decoder *decoder) {
     const Request *request = &decoder->request;
@@ -44,7 +56,11 @@ static int shared_with_cache(const Decoder *decoder) {
     int shared = 0, block = MAX(request->settings.reuse_block, 1);
     for (int at = 0; at < MIN(decoder->known, prompt.count); at++) {
         if (decoder->text[at] != prompt.tokens[at]) break;
-        if (at + 1 - shared == block || is_stop_token(request, prompt.tokens[at])) shared = at + 1;
+        if (decoder->origins[at] != origin_of(decoder, at)) break;
+        /* Nobody guesses pixels a token at a time, so a view ends a block too. */
+        if (at + 1 - shared == block || is_stop_token(request, prompt.tokens[at]) ||
+            origin_of(decoder, at) != decoder->origin)
+            shared = at + 1;
     }
     return MIN(shared, MIN(decoder->stepper.cached, prompt.count - 1));
 }
@@ -65,7 +81,7 @@ void decoder_begin(Decoder *decoder, const Request *request) {
 
 static void put_in_line(Decoder *decoder, int rows) {
     for (int row = 0; row < rows; row++) {
-        decoder->positions[row] = decoder->stepper.cached + row;
+        decoder->positions[row] = position_of(decoder, decoder->stepper.cached + row);
         decoder->parents[row] = row - 1;
         decoder->path[row] = row;
     }
@@ -86,12 +102,28 @@ static void score(Decoder *decoder, int row, int position) {
     settings->scored(settings->user, position, logprobs, count);
 }
 
+/* Gives the rows whatever they have of images. False if it was cancelled first. */
+static bool show_images(Decoder *decoder, Rows *rows) {
+    Shown *shown = &decoder->request.shown;
+    int first = decoder->stepper.cached;
+    if (!shown->views) return true;
+    for (int at = first; at < first + rows->count; at++) {
+        if (atomic_load(decoder->is_cancelled)) return false;
+        images_see(shown, &decoder->stepper, at);
+    }
+    rows->features = shown->added + first;
+    for (int place = 0; place < PLACES; place++) rows->places[place] = shown->places[place] + first;
+    return true;
+}
+
 /* Runs the tokens of the text that the cache lacks, and perhaps scores them. Returns the row of the
  * last logits that follows the text, or -1 if it was cancelled first. */
 static int catch_up(Decoder *decoder, bool scores) {
     Stepper *stepper = &decoder->stepper;
     int kept = stepper->cached, length = decoder->length, settled = MAX(kept, length - USUAL_EDIT);
-    Move *moves = plan_prefill(stepper->bundle, kept, length - kept), move = {0};
+    bool sees_ahead = bundle_entry(stepper->bundle, GIVES_LOGITS)->has_place[PLACE_AHEAD];
+    const int32_t *ahead = sees_ahead ? decoder->request.shown.places[PLACE_AHEAD] : NULL;
+    Move *moves = plan_around(stepper->bundle, kept, length - kept, ahead), move = {0};
     while (stepper->cached < length) {
         report_progress(stepper->cached, length);
         if (atomic_load(decoder->is_cancelled)) return -1;
@@ -102,6 +134,7 @@ static int catch_up(Decoder *decoder, bool scores) {
         bool is_last = stepper->cached + move.rows == length;
         Rows rows = {move.rows, scores ? 0 : move.rows - is_last, decoder->text + stepper->cached,
                      decoder->positions, decoder->parents, move.rows, NULL, NULL};
+        if (!show_images(decoder, &rows)) return -1;
         stepper_step(stepper, move.program, &rows);
         for (int row = 0; scores && row < move.rows - is_last; row++)
             score(decoder, row, stepper->cached + row + 1);
@@ -119,6 +152,7 @@ int decoder_read_prompt(Decoder *decoder) {
     stepper_expect(stepper, prompt.count);
     decoder->reused = stepper->cached;
     memcpy(decoder->text, prompt.tokens, prompt.count * sizeof *prompt.tokens);
+    for (int at = 0; at < prompt.count; at++) decoder->origins[at] = origin_of(decoder, at);
     decoder->known = prompt.count;
     stepper->reports_calls = true;
     int row = catch_up(decoder, decoder->request.settings.prompt_logprobs);
@@ -152,6 +186,7 @@ static void take_token(Decoder *decoder, int row) {
     int token = sample(&decoder->sampler, settings, logits);
     penalties_note(&decoder->penalties, settings, token, true);
     decoder->logits[decoder->length] = logits_unedited(logits, row, token);
+    decoder->origins[decoder->length] = decoder->origin;
     decoder->text[decoder->length++] = token;
     decoder->known = decoder->length;
     if (settings->scored) score(decoder, row, decoder->length - 1);
@@ -175,8 +210,8 @@ static int follow(bool *is_followed, const Draft *draft, int token) {
 
 static Rows rows_of_tree(Decoder *decoder, const Draft *draft) {
     for (int row = 0; row < draft->count; row++)
-        decoder->positions[row] =
-            row ? decoder->positions[draft->parents[row]] + 1 : decoder->stepper.cached;
+        decoder->positions[row] = row ? decoder->positions[draft->parents[row]] + 1
+                                      : position_of(decoder, decoder->stepper.cached);
     return (Rows){draft->count, 0, draft->tokens, decoder->positions, draft->parents, 1,
                   NULL, NULL};
 }

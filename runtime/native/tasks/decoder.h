@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 
 #include "npuc.h"
+#include "tasks/images.h"
 #include "tasks/penalties.h"
 #include "tasks/sampler.h"
 #include "tasks/speculation.h"
@@ -15,6 +16,7 @@ typedef struct {
     Text prompt, stop_tokens;
     npuc_settings settings;
     Drafter *drafter; /* or NULL */
+    Shown shown;
 } Request;
 
 typedef struct {
@@ -28,6 +30,10 @@ typedef struct {
     const atomic_bool *is_cancelled;
     int32_t *text; /* the cache holds its first `stepper.cached` tokens */
     int known;     /* how many of them are those of the last prompt and its reply */
+    /* For each of those, a digest of all else that its entries were made from, or 0: an image's
+     * pixels, and the `origin` that the conversation then had. Only equal ones are reused. */
+    uint64_t *origins, origin;
+    Gallery gallery;
     float *logits; /* of each token in `text` that was generated */
     /* For one step's rows. */
     int32_t *positions, *parents;

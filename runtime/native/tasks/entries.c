@@ -28,7 +28,7 @@ const Entry *entry_named(const npuc_model *model, const char *name) {
 }
 
 const Entry *entry_giving(const npuc_model *model, Gives gives) {
-    static const char *const OUTPUTS[] = {"", "logits", "embeddings", "scores"};
+    static const char *const OUTPUTS[] = {"", "logits", "embeddings", "scores", "rows"};
     const Entry *entry = bundle_entry(model->bundle, gives);
     require(entry, "request", "this model gives no %s: it can only %s", OUTPUTS[gives],
             entry_names(model->bundle));
@@ -106,6 +106,8 @@ void entry_run(npuc_model *model, const Entry *entry, const Sample *samples, int
     reply_displace(model);
     int size = entry->output_size, longest = entry_longest(entry);
     require(entry->gives != GIVES_LOGITS, "request", "the entry '%s' writes text: start a reply",
+            entry->name);
+    require(entry->gives != GIVES_ROWS, "request", "the entry '%s' takes the images of a reply",
             entry->name);
     require(count == 0 || (count > 0 && samples && (results || !size)), "request",
             "the texts or the place for their results is NULL");

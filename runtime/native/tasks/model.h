@@ -90,8 +90,9 @@ const Tokenizer *tokenizer_of(const npuc_model *model);
 /* A caller's text, whose `length` is 0 if a NUL ends it. `what` names it in an error. */
 Chars chars_given(const char *text, size_t length, uint32_t mark, const char *what);
 Text encode_text(const npuc_model *model, const char *text, size_t length);
+/* The images of the messages that are dropped go from `settings`. */
 Text encode_chat(npuc_model *model, const npuc_message *messages, int count,
-                 const npuc_settings *settings, int *dropped);
+                 npuc_settings *settings, int *dropped);
 /* The tokens that any chat that goes on from these messages begins with. */
 Text encode_opening(npuc_model *model, const npuc_message *messages, int count,
                     const npuc_settings *settings);

@@ -38,6 +38,62 @@ static Value variables_for(const npuc_model *model, const char *given) {
     return variables;
 }
 
+static void add_part(Value parts, const char *type, Chars text) {
+    Value part = empty(MAP);
+    map_name(part, "type", string(chars_of(type)));
+    if (text.count) map_name(part, "text", string(text));
+    if (text.count || strcmp(type, "text")) list_add(parts, part);
+}
+
+/* A string; or if it has images, a list of parts. */
+static Value content_of(const npuc_message *message, int number, const npuc_settings *settings) {
+    const char *text = message->content;
+    Chars whole = chars_given(text, message->length, QUOTED, "a message");
+    size_t done = 0, length = message->length ? message->length : strlen(text);
+    Value parts = empty(LIST);
+    for (int at = 0; at < settings->image_count; at++) {
+        size_t offset = settings->images[at].offset;
+        if (settings->images[at].message != number) continue;
+        require(offset >= done && offset <= length, "request",
+                "an image's offset is past its message's end, or before the last image's");
+        const char *what = "the text before an image";
+        add_part(parts, "text", chars_from(text + done, offset - done, QUOTED, what));
+        add_part(parts, "image", (Chars){0});
+        done = offset;
+    }
+    if (!parts.items->count) return string(whole);
+    add_part(parts, "text", chars_from(text + done, length - done, QUOTED, "a message"));
+    return parts;
+}
+
+/* Only the template's own marks count, so that no message can take an image's place. */
+static int find_mark(Chars text, Chars mark, int from) {
+    for (int at = from; mark.count && at + mark.count <= text.count; at++)
+        if (!memcmp(text.items + at, mark.items, mark.count * sizeof *mark.items)) return at;
+    return -1;
+}
+
+static Chars with_images(const Bundle *bundle, Chars text, int gap, int resumed,
+                         const npuc_settings *settings) {
+    Tiling tiling = tiling_read(tower_of(bundle)->features_port);
+    Chars mark = chars_of(json_string(json_member(tiling.settings, "mark"))), made = {0};
+    int done = 0;
+    for (int at = 0; at < settings->image_count; at++) {
+        npuc_image image = settings->images[at];
+        if (image.message >= gap && image.message < resumed) continue;
+        int found = find_mark(text, mark, done);
+        require(found >= 0, "request",
+                "the chat template made no room for an image: put them in the user's messages");
+        Size size = {image.width, image.height};
+        Layout layout = tiling_lay_out(&tiling, size, settings->max_tiles);
+        chars_append(&made, chars_slice(text, done, found));
+        chars_append(&made, chars_of(tiling_text(&tiling, layout)));
+        done = found + mark.count;
+    }
+    chars_append(&made, chars_slice(text, done, text.count));
+    return made;
+}
+
 /* The chat without the messages from `gap` up to `resumed`. Only the result takes up the call's
  * heap, since a call may render many times. */
 static Text render(npuc_model *model, const npuc_message *messages, int count, int gap, int resumed,
@@ -50,13 +106,13 @@ static Text render(npuc_model *model, const npuc_message *messages, int count, i
         const npuc_message *given = &messages[at];
         Value message = empty(MAP);
         map_name(message, "role", string(chars_given(given->role, 0, 0, "a role")));
-        map_name(message, "content",
-                 string(chars_given(given->content, given->length, QUOTED, "a message")));
+        map_name(message, "content", content_of(given, at, settings));
         list_add(chat, message);
     }
     map_name(variables, "messages", chat);
     map_name(variables, "add_generation_prompt", boolean(true));
     Chars text = template_render(model->loaded->template, variables);
+    if (settings->image_count) text = with_images(model->bundle, text, gap, resumed, settings);
     Tokens made = tokenizer_encode(tokenizer_of(model), text, false);
     heap_use(outer);
     Text tokens = {copy_of(made.items, made.count, sizeof *made.items), made.count};
@@ -64,8 +120,13 @@ static Text render(npuc_model *model, const npuc_message *messages, int count, i
     return tokens;
 }
 
-static void check_chat(const npuc_model *model, const npuc_message *messages, int count) {
+static void check_chat(const npuc_model *model, const npuc_message *messages, int count,
+                       const npuc_settings *settings) {
     entry_giving(model, GIVES_LOGITS);
+    if (settings->image_count) tower_of(model->bundle);
+    for (int at = 0, last = 0; at < settings->image_count; last = settings->images[at++].message)
+        require(settings->images[at].message >= last && settings->images[at].message < count,
+                "request", "each image must name one of the messages, in their order");
     tokenizer_of(model);
     require(model->loaded->template, "request",
             "the bundle has no chat template: use npuc_complete");
@@ -77,9 +138,18 @@ static void check_chat(const npuc_model *model, const npuc_message *messages, in
     }
 }
 
+static void drop_images(npuc_settings *settings, int gap, int resumed) {
+    npuc_image *kept = NEW(npuc_image, settings->image_count);
+    int count = 0;
+    for (int at = 0; at < settings->image_count; at++)
+        if (settings->images[at].message < gap || settings->images[at].message >= resumed)
+            kept[count++] = settings->images[at];
+    settings->images = kept, settings->image_count = count;
+}
+
 Text encode_chat(npuc_model *model, const npuc_message *messages, int count,
-                 const npuc_settings *settings, int *dropped) {
-    check_chat(model, messages, count);
+                 npuc_settings *settings, int *dropped) {
+    check_chat(model, messages, count, settings);
     int context = model->bundle->context, room = context - MIN(settings->max_tokens, context / 4);
     Text whole = render(model, messages, count, 0, 0, settings);
     int opening = 0, *turns = NULL, turn_count = 0;
@@ -97,6 +167,7 @@ Text encode_chat(npuc_model *model, const npuc_message *messages, int count,
         else low = middle + 1;
     }
     *dropped = turns[low] - opening;
+    drop_images(settings, opening, turns[low]);
     return render(model, messages, count, opening, turns[low], settings);
 }
 
@@ -104,7 +175,7 @@ Text encode_chat(npuc_model *model, const npuc_message *messages, int count,
  * keeps what two different next turns have in common. */
 Text encode_opening(npuc_model *model, const npuc_message *messages, int count,
                     const npuc_settings *settings) {
-    check_chat(model, messages, count);
+    check_chat(model, messages, count, settings);
     if (strcmp(messages[count - 1].role, "user") == 0)
         return render(model, messages, count, 0, 0, settings);
     npuc_message *longer = NEW(npuc_message, count + 1);

@@ -84,7 +84,8 @@ static void begin(npuc_model *model, Text prompt, bool is_chat, const npuc_setti
     heap_use(&model->of_reply);
     prompt.tokens = copy_of(prompt.tokens, prompt.count, sizeof *prompt.tokens);
     Request request = {prompt, all_stop_tokens(model, settings), *settings,
-                       make_drafter(model, settings)};
+                       make_drafter(model, settings),
+                       images_place(&model->decoder.gallery, model->bundle, prompt, settings)};
     decoder_begin(&model->decoder, &request);
     model->stream = stream_open(model->loaded->tokenizer, settings->stop, settings->stop_count);
     for (int at = 0; !is_chat && at < prompt.count; at++)
@@ -110,6 +111,7 @@ npuc_result npuc_chat(npuc_model *model, const npuc_message *messages, int count
 npuc_result npuc_complete(npuc_model *model, const char *text, size_t length,
                           const npuc_settings *given) {
     RETURN_RESULT_OF(model, npuc_settings settings = take_over(model, given);
+                     require(!settings.image_count, "request", "images go in a chat's messages");
                      Text prompt = encode_text(model, text, length);
                      begin(model, prompt, false, &settings, built_in_drafter));
 }
@@ -158,6 +160,10 @@ static void next(npuc_model *model, npuc_piece *piece) {
 
 npuc_result npuc_next(npuc_model *model, npuc_piece *piece) {
     RETURN_RESULT_OF(model, next(model, piece));
+}
+
+bool npuc_takes_images(const npuc_model *model) {
+    return model && bundle_entry(model->bundle, GIVES_ROWS);
 }
 
 void npuc_cancel(npuc_model *model) {

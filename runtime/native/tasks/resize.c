@@ -35,7 +35,8 @@ static Taps *taps_for(int old, int new, Filter filter) {
     double *weights = NEW(double, most);
     for (int at = 0; at < new; at++) {
         double centre = (at + 0.5) * scale, sum = 0;
-        int first = MAX((int)(centre - reach + 0.5), 0), end = MIN((int)(centre + reach + 0.5), old);
+        int first = MAX((int)(centre - reach + 0.5), 0);
+        int end = MIN((int)(centre + reach + 0.5), old);
         Taps taps = all[at] = (Taps){first, end - first, (int32_t *)(all + new) + at * most};
         for (int tap = 0; tap < taps.count; tap++)
             sum += weights[tap] = weight_at(filter, (first + tap - centre + 0.5) * (1 / spread));
@@ -84,7 +85,7 @@ static Pixels with_height(Pixels from, int height, Filter filter) {
     return (Pixels){data, {from.size.width, height}, line};
 }
 
-Pixels resized(Pixels from, Size size, Method method) {
+Pixels resized(Pixels from, Size size, Resampling method) {
     Filter filter = method.filter;
     int lower = from.size.height - size.height, narrower = from.size.width - size.width;
     if (!narrower) return with_height(from, size.height, filter);

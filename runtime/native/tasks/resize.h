@@ -24,9 +24,9 @@ typedef enum { LANCZOS, BILINEAR, BICUBIC } Filter;
 typedef struct {
     Filter filter;
     bool starts_across;
-} Method;
+} Resampling;
 
 /* The result is always a copy, whose `data` the caller may release. */
-Pixels resized(Pixels from, Size size, Method method);
+Pixels resized(Pixels from, Size size, Resampling method);
 
 #endif

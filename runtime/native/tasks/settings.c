@@ -9,6 +9,7 @@ enum { MOST_STOPS = 64, LONGEST_STOP = 4096, MOST_BIASES = 4096 };
 static const Setting OTHERS[] = {
     SETTING(max_tokens, 0, INT32_MAX, "0 or more"),
     SETTING(reuse_block, 0, INT32_MAX, "0 or more"),
+    SETTING(max_tiles, 0, INT32_MAX, "0 or more"),
     SETTING(ngram, 0, 1024, "from 0 to 1024"),
     SETTING(window, 0, 1024, "from 0 to 1024"),
     SETTING(gcap, 0, 1024, "from 0 to 1024"),
@@ -68,6 +69,7 @@ npuc_settings settings_read(const npuc_settings *given) {
     for (int at = 0; at < s.logit_bias_count; at++)
         CHECK(s.logit_bias[at].value >= -100 && s.logit_bias[at].value <= 100,
               "a logit's bias must be from -100 to 100");
+    CHECK(s.image_count >= 0 && (s.images || !s.image_count), "image_count must count the images");
     CHECK((unsigned)s.top_logprobs <= MOST_TOP_LOGPROBS, "top_logprobs must be from 0 to 20");
     s.prompt_logprobs &= s.scored != NULL;
     CHECK((unsigned)s.drafter <= NPUC_DRAFTER_RETRIEVAL, "the drafter is unknown");

@@ -145,7 +145,8 @@ typedef struct {
 
 static void write_mark(Written *text, const Tiling *tiling, const char *name, int row, int column) {
     for (const char *next = json_string(json_member(tiling->settings, name)); *next; next++) {
-        bool is_row = !strncmp(next, "{row}", 5), is_number = is_row || !strncmp(next, "{column}", 8);
+        bool is_row = !strncmp(next, "{row}", 5);
+        bool is_number = is_row || !strncmp(next, "{column}", 8);
         const char *part = is_number ? formatted("%d", is_row ? row : column) : (char[]){*next, 0};
         while (*part) *APPEND(text->items, text->count) = *part++;
         if (is_number) next = strchr(next, '}');
@@ -207,7 +208,8 @@ static float *shares_for(const Tiling *tiling, int count) {
     int grid = tiling->grid;
     float *all = NEW(float, (size_t)count * grid), *shares = all;
     for (int at = 0; at < count; at++, shares += grid) {
-        double centre = (at + 0.5) * grid / count - 0.5, reach = MAX((double)grid / count, 1), sum = 0;
+        double centre = (at + 0.5) * grid / count - 0.5;
+        double reach = MAX((double)grid / count, 1), sum = 0;
         if (tiling->aligns_corners) centre = at * (grid - 1.) / MAX(count - 1, 1), reach = 1;
         for (int to = 0; to < grid; to++) sum += shares[to] = MAX(1 - fabs(to - centre) / reach, 0);
         for (int to = 0; to < grid; to++) shares[to] /= sum;

@@ -8,7 +8,7 @@
 
 typedef struct {
     const Json *settings;
-    Method method;
+    Resampling method;
     int patch, merge, block, tile;
     int most_blocks; /* in one view */
     int token, grid, width;
