@@ -21,6 +21,13 @@ FILES = (
     "chat_template.json",
 )
 _ADDS_A_START = re.compile(r'"single"\s*:\s*\[\s*\{\s*"SpecialToken"')
+_READS_PARTS = re.compile(r"""content(['"]\])?\[0\](\[['"]|\.)type""")
+_STRINGS_TO_PARTS = (
+    "{% set given = namespace(all=[]) %}{% for each in messages %}"
+    "{% set parts = [{'type': 'text', 'text': each.content}] %}"
+    "{% set given.all = given.all + [{'role': each.role, 'content': parts} "
+    "if each.content is string else each] %}{% endfor %}{% set messages = given.all %}"
+)
 
 
 def read_tokenizer(folder: Path, model: Settings | None = None) -> Tokenizer | None:
@@ -36,7 +43,7 @@ def read_tokenizer(folder: Path, model: Settings | None = None) -> Tokenizer | N
     special_tokens |= _special_tokens(settings)
     return Tokenizer(
         _definition(source, settings, special_tokens),
-        chat_template=_chat_template(folder, settings),
+        chat_template=_taking_strings(_chat_template(folder, settings)),
         special_tokens=special_tokens,
         end_tokens=_end_tokens(generation) or (_end_tokens(model) if model else ()),
         source=str(source),
@@ -111,6 +118,13 @@ def _end_tokens(settings: Settings) -> tuple[int, ...]:
     if any(type(token) is not int for token in tokens):
         raise settings.wrong("eos_token_id", "must be a token's id or a list of them")
     return tuple(tokens)
+
+
+def _taking_strings(template: str | None) -> str | None:
+    """SmolVLM's first template reads every message as parts, and would leave a string out."""
+    if template and _READS_PARTS.search(template) and "string" not in template:
+        return _STRINGS_TO_PARTS + template
+    return template
 
 
 def _chat_template(folder: Path, settings: Settings) -> str | None:
