@@ -10,7 +10,7 @@
 static const char USAGE[] =
     "usage: npuc-chat BUNDLE [--system TEXT] [--cache FILE] [--drop-turns] [--stop TEXT]...\n"
     "  [--template-vars JSON] [--speculate none|lookahead|retrieval] [--threads N] [--soc NAME]\n"
-    "  [--seed N] [--SETTING NUMBER]...";
+    "  [--image FILE.ppm]... [--seed N] [--SETTING NUMBER]...";
 
 typedef struct {
     char *bytes;
@@ -19,15 +19,31 @@ typedef struct {
 
 static npuc_options options;
 static npuc_settings settings;
-static const char *bundle, *system_text, *cache, **stops;
+static const char *bundle, *system_text, *cache, **stops, **files;
+static int file_count;
 static FILE *replies;
 static npuc_model *model;
 static npuc_message *messages;
 static int message_count;
+static npuc_image *images;
 static Text text; /* the line or the reply in hand */
+
+/* Those of the messages that are dropped go, and the later ones are numbered again. */
+static void drop_images(int first, int count) {
+    int kept = 0;
+    for (int at = 0; at < settings.image_count; at++) {
+        npuc_image image = images[at];
+        bool goes = image.message >= first && image.message < first + count;
+        if (image.message >= first) image.message -= count;
+        if (goes) free((void *)image.pixels);
+        else images[kept++] = image;
+    }
+    settings.image_count = kept;
+}
 
 static void drop_messages(int first, int count) {
     for (int at = first; at < first + count; at++) free((void *)messages[at].content);
+    drop_images(first, count);
     message_count -= count;
     if (count)
         memmove(messages + first, messages + first + count,
@@ -36,9 +52,10 @@ static void drop_messages(int first, int count) {
 
 static void finish(int status) {
     drop_messages(0, message_count);
-    free(messages);
+    drop_images(0, 1); /* those that wait for a message */
+    free(messages), free(images);
     free(text.bytes);
-    free(stops);
+    free(stops), free(files);
     npuc_close(model);
     exit(status);
 }
@@ -69,6 +86,30 @@ static void add_message(const char *role) {
     messages = resized(messages, (message_count + 1) * sizeof *messages);
     messages[message_count++] = (npuc_message){role, text.bytes, text.length};
     text = (Text){0};
+}
+
+/* A number in a PPM file's header, or 0. */
+static int read_size(FILE *file) {
+    int number = 0;
+    while (fscanf(file, " %1[#]", (char[2]){0}) == 1 && fscanf(file, "%*[^\r\n]") != EOF) continue;
+    return fscanf(file, "%6d", &number) == 1 && number > 0 ? number : 0;
+}
+
+/* It waits for the next message. An app has its own system's decoders for the usual formats. */
+static void add_image(const char *path) {
+    FILE *file = fopen(path, "rb");
+    require(file, "cannot open ", path);
+    bool is_ppm = fgetc(file) == 'P' && fgetc(file) == '6';
+    int width = read_size(file), height = read_size(file);
+    is_ppm = is_ppm && width && height && read_size(file) == 255 && fgetc(file) != EOF;
+    size_t size = is_ppm && width <= (1 << 26) / height ? (size_t)3 * width * height : 0;
+    uint8_t *pixels = resized(NULL, size + 1);
+    images = resized(images, (settings.image_count + 1) * sizeof *images);
+    images[settings.image_count++] = (npuc_image){pixels, width, height, 0, message_count, 0};
+    settings.images = images;
+    bool is_whole = size && fread(pixels, 1, size, file) == size;
+    fclose(file);
+    require(is_whole, path, " is not a whole binary PPM file, of 8 bits and up to 67 million pixels");
 }
 
 /* The length of the white space character that the bytes begin with, or 0. */
@@ -174,6 +215,7 @@ static void read_flag(const char *flag, const char *word) {
 #define IS(name) (strcmp(flag, name) == 0)
     if (IS("--system")) system_text = word;
     else if (IS("--cache")) cache = word;
+    else if (IS("--image")) files[file_count++] = word;
     else if (IS("--soc")) options.soc = word;
     else if (IS("--threads")) options.threads = whole(flag, word, INT32_MAX);
     else if (IS("--seed")) settings.has_seed = true, settings.seed = whole(flag, word, UINT64_MAX);
@@ -190,6 +232,7 @@ int main(int count, char **words) {
     options = npuc_default_options();
     settings = npuc_default_settings();
     settings.stop = stops = resized(NULL, count * sizeof *stops);
+    files = resized(NULL, count * sizeof *files);
 #ifdef __x86_64__
     options.emulated_soc = NPUC_EMULATE_OWN_SOC; /* no NPU has such a host */
 #endif
@@ -211,8 +254,13 @@ int main(int count, char **words) {
     require(replies && dup2(STDERR_FILENO, STDOUT_FILENO) >= 0, "standard output is closed", "");
     check(npuc_open(bundle, &options, &model));
     if (system_text) read_system_prompt();
+    require(!file_count || npuc_takes_images(model), "this model takes no images", "");
+    for (int at = 0; at < file_count; at++) add_image(files[at]);
     for (int opening = message_count; read_line();) {
-        if (strcmp(text.bytes, "/clear") == 0) drop_messages(opening, message_count - opening);
+        if (strcmp(text.bytes, "/clear") == 0)
+            drop_images(message_count, 1), drop_messages(opening, message_count - opening);
+        else if (npuc_takes_images(model) && strncmp(text.bytes, "/image ", 7) == 0)
+            add_image(text.bytes + 7);
         else if (text.length) take_turn();
     }
     finish(0);
