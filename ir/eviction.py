@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 LIMIT_VARIABLE = "NPUC_CACHE_LIMIT"
 DEFAULT_LIMIT = "20GB"
-PARTS = ("blobs", "stages", "binaries", "bundles", "cpu", "estimates", "digests")
+PARTS = ("blobs", "stages", "binaries", "bundles", "adapters", "cpu", "estimates", "digests")
 # NPUC_CACHE may name a folder that holds other things, so only names like these are ever removed.
 _ENTRY = re.compile(r"\.?([0-9a-f]{24})(\..+)?")
 # Marking a file as used makes other processes check it again, so it is done only now and then.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from npuc.ir.diagnostics import InputError, NpucError, RefusalError
+    from npuc.tools.adapting.adapt import adapt
     from npuc.tools.compiling.compile import compile
     from npuc.tools.compiling.typed_flags import CompileFlags
     from npuc.tools.explain.explaining import explain
@@ -30,6 +31,7 @@ __all__ = [
     "RefusalError",
     "Reply",
     "Transcript",
+    "adapt",
     "compile",
     "evaluate",
     "evaluate_examples",
@@ -44,6 +46,7 @@ for _switch in ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
 # Imported on first use, so that running a bundle never loads the compiler.
 _HOMES = {
     "npuc.ir.diagnostics": ("InputError", "NpucError", "RefusalError"),
+    "npuc.tools.adapting.adapt": ("adapt",),
     "npuc.tools.compiling.compile": ("compile",),
     "npuc.tools.compiling.typed_flags": ("CompileFlags",),
     "npuc.tools.running.evaluate": ("Evaluation", "evaluate", "evaluate_examples"),

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from ctypes import c_double
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -86,6 +89,10 @@ class Stepper(Library):
     def rewind(self, tokens: int) -> None:
         """Forget all but the first so many tokens, or all if a ring or a state has moved on."""
         self.call("npuc_host_rewind", tokens)
+
+    def adapt(self, file: Path | None, strength: float = 1) -> None:
+        """Empty the cache, and take later steps under the adapter in this file, or under none."""
+        self.call("npuc_host_adapt", file and os.fsencode(file), c_double(strength))
 
     def start(self, length: int) -> None:
         """Empty the cache, for a text of so many tokens."""

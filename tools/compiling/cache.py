@@ -13,6 +13,7 @@ PARTS = {
     "stages": "the IR after slow passes",
     "binaries": "context binaries",
     "bundles": "what `npuc run MODEL` compiled",
+    "adapters": "what `--adapter FOLDER` made",
     "cpu": "the CPU's compiled code",
     "estimates": "the vendor's cycle estimates",
     "reduced": "graphs that `npuc explain` cut down",

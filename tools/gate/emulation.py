@@ -19,10 +19,11 @@ from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, RefusalError
 from npuc.ir.weights import Weight
 from npuc.runtime.executors import graph_loader
-from npuc.runtime.twin import Watch
+from npuc.runtime.twin import Watch, run_graph
 from npuc.targets.bundle.binaries import BinaryJob
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.htp.backend import Backend
+from npuc.targets.socs import find_soc
 from npuc.tools.diff.against_emulator import FLOOR
 from npuc.tools.diff.findings import signal_to_noise
 from npuc.tools.gate.parts import Part, parts_of, sample
@@ -35,7 +36,7 @@ class EmulatorCheck:
     """Give the twin `load` for its graphs and this as its observer, run it, and then `run`."""
 
     def __init__(self, bundle: Bundle, jobs: Sequence[BinaryJob], extent: str) -> None:
-        self._soc = str(bundle.manifest.soc)
+        self._soc, self._held = str(bundle.manifest.soc), _held_inputs(bundle)
         self._options = {
             path.stem: options
             for job in jobs
@@ -87,6 +88,11 @@ class EmulatorCheck:
     def _compare(self, backend: Backend, part: Part, name: str) -> float:
         """The least signal-to-noise ratio of its outputs."""
         graph, codes = attrs.evolve(part.graph, name=name), self._codes.pop(part)
+        if held := codes.keys() & self._held[part.graph.name]:
+            # The gate ran with no adapter, and products of zeros would show nothing.
+            codes |= {each: _scattered(codes[each]) for each in held}
+            inputs = {tensor.name: codes[tensor.name] for tensor in graph.inputs}
+            codes |= run_graph(graph, inputs, find_soc(self._soc).arch)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "part.bin")
             backend.compile([graph], path, self._options[part.graph.name], share_weights=False)
@@ -100,6 +106,24 @@ class EmulatorCheck:
                 raise RefusalError(_miscompiled(part, tensor, ratio))
             ratios.append(ratio)
         return min(ratios)
+
+
+def _held_inputs(bundle: Bundle) -> defaultdict[str, set[str]]:
+    """By graph, the names of its inputs that are held tensors."""
+    found = defaultdict[str, set[str]](set)
+    for step in bundle.manifest.steps:
+        held = {each.outputs[0] for each in step.instructions if each.op == "held"}
+        for call in (each for each in step.instructions if each.op == "call"):
+            graph = call.options["graph"]
+            inputs = zip(bundle.manifest.graphs[graph].inputs, call.inputs, strict=True)
+            found[graph] |= {name for name, slot in inputs if slot in held}
+    return found
+
+
+def _scattered(zeros: Array) -> Array:
+    reach = np.iinfo(zeros.dtype).max // 8
+    steps = np.random.default_rng(zeros.size).integers(-reach, reach + 1, zeros.shape)
+    return np.asarray(zeros + steps, zeros.dtype)
 
 
 def _agreement(tensor: Tensor, expected: Array, found: Array) -> tuple[float, bool]:

@@ -99,8 +99,12 @@ class Heads:
             split = self._first.owner
             assert isinstance(split, llm.SplitHeadsOp)
             x = to.reshape(to.whole(split.input), (*to.image(self.rows), self.count * self.size))
-            x = to.piece(x, 3, index, self.count, f"{name_of(split.input)}.h{index}")
-            self._finish(index, x, self.steps)
+            name, steps = name_of(split.input), self.steps
+            if to.choices.rope != "halves" and steps and isinstance(rope := steps[0], llm.RopeOp):
+                with to.at(rope) as name:  # the first head to ask turns them all together
+                    cos, sin = to.rows(rope.cos), to.rows(rope.sin)
+                    x, steps = rotated(to, x, cos, sin, name, element(rope.result)), steps[1:]
+            self._finish(index, to.piece(x, 3, index, self.count, f"{name}.h{index}"), steps)
             return
         with to.at(self.linear):
             layer = projection(to, self.linear)

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/adapter.h"
 #include "system/checksum.h"
 #include "system/receipts.h"
 #include "system/report.h"
@@ -216,6 +217,7 @@ Bundle *bundle_open(const char *folder, const char *receipts) {
     unmap_file(text);
     read_graphs(bundle);
     read_caches(bundle);
+    held_read(bundle);
     read_entries(bundle, version);
     read_programs(bundle);
     choose_generator(bundle);

@@ -32,10 +32,16 @@ typedef struct {
     Buffer buffer;
 } Cache;
 
+/* A tensor that graphs take as an input, and that an adapter fills. All steps share its memory. */
+typedef struct {
+    const char *name;
+    Buffer buffer;
+} Held;
+
 typedef enum {
     OP_TOKENS, OP_POSITIONS, OP_PARENTS, OP_WANTED, OP_EXTENT, OP_MASK, OP_ROPE_TABLE,
     OP_WANTED_ROWS, OP_CACHE_READ, OP_CACHE_WRITE, OP_CALL, OP_LOGITS, OP_KEPT, OP_TOKEN_TYPES,
-    OP_POOL, OP_EMBEDDING, OP_SCORE, OP_FEATURES, OP_PLACE, OP_ADDED,
+    OP_POOL, OP_EMBEDDING, OP_SCORE, OP_FEATURES, OP_PLACE, OP_ADDED, OP_HELD,
 } Op;
 
 /* Where a row stands in its view of an image, and how many of the view's rows follow it. */
@@ -118,6 +124,9 @@ typedef struct {
     Queue *queue;
     struct Seat *seated;
     int wanted; /* the rows of output that the step under way gives, or the last one */
+    Held *held;
+    int held_count;
+    uint64_t held_for; /* the origin of the adapter that they have now */
 } Bundle;
 
 /* The steps of one entry, or those that a bundle generates with. */

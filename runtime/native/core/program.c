@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/bundle.h"
+#include "core/adapter.h"
 #include "system/report.h"
 
 static const char *const KINDS[] = {"prefill", "decode", "verify", "encode", NULL};
@@ -11,7 +11,7 @@ static const char *const OPS[] = {
     "tokens",      "positions",  "parents",     "wanted", "extent", "mask", "rope_table",
     "wanted_rows", "cache_read", "cache_write", "call",   "logits", "kept", "token_types",
     "pool",        "embedding",  "score",       "features", "place",
-    "added",       NULL,
+    "added",       "held",       NULL,
 };
 
 static Cache *find_cache(const Bundle *bundle, const char *name) {
@@ -129,6 +129,12 @@ static bool read_call(Instruction *instruction, const Json *options, const Bundl
     return has_ports(instruction, graph->inputs, graph->ports - graph->inputs);
 }
 
+static bool read_held(Buffer *view, const Json *options, const Bundle *bundle) {
+    Held *held = held_named(bundle, json_string(json_member(options, "tensor")));
+    if (held) view->view_of = &held->buffer;
+    return held && !view->is_open && view->bytes == held->buffer.bytes;
+}
+
 static bool read_output(const Instruction *instruction, Program *program, bool is_declared) {
     if (!is_declared || !has_ports(instruction, 1, 0)) return false;
     program->output = instruction->buffers[0];
@@ -189,6 +195,7 @@ static bool read_op(Instruction *instruction, const Json *options, Program *prog
         instruction->cache = find_cache(bundle, json_string(json_member(options, "cache")));
         return has_ports(instruction, 1, 0) &&
                holds_entries(buffers[0], instruction->cache, program->rows);
+    case OP_HELD: return has_ports(instruction, 0, 1) && read_held(buffers[0], options, bundle);
     case OP_CALL: return read_call(instruction, options, bundle);
     case OP_LOGITS: return read_output(instruction, program, entry->gives == GIVES_LOGITS);
     case OP_EMBEDDING: return read_output(instruction, program, entry->gives == GIVES_EMBEDDING);

@@ -248,6 +248,7 @@ static void execute(Stepper *stepper, const Instruction *instruction, const Rows
     case OP_CACHE_WRITE:
         if (instruction->cache->for_request) write_request_state(stepper, instruction, rows);
         break;
+    case OP_HELD:
     case OP_LOGITS:
     case OP_EMBEDDING:
     case OP_SCORE: break;
@@ -261,6 +262,7 @@ void stepper_step(Stepper *stepper, const Program *program, const Rows *rows) {
                   "the step %s gives too few rows", program->name);
     turn_take_for_step(stepper->bundle->queue);
     stepper_enter(stepper);
+    adapter_apply(stepper->adapter, stepper->bundle);
     stepper->bundle->wanted = wanted, stepper->last = NULL;
     for (int at = 0; at < program->instruction_count; at++)
         if (wanted || !program->instructions[at].only_for_logits)

@@ -5,6 +5,7 @@
 #ifndef RUNNER_STEPPER_H
 #define RUNNER_STEPPER_H
 
+#include "core/adapter.h"
 #include "core/cache.h"
 #include "core/logits.h"
 #include "core/seat.h"
@@ -32,6 +33,7 @@ typedef struct {
 typedef struct {
     Bundle *bundle;
     Seat *seat;
+    Adapter *adapter; /* that its steps run under, or NULL */
     int cached;
     bool is_long; /* under LongRoPE, whether the cache is that of a long text */
     bool reports_calls;

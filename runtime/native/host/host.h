@@ -63,6 +63,9 @@ NPUC_PUBLIC npuc_result npuc_host_rewind(npuc_model *model, int tokens);
 NPUC_PUBLIC npuc_result npuc_host_expect(npuc_model *model, int tokens);
 NPUC_PUBLIC int npuc_host_cached(const npuc_model *model);
 
+/* Empties the cache, and has later steps run under this adapter, which may be NULL. */
+NPUC_PUBLIC npuc_result npuc_host_adapt(npuc_model *model, const char *adapter, double strength);
+
 /* The last step's wanted rows, as real numbers. An errand may call this. */
 NPUC_PUBLIC void npuc_host_logits(const npuc_model *model, float *logits);
 

@@ -86,6 +86,17 @@ npuc_result npuc_host_expect(npuc_model *model, int tokens) {
     RETURN_RESULT_OF(model, stepper_expect(borrow_stepper(model), tokens));
 }
 
+static void adapt(npuc_model *model, const char *adapter, double strength) {
+    Stepper *stepper = borrow_stepper(model);
+    adapter_choose(&stepper->adapter, model->bundle, adapter, strength, &model->lasting);
+    stepper_rewind(stepper, 0);
+    adapter_apply(stepper->adapter, model->bundle);
+}
+
+npuc_result npuc_host_adapt(npuc_model *model, const char *adapter, double strength) {
+    RETURN_RESULT_OF(model, adapt(model, adapter, strength));
+}
+
 int npuc_host_cached(const npuc_model *model) { return model->decoder.stepper.cached; }
 
 void npuc_host_logits(const npuc_model *model, float *reals) {
