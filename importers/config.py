@@ -86,6 +86,9 @@ class ModelConfig(ABC):
         """How many of the first layers it takes to see each kind of layer that the model has."""
         return 1
 
+    def without_images(self) -> Self:
+        return self
+
     def shortened(self, layers: int) -> Self:
         return attrs.evolve(self, layers=layers)
 

@@ -71,6 +71,9 @@ class DecoderConfig(ModelConfig):
         kinds = [self.kind_of(number) for number in range(self.layers)]
         return 1 + max(map(kinds.index, kinds))
 
+    def without_images(self) -> Self:
+        return attrs.evolve(self, tower=None) if self.tower else self
+
     def shortened(self, layers: int) -> Self:
         return attrs.evolve(self, layers=layers, tower=self.tower and self.tower.shortened(layers))
 

@@ -68,6 +68,9 @@ class Tower(ABC):
         parts = (ports.Added(width=width, part=part) for part in range(1 + len(self.taps)))
         return Entry("see", (self.pixels, *positions), tuple(parts))
 
+    def with_pixels(self, **changes: Any) -> Self:
+        return attrs.evolve(self, pixels=attrs.evolve(self.pixels, **changes))
+
     def shortened(self, layers: int) -> Self:
         return attrs.evolve(self, layers=min(layers, self.layers), taps=(0,) * bool(self.taps))
 

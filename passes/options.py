@@ -104,6 +104,8 @@ class CompileOptions(LookaheadOptions):
     """It gets no extra prefill shapes, which gain it the least. `for_model` decides."""
     reads_whole_texts: bool = False
     """Its steps are those of `length` alone. `for_whole_texts` decides."""
+    may_lengthen: bool = False
+    """The context is only the default, so a model whose images are long may take a longer one."""
     shard_gigabytes: int = USUAL_GIGABYTES
     """The host's memory that finalizing one shard may take."""
     quantization: QuantizationOptions = attrs.Factory(QuantizationOptions)
@@ -154,7 +156,7 @@ class CompileOptions(LookaheadOptions):
         """The options from one flat list, in which the stages' fields stand beside these."""
         own, *others = sort_options(flags, "compile option", *OPTION_CLASSES)
         stages = {n: kind(**each) for (n, kind), each in zip(_STAGES.items(), others, strict=True)}
-        options = CompileOptions(**own, **stages)
+        options = CompileOptions(**own, **stages, may_lengthen="context" not in own)
         for name in options.phases.targets:
             options = options._stages_of(name).settled()
         return options
@@ -291,6 +293,20 @@ class CompileOptions(LookaheadOptions):
         return attrs.evolve(
             self, context=context, chunk=chunk, verify_rows=0, extra_graphs=extra_graphs
         )
+
+    def for_whole_views(self, tokens: int) -> CompileOptions:
+        """For a model whose prompts hold runs of so many tokens that one step must take."""
+        if (self.chunk or self.context) < tokens:
+            flag = f"--chunk {self.chunk}" if self.chunk else f"--context {self.context}"
+            message = (
+                f"an image's {tokens} tokens attend to one another, and {flag} would part them"
+            )
+            raise InputError(message, help=f"make it {tokens} or more, or add --text-only")
+        # A graph of so many rows would make decoding slow, were it the only one.
+        is_long = tokens > self.universal_rows and self.one_graph is None
+        rows = self.universal_rows if self.one_graph else self.chunk_rows
+        chunk = tokens if tokens > rows else self.chunk
+        return attrs.evolve(self, chunk=chunk, one_graph=False if is_long else self.one_graph)
 
     def for_model(self, parameters: int) -> CompileOptions:
         """With the defaults that depend on the model's size."""

@@ -178,6 +178,10 @@ class Pixels(Features):
             rows = np.hstack([rows, shares.reshape(len(y), -1)])
         return attrs.evolve(Text.of_features(rows), places={"y": y, "x": x})
 
+    def end_in(self, tokens: Sequence[int]) -> int:
+        """Where a prompt's text goes on after its last placeholder. No earlier logits are used."""
+        return int(np.flatnonzero(np.equal(tokens, self.token)).max(initial=-1)) + 1
+
     def _shares(self, count: int) -> Array:
         """`[count, grid]`: linear interpolation, which between centres widens as it shrinks."""
         steps, reach = np.arange(count), max(self.grid / count, 1)

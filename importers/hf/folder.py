@@ -7,8 +7,9 @@ import attrs
 
 from npuc.importers.config import LM_HEAD, ModelConfig
 from npuc.importers.contents import Checkpoint, check_tensors
+from npuc.importers.decoder import DecoderConfig
 from npuc.importers.family import Family, families, multimodal_families
-from npuc.importers.hf import multimodal, quantized, sentence
+from npuc.importers.hf import multimodal, processor, quantized, sentence
 from npuc.importers.hf.config import EXPERTS, refuse_unread
 from npuc.importers.hf.quantization_config import SETTINGS_FILES, quantization_of
 from npuc.importers.settings import Settings
@@ -24,7 +25,7 @@ CONFIG = "config.json"
 _BODY = "model."
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-CONFIG_FILES = (CONFIG, *sentence.SETTINGS_FILES)
+CONFIG_FILES = (CONFIG, *sentence.SETTINGS_FILES, *processor.FILES)
 ALL_FILES = (
     *CONFIG_FILES,
     *sentence.WEIGHT_FILES,
@@ -49,7 +50,12 @@ def folder_of(path: Path) -> Path:
 
 
 def has_config(folder: Path) -> bool:
-    return (folder / CONFIG).is_file() and not sentence.lacks_files(folder, with_weights=False)
+    return (folder / CONFIG).is_file() and _has_parts(folder, with_weights=False)
+
+
+def _has_parts(folder: Path, with_weights: bool) -> bool:
+    lacks_processor = multimodal.lacks_processor(Settings.read_if_present(folder / CONFIG))
+    return not (lacks_processor or sentence.lacks_files(folder, with_weights=with_weights))
 
 
 def has_weights(folder: Path) -> bool:
@@ -59,7 +65,7 @@ def has_weights(folder: Path) -> bool:
     except InputError:
         return False
     has_tokenizer = any((folder / name).is_file() for name in hf_tokenizer.VOCABULARY_FILES)
-    has_modules = not sentence.lacks_files(folder, with_weights=True)
+    has_modules = _has_parts(folder, with_weights=True)
     return has_modules and has_tokenizer and all(file.is_file() for file in files)
 
 
@@ -71,7 +77,7 @@ def weights_in(folder: Path) -> Path | None:
 
 def read_config(folder: Path) -> ModelConfig:
     if not extra.is_traced(saved := _read_settings(folder)):
-        return _config(_text_settings(saved))
+        return multimodal.with_tower(_config(text := _text_settings(saved)), saved, text)
     from npuc.importers.traced import checkpoints
 
     return checkpoints.read_config(saved, _places(folder) if has_weights(folder) else {})
@@ -99,15 +105,16 @@ def _places(folder: Path) -> dict[str, Place]:
 def _open_family(folder: Path, saved: Settings) -> Checkpoint:
     settings = _text_settings(saved)
     family = _family(settings)
-    places = _read_headers(_weight_files(folder), family)
+    places, others = _read_headers(_weight_files(folder), family)
     has_head = any(name.startswith("lm_head.") for name in places)
     if settings is not saved and has_head:
         # Multimodal checkpoints say in two places whether it is tied, and often wrongly.
         settings = settings.changed(tie_word_embeddings=False)
-    config = _config(settings)
+    config = multimodal.with_tower(_config(settings), saved, settings)
     if config.EMBEDDING.startswith(_BODY) and not any(name.startswith(_BODY) for name in places):
         # It was saved from the model without its LM head, such as LlamaModel.
         places = {n if n.startswith("lm_head.") else _BODY + n: p for n, p in places.items()}
+    config = _with_parts(config, places, others, saved)
     unused = {name.rpartition(".")[0] for name in config.unused_tensors()}
     if config.pooled:
         places |= sentence.dense_places(folder)
@@ -132,7 +139,31 @@ def _open_family(folder: Path, saved: Settings) -> Checkpoint:
         stored_tied_head = weights.get(LM_HEAD) if embedding in weights else None
         weights[LM_HEAD] = weights[embedding] = weights.get(embedding) or weights[LM_HEAD]
     opened = _checkpoint(folder, settings, config, weights)
-    return attrs.evolve(opened, stored_tied_head=stored_tied_head)
+    if isinstance(config, DecoderConfig) and (tower := config.tower):
+        tiling = processor.read_tiling(folder, opened.require_tokenizer(), tower.pixels)
+        config = attrs.evolve(config, tower=tower.with_pixels(tiling=tiling))
+    return attrs.evolve(opened, config=config, stored_tied_head=stored_tied_head)
+
+
+def _with_parts(
+    config: ModelConfig, places: dict[str, Place], others: dict[str, list[Place]], saved: Settings
+) -> ModelConfig:
+    """Add the tower's tensors to `places`, or do without a tower that has none."""
+    tower = config.tower if isinstance(config, DecoderConfig) else None
+    taken = [place for part in (tower.PARTS if tower else ()) for place in others.pop(part, ())]
+    named = {multimodal.tower_name(place.name): place for place in taken}
+    # SigLIP's own head pools an image into one vector, and no projector reads it.
+    places |= {name: place for name, place in named.items() if ".head." not in name}
+    parts = ", ".join(sorted(others))
+    if tower and not taken:
+        remarks.warn("only the text model is taken: the checkpoint holds none of its tower")
+    elif others and not tower:
+        missing = f"for images, put the model's {processor.FILES[0]} beside {CONFIG}"
+        remedy = missing if multimodal.lacks_processor(saved) else None
+        remarks.warn(f"only the text model is taken, which leaves out {parts}", help=remedy)
+    elif others:
+        remarks.warn(f"only the text model and its tower are taken, which leaves out {parts}")
+    return config if taken else config.without_images()
 
 
 def _checkpoint(
@@ -234,13 +265,15 @@ def _weight_files(folder: Path) -> list[Path]:
     raise InputError(f"{folder} has no weights: neither {_SINGLE} nor {_INDEX}")
 
 
-def _read_headers(files: list[Path], family: Family) -> dict[str, Place]:
-    """Each tensor, by the name that the model knows it by."""
+def _read_headers(
+    files: list[Path], family: Family
+) -> tuple[dict[str, Place], dict[str, list[Place]]]:
+    """The text model's tensors, by the names that it knows them by, and each other part's."""
     places: dict[str, Place] = {}
-    left_out: set[str] = set()
+    others: dict[str, list[Place]] = {}
     for place in (place for file in files for place in places_in(file)):
         if part := multimodal.other_part(place.name):
-            left_out.add(part)
+            others.setdefault(part, []).append(place)
             continue
         name = family.tensor_name(multimodal.text_name(place.name))
         # Old checkpoints store RoPE's frequencies, which follow from the configuration.
@@ -249,7 +282,4 @@ def _read_headers(files: list[Path], family: Family) -> dict[str, Place]:
         if name in places:
             raise InputError(f"the tensor {name} is in both {places[name].file} and {place.file}")
         places[name] = place
-    if left_out:
-        parts = ", ".join(sorted(left_out))
-        remarks.warn(f"only the text model is taken, which leaves out {parts}")
-    return places
+    return places, others

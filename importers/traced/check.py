@@ -57,6 +57,10 @@ def check_family(checkpoint: Checkpoint) -> float | None:
     ):
         return None
     task = Task.EMBED if checkpoint.config.pooled else Task.GENERATE
+    text = checkpoint.config.without_images()
+    tower = checkpoint.config.tensor_shapes().keys() - text.tensor_shapes().keys()
+    own = {name: each for name, each in checkpoint.weights.items() if name not in tower}
+    checkpoint = attrs.evolve(checkpoint, config=text, weights=own)
     model = empty_model(saved, task, trusted=False, text_only=True)
     names = by_own_names(model, checkpoint.weights)
     weights = {own: checkpoint.weights[name] for own, name in names.items()}

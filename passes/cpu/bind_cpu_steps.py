@@ -70,7 +70,7 @@ class _Step:
         for op in ops:
             if isinstance(op, llm.CachedAttentionOp) and target_of(op) == "cpu":
                 self._bind_attention(op)
-            elif isinstance(op, step.RopeTableOp) and is_whole and not op.short_span():
+            elif isinstance(op, step.RopeTableOp) and is_whole and not (op.short_span() or op.axes):
                 self._look_up_rotations(op)
             elif isinstance(op, step.RopeTableOp):
                 _keep_in_float(op)  # LongRoPE's too: only the host knows the text's length
@@ -107,7 +107,7 @@ class _Step:
             set_name(whole.result, read.result.name_hint)
         entries = _as_entries(op.key, "key"), _as_entries(op.value, "value")
         tree = self._fact(step.ParentsOp), self._fact(step.ExtentOp)
-        operands = (op.query, *entries, *tree, *cache, *distance_bias(build, op))
+        operands = (op.query, *entries, *tree, *mask.operands, *cache, *distance_bias(build, op))
         options |= {"window": mask.window, "bidirectional": mask.bidirectional}
         replace(op, build(cpu.AttentionOp, *operands, **options))
 

@@ -78,6 +78,7 @@ class Calibrate(SamplingPass):
                 sweep = Sweep(function, samples)
                 for each in sweep.ops():
                     measure(each, sweep, self.clip_cost)
+                self.note(function, sweep.__getitem__)
 
 
 def seal(function: FuncOp) -> None:

@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 import attrs
 import numpy as np
@@ -20,7 +22,7 @@ from npuc.dialects.model.entries import argument, entries, entry_of
 from npuc.dialects.model.ports import Entry
 from npuc.importers.calibration import calibration_sequences
 from npuc.importers.media import audio
-from npuc.importers.media.samples import feature_samples
+from npuc.importers.media.samples import feature_samples, showings
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.importers.whole_texts import whole_texts
 from npuc.ir import remarks
@@ -28,8 +30,9 @@ from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.ir.graphs import users
 from npuc.ir.interpreter import run_function
+from npuc.ir.rewriting import returned
 from npuc.ir.syntax import to_python
-from npuc.ir.tensors import OPEN, is_integer, shape_of
+from npuc.ir.tensors import OPEN, from_real, is_integer, shape_of, to_real
 
 Sample: TypeAlias = list[Array]
 """A real value for each of a function's arguments."""
@@ -42,6 +45,7 @@ _REQUESTS = 8
 _LONGEST_JOINED, _LATE_TOKENS, _MOST_LATE_TEXTS = 1024, 256, 4
 _RANDOM_ROWS = 64
 _MOST_RANDOM_SAMPLES = 16
+_SWEPT: WeakKeyDictionary[FuncOp, tuple[ModulePass, list[Sample]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class SamplingPass(ModulePass):
     Each input port makes its own values from those. An entry that reads whole texts gets them cut
     to many lengths, and in pairs if it gives a score. State comes from the entry that gives it.
     An entry that takes features gets samples of their kind, such as speech, and those in `media`.
+    The pictures among those are also shown to the entry that generates, each in a turn of a chat.
 
     It runs the module's probe tokens too. Where only distances between positions matter, the
     samples are spread over `context` positions, since RoPE turns the keys further at later ones.
@@ -90,11 +95,36 @@ class SamplingPass(ModulePass):
         ]
         # The built-in speech comes last among the samples, and its transcripts are known.
         known = audio.replies(entries(module), _tokenizer(blob), held_out=False)
-        return samples + [
+        samples += [
             entry.arguments(ports.Text(reply[:reach], state=state))
             for replies, state in zip(known[::-1], states, strict=False)
             for reply in replies
         ]
+        return [*samples, *map(entry.arguments, self._with_images(module, entry, _tokenizer(blob)))]
+
+    def _with_images(
+        self, module: ModuleOp, reader: Entry, tokenizer: Tokenizer
+    ) -> Iterator[ports.Text]:
+        for entry, (function, *_) in entries(module).items():
+            if reader.port(ports.Added) and (port := entry.port(ports.Pixels)):
+                given = iter(self._results(module, function))
+                for showing in showings(port, self.media):
+                    views = [(view, next(given)) for view in showing.views]
+                    yield reader.showing(port, showing.tokens(tokenizer), views)
+
+    def _results(self, module: ModuleOp, function: FuncOp) -> list[Sample]:
+        """What a function gives to another entry, for each of its samples."""
+        if (swept := _SWEPT.pop(function, None)) and swept[0] is self:
+            return swept[1]
+        results, samples = returned(function).operands, self.samples(module, function, probed=False)
+        given = (run_function(function, [*map(from_real, x, function.args)]) for x in samples)
+        return [[*map(to_real, each, results)] for each in given]
+
+    def note(self, function: FuncOp, values: Callable[[SSAValue], list[Array]]) -> None:
+        """Say that this pass has run it on its samples, so that its readers need not again."""
+        if (entry := entry_of(function)) and entry.serves:
+            by_sample = zip(*map(values, returned(function).operands), strict=True)
+            _SWEPT[function] = self, [*map(list, by_sample)]
 
     def _texts(
         self, tokenizer: Tokenizer, entry: Entry, probes: list[int], reach: int
@@ -118,8 +148,8 @@ class SamplingPass(ModulePass):
         for entry, (function, *_) in entries(module).items():
             names = [port.name for port in entry.outputs if isinstance(port, ports.State)]
             if entry != reader and not wanted.isdisjoint(names):
-                samples = self.samples(module, function, probed=False)[::-1][:_REQUESTS]
-                given = [dict(zip(names, run_function(function, x), strict=True)) for x in samples]
+                results = self._results(module, function)[::-1][:_REQUESTS]
+                given = [dict(zip(names, each, strict=True)) for each in results]
                 count = max(len(states), len(given))
                 states = [states[n % len(states)] | given[n % len(given)] for n in range(count)]
         if missing := wanted - states[0].keys():

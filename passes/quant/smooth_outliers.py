@@ -12,7 +12,7 @@ from xdsl.ir import SSAValue
 from npuc.dialects.interfaces.linearity import PassesRotation
 from npuc.dialects.interfaces.quantization import Attends, Lookup
 from npuc.dialects.model import ports
-from npuc.dialects.model.entries import argument, generates
+from npuc.dialects.model.entries import argument, entry_of, generates
 from npuc.ir import progress
 from npuc.passes.quant import centre_table, shrink_rows
 from npuc.passes.quant.balancing import Spread, balance
@@ -59,7 +59,7 @@ class SmoothOutliers(SamplingPass):
     def _edits(self, module: ModuleOp, function: FuncOp) -> list[Callable[[], None]]:
         """They wait until the model has run, since each changes only one side of a tensor."""
         samples, keeps_cache = self.samples(module, function), cache_is_fixed(module)
-        span = self.span(module, function)
+        span, serves = self.span(module, function), (entry := entry_of(function)) and entry.serves
         port = argument(function, ports.Positions)
         seen = [each[port.index] for each in samples] if port and span else [np.zeros(0)]
         positions = Positions(np.concatenate(seen), span)
@@ -78,7 +78,7 @@ class SmoothOutliers(SamplingPass):
             if isinstance(op, Lookup) and _is_an_encoders_table(op, function):
                 table = sweep[op.table][0]
                 edits += centre_table.level(op, table, table[np.concatenate(sweep[op.tokens])])
-            if is_only_returned(op):
+            if is_only_returned(op) and not serves:
                 continue
             levelling = run_and_level(op, sweep)
             edits += [] if keeps_cache else levelling
@@ -88,6 +88,7 @@ class SmoothOutliers(SamplingPass):
                 if result in in_streams:
                     sizes[result] = RowSizes.of(sweep[result])
                 edits += balance(result, sweep, spreads, self.prescribe)
+        self.note(function, sweep.__getitem__)
         return [*edits, *(edit for each in streams for edit in shrink_rows.prescribe(each, sizes))]
 
 

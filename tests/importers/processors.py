@@ -141,18 +141,23 @@ def ours(folder, port):
     return process
 
 
-def theirs(folder, case):
-    """The same from transformers: with Pillow's resizing, where it has that."""
+def their_processor(folder, case):
+    """With Pillow's resizing, where transformers has that."""
     import transformers
 
-    tokenizer, port = transformers.PreTrainedTokenizerFast.from_pretrained(folder), case.port
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     backend = "" if case.kind == "Lfm2Vl" else "Pil"
     images = getattr(transformers, f"{case.kind}ImageProcessor{backend}").from_pretrained(folder)
     name = case.kind.replace("Qwen2", "Qwen3")
     videos = getattr(transformers, f"{name}VideoProcessor", None)
     more = case.outer | ({"video_processor": videos()} if videos else {})
-    processor = getattr(transformers, f"{name}Processor")(images, tokenizer, **more)
-    text = tokenizer.apply_chat_template(CHAT, tokenize=False)
+    return getattr(transformers, f"{name}Processor")(images, tokenizer, **more)
+
+
+def theirs(folder, case):
+    """The same from transformers."""
+    processor, port = their_processor(folder, case), case.port
+    text = processor.tokenizer.apply_chat_template(CHAT, tokenize=False)
 
     def process(pixels, **options):
         from PIL import Image

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from npuc.dialects.model import ports
-from npuc.importers.media import audio
+from npuc.importers.media import audio, images
+from npuc.importers.media.samples import Showing, held_out_showing
 from npuc.ir import registry
 from npuc.ir.diagnostics import InputError
 from npuc.targets.bundle.manifest import Bundle, is_bundle
@@ -31,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", metavar="TEXT", help="by default, the start of the gate's text")
     about = "for a model of speech, whose first window it hears; by default, a held-out recording"
     parser.add_argument("--audio", type=Path, metavar="FILE", help=about)
+    about = "for a model that sees, which takes it whole; with no --prompt, a held-out drawing"
+    parser.add_argument("--image", type=Path, metavar="FILE", help=about)
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument(
         "--between",
@@ -60,7 +63,11 @@ def run(args: argparse.Namespace) -> int:
     if not is_bundle(Path(args.model).expanduser()):
         options |= {"gate": False, "load": plugins}
     bundle = bundle_for(args.model, "twin", options)
-    text, given = _text(bundle, args.prompt, args.raw), _sources(bundle, args.audio)
+    see = next((entry for entry in bundle.manifest.entries if entry.gives_rows), None)
+    if args.image or (see and args.prompt is None):
+        text, given = _with_image(bundle, see, args.image, args.prompt)
+    else:
+        text, given = _text(bundle, args.prompt, args.raw), _sources(bundle, args.audio)
     with registry.loaded(map(Path, plugins)):  # the model in floats may hold their ops
         comparison = compare(bundle, text, args.between, given=given)
     write_page(comparison, args.model, args.output)
@@ -69,6 +76,17 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(*_lines(comparison), f"page: {args.output}", sep="\n")
     return int(comparison.diverges)
+
+
+def _with_image(
+    bundle: Bundle, see: ports.Entry | None, file: Path | None, prompt: str | None
+) -> tuple[ports.Text, dict[ports.Entry, ports.Text]]:
+    if not (see and (port := see.port(ports.Pixels)) and (tokenizer := load_tokenizer(bundle))):
+        raise InputError(f"the bundle {bundle.path} takes no images", help="leave out --image")
+    showing = held_out_showing(port, -1)
+    if file:
+        showing = Showing.of(port, images.read_image(file), *filter(None, [prompt]))
+    return ports.Text(showing.tokens(tokenizer, bundle.manifest.context)), {see: showing.views[0]}
 
 
 def _sources(bundle: Bundle, sound: Path | None) -> dict[ports.Entry, ports.Text]:

@@ -5,8 +5,11 @@ import bisect
 import attrs
 
 from npuc.importers.config import ModelConfig
+from npuc.importers.decoder import DecoderConfig
 from npuc.importers.media import audio
+from npuc.importers.towers import Tower
 from npuc.ir import remarks
+from npuc.ir.diagnostics import InputError
 from npuc.passes.options import CompileOptions
 from npuc.passes.steps.shard_sizes import USUAL_GIGABYTES
 from npuc.tools.compiling.jobs import JobOptions
@@ -16,11 +19,14 @@ _FEW_SHARDS = 4
 """Unasked, a compile takes more than the usual memory only to come down to this many."""
 _OWN_GIGABYTES = 2
 _FEW_DRAFT_ROWS = 4
+_BESIDE_AN_IMAGE = 512  # tokens of its marks, a question and an answer
 
 
 def fitted(config: ModelConfig, options: CompileOptions, host: JobOptions) -> CompileOptions:
     if not config.entry.generates:
         return options.for_whole_texts(config.parameters, config.entry.tokens.longest)
+    if isinstance(config, DecoderConfig) and config.tower:
+        return _with_images(config, config.tower, options, host)
     if audio.port_in(config.other_entries()):
         options = options.for_speech(config.longest_context)
     options = options.for_model(config.parameters)
@@ -48,6 +54,29 @@ def fitted(config: ModelConfig, options: CompileOptions, host: JobOptions) -> Co
     sizes = range(USUAL_GIGABYTES, most + 1)
     enough = bisect.bisect_left(sizes, True, key=lambda size: shards(options, size) <= wanted)
     return attrs.evolve(options, shard_gigabytes=sizes[enough])
+
+
+def _with_images(
+    config: DecoderConfig, tower: Tower, options: CompileOptions, host: JobOptions
+) -> CompileOptions:
+    """Text gets the steps that it would have with no tower, and so decodes as fast."""
+    if tower.tokens_see_ahead:
+        options = options.for_whole_views(tower.tokens)
+    text, asked = config.without_images(), options.length
+    if asked and tower.pixels.is_fixed:
+        raise InputError("--length has no use for a tower of one size", help="leave it out")
+    usual = fitted(text, options := attrs.evolve(options, length=()), host)
+    needed = tower.MOST_VIEWS * tower.tokens + _BESIDE_AN_IMAGE
+    context = min(1 << (needed - 1).bit_length(), config.longest_context)
+    if options.may_lengthen and context > options.context:
+        has_rungs = options.prefiller.has_fixed_shapes and usual.extra_graphs is not False
+        is_free = has_rungs and not (usual.one_graph or options.rung)
+        rungs = (*usual.rung, usual.context) if is_free else options.rung
+        usual = fitted(text, attrs.evolve(options, context=context, rung=rungs), host)
+    # A smaller view then pays for a smaller step, unless each step is a copy of the weights.
+    is_lean = usual.extra_graphs is False or usual.prefiller.copies_weights(config.parameters)
+    lengths = (max(1, tower.pixels.longest >> halvings) for halvings in range(1 if is_lean else 3))
+    return attrs.evolve(usual, length=asked or tuple(lengths) * (not tower.pixels.is_fixed))
 
 
 def _drafts_are_dear(config: ModelConfig, options: CompileOptions) -> bool:

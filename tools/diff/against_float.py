@@ -15,7 +15,7 @@ from xdsl.ir import Operation, SSAValue
 from npuc.dialects.interfaces.quantization import Attends
 from npuc.dialects.interfaces.state import Appending
 from npuc.dialects.model.entries import entries
-from npuc.dialects.model.ports import Output, State, Text
+from npuc.dialects.model.ports import Added, Output, State, Text
 from npuc.dialects.qnn.graph import Node
 from npuc.dialects.qnn.semantics.kernels import Context
 from npuc.ir import progress
@@ -39,7 +39,7 @@ from npuc.tools.diff.findings import (
     Divergence,
     signal_to_noise,
 )
-from npuc.tools.diff.tracing import Source, trace
+from npuc.tools.diff.tracing import Source, shown, trace
 from npuc.tools.diff.visits import Visit
 
 _HEAD = re.compile(r"(.*)\.h(\d+)")
@@ -102,6 +102,7 @@ class _Recorder:
         whole, found = self._rows.pop(name, {}), {}
         for visit in visits:
             parts = [whole[visit]] if visit in whole else [h[visit] for h in heads if visit in h]
+            parts = [part[: len(exact[visit.rows])] for part in parts]  # a projector has fewer rows
             if sum(part.size for part in parts) == exact[visit.rows].size:
                 found[visit] = np.concatenate(parts, axis=1).reshape(exact[visit.rows].shape)
         for op in (op for op in users(value) if isinstance(op, Appending) and not found):
@@ -131,12 +132,17 @@ def compare_with_float(
     with progress.stage(f"run on the {on}"):
         logits = trace(bundle, on, text, visits, recorder, recorder.end_step, sources)
     states: list[dict[str, Array]] = [{}, {}]
+    added: list[Array | None] = [None, None]
     with progress.stage("run in float"):
         for own, steps in (*((each.text, [each.visit]) for each in sources), (text, visits)):
             entry, function = by_name[steps[0].program.entry]
-            sweep = Sweep(function, [entry.arguments(attrs.evolve(own, state=s)) for s in states])
+            sides = (shown(entry, own, sources, rows) if entry.generates else own for rows in added)
+            pairs = zip(sides, states, strict=True)
+            sweep = Sweep(function, [entry.arguments(attrs.evolve(x, state=s)) for x, s in pairs])
             outputs = dict(zip(returned(function).operands, entry.outputs, strict=True))
             findings += _findings(sweep, outputs, recorder, own, steps, logits)
+            if entry.gives_rows:
+                added = [*map(np.hstack, zip(*(sweep[value] for value in outputs), strict=True))]
             for value, port in outputs.items():
                 for state, rows in zip(states, sweep[value], strict=True):
                     state[port.name if isinstance(port, State) else port.kind] = rows
@@ -157,7 +163,7 @@ def _findings(
         floor = min(_floors(op, floors))
         for result in op.results:
             name, both, port = str(result.name_hint), sweep[result], outputs.get(result)
-            last = None if isinstance(port, State) else port
+            last = None if isinstance(port, State | Added) else port
             if last:
                 both = sweep[result] = [*map(last.finished, both)]
                 found = {visit: logits[visit.rows] for visit in visits}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
-from npuc.dialects.model.ports import Entry, Logits, Text
+from npuc.dialects.model.ports import Entry, Logits, Pixels, Text
 from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.passes.quant.precision import precision_of
 from npuc.passes.quant.reference import reference_of
@@ -15,7 +15,7 @@ from npuc.tools.diff.against_emulator import compare_with_emulator
 from npuc.tools.diff.against_float import compare_with_float
 from npuc.tools.diff.findings import Comparison
 from npuc.tools.diff.measures import measure_of
-from npuc.tools.diff.tracing import Source
+from npuc.tools.diff.tracing import Source, shown
 from npuc.tools.diff.visits import Visit, as_prompt
 
 SIDES = ("float", "twin", "emulator")
@@ -25,8 +25,9 @@ _DISTANCE_A_KL = 0.4
 
 
 def usual_limit(entry: Entry, bundle: Bundle, reference: ModuleOp | None) -> float:
-    """On the KL of logits, or on the distance of any other output."""
-    return round(kl_limit(bundle, reference) * (1 if entry.generates else _DISTANCE_A_KL), 6)
+    """On the KL of logits, or on the distance of any other output. A tower is judged by logits."""
+    is_kl = entry.generates or entry.gives_rows
+    return round(kl_limit(bundle, reference) * (1 if is_kl else _DISTANCE_A_KL), 6)
 
 
 def kl_limit(bundle: Bundle, reference: ModuleOp | None) -> float:
@@ -48,15 +49,17 @@ def compare(
 ) -> Comparison:
     """By default the tokens go through the steps that a prompt would.
 
-    First each entry that gives state reads what is `given` for it.
+    First each entry that serves it reads what is `given` for it.
     """
     entry, count = entry_to_compare(bundle), len(text.tokens)
     first, second = _checked(bundle, text.tokens, sides)
     steps, reference = bundle.manifest.steps_of(entry), reference_of(bundle)
+    sources = [Source(each, own, _whole(bundle, each, own)) for each, own in given.items()]
     visits = visits or (
-        as_prompt(steps, count) if entry.generates else [_whole(bundle, entry, text)]
+        as_prompt(steps, shown(entry, text, sources))
+        if entry.generates
+        else [_whole(bundle, entry, text)]
     )
-    sources = [Source(own, _whole(bundle, each, own)) for each, own in given.items()]
     if first == "twin":
         findings, expected, found = compare_with_emulator(bundle, text, visits, sources)
     elif reference is None:
@@ -69,7 +72,9 @@ def compare(
             reference, bundle, second, text, visits, sources
         )
     if entry.generates:
-        (score := Score()).add(found, expected, text.tokens)
+        ends = (port.end_in(text.tokens) for each in given if (port := each.port(Pixels)))
+        rows = slice(max(ends, default=0), None)
+        (score := Score()).add(found[rows], expected[rows], text.tokens[rows])
         distance, top1 = score.kl, score.top1
     else:
         distance, top1 = float(measure_of(entry).distances(found, expected)[0]), None
@@ -86,7 +91,7 @@ def entry_to_compare(bundle: Bundle) -> Entry:
     """The one that generates, or else the first that has a result."""
     if not (declared := bundle.manifest.entries):
         raise InputError(f"the bundle {bundle.path} holds graphs, but no language model to run")
-    return bundle.manifest.entry_giving(Logits) or min(declared, key=lambda x: x.gives_state)
+    return bundle.manifest.entry_giving(Logits) or min(declared, key=lambda x: x.serves)
 
 
 def _checked(bundle: Bundle, tokens: Sequence[int], sides: Sequence[str]) -> tuple[str, str]:

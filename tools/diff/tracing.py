@@ -10,7 +10,7 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from npuc.dialects.model.ports import Text
+from npuc.dialects.model.ports import Added, Entry, Logits, Pixels, Text
 from npuc.dialects.qnn.graph import Graph, Role, Tensor
 from npuc.dialects.step.program import Program
 from npuc.ir.arrays import Array
@@ -40,7 +40,9 @@ def open_stepper(
 
 
 def run_whole(stepper: Stepper, step: Program, texts: Sequence[Text]) -> Array:
-    """A row for each text, from this one step."""
+    """A row for each text, from this one step, or a view's rows with their parts side by side."""
+    if step.instructions[-1].op == Added.kind:
+        return np.concatenate([np.hstack(stepper.see(view, step)) for view in texts])
     fields = ("tokens", "token_types", "features")
     samples = [{k: v for k in fields if (v := getattr(text, k)) is not None} for text in texts]
     return stepper.run(step.entry, samples, step)
@@ -48,10 +50,21 @@ def run_whole(stepper: Stepper, step: Program, texts: Sequence[Text]) -> Array:
 
 @attrs.frozen
 class Source:
-    """What an entry that gives state reads, before the entry that is traced."""
+    """What an entry that serves the traced one reads, before that."""
 
+    entry: Entry
     text: Text
     visit: Visit
+
+
+def shown(reader: Entry, text: Text, sources: Sequence[Source], rows: Array | None = None) -> Text:
+    """The text with its one view, if it has one, for which `run_whole` gave these rows."""
+    for source in sources:
+        if port := source.entry.port(Pixels):
+            count, parts = len(source.text.tokens) // port.merge**2, len(source.entry.outputs)
+            given = np.hsplit(np.zeros((count, parts)) if rows is None else rows, parts)
+            return reader.showing(port, text.tokens, [(source.text, given)])
+    return text
 
 
 def trace(
@@ -67,13 +80,14 @@ def trace(
     with ExitStack() as stack:
         stepper, pieces = open_stepper(bundle, on, observer, stack), []
         for source in sources:
-            run_whole(stepper, source.visit.program, [source.text])
+            rows = run_whole(stepper, source.visit.program, [source.text])
+            text = shown(bundle.manifest.entry_giving(Logits) or source.entry, text, [source], rows)
             after_step(source.visit, stepper)
         if (whole := visits[0]).program.kind == "encode":
             row = run_whole(stepper, whole.program, [text])
             after_step(whole, stepper)
             return row
-        for visit, logits in run_visits(stepper, visits, text.tokens):
+        for visit, logits in run_visits(stepper, visits, text):
             pieces.append(logits)
             after_step(visit, stepper)
     return np.concatenate(pieces)

@@ -14,6 +14,8 @@ from npuc.dialects import llm
 from npuc.dialects.interfaces.quantization import Projection, RelativePositions
 from npuc.dialects.interfaces.state import Appending
 from npuc.dialects.llm.model import ModelInfo
+from npuc.dialects.model import ports
+from npuc.dialects.model.entries import entry_of
 from npuc.dialects.step.simulate import language_models, logits_of
 from npuc.dialects.step.variants import caches
 from npuc.importers.calibration import held_out_passages
@@ -53,6 +55,13 @@ class Text:
         places = self._places()
         unbroken = np.arange(places[-1] + 1 - len(places), places[-1] + 1, dtype=np.int32)
         return unbroken if self.is_unbroken else places
+
+    def placed(self, rows: Array | None = None) -> ports.Text:
+        """Its tokens at their positions, or those that `rows` picks."""
+        tokens, positions = np.array([self.tokens, self.positions()])[
+            :, ... if rows is None else rows
+        ]
+        return ports.Text(tokens.tolist(), places={"behind": np.arange(len(tokens)) - positions})
 
     def _places(self) -> Array:
         sources = np.arange(len(self.tokens)) if self.sources is None else self.sources
@@ -118,14 +127,15 @@ def float_logits(model: ModuleOp, texts: Sequence[Text]) -> list[Array]:
     if not _sees_whole_texts(model):
         return [logits_of(model, text.tokens)[text.first :] for text in texts]
     function = language_models(model)[0]
-    sweep = Sweep(function, [[np.array(text.tokens, np.int32), text.positions()] for text in texts])
+    entry = entry_of(function) or ports.GENERATE
+    sweep = Sweep(function, [entry.arguments(text.placed()) for text in texts])
     copies_seen, found = functools.cache(Text.copies_seen), list[Array]()
     for op in sweep.ops():
         if isinstance(op, Projection) and is_only_returned(op):
             sweep[op.input] = [x[t.first :] for x, t in zip(sweep[op.input], texts, strict=True)]
         if isinstance(op, llm.AttentionOp) and any(text.has_copies for text in texts):
             seen = (copies_seen(text, op.option("window")) for text in texts)
-            calls = zip(*(sweep[operand] for operand in op.operands), seen, strict=True)
+            calls = zip(*(sweep[operand] for operand in op.operands[:3]), seen, strict=True)
             attend = op.over_copies
             sweep[op.result] = sweep.threads.map(lambda call: attend(*call), calls)  # noqa: B023
         else:

@@ -28,6 +28,7 @@ from npuc.tools.gate.emulation import EmulatorCheck
 from npuc.tools.gate.floats import require_weights
 from npuc.tools.gate.generation import Standard, hold_generation, run_each_step
 from npuc.tools.gate.history import History
+from npuc.tools.gate.images import hold_images
 from npuc.tools.gate.schedule import MOST_TOKENS
 from npuc.tools.gate.whole_texts import hold_requests, hold_whole_texts, run_each_whole_step
 from npuc.tools.running.examples import ExampleScores
@@ -107,13 +108,15 @@ def _hold_to_limit(
     if examples and (has_requests or not stepper.programs):
         message = "--examples is for a model that generates from a prompt alone"
         raise InputError(message, help="give your own text with --calibration")
-    for entry in (entry for entry in manifest.entries if entry.outputs):
+    for entry in sorted((x for x in manifest.entries if x.outputs), key=lambda x: x.gives_rows):
         limit = options.max_kl or usual_limit(entry, bundle, reference)
         standard = Standard(model, history, limit, options.gate_tokens, examples, can_retry)
-        measure = "KL" if entry.generates else "distance"
+        measure = "KL" if entry.generates or entry.gives_rows else "distance"
         if history and standard.moved > limit:
             raise RefusalError(moved_by(history.furthest(), standard.moved, limit, measure))
-        if not entry.generates:
+        if entry.gives_rows:
+            report = hold_images(bundle, stepper, entry, standard)
+        elif not entry.generates:
             report = hold_whole_texts(bundle, stepper, entry, standard)
         elif entry == manifest.entry_giving(Logits):
             report = (hold_requests if has_requests else hold_generation)(bundle, stepper, standard)
@@ -145,9 +148,10 @@ def gate_summary(report: Mapping[str, Any]) -> str:
             f"{cause}distance {report['distance']:.4f} (limit {report['max_distance']})"
             f"{''.join(known)}, on {report['texts']} {report['text']} texts"
         )
+    about = f" about {report['pictures']} pictures" if "pictures" in report else ""
     return (
         f"{cause}KL {report['kl']:.4f} (limit {report['max_kl']}), same top token "
-        f"{report['top1']:.0%}, on {report['tokens']} {report['text']} tokens"
+        f"{report['top1']:.0%}, on {report['tokens']} {report['text']} tokens{about}"
     )
 
 

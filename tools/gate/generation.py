@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from npuc.dialects.model import ports
 from npuc.importers.examples import Example
 from npuc.ir import progress
 from npuc.ir.diagnostics import RefusalError
@@ -104,7 +105,7 @@ def run_each_step(bundle: Bundle, stepper: Stepper) -> None:
     supply = TextSupply(load_tokenizer(bundle), stepper.vocabulary)
     for reading in progress.track(schedule(stepper.programs, 0)):
         tokens = np.array(supply.take(reading.tokens))[reading.sources()].tolist()
-        for _ in run_visits(stepper, reading.visits, tokens):
+        for _ in run_visits(stepper, reading.visits, ports.Text(tokens)):
             pass
 
 
@@ -123,8 +124,7 @@ def _trials(
         costs = [sum(visit.cost for visit in each.visits) for each in readings]
         for at in progress.track(range(len(readings)), costs.__getitem__):
             reading, text, done = readings[at], texts[at], 0
-            tokens, positions = np.array([text.tokens, text.positions()])[:, text.sources].tolist()
-            for visit, logits in run_visits(stepper, reading.visits, tokens, positions):
+            for visit, logits in run_visits(stepper, reading.visits, text.placed(text.sources)):
                 rows, wanted = np.arange(done, done + visit.count), exact[at][done:][: visit.count]
                 kl = kl_by_row(logits, wanted) + standard.moved
                 same_top = logits.argmax(axis=1) == wanted.argmax(axis=1)

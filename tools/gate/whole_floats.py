@@ -15,7 +15,7 @@ from npuc.dialects.model.ports import Entry
 from npuc.dialects.step.ops import MaskOp
 from npuc.dialects.step.simulate import Simulation
 from npuc.dialects.step.variants import variant_of
-from npuc.importers.media.samples import feature_samples
+from npuc.importers.media.samples import feature_samples, held_out_showing
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.importers.whole_texts import whole_texts
 from npuc.ir.arrays import Array
@@ -37,7 +37,9 @@ class HeldOutTexts:
 
     def take(self, tokens: int, longest: int) -> list[ports.Text]:
         """About so many tokens in short texts, and last a text that is the `longest`."""
-        if isinstance(port := self._entry.first, ports.Features):
+        if isinstance(port := self._entry.first, ports.Pixels):
+            return [*held_out_showing(port, -1, longest).views]
+        if isinstance(port, ports.Features):
             samples = feature_samples(port, held_out=True)
             return [each for each in samples if port.is_fixed or len(each.tokens) <= longest]
         sequence = self._supply.take(tokens)
@@ -72,14 +74,25 @@ def distance_of_whole_texts(model: ModuleOp, most: int = 128) -> Callable[[Modul
         longest = min(entry.first.longest or most, most)
         texts[entry] = HeldOutTexts(tokenizer, entry).take(FEWEST_TOKENS, longest)
 
+    # Passes rotate a tower's rows, so it is judged by what the model says of a picture.
+    pixels = next((port for entry in texts if (port := entry.port(ports.Pixels))), None)
+    showing = held_out_showing(pixels, -1) if pixels else None
+
     def outputs(module: ModuleOp) -> Iterator[tuple[Entry, Array]]:
         request = Simulation(module)
         for entry in sorted(texts, key=lambda entry: not entry.gives_state):
             if entry.gives_state:
                 request.read(entry.name, texts[entry][-1])
+            elif entry.generates and showing and tokenizer:
+                tokens, seen = (
+                    showing.tokens(tokenizer),
+                    [(x, request.see(x)) for x in showing.views],
+                )
+                logits = request.logits(entry.showing(showing.port, tokens, seen))
+                yield entry, logits[showing.port.end_in(tokens) :]
             elif entry.generates:
                 yield entry, request.logits(texts[entry][-1].tokens)
-            else:
+            elif not entry.gives_rows:
                 yield entry, float_rows(module, entry.name, texts[entry], request)
 
     exact = dict(outputs(model))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npuc.dialects.model.ports import Entry
+from npuc.dialects.model.ports import Entry, Text
 from npuc.dialects.step.program import Program
 from npuc.dialects.step.simulate import Simulation
 from npuc.importers.media import audio
@@ -91,7 +91,7 @@ def hold_requests(bundle: Bundle, stepper: Stepper, standard: Standard) -> dict[
                 if known:
                     tokens = (known[turn % len(known)][number % 2] + tokens)[: reading.tokens]
                 exact = request.logits(tokens)
-                for visit, logits in run_visits(stepper, reading.visits, tokens):
+                for visit, logits in run_visits(stepper, reading.visits, Text(tokens)):
                     kls = kl_by_row(logits, exact[visit.rows]) + standard.moved
                     by_step.setdefault((visit.program.name, turn), []).extend(kls)
                     same_top += list(logits.argmax(axis=1) == exact[visit.rows].argmax(axis=1))

@@ -10,8 +10,8 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm
-from npuc.dialects.model.entries import entry_of
-from npuc.dialects.model.ports import Features, Text
+from npuc.dialects.model.entries import entries, entry_of
+from npuc.dialects.model.ports import Features, Pixels, Text
 from npuc.dialects.step.ops import CallOp
 from npuc.dialects.step.simulate import Simulation, language_models
 from npuc.dialects.step.variants import caches, most_past
@@ -35,6 +35,8 @@ def tokens_for(*modules: ModuleOp) -> int:
     ops = (op for module in modules for op in module.walk() if "window" in op.attributes)
     windows = (to_python(op.attributes["window"]) for op in ops)
     wanted = max([_TOKENS, *(size + _PAST_A_WINDOW for size in windows if isinstance(size, int))])
+    towers = (entry.port(Pixels) for module in modules for entry in entries(module))
+    wanted += max((port.longest // port.merge**2 for port in towers if port), default=0)
     buffers = (cache.describe() for module in modules for cache in caches(module))
     return min(wanted, _MOST_TOKENS, *(b.capacity for b in buffers if b.lifetime == "sequence"))
 
@@ -92,8 +94,13 @@ class Results:
 def _run_entries(simulation: Simulation, module: ModuleOp, count: int) -> dict[str, Array]:
     """Those that leave state for others come first."""
     arrays: dict[str, Array] = {}
-    for entry in sorted(simulation.entries, key=lambda each: not each.gives_state):
+    port, seen = None, list[tuple[Text, list[Array]]]()
+    for entry in sorted(simulation.entries, key=lambda each: not each.serves):
         first = simulation.entries[entry][0]
+        if isinstance(entry.first, Pixels):  # a pass may rotate its rows, so only the logits count
+            port, view = entry.first, feature_samples(entry.first, held_out=True)[-1]
+            seen = [(view, simulation.see(view))]
+            continue
         if isinstance(entry.first, Features):
             row = simulation.read(entry.name, feature_samples(entry.first, held_out=True)[-1])
             arrays |= {f"what {entry.name} gives": row} if row.size else {}
@@ -102,7 +109,12 @@ def _run_entries(simulation: Simulation, module: ModuleOp, count: int) -> dict[s
         tokens = np.random.RandomState(0).randint(0, entry.tokens.size or max(logits, 1), count)
         if entry.generates:
             turns = _turns(language_models(module), count) if caches(module) else None
-            found = simulation.logits(tokens.tolist(), turns=turns)
+            text = Text(tokens.tolist())
+            if port and (spare := count - len(seen[0][1][0])) >= _TOKENS:
+                tokens[tokens == port.token] -= 1
+                tokens[spare // 2 : spare // 2 - spare] = port.token
+                text = entry.showing(port, tokens.tolist(), seen)
+            found = simulation.logits(text, turns=turns)
             # Adding to all of a token's logits changes nothing that the model says.
             arrays[_LOGITS] = found - found.mean(axis=-1, keepdims=True)
             continue

@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from npuc.dialects.model import ports
 from npuc.importers.contents import ADAPTERS, TRACED
 from npuc.importers.examples import holds_examples, read_examples
+from npuc.importers.hf.multimodal import ImageOptions
 from npuc.importers.model import import_model
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import progress, remarks
@@ -157,7 +158,8 @@ def _window(asked: int | None, context: int) -> int:
 
 
 def _reference(bundle: Bundle, reference: str | Path | None) -> ModuleOp:
-    model = import_model(reference) if reference else _compiled_from(bundle)
+    with ImageOptions(text_only=True).applied():
+        model = import_model(reference) if reference else _compiled_from(bundle)
     if (vocabulary := vocabulary_of(model)) != bundle.manifest.vocabulary:
         raise InputError(
             f"the reference has a vocabulary of {vocabulary}, "

@@ -128,12 +128,14 @@ READ(heads) {
     return N(h) % N(k) == 0 && N(w) <= WIDEST_HEAD;
 }
 
-READ(attention) {
-    const Tensor *const *tensors = call->tensors;
-    bool cache_fits = !tensors[6] || (tensors[7] && tensors[6]->type == tensors[2]->type &&
-                                      tensors[7]->type == tensors[3]->type);
-    return cache_fits && read_heads(call, options);
+static bool cache_fits(const Call *call, int first) {
+    const Tensor *const *fresh = &call->tensors[2], *const *cache = &call->tensors[first];
+    return !cache[0] ||
+           (cache[1] && cache[0]->type == fresh[0]->type && cache[1]->type == fresh[1]->type);
 }
+
+READ(attention) { return cache_fits(call, 6) && read_heads(call, options); }
+READ(attention_ahead) { return cache_fits(call, 7) && read_heads(call, options); }
 
 static void attend(npuc_context *context, const Call *call, void *const *at, npuc_heads heads,
                    npuc_entries cache) {
@@ -146,6 +148,13 @@ static void attend(npuc_context *context, const Call *call, void *const *at, npu
 RUN(attention) {
     (void)rows;
     attend(context, call, at, *(const npuc_heads *)call->more, (npuc_entries){at[6], at[7], N(n)});
+}
+
+RUN(attention_ahead) {
+    (void)rows;
+    npuc_heads heads = *(const npuc_heads *)call->more;
+    heads.ahead = at[6];
+    attend(context, call, at, heads, (npuc_entries){at[7], at[8], N(n)});
 }
 
 READ(bidirectional) { return read_heads(call, options) && (!N(b) || N(b) % 2); }
@@ -284,6 +293,8 @@ const Kernel KERNELS[] = {
     {"cache_entries.value", "c:hrw = f:rhw*", .run = run_values},
     {"attention", "f:rhw = f:rhw* c:kwr c:krw i:r i:3 c:kwn? c:knw?", run_attention, read_attention,
      {"scale", "soft_cap", "window"}},
+    {"attention", "f:rhw = f:rhw* c:kwr c:krw i:r i:3 i:r c:kwn? c:knw?", run_attention_ahead,
+     read_attention_ahead, {"scale", "soft_cap", "window"}},
     {"attention.bidirectional", "f:rhw = f:rhw* c:kwr c:krw i:r i:3 f:hb?", run_bidirectional,
      read_bidirectional, {"scale", "soft_cap"}},
     {"cross_attention", "f:rhw = f:rhw* c:kwn c:knw f:rn", run_cross_attention, read_heads,

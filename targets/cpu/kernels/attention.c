@@ -71,6 +71,13 @@ static int measure_tree(attention_job *job) {
         most = larger(most, job->seen[row]);
         job->is_chain &= parent == row - 1 || (parent < 0 && !job->is_split);
     }
+    /* No row may see less far than the one before it, so none sees further than the last. */
+    for (int row = 0, left = 0; job->heads.ahead && row < job->rows; row++) {
+        int ahead = job->heads.ahead[row];
+        bool is_in_line = job->is_chain && job->depths[row] && ahead >= left - 1;
+        if (ahead < 0 || ahead >= job->rows - row || (left && !is_in_line)) return -1;
+        job->seen[row] += left = ahead;
+    }
     if (sight != NPUC_SEES_TEXT) return most;
     for (int row = job->rows - 1; row > 0; row--)
         if (job->depths[row]) job->seen[row - 1] = job->seen[row];

@@ -187,6 +187,8 @@ typedef struct {
      * -reach to reach tokens after the query. Its ends serve all greater distances. */
     const float *distance_bias;
     int reach;
+    /* Unless NULL, how many of the rows after it each row sees too. They must be in one line. */
+    const int32_t *ahead;
 } npuc_heads;
 
 /* Encodes x[rows, heads, size] as the cache holds keys, or values. */

@@ -231,8 +231,10 @@ static void attend_to_chunk(const attention_task *task, int start) {
         int root = task->first_row - job->depths[task->first_row];
         int first = start + cached - job->past, left = job->seen[task->end_row - 1] - first;
         stage(task, cached, job->fresh, root + first, smaller(CHUNK - cached, left));
-        int first_to_see = job->heads.sight == NPUC_SEES_ANCESTORS ? root + first : 0;
-        attend_to_staged(task, start, larger(first_to_see, task->first_row), task->end_row);
+        int first_to_see = task->first_row;
+        while (first_to_see < task->end_row && !keys_in_chunk(job, first_to_see, start))
+            first_to_see++;
+        attend_to_staged(task, start, first_to_see, task->end_row);
     } else {
         int staged[CHUNK]; /* the row in each slot: siblings share their ancestors */
         for (int slot = cached; slot < CHUNK; slot++) staged[slot] = -1;
