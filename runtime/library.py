@@ -45,7 +45,8 @@ class Library:
         texts = (*paths, os.environ.get(VARIANT_VARIABLE))
         given = (os.fsencode(text) if text else None for text in texts)
         threads = threads or default_threads()
-        self._check(native().npuc_host_open(*given, threads, serve, byref(lender.model)))
+        with progress.stage("load the model"):
+            self._check(native().npuc_host_open(*given, threads, serve, byref(lender.model)))
 
     def conversation(self) -> Self:
         """Another cache and reply over the same weights, which last until both are closed."""

@@ -37,6 +37,8 @@ def _alike(model: int, arch: int, vtcm_mb: int, names: str, *traits: str) -> Ite
         yield Soc(name, model, arch, vtcm_mb, product or None, has_float, has_estimate)
 
 
+CPU_ONLY = "cpu"
+"""In place of a chip, it stands for any phone, whose CPU then does all the work."""
 _NO_FLOAT, _ESTIMATE = "no float", "estimate"
 # The figures are the backend's own answers for each model. Within a version,
 # the chip that stands for it comes first.
@@ -181,6 +183,11 @@ def find_soc(name: str | Soc) -> Soc:
     match = nearest(key, (each for each in spellings if re.findall(r"\d", each) == digits))
     guess = f"did you mean '{spellings[match][0]}'? " if match else ""
     raise InputError(f"unknown SoC '{name}'", help=f"{guess}`npuc socs` lists them all")
+
+
+def bundle_name(soc: str) -> str:
+    """Of what `--soc` says: a chip's part number, or `CPU_ONLY`."""
+    return CPU_ONLY if soc.strip().lower() == CPU_ONLY else find_soc(soc).name
 
 
 def socs_named(name: str | Soc) -> list[Soc]:

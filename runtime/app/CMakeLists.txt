@@ -1,5 +1,17 @@
 # Builds libnpuc, and the npuc-chat example. An app adds this folder, and links to the target `npuc`.
 cmake_minimum_required(VERSION 3.18)
+
+# One library runs every bundle, so of several deployed projects in a build, the first serves all.
+file(SHA256 "${CMAKE_CURRENT_LIST_DIR}/include/npuc.h" header)
+if(TARGET npuc)
+  get_target_property(first_header npuc NPUC_HEADER)
+  if(NOT header STREQUAL first_header)
+    get_target_property(first npuc SOURCE_DIR)
+    message(FATAL_ERROR "${first} and ${CMAKE_CURRENT_LIST_DIR} hold different versions of libnpuc: "
+                        "run `npuc deploy --app` again for both")
+  endif()
+  return()
+endif()
 project(npuc LANGUAGES C)
 
 if(NOT CMAKE_C_COMPILER_ID MATCHES "GNU|Clang")
@@ -19,6 +31,7 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
 add_library(npuc SHARED ${sources})
+set_target_properties(npuc PROPERTIES NPUC_HEADER ${header})
 target_include_directories(npuc PUBLIC include PRIVATE src)
 target_compile_definitions(npuc PRIVATE NPUC_BUILD_SHARED)
 if(NOT WIN32)

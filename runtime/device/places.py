@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import closing
 from typing import TypeAlias
 
-from npuc.ir import cache
+from npuc.ir import cache, remarks
 from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.runtime.device import DEVICES
 from npuc.runtime.device.adb import Phone
@@ -17,7 +18,7 @@ from npuc.runtime.threads import check_threads
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.bundle.released_cpu import table_for
 from npuc.targets.htp.backend import read_metadata
-from npuc.targets.socs import find_soc
+from npuc.targets.socs import CPU_ONLY, find_soc
 
 RUNNER_PLACES = (*DEVICES, "emulator")
 """On the emulator, the runner rehearses what it would do on a device."""
@@ -25,8 +26,19 @@ RUNNER_PLACES = (*DEVICES, "emulator")
 DeviceDecoder: TypeAlias = RunnerDecoder | GenieDecoder
 
 
-def phone_soc(serial: str | None = None) -> str:
-    return Phone.find(serial).soc().name
+def phone_soc(serial: str | None = None, offered: Collection[str] = ()) -> str:
+    """If the bundles on offer have one for the CPU, that is for any phone that has no other."""
+    phone = Phone.find(serial)
+    if CPU_ONLY not in offered:
+        return phone.soc().name
+    try:
+        if (name := phone.soc().name) in offered:
+            return name
+        cause = f"no bundle is for the phone's {name}"
+    except InputError as error:
+        cause = error.diagnostics[0].message
+    remarks.warn(f"{cause}, so the CPU's bundle runs")
+    return CPU_ONLY
 
 
 def runner_options(threads: int | None) -> list[str]:

@@ -68,7 +68,7 @@ typedef struct {
     size_t size;
     int threads;          /* for the CPU's work; 0 gives one to each fast core */
     const char *kernels;  /* the CPU's instruction set; NULL takes the fastest */
-    const char *soc;      /* which of several bundles, as "SM8650"; NULL asks the NPU */
+    const char *soc;      /* which of several bundles, as "SM8650" or "cpu"; NULL asks the NPU */
     int emulated_soc;     /* on x86: QNN's number for a SoC, or NPUC_EMULATE_OWN_SOC */
     const char *receipts; /* a writable folder, so that large files are checksummed only once */
     /* Of loading, and of reading a prompt. */
@@ -78,18 +78,36 @@ typedef struct {
     void (*log)(void *user, const char *line);
     void *user;
     const char *cpu_table; /* a file to take for cpu/calls.json: how npuc opens older bundles */
+    /* The bytes of the NPU's memory that the process's open models may hold, with this one. 0 keeps
+     * the budget that `npuc deploy --app` wrote, if any. */
+    uint64_t npu_memory;
 } npuc_options;
 
 static inline npuc_options npuc_default_options(void) {
-    npuc_options options = {sizeof options, 0, NULL, NULL, 0, NULL, NULL, NULL, NULL, NULL};
+    npuc_options options = {sizeof options, 0, NULL, NULL, 0, NULL, NULL, NULL, NULL, NULL, 0};
     return options;
 }
 
 /* `folder` is the `bundle` that `npuc deploy --app` wrote, or any bundle if only token ids are
- * wanted. `options` may be NULL. */
+ * wanted. It may be within a zip, as "base.apk!/assets/bundle". `options` may be NULL. */
 NPUC_PUBLIC npuc_result npuc_open(const char *folder, const npuc_options *options,
                                   npuc_model **model);
 NPUC_PUBLIC void npuc_close(npuc_model *model);
+
+/* The same, for a `folder` within a zip or an APK that takes up `length` bytes of an open file from
+ * `offset` on, or all the rest if that is -1. The bundle's files must be stored uncompressed, at
+ * multiples of 4 bytes. `file` may be closed afterwards. */
+NPUC_PUBLIC npuc_result npuc_open_in(int file, int64_t offset, int64_t length, const char *folder,
+                                     const npuc_options *options, npuc_model **model);
+
+typedef struct {
+    const char *soc;    /* that the bundle was compiled for, as "SM8650", or "cpu" */
+    npuc_result cause;  /* what kept it off the NPU, if it fell back to the CPU; or NPUC_SUCCESS */
+    const char *reason; /* the sentence of that error, or "" */
+} npuc_choice;
+
+/* Which of an app's bundles was opened. Its texts last as long as the model. */
+NPUC_PUBLIC npuc_choice npuc_chosen(const npuc_model *model);
 
 /* Another conversation over the same weights. It is a model to every other call, with a cache, a
  * reply and a cancel of its own, and the weights go with the last to be closed. Conversations may

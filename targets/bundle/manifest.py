@@ -20,7 +20,7 @@ from npuc.dialects.step.lookahead import LookaheadShape
 from npuc.dialects.step.program import Buffer, CacheBuffer, Instruction, Program
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import FileCheck
-from npuc.targets.socs import SOCS
+from npuc.targets.socs import CPU_ONLY, SOCS
 
 FORMAT_VERSION = 3
 VERSIONS = (1, 2, FORMAT_VERSION)
@@ -135,8 +135,9 @@ def is_bundle(path: Path) -> bool:
 
 
 def bundles_within(path: Path) -> dict[str, Path]:
-    """What a compile for several SoCs left in this folder, by SoC."""
-    return {soc.name: path / soc.name for soc in SOCS if has_manifest(path / soc.name)}
+    """What a compile for several SoCs left in this folder, by SoC. The CPU's comes last."""
+    names = (*(soc.name for soc in SOCS), CPU_ONLY)
+    return {name: path / name for name in names if has_manifest(path / name)}
 
 
 def has_manifest(path: Path) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 import attrs
 
 from npuc.ir.diagnostics import InputError, RefusalError
-from npuc.targets.socs import version_caveat
+from npuc.targets.socs import CPU_ONLY, bundle_name, version_caveat
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags
 from npuc.tools.cli.support.summary import print_bundles, print_plan
 from npuc.tools.compiling.compile import (
@@ -32,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SOC",
         action="append",
         default=[],
-        help="the chip, such as SM8650 or 8gen3; with several, DIR gets a bundle for each",
+        help="the chip, such as SM8650 or 8gen3; with several, DIR gets a bundle for each, and "
+        "`cpu` among them adds one for all other phones",
     )
     parser.add_argument("--print-pipeline", action="store_true", help="print the passes, and stop")
     parser.add_argument("--dry-run", action="store_true", help="estimate sizes and time, and stop")
@@ -44,7 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     socs = [soc for listed in args.socs for soc in listed.split(",")]
-    for caveat in filter(None, map(version_caveat, socs)):
+    chips = (soc for soc in socs if bundle_name(soc) != CPU_ONLY)
+    for caveat in filter(None, map(version_caveat, chips)):
         print(caveat.render(), file=sys.stderr)
     requests = requests_for(socs, args.output or Path("bundle"), **given_flags(args, ALL_OPTIONS))
     if args.print_pipeline:

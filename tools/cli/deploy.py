@@ -10,7 +10,7 @@ from npuc.dialects.model import ports
 from npuc.dialects.model.ports import Audio
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import replacing
-from npuc.ir.sizes import size_text
+from npuc.ir.sizes import parse_size, size_text
 from npuc.runtime.decoding import check_prompt
 from npuc.runtime.device.build import android_compiler, build_runner
 from npuc.runtime.device.layout import ROOT
@@ -29,7 +29,9 @@ from npuc.tools.running.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bundle", type=Path, metavar="DIR")
+    parser.add_argument(
+        "bundles", type=Path, nargs="+", metavar="DIR", help="with --app, one for each model"
+    )
     parser.add_argument(
         "--on",
         choices=RUNNER_PLACES,
@@ -49,6 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ids-only", action="store_true", help="with --app: leave out the tokenizer and template"
     )
+    parser.add_argument(
+        "--npu-memory",
+        metavar="SIZE",
+        help="with --app: the most that its models may hold together (default for several: 3.75GB)",
+    )
     add_reply_arguments(parser, "run it on this prompt")
     add_format(parser)
 
@@ -56,9 +63,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.app:
         return _write_app(args)
-    if args.ids_only:
-        raise InputError("--ids-only needs --app")
-    bundle = Bundle.open(choose_bundle(args.bundle.expanduser(), args.on, args.serial))
+    if args.ids_only or args.npu_memory:
+        raise InputError(f"{'--ids-only' if args.ids_only else '--npu-memory'} needs --app")
+    if len(args.bundles) > 1:
+        raise InputError("only --app takes several bundles", help="deploy them one at a time")
+    bundle = Bundle.open(choose_bundle(args.bundles[0].expanduser(), args.on, args.serial))
     if args.dry_run or args.script:
         steps = _scripted_run(bundle, args)
         if args.dry_run:
@@ -82,29 +91,48 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _write_app(args: argparse.Namespace) -> int:
-    from npuc.tools.device.app import runtime_version, write_app
+    from npuc.tools.device.app import write_app
 
     if args.prompt is not None or args.system is not None or settings_of(args) != {"raw": False}:
         raise InputError(
             "--app runs nothing, so it takes no prompt or settings", help="the app gives its own"
         )
-    bundles = write_app(args.bundle.expanduser(), output := args.app.expanduser(), args.ids_only)
-    socs = [str(bundle.manifest.soc) for bundle in bundles if bundle.manifest.binaries]
-    version = runtime_version(bundles)
+    output, sources = args.app.expanduser(), [each.expanduser() for each in args.bundles]
+    budget = None if args.npu_memory is None else parse_size(args.npu_memory, "--npu-memory")
+    app = write_app(sources, output, args.ids_only, budget)
+    socs = [soc.name for soc in app.socs]
     folder, build = (shlex.quote(str(path)) for path in (output, output / "build"))
-    declared = bundles[0].manifest.entries
-    hears = any(each.port(Audio) for each in declared)
-    calls = "npuc_transcribe" if hears else "npuc_embed or npuc_rerank"
     lines = [
         f"wrote {output}, "
-        + (f"for {', '.join(socs)} and QNN {version}" if socs else "for any CPU"),
+        + (f"for {', '.join(socs)} and QNN {app.qnn_runtime}" if socs else "for any CPU"),
+        *(f"{m.folder} falls back to the CPU" for m in app.models if m.on_npu and m.fallback),
+        *(
+            f"on HTP v{version} it takes {size_text(sum(sizes.values()))} of the NPU's memory, "
+            f"within the budget of {size_text(app.budget or 0)}"
+            for version, sizes in app.npu_bytes.items()
+        ),
         f"  cmake -S {folder} -B {build} && cmake --build {build}",
-        f"  {shlex.join([str(output / 'build/npuc-chat'), str(output / 'bundle')])}"
-        if any(entry.generates for entry in declared) and not hears
-        else f"then call {calls}, as {output / 'include/npuc.h'} describes",
+        *(_way_to_use(output, m.folder, next(iter(m.bundles.values()))) for m in app.models),
     ]
-    _say(args, {"path": str(output), "socs": socs, "qnn_runtime": version}, "\n".join(lines))
+    document = {
+        "path": str(output),
+        "socs": socs,
+        "qnn_runtime": app.qnn_runtime,
+        "models": [{"folder": m.folder, "runs_on_any_cpu": bool(m.fallback)} for m in app.models],
+        "npu_memory": app.budget,
+        "npu_bytes": {f"v{version}": sizes for version, sizes in app.npu_bytes.items()},
+    }
+    _say(args, document, "\n".join(lines))
     return 0
+
+
+def _way_to_use(app: Path, folder: str, bundle: Bundle) -> str:
+    declared = bundle.manifest.entries
+    hears = any(each.port(Audio) for each in declared)
+    if any(entry.generates for entry in declared) and not hears:
+        return f"  {shlex.join([str(app / 'build/npuc-chat'), str(app / folder)])}"
+    calls = "npuc_transcribe" if hears else "npuc_embed or npuc_rerank"
+    return f"on {app / folder}, call {calls}, as {app / 'include/npuc.h'} describes"
 
 
 def _say(args: argparse.Namespace, document: dict[str, Any], text: str) -> None:

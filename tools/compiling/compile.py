@@ -36,7 +36,8 @@ from npuc.targets.bundle.folder import check_destination, replacing_folder
 from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.targets.bundle.settings import TARGET, Target, read_setting
 from npuc.targets.cpu.build import Compiler
-from npuc.targets.socs import find_soc
+from npuc.targets.socs import CPU_ONLY, bundle_name, find_soc
+from npuc.tools.compiling import fallback
 from npuc.tools.compiling.fitting import fitted
 from npuc.tools.compiling.jobs import JobOptions, run_jobs
 from npuc.tools.compiling.plan import Plan, check_plan, make_plan
@@ -90,6 +91,10 @@ class Request:
 
     @staticmethod
     def from_flags(**flags: Any) -> Request:
+        if isinstance(soc := flags.get("soc"), str) and bundle_name(soc) == CPU_ONLY:
+            if (mode := flags.get("mode") or "cpu") != "cpu":
+                raise InputError(f"--soc cpu contradicts --mode {mode}")
+            flags |= {"soc": None, "mode": "cpu"}
         own = (PipelineOptions, GateOptions, JobOptions, SourceOptions)
         given = sort_options(flags, "compile option", *own, *OPTION_CLASSES)
         others: list[Any] = [kind(**each) for kind, each in zip(own, given, strict=False)]
@@ -197,12 +202,16 @@ def compile(
 
 def requests_for(socs: Sequence[str], output: Path, **flags: Any) -> dict[Path, Request]:
     """One request for each SoC. With several, each gets a folder of its name within `output`."""
-    names = list(dict.fromkeys(find_soc(soc).name for soc in socs))
-    if len(names) > 1:
-        if is_bundle(output):
-            raise InputError(f"{output} is a bundle, and cannot hold a folder for each SoC")
-        return {output / name: Request.from_flags(soc=name, **flags) for name in names}
-    return {output: Request.from_flags(soc=next(iter(names), None), **flags)}
+    names = sorted(dict.fromkeys(map(bundle_name, socs)), key=lambda name: name == CPU_ONLY)
+    if len(names) < 2:
+        return {output: Request.from_flags(soc=next(iter(names), None), **flags)}
+    if is_bundle(output):
+        raise InputError(f"{output} is a bundle, and cannot hold a folder for each SoC")
+    for_npu, for_cpu = fallback.divide(flags) if CPU_ONLY in names else (flags, flags)
+    return {
+        output / name: Request.from_flags(soc=name, **(for_cpu if name == CPU_ONLY else for_npu))
+        for name in names
+    }
 
 
 def compile_all(

@@ -26,7 +26,7 @@ from npuc.runtime.executors import NPU_EXECUTORS, open_npu
 from npuc.runtime.library import Library
 from npuc.targets.bundle.manifest import Bundle, bundles_within, is_bundle
 from npuc.targets.modes import mode_in
-from npuc.targets.socs import find_soc
+from npuc.targets.socs import CPU_ONLY, bundle_name
 from npuc.tools.assistant.constraints import Constraints
 from npuc.tools.assistant.toolbox import Toolbox
 from npuc.tools.running.hearing import (
@@ -206,7 +206,8 @@ def bundle_for(
         )
     bundle = Bundle.open(path)
     for name, value in options.items():
-        if name != "load" and not (name == "soc" and find_soc(value).name == bundle.manifest.soc):
+        is_its_own = name == "soc" and bundle_name(value) == (bundle.manifest.soc or CPU_ONLY)
+        if name != "load" and not is_its_own:
             raise InputError(
                 f"{flag_name(name)} is an option of compiling, and {model} is already compiled",
                 help="leave it out, or name the model in place of the bundle",
@@ -221,10 +222,10 @@ def choose_bundle(path: Path, on: str, serial: str | None, soc: str | None = Non
     if soc is None and on == "adb":
         from npuc.runtime.device.places import phone_soc
 
-        soc = phone_soc(serial)
+        soc = phone_soc(serial, bundles)
     if soc is None:
         return Bundle.open(path).path  # which says to name one
-    if (name := find_soc(soc).name) not in bundles:
+    if (name := bundle_name(soc)) not in bundles:
         raise InputError(
             f"{path} holds bundles for {', '.join(bundles)}, but none for {name}",
             help=f"compile the model with --soc {name} too",

@@ -25,8 +25,14 @@ android {
 
 tasks.withType<KotlinCompile>().configureEach { compilerOptions.jvmTarget.set(JvmTarget.JVM_17) }
 
-dependencies {
-    api("org.jetbrains.kotlinx:kotlinx-coroutines-core:1.9.0")
-    // Qualcomm's runtime refuses binaries from a newer SDK than itself.
-    implementation("com.qualcomm.qti:qnn-runtime:@QNN_VERSION@")
+dependencies { api("org.jetbrains.kotlinx:kotlinx-coroutines-core:1.9.0") }
+
+// Qualcomm's runtime, which refuses binaries from a newer SDK than itself.
+extra["qnnCoordinates"] = "com.qualcomm.qti:qnn-runtime:@QNN_VERSION@"
+extra["qnnHtpVersions"] = "@HTP_VERSIONS@"
+apply(from = "qnn.gradle")
+androidComponents.onVariants { variant ->
+    val take = tasks.named("takeQnn")
+    variant.sources.jniLibs?.addGeneratedSourceDirectory(take) { it.property("libraries") as DirectoryProperty }
+    variant.sources.resources?.addGeneratedSourceDirectory(take) { it.property("resources") as DirectoryProperty }
 }

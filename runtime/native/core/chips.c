@@ -55,11 +55,22 @@ static long long version_in(const char *text) {
     return (parts[0] * 100000LL + parts[1]) * 100000 + parts[2];
 }
 
-const char *choose_bundle(const char *folder, const npuc_options *options, const Device **device) {
+Chips chips_read(const char *folder) {
     Mapping file;
-    if (!map_file(formatted("%s/%s", folder, CHIPS.name), &file)) return formatted("%s", folder);
+    Chips chips = {formatted("%s", folder), NULL, NULL, 0};
+    if (!map_file(formatted("%s/%s", folder, CHIPS.name), &file)) return chips;
     Json document = json_parse((const char *)file.data, file.size, &CHIPS);
-    const Json *entries = json_list(&document, "bundles");
+    const Json *budget = json_find(&document, "npu_memory");
+    chips.entries = json_list(&document, "bundles");
+    chips.npu_memory = budget ? json_integer(budget, 1, (int64_t)1 << 53) : 0;
+    if (json_find(&document, "fallback"))
+        chips.fallback = formatted("%s/%s", folder, text_at(&document, "fallback"));
+    return chips;
+}
+
+const char *choose_bundle(Chips chips, const npuc_options *options, const Device **device) {
+    const Json *entries = chips.entries;
+    if (!entries) return chips.folder;
     const Json *entry = options->soc ? entry_named(entries, options->soc) : NULL;
     int emulated = options->emulated_soc;
     if (emulated == NPUC_EMULATE_OWN_SOC) {
@@ -75,5 +86,5 @@ const char *choose_bundle(const char *folder, const npuc_options *options, const
     const char *needed = text_at(entry, "sdk");
     require(!version_in(chip.qnn) || version_in(chip.qnn) >= version_in(needed), "version",
             "the bundle needs QNN %s or later, and the app has %s", needed, chip.qnn);
-    return formatted("%s/%s", folder, text_at(entry, "folder"));
+    return formatted("%s/%s", chips.folder, text_at(entry, "folder"));
 }

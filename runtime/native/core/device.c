@@ -177,5 +177,4 @@ void device_reserve(uint64_t bytes, uint64_t budget) {
             "budget of %.0f kB: close one first, or raise npu_memory",
             bytes / 1e3, held / 1e3, budget / 1e3);
     held_bytes += *(uint64_t *)allocate_with(sizeof bytes, give_back) = bytes;
-    report("fact npu_bytes %.0f", (double)bytes);
 }

@@ -116,7 +116,6 @@ void npu_describe(Bundle *bundle) {
     npu->contexts = NEW(Context, npu->context_count = binaries->count);
     *(Npu **)allocate_with(sizeof npu, close_contexts) = npu;
     for (int binary = 0; binary < npu->context_count; binary++) {
-        report_progress(binary, 2 * npu->context_count);
         Context *context = &npu->contexts[binary];
         const char *name = context->name = json_string(&binaries->items[binary]);
         Mapping file = context->file = bundle_map(bundle, name);
@@ -160,6 +159,7 @@ static void create_context(Npu *npu, Context *context) {
     if (qnn_code(result)) context->handle = NULL;
     qnn_check(result, "load", context->name);
     unmap_file(context->file);
+    progress_add(context->file.size);
 }
 
 static Registration *registration_of(Context *context, const void *memory) {
@@ -223,7 +223,6 @@ static void visit_calls(Bundle *bundle, int binary, void visit(Context *, Instru
 void npu_load(Bundle *bundle) {
     Npu *npu = bundle->npu;
     for (int binary = 0; binary < npu->context_count; binary++) {
-        report_progress(npu->context_count + binary, 2 * npu->context_count);
         Context *context = &npu->contexts[binary];
         create_context(npu, context);
         visit_calls(bundle, binary, note_shapes);

@@ -76,16 +76,38 @@ static void settle(Buffer *buffer) {
     buffer->data = owner->data;
 }
 
-void place_buffers(Bundle *bundle) {
+static Pieces find_pieces(Bundle *bundle) {
     Pieces pieces = {0};
     for EVERY_PROGRAM(program, bundle) {
         for EACH_INSTRUCTION(call, program) {
             if (call->op != OP_CALL) continue;
-            check_call(program, call);
             for (int port = 0; call->graph->on_npu && port < call->count; port++)
                 note_use(&pieces, owner_of(call->ports[port]), call->graph->binary);
         }
     }
+    return pieces;
+}
+
+uint64_t bytes_on_npu(Bundle *bundle) {
+    const Json *binaries = json_list(&bundle->manifest, "binaries");
+    uint64_t bytes = 0;
+    for (int at = 0; at < binaries->count; at++) {
+        const Json *files = json_object(&bundle->manifest, "files");
+        const Json *file = json_object(files, json_string(&binaries->items[at]));
+        bytes += json_integer(json_member(file, "size"), 0, (int64_t)1 << 48);
+    }
+    Pieces pieces = find_pieces(bundle);
+    for (int at = 0; at < pieces.count; at++)
+        bytes += room_for(&pieces.items[at]), pieces.items[at].buffer->piece = 0;
+    release(pieces.items);
+    return bytes;
+}
+
+void place_buffers(Bundle *bundle) {
+    for EVERY_PROGRAM(program, bundle)
+        for EACH_INSTRUCTION(call, program)
+            if (call->op == OP_CALL) check_call(program, call);
+    Pieces pieces = find_pieces(bundle);
     if (bundle->npu) share(npu_shared_memory(bundle->npu), pieces);
     release(pieces.items);
 

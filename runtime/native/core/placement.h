@@ -4,6 +4,9 @@
 
 #include "core/bundle.h"
 
+/* What its binaries and their buffers take of the NPU's memory. */
+uint64_t bytes_on_npu(Bundle *bundle);
+
 /* Its graphs must be described, so that each call can be checked against its graph's sizes. */
 void place_buffers(Bundle *bundle);
 

@@ -6,7 +6,7 @@
 
 #include "system/system.h"
 
-enum { LONGEST_LINE = 1024 };
+enum { LONGEST_LINE = 1024, PARTS_OF_LOADING = 1000 };
 
 const char *const FAILURE_KINDS[] = {"",        "request", "context", "damaged", "version", "chip",
                                      "library", "qnn",     "memory",  "logits",  "state",   NULL};
@@ -16,7 +16,7 @@ static _Thread_local char message[LONGEST_LINE];
 
 void attempt_begin(Attempt *attempt, Heap *heap, const Listener *listener) {
     attempt->listener = listener;
-    attempt->failure = NULL, attempt->turn = NULL;
+    attempt->failure = NULL, attempt->turn = NULL, attempt->bytes_to_load = 0;
     attempt->outer = current;
     attempt->outer_heap = heap_use(heap);
     current = attempt;
@@ -73,4 +73,15 @@ void report(const char *format, ...) {
 void report_progress(int done, int total) {
     const Listener *listener = current->listener;
     if (listener && listener->progress) listener->progress(listener->user, done, total);
+}
+
+void progress_expect(double bytes) {
+    if (current->bytes_to_load) return; /* it is of a bundle that holds this one */
+    current->loaded_bytes = 0, current->bytes_to_load = bytes;
+    progress_add(0);
+}
+
+void progress_add(double bytes) {
+    double total = current->bytes_to_load, done = current->loaded_bytes += bytes;
+    if (total) report_progress(MIN(done / total, 1) * PARTS_OF_LOADING, PARTS_OF_LOADING);
 }

@@ -32,6 +32,7 @@ typedef struct Attempt {
     Heap *outer_heap;
     Queue *volatile turn; /* the one that it has, if any */
     bool has_stepped;     /* in that turn */
+    double loaded_bytes, bytes_to_load;
 } Attempt;
 
 void attempt_begin(Attempt *attempt, Heap *heap, const Listener *listener);
@@ -51,6 +52,10 @@ extern const char *const FAILURE_KINDS[];
 /* A line for the log. docs/reference/runner.md lists them. It needs no attempt. */
 void report(const char *format, ...) LIKE_PRINTF(1);
 void report_progress(int done, int total);
+
+/* The progress of loading, in bytes. Without the first call in an attempt, the second is silent. */
+void progress_expect(double bytes);
+void progress_add(double bytes);
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))

@@ -1,15 +1,52 @@
 #define _GNU_SOURCE
 #include "system/system.h"
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <time.h>
+#include <unistd.h>
 
+#include "system/archive.h"
 #include "system/report.h"
 
 typedef struct View {
     void *data;
     size_t size;
 } View;
+
+/* Views start at a multiple of this, which suits Windows and every size of page. */
+enum { GRANULE = 64 << 10 };
+
+#ifdef _WIN32
+#define FOR_READING (O_RDONLY | O_BINARY | O_NOINHERIT)
+#define DUPLICATE(file) dup(file)
+#else
+#define FOR_READING (O_RDONLY | O_NONBLOCK | O_CLOEXEC)
+#define DUPLICATE(file) fcntl(file, F_DUPFD_CLOEXEC, 0)
+#endif
+
+static void close_file(void *file) {
+    if (*(int *)file >= 0) close(*(int *)file);
+}
+
+int *open_file(const char *path) {
+    int *file = allocate_with(sizeof *file, close_file);
+    *file = open(path, FOR_READING);
+    return file;
+}
+
+int *copy_descriptor(int given) {
+    int *file = allocate_with(sizeof *file, close_file);
+    *file = given < 0 ? -1 : DUPLICATE(given);
+    return file;
+}
+
+bool map_file(const char *path, Mapping *mapping) {
+    int *file = open_file(path);
+    bool is_mapped = map_part(*file, 0, UINT64_MAX, mapping);
+    release(file);
+    return is_mapped || archive_map(path, mapping);
+}
 
 void unmap_file(Mapping mapping) { release(mapping.view); }
 
@@ -32,9 +69,10 @@ void system_log(LogPriority priority, const char *line) {
 
 #ifdef _WIN32
 #define WIN32_LEAN_AND_MEAN
+#include <io.h>
 #include <windows.h>
 
-static void read_stamp(HANDLE file, Mapping *mapping) {
+static void read_stamp(HANDLE file, uint64_t offset, Mapping *mapping) {
     BY_HANDLE_FILE_INFORMATION identity;
     FILE_BASIC_INFO times;
     FILETIME now;
@@ -44,7 +82,7 @@ static void read_stamp(HANDLE file, Mapping *mapping) {
     GetSystemTimeAsFileTime(&now);
     mapping->stamp = (FileStamp){identity.dwVolumeSerialNumber,
                                  (uint64_t)identity.nFileIndexHigh << 32 | identity.nFileIndexLow,
-                                 times.LastWriteTime.QuadPart, times.ChangeTime.QuadPart};
+                                 times.LastWriteTime.QuadPart, times.ChangeTime.QuadPart, offset};
     int64_t ticks = (int64_t)now.dwHighDateTime << 32 | now.dwLowDateTime;
     mapping->age_seconds =
         (ticks - MAX(times.ChangeTime.QuadPart, times.LastWriteTime.QuadPart)) * 1e-7;
@@ -55,21 +93,22 @@ static void close_view(void *memory) {
     if (view->data) UnmapViewOfFile(view->data);
 }
 
-bool map_file(const char *path, Mapping *mapping) {
-    *mapping = (Mapping){.view = allocate_with(sizeof(View), close_view)};
-    HANDLE file = CreateFileA(path, GENERIC_READ, FILE_SHARE_READ, NULL, OPEN_EXISTING, 0, NULL);
-    if (file == INVALID_HANDLE_VALUE) return false;
+bool map_part(int descriptor, uint64_t offset, uint64_t most, Mapping *mapping) {
+    *mapping = (Mapping){0};
+    HANDLE file = descriptor < 0 ? INVALID_HANDLE_VALUE : (HANDLE)_get_osfhandle(descriptor);
     LARGE_INTEGER size;
-    bool is_sized = GetFileSizeEx(file, &size);
+    if (file == INVALID_HANDLE_VALUE || !GetFileSizeEx(file, &size) || offset > (uint64_t)size.QuadPart)
+        return false;
+    if (!(mapping->size = MIN(most, size.QuadPart - offset))) return true;
+    mapping->view = allocate_with(sizeof(View), close_view);
     HANDLE section = CreateFileMappingA(file, NULL, PAGE_WRITECOPY, 0, 0, NULL);
-    if (section) {
-        mapping->view->data = mapping->data = MapViewOfFile(section, FILE_MAP_COPY, 0, 0, 0);
-        CloseHandle(section);
-    }
-    read_stamp(file, mapping);
-    CloseHandle(file);
-    mapping->size = is_sized ? (size_t)size.QuadPart : 0;
-    return is_sized && (mapping->data || !mapping->size);
+    if (!section) return false;
+    uint64_t before = offset % GRANULE, start = offset - before;
+    uint8_t *data = MapViewOfFile(section, FILE_MAP_COPY, start >> 32, start, before + mapping->size);
+    CloseHandle(section);
+    if ((mapping->view->data = data)) mapping->data = data + before;
+    read_stamp(file, offset, mapping);
+    return data;
 }
 
 bool replace_file(const char *from, const char *to) {
@@ -113,12 +152,11 @@ int count_fast_cores(void) {
 
 #else
 #include <dlfcn.h>
-#include <fcntl.h>
+#include <errno.h>
 #include <poll.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
@@ -134,24 +172,24 @@ static void close_view(void *memory) {
     if (view->data) munmap(view->data, view->size);
 }
 
-bool map_file(const char *path, Mapping *mapping) {
-    *mapping = (Mapping){.view = allocate_with(sizeof(View), close_view)};
+bool map_part(int file, uint64_t offset, uint64_t most, Mapping *mapping) {
+    *mapping = (Mapping){0};
     struct stat status;
-    int file = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-    if (file < 0) return false;
-    bool is_regular = fstat(file, &status) == 0 && S_ISREG(status.st_mode);
-    if (is_regular && status.st_size) {
-        /* Writable, as QNN's interface does not promise to leave a binary alone. */
-        void *data = mmap(NULL, status.st_size, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0);
-        if (data == MAP_FAILED) close(file), fail("memory", "cannot map %s", path);
-        *mapping->view = (View){data, status.st_size};
-        FileStamp stamp = {status.st_dev, status.st_ino, nanoseconds(status.st_mtim),
-                           nanoseconds(status.st_ctim)};
-        *mapping = (Mapping){data, status.st_size, stamp, difftime(time(NULL), status.st_ctime),
-                             mapping->view};
-    }
-    close(file);
-    return is_regular;
+    if (fstat(file, &status) != 0 || !S_ISREG(status.st_mode) || offset > (uint64_t)status.st_size)
+        return false;
+    size_t size = MIN(most, status.st_size - offset), before = offset % GRANULE;
+    if (!size) return true;
+    View *view = allocate_with(sizeof(View), close_view);
+    /* Writable, as QNN's interface does not promise to leave a binary alone. */
+    uint8_t *data =
+        mmap(NULL, before + size, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, offset - before);
+    if (data == MAP_FAILED && errno == EACCES) return false;
+    require(data != MAP_FAILED, "memory", "cannot map a file of %.0f bytes", (double)size);
+    *view = (View){data, before + size};
+    FileStamp stamp = {status.st_dev, status.st_ino, nanoseconds(status.st_mtim),
+                       nanoseconds(status.st_ctim), offset};
+    *mapping = (Mapping){data + before, size, stamp, difftime(time(NULL), status.st_ctime), view};
+    return true;
 }
 
 bool replace_file(const char *from, const char *to) { return rename(from, to) == 0; }

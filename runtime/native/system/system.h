@@ -8,7 +8,7 @@
 
 /* Differs once a file is written or replaced, even if its modification time is put back. */
 typedef struct {
-    uint64_t volume, number, modified, changed;
+    uint64_t volume, number, modified, changed, offset;
 } FileStamp;
 
 typedef struct {
@@ -19,9 +19,15 @@ typedef struct {
     struct View *view;  /* which its heap unmaps, unless `unmap_file` has */
 } Mapping;
 
-/* A private view of a whole file. False if it cannot be read. */
+/* A private view of a whole file, which may be within a zip: see archive.h. False if it cannot be
+ * read. */
 bool map_file(const char *path, Mapping *mapping);
+bool map_part(int file, uint64_t offset, uint64_t most, Mapping *mapping);
 void unmap_file(Mapping mapping);
+
+/* Each gives a descriptor for reading, or -1. Releasing it, or clearing its heap, closes it. */
+int *open_file(const char *path);
+int *copy_descriptor(int file);
 
 /* Renames it, over any file that is there. */
 bool replace_file(const char *from, const char *to);

@@ -7,6 +7,7 @@
 #include "core/npu.h"
 #include "core/placement.h"
 #include "cpu/executor.h"
+#include "system/archive.h"
 #include "system/checksum.h"
 
 enum { MOST_THREADS = 256, MOST_BYTES_A_CALL = 512 << 20 };
@@ -92,16 +93,32 @@ void model_hurry(npuc_model *model, bool is_busy) {
     if (is_busy != model->is_hurrying) device_hurry(model->is_hurrying = is_busy);
 }
 
+/* Its large files are checked, and its binaries are then loaded too. */
+static double bytes_to_load(const Bundle *bundle) {
+    const Json *files = json_object(&bundle->manifest, "files");
+    double bytes = 1; /* for the end */
+    for (const Json *file = files->items; file < files->items + files->count; file++) {
+        const char *kind = strrchr(file->key, '.');
+        int passes = !kind ? 0 : strcmp(kind, ".bin") == 0 ? 2 : strcmp(kind, ".pack") == 0;
+        bytes += passes * json_integer(json_member(file, "size"), 0, (int64_t)1 << 48);
+    }
+    return bytes;
+}
+
 /* With its graphs ready to call: on `device`, by `lend`, or on the NPU that the options ask for. */
 static Bundle *load_bundle(npuc_model *model, const char *folder, const npuc_options *options,
                            const Device *device, Lend *lend) {
     Bundle *bundle = bundle_open(folder, options->receipts);
     bundle->queue = &model->loaded->queue;
+    progress_expect(bytes_to_load(bundle));
     if (json_find(&bundle->manifest, "cpu")) cpu_load(bundle, options);
+    uint64_t npu_bytes = bytes_on_npu(bundle);
+    model->loaded->npu_bytes += npu_bytes;
     if (lend) {
         lend(bundle);
     } else if (json_list(&bundle->manifest, "binaries")->count) {
         bundle->npu = npu_open(device ? device : device_open(options->emulated_soc));
+        device_reserve(npu_bytes, options->npu_memory);
         if (!model->is_hurrying) device_hurry(model->is_hurrying = true);
         npu_describe(bundle);
     }
@@ -116,20 +133,78 @@ static void converse(npuc_model *model) {
     model->decoder = decoder_open(model->bundle, &model->is_cancelled);
 }
 
-static void load(npuc_model *model, const char *folder, const npuc_options *given, Lend *lend) {
-    npuc_options options = read_options(model, given);
-    require(folder, "request", "the folder is NULL");
-    heap_use(&model->loaded->heap);
+static void load_from(npuc_model *model, const char *folder, const npuc_options *options,
+                      const Device *device, Lend *lend) {
+    Loaded *loaded = model->loaded;
+    loaded->bundle = load_bundle(model, folder, options, device, lend);
+    load_text(loaded);
+    bool is_on_npu = json_list(&loaded->bundle->manifest, "binaries")->count;
+    loaded->choice.soc = is_on_npu ? json_string(json_member(&loaded->bundle->manifest, "soc")) : CPU_ONLY;
+    if (is_on_npu) report("fact npu_bytes %.0f", (double)loaded->npu_bytes);
+    progress_add(attempt_under_way()->bytes_to_load);
+}
+
+static void load_for_chip(npuc_model *model, Chips chips, const npuc_options *options, Lend *lend) {
     const Device *device = NULL;
-    folder = choose_bundle(folder, &options, &device);
-    model->loaded->bundle = load_bundle(model, folder, &options, device, lend);
-    load_text(model->loaded);
+    const char *folder = choose_bundle(chips, options, &device);
+    load_from(model, folder, options, device, lend);
+}
+
+/* The kind of its failure, or NULL. One that fails leaves nothing behind. */
+static const char *try_chip(npuc_model *model, Chips chips, const npuc_options *options, Lend *lend) {
+    Heap *heap = heap_within();
+    Attempt attempt;
+    attempt_begin(&attempt, heap, &model->listener);
+    if (!setjmp(attempt.escape)) load_for_chip(model, chips, options, lend);
+    if (!attempt_end(&attempt)) return NULL;
+    model_hurry(model, false);
+    release(heap);
+    model->loaded->npu_bytes = 0;
+    return attempt.failure;
+}
+
+/* A damaged bundle or a wrong argument is the app's to mend, so those are not hidden. */
+static void load_with_fallback(npuc_model *model, Chips chips, const npuc_options *options,
+                               Lend *lend) {
+    const char *failure = try_chip(model, chips, options, lend);
+    if (!failure) return;
+    npuc_choice *choice = &model->loaded->choice;
+    choice->cause = result_of(failure), choice->reason = formatted("%s", failure_message());
+    require(choice->cause != NPUC_ERROR_DAMAGED && choice->cause != NPUC_ERROR_REQUEST, failure,
+            "%s", choice->reason);
+    report("warning the model runs on the CPU, because %s", choice->reason);
+    load_from(model, chips.fallback, options, NULL, lend);
+}
+
+/* Where a bundle is: in a folder, or in a folder of a zip that is part of an open file. */
+typedef struct {
+    const char *folder;
+    bool is_in_file;
+    int file;
+    int64_t offset, length;
+} Source;
+
+static void load(npuc_model *model, Source source, const npuc_options *given, Lend *lend) {
+    npuc_options options = read_options(model, given);
+    require(source.folder, "request", "the folder is NULL");
+    heap_use(&model->loaded->heap);
+    if (source.is_in_file)
+        source.folder = archive_path(source.file, source.offset, source.length, source.folder);
+    Chips chips = chips_read(source.folder);
+    if (!options.npu_memory) options.npu_memory = chips.npu_memory;
+    model->loaded->choice.reason = "";
+    if (chips.fallback && !options.soc)
+        load_with_fallback(model, chips, &options, lend);
+    else if (chips.fallback && strcmp(options.soc, CPU_ONLY) == 0)
+        load_from(model, chips.fallback, &options, NULL, lend);
+    else
+        load_for_chip(model, chips, &options, lend);
     converse(model);
 }
 
-static npuc_result try_loading(npuc_model *model, const char *folder, const npuc_options *options,
+static npuc_result try_loading(npuc_model *model, Source source, const npuc_options *options,
                                Lend *lend) {
-    RETURN_RESULT_OF(model, load(model, folder, options, lend));
+    RETURN_RESULT_OF(model, load(model, source, options, lend));
 }
 
 /* A conversation with `loaded`, or with a model that is still to be loaded. */
@@ -150,14 +225,28 @@ static npuc_result close_if_failed(npuc_result result, npuc_model **opened) {
     return result;
 }
 
+static npuc_result open_from(Source source, const npuc_options *options, Lend *lend,
+                             npuc_model **opened) {
+    npuc_result result = create(NULL, opened);
+    return result ? result : close_if_failed(try_loading(*opened, source, options, lend), opened);
+}
+
 npuc_result npuc_open(const char *folder, const npuc_options *options, npuc_model **opened) {
     return model_open(folder, options, NULL, opened);
 }
 
+npuc_result npuc_open_in(int file, int64_t offset, int64_t length, const char *folder,
+                         const npuc_options *options, npuc_model **opened) {
+    return open_from((Source){folder, true, file, offset, length}, options, NULL, opened);
+}
+
 npuc_result model_open(const char *folder, const npuc_options *options, Lend *lend,
                        npuc_model **opened) {
-    npuc_result result = create(NULL, opened);
-    return result ? result : close_if_failed(try_loading(*opened, folder, options, lend), opened);
+    return open_from((Source){.folder = folder}, options, lend, opened);
+}
+
+npuc_choice npuc_chosen(const npuc_model *model) {
+    return model ? model->loaded->choice : (npuc_choice){"", NPUC_ERROR_REQUEST, NO_MODEL};
 }
 
 static npuc_result try_conversing(npuc_model *model, const npuc_options *options) {

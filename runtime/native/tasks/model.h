@@ -17,6 +17,8 @@ typedef struct {
     atomic_int conversations;
     Queue queue;
     Bundle *bundle;
+    npuc_choice choice;
+    uint64_t npu_bytes;
     /* From the text tables, each if it is there. */
     Tables tables;
     Table stop_tokens;

@@ -11,6 +11,7 @@ import pytest
 
 import npuc
 from npuc.runtime.device.build import build_program
+from npuc.runtime.device.maven import maven_version
 from npuc.targets.cpu.build import Compiler
 from npuc.targets.htp.library import find_libraries
 from npuc.tools.device.app import PROJECT
@@ -126,14 +127,14 @@ def test_of_several_bundles_it_opens_the_chips_own(bundles, tmp_path):
         shutil.copytree(bundles(kind).path, tmp_path / "all" / bundles(kind).manifest.soc)
     facts = succeeds("deploy", tmp_path / "all", "--app", tmp_path / "app", "--format", "json").json
     assert sorted(facts["socs"]) == [SOC, "SM8650"]
-    assert bundles("hybrid").manifest.sdk.lstrip("v").startswith(facts["qnn_runtime"])
+    assert facts["qnn_runtime"] == maven_version(bundles("hybrid").manifest.sdk)
     gradle = (tmp_path / "app/android/build.gradle.kts").read_text()
     assert f'"com.qualcomm.qti:qnn-runtime:{facts["qnn_runtime"]}"' in gradle
 
     opener = build_program(Compiler.of_host(), HERE / "opener.c", "opener")
     # The other bundle is never looked at.
     shutil.rmtree(tmp_path / "app/bundle/SM8650")
-    assert run(opener, tmp_path / "app/bundle").splitlines()[-1] == "64"
+    assert f"opened {SOC} " in run(opener, tmp_path / "app/bundle")
     written(bundles("lookahead").path, tmp_path / "other")
     assert "has bundles for SM8650, and this NPU is HTP v68" in run(
         opener, tmp_path / "other/bundle", status=2

@@ -10,6 +10,7 @@ from npuc.importers.contents import MERGED
 from npuc.ir.diagnostics import NpucError
 from npuc.ir.sizes import size_text
 from npuc.passes.quant.repairs import REPAIRS, repair_lines
+from npuc.runtime.device.maven import maven_version
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.cli.support.arguments import print_json
 from npuc.tools.compiling.plan import Plan
@@ -63,7 +64,8 @@ def _text(bundle: Bundle, document: dict[str, Any]) -> str:
 
 def _runtime_lines(sdk: str) -> list[str]:
     return [
-        f"a device or an app needs QNN {sdk} or later (Maven: com.qualcomm.qti:qnn-runtime)",
+        f"a device or an app needs QNN {sdk} or later "
+        f"(Maven: com.qualcomm.qti:qnn-runtime:{maven_version(sdk)})",
         "for an older one, compile with QNN_SDK_ROOT set to that version's SDK",
     ]
 

@@ -12,8 +12,9 @@
     JNIEXPORT type JNICALL Java_npuc_runtime_Native_##name(JNIEnv *env, jclass owner, ##__VA_ARGS__)
 #define MODEL ((npuc_model *)(intptr_t)handle)
 
-/* Native.kt has these in the same order. */
+/* The Kotlin has these in the same order. */
 enum { CHAT, COMPLETE, CONTINUE, PREPARE, COUNT };
+enum { THREADS, EMULATES, NPU_MEMORY, IS_IN_FILE, DESCRIPTOR, OFFSET, LENGTH, OPENING_NUMBERS };
 enum { HAS_SEED, DROP_TURNS, DRAFTER, STOP_COUNT, CHOICES };
 enum { HAS_PROMPT_NAME, HAS_PROMPT, RERANKS, TRUNCATES, READING_FLAGS };
 
@@ -38,26 +39,54 @@ static const char *text_or_null(const jbyte *texts, const jint *starts, int inde
 
 NATIVE(jbyteArray, error) { return to_java(env, npuc_error(), strlen(npuc_error())); }
 
+/* The DoubleConsumer of the open that this thread is in, if any. */
+static _Thread_local struct {
+    JNIEnv *env;
+    jobject listener;
+} loading;
+
+static void show_progress(void *user, int done, int total) {
+    JNIEnv *env = loading.env;
+    if (!env || (*env)->ExceptionCheck(env)) return;
+    jclass kind = (*env)->GetObjectClass(env, loading.listener);
+    jmethodID accept = (*env)->GetMethodID(env, kind, "accept", "(D)V");
+    (*env)->DeleteLocalRef(env, kind);
+    if (accept) (*env)->CallVoidMethod(env, loading.listener, accept, (double)done / total);
+}
+
 /* The texts are the folder, the SoC, the receipts' folder and the NPU's search path. */
-NATIVE(jint, open, jbyteArray packed, jintArray places, jint threads, jboolean emulate,
+NATIVE(jint, open, jbyteArray packed, jintArray places, jlongArray chosen, jobject progress,
        jlongArray opened) {
+    jlong numbers[OPENING_NUMBERS];
+    (*env)->GetLongArrayRegion(env, chosen, 0, OPENING_NUMBERS, numbers);
     jbyte *texts = COPY(Byte, jbyte, packed);
     jint *starts = COPY(Int, jint, places), result = NPUC_ERROR_MEMORY;
     if (texts && starts) {
         npuc_options options = npuc_default_options();
-        options.threads = threads;
+        options.threads = numbers[THREADS], options.npu_memory = numbers[NPU_MEMORY];
         options.soc = text_or_null(texts, starts, 1);
         options.receipts = text_or_null(texts, starts, 2);
-        options.emulated_soc = emulate ? NPUC_EMULATE_OWN_SOC : 0;
-        const char *search_path = text_or_null(texts, starts, 3);
+        options.emulated_soc = numbers[EMULATES] ? NPUC_EMULATE_OWN_SOC : 0;
+        options.progress = show_progress;
+        const char *search_path = text_or_null(texts, starts, 3), *folder = (char *)texts;
         if (search_path) setenv("ADSP_LIBRARY_PATH", search_path, 1);
         npuc_model *model;
-        result = npuc_open(text_or_null(texts, starts, 0), &options, &model);
-        (*env)->SetLongArrayRegion(env, opened, 0, 2,
-                                   (jlong[]){(intptr_t)model, npuc_context_size(model)});
+        loading.env = env, loading.listener = progress;
+        result = numbers[IS_IN_FILE] ? npuc_open_in(numbers[DESCRIPTOR], numbers[OFFSET],
+                                                    numbers[LENGTH], folder, &options, &model)
+                                     : npuc_open(text_or_null(texts, starts, 0), &options, &model);
+        loading.env = NULL;
+        jlong facts[] = {(intptr_t)model, npuc_context_size(model), npuc_chosen(model).cause};
+        if ((*env)->ExceptionCheck(env)) npuc_close(model);
+        else (*env)->SetLongArrayRegion(env, opened, 0, 3, facts);
     }
     free(texts), free(starts);
     return result;
+}
+
+NATIVE(jbyteArray, chosen, jlong handle, jboolean why) {
+    const char *text = why ? npuc_chosen(MODEL).reason : npuc_chosen(MODEL).soc;
+    return to_java(env, text, strlen(text));
 }
 
 NATIVE(jint, converse, jlong handle, jlongArray opened) {

@@ -21,7 +21,7 @@ import kotlinx.coroutines.withContext
  * A reply is a cold flow: collecting it starts it, and cancelling the collector stops it after the
  * step that is running. Starting another ends it with [Ending.CANCELLED].
  */
-class Model private constructor(private var handle: Long, val contextSize: Int) : AutoCloseable {
+class Model private constructor(private var handle: Long, val contextSize: Int, val chosen: Choice) : AutoCloseable {
     // `calls` is held through each native call. A cancel must get past it, but not past a close.
     private val calls = Any()
     private val lifetime = Any()
@@ -37,7 +37,7 @@ class Model private constructor(private var handle: Long, val contextSize: Int) 
             check(handle != 0L) { "the model is closed" }
             Native.converse(handle, opened)
         }
-    }.let { Model(it[0], contextSize) }
+    }.let { Model(it[0], contextSize, chosen) }
 
     /** How many tokens [chat] would read, even if the context cannot hold them. A reply goes on. */
     suspend fun countTokens(messages: List<Message>, settings: Settings = Settings()): Int =
@@ -187,15 +187,17 @@ class Model private constructor(private var handle: Long, val contextSize: Int) 
     }
 
     companion object {
-        private const val SYSTEM_SKELS = "/vendor/dsp/cdsp;/vendor/lib/rfsa/adsp;/system/lib/rfsa/adsp;/dsp"
-
         /**
-         * Opens the `bundle` folder that `npuc deploy --app` wrote. Of several bundles, it takes the
-         * one for this phone's NPU, or for [soc].
+         * Opens a bundle that `npuc deploy --app` wrote. Of several, it takes the one for this phone's
+         * NPU, or else the CPU's: see [chosen]. [soc] names one instead.
          *
+         * @param folder may be within a zip, as `File(applicationInfo.sourceDir + "!/assets/bundle")` is
          * @param libraries where Qualcomm's libraries are: `applicationInfo.nativeLibraryDir`
          * @param receipts a writable folder such as `cacheDir`, so that large files are checked once
          * @param emulate runs NPU graphs on Qualcomm's emulator, on an x86 desktop
+         * @param within the zip that has [folder] in it
+         * @param npuMemory the bytes that all open models may hold there; 0 keeps the app's budget
+         * @param progress is given the share that has loaded, from 0 to 1, on the loading thread
          */
         suspend fun open(
             folder: File,
@@ -204,16 +206,26 @@ class Model private constructor(private var handle: Long, val contextSize: Int) 
             threads: Int = 0,
             soc: String? = null,
             emulate: Boolean = false,
+            within: Zip? = null,
+            npuMemory: Long = 0,
+            progress: (Double) -> Unit = {},
         ): Model {
-            val searchPath = libraries?.let { "${it.path};$SYSTEM_SKELS" }
-            val (texts, starts) = Native.pack(listOf(folder.path, soc, receipts?.path, searchPath).map { it ?: "" })
-            val opened = opening { Native.open(texts, starts, threads, emulate, it) }
-            return Model(opened[0], opened[1].toInt())
+            require(npuMemory >= 0) { "npuMemory must be 0 or more" }
+            val zip = within?.run { longArrayOf(1, descriptor.toLong(), offset, length) } ?: LongArray(4)
+            val numbers = longArrayOf(threads.toLong(), if (emulate) 1 else 0, npuMemory) + zip
+            val (handle, contextSize, cause) = opening { opened ->
+                val paths = listOf(folder.path, soc, receipts?.path, Skels.searchPath(libraries, receipts))
+                val (texts, starts) = Native.pack(paths.map { it ?: "" })
+                Native.open(texts, starts, numbers, { progress(it) }, opened)
+            }
+            val (name, reason) = listOf(false, true).map { Native.chosen(handle, it).decodeToString() }
+            val fallback = NpucException.Kind.entries.getOrNull(cause.toInt() - 1)?.let { NpucException(it, reason) }
+            return Model(handle, contextSize.toInt(), Choice(name, fallback))
         }
 
         /** What a cancelled caller can no longer take is closed. */
         private suspend fun opening(open: (LongArray) -> Int): LongArray {
-            val opened = LongArray(2)
+            val opened = LongArray(3)
             try {
                 withContext(Dispatchers.IO) { Native.check(open(opened)) }
             } catch (stopped: CancellationException) {

@@ -12,11 +12,13 @@ internal object Native {
         System.loadLibrary("npuc-jni")
     }
 
-    /** Fills `opened` with the handle and the context's size. */
+    /** Fills `opened` with the handle, the context's size, and the cause of any fallback. */
     @JvmStatic external fun open(
-        texts: ByteArray, starts: IntArray, threads: Int, emulate: Boolean, opened: LongArray,
+        texts: ByteArray, starts: IntArray, numbers: LongArray, progress: java.util.function.DoubleConsumer,
+        opened: LongArray,
     ): Int
 
+    @JvmStatic external fun chosen(handle: Long, why: Boolean): ByteArray
     @JvmStatic external fun converse(handle: Long, opened: LongArray): Int
 
     @JvmStatic external fun start(

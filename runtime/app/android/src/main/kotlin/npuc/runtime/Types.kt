@@ -87,3 +87,13 @@ data class Piece(val token: Int?, val text: String, val ending: Ending?, val cou
 class NpucException(val kind: Kind, message: String) : Exception(message) {
     enum class Kind { REQUEST, CONTEXT, DAMAGED, VERSION, CHIP, LIBRARY, QNN, MEMORY, LOGITS, STATE }
 }
+
+/** A zip or an APK that is part of an open file, as an `AssetFileDescriptor` is. It may be closed after [Model.open]. */
+data class Zip(val descriptor: Int, val offset: Long = 0, val length: Long = -1)
+
+/** Which of an app's bundles was opened: a SoC's, such as "SM8650", or "cpu". */
+data class Choice(
+    val soc: String,
+    /** What kept the model off the NPU, if it fell back to the CPU. */
+    val fallbackCause: NpucException?,
+)
