@@ -93,8 +93,9 @@ uint64_t bytes_on_npu(Bundle *bundle) {
     uint64_t bytes = 0;
     for (int at = 0; at < binaries->count; at++) {
         const Json *files = json_object(&bundle->manifest, "files");
-        const Json *file = json_object(files, json_string(&binaries->items[at]));
-        bytes += json_integer(json_member(file, "size"), 0, (int64_t)1 << 48);
+        const Json *file = json_find(files, json_string(&binaries->items[at]));
+        /* The gate opens a bundle while its binaries are still being built. */
+        if (file) bytes += json_integer(json_member(file, "size"), 0, (int64_t)1 << 48);
     }
     Pieces pieces = find_pieces(bundle);
     for (int at = 0; at < pieces.count; at++)
