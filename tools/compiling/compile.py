@@ -18,6 +18,7 @@ from xdsl.passes import ModulePass
 
 from npuc.importers.checkpoint import Checkpoint, ModelConfig, read_config
 from npuc.importers.hf.hub import hub_name
+from npuc.importers.hf.multimodal import ImageOptions
 from npuc.importers.model import InMemory, named_or_traced, open_model, source_name
 from npuc.importers.traced import extra, trust
 from npuc.ir import cache, eviction, progress, registry, remarks
@@ -68,7 +69,7 @@ class PipelineOptions:
 
 
 @attrs.frozen
-class SourceOptions:
+class SourceOptions(ImageOptions):
     """Changes to the model as it is imported."""
 
     lora: tuple[Path, ...] = option((), "merge this PEFT adapter into the model", metavar="DIR")
@@ -127,7 +128,13 @@ class Request:
     @contextmanager
     def surroundings(self) -> Iterator[None]:
         """Within the block, its plugins are loaded, and a checkpoint's code runs if it says so."""
-        with registry.loaded(self.edits.load), trust.trusting(self.source.trust_remote_code):
+        # Genie has no way to be given an image's rows.
+        text_only = self.source.text_only or self.options.runtime == "genie"
+        with (
+            registry.loaded(self.edits.load),
+            trust.trusting(self.source.trust_remote_code),
+            attrs.evolve(self.source, text_only=text_only).applied(),
+        ):
             yield
 
     def passes(self) -> list[ModulePass]:

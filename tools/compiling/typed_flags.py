@@ -10,6 +10,8 @@ class CompileFlags(TypedDict, total=False):
 
     lora: Sequence[str | Path]
     trust_remote_code: bool
+    text_only: bool
+    image_tokens: int | None
     ngram: int | None
     window: int | None
     gcap: int | None
