@@ -18,7 +18,8 @@ def write_lora(folder, base, *, seed=0, size=0.3, ranks=(4, 2), only="_proj", mo
     )
     chosen = [name for name, x in sorted(weights.items()) if only in name and x.ndim == 2]
     for number, name in enumerate(chosen):
-        (outputs, inputs), rank = weights[name].shape, ranks[number % len(ranks)]
+        matrix = weights[name].T if settings.get("fan_in_fan_out") else weights[name]
+        (outputs, inputs), rank = matrix.shape, ranks[number % len(ranks)]
         scale = 6 / (rank**0.5 if settings.get("use_rslora") else rank)
         down = random.normal(0, rank**-0.5, (rank, inputs)).astype(np.float32)
         up = random.normal(0, size * weights[name].std() / scale, (outputs, rank)).astype(
@@ -26,7 +27,7 @@ def write_lora(folder, base, *, seed=0, size=0.3, ranks=(4, 2), only="_proj", mo
         )
         stem = f"base_model.model.{name.removesuffix('.weight')}"
         factors |= {f"{stem}.lora_A.weight": down, f"{stem}.lora_B.weight": up}
-        weights[name] += scale * up @ down
+        matrix += scale * up @ down
     shutil.copytree(base, folder / "merged")
     save_file(weights, folder / "merged/model.safetensors")
     save_file(factors | dict(more), folder / "adapter_model.safetensors")
