@@ -10,6 +10,7 @@ import attrs
 from npuc.dialects import llm
 from npuc.importers.checkpoint import Checkpoint, adapter_folder, with_adapters
 from npuc.importers.hf import adapter
+from npuc.importers.hf.multimodal import ImageOptions
 from npuc.importers.model import open_model
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
@@ -35,7 +36,9 @@ class Adapter:
     @staticmethod
     def open(name: str | Path, model: str | None, lora: Sequence[str] = ()) -> Adapter:
         """`lora` are the adapters that were merged into the model."""
-        if not isinstance(base := open_model(model, lora) if model else None, Checkpoint):
+        with ImageOptions(text_only=True).applied():
+            base = open_model(model, lora) if model else None
+        if not isinstance(base, Checkpoint):
             cause = f"{model} is IR" if model else "this model was not read from one"
             raise InputError(f"an adapter needs the model's checkpoint, and {cause}")
         rank = adapter.switchable_rank(base, folder := adapter_folder(name))

@@ -9,6 +9,7 @@ import attrs
 from npuc.dialects.step.lookahead import LookaheadOptions, LookaheadShape
 from npuc.ir.diagnostics import InputError
 from npuc.ir.options import as_text, option, sort_options
+from npuc.passes.stages.adapters import AdapterOptions
 from npuc.passes.stages.lowering import LoweringOptions, prefill_shapes
 from npuc.passes.stages.placement import PlacementOptions
 from npuc.passes.stages.quantization import QuantizationOptions
@@ -111,6 +112,7 @@ class CompileOptions(LookaheadOptions):
     quantization: QuantizationOptions = attrs.Factory(QuantizationOptions)
     placement: PlacementOptions = attrs.Factory(PlacementOptions)
     lowering: LoweringOptions = attrs.Factory(LoweringOptions)
+    adapters: AdapterOptions = attrs.Factory(AdapterOptions)
 
     def __attrs_post_init__(self) -> None:
         if self.soc is not None:
@@ -264,6 +266,7 @@ class CompileOptions(LookaheadOptions):
             "--runtime genie": self.runtime == "genie",
             "--chunk": self.chunk,
             "--rung": self.rung,
+            "--adapter-rank": self.adapters.adapter_rank,
             "--verify-rows": self.verify_rows,
         }
         if name := next((name for name, is_given in idle.items() if is_given), None):
@@ -284,6 +287,7 @@ class CompileOptions(LookaheadOptions):
         idle = {
             f"--mode {self.mode}": self.phases.is_split or self.phases.looks_ahead,
             "--runtime genie": self.runtime == "genie",
+            "--adapter-rank": self.adapters.adapter_rank,
             "--verify-rows": self.verify_rows,
         }
         if name := next((name for name, is_given in idle.items() if is_given), None):
@@ -347,5 +351,6 @@ _STAGES: dict[str, type] = {
     "quantization": QuantizationOptions,
     "placement": PlacementOptions,
     "lowering": LoweringOptions,
+    "adapters": AdapterOptions,
 }
 OPTION_CLASSES = (CompileOptions, *_STAGES.values())

@@ -50,6 +50,8 @@ class Stages(TargetStages):
             raise InputError("--mode cpu has no NPU to pin ops to", help="use another --mode")
         if options.quantization.kv_bits == 8:
             raise InputError("--mode cpu keeps its cache in float16", help="leave out --kv-bits 8")
+        if options.adapters.adapter_sample:
+            raise InputError("--adapter-sample has no use in --mode cpu, where any adapter fits")
         if options.vtcm:
             raise InputError("--vtcm has no use in --mode cpu")
         if options.rung:
@@ -91,6 +93,7 @@ class Stages(TargetStages):
         if not self._decodes:
             return []
         passes = ["balance-cache", pass_text("place-on-cpu", copy=not self._is_alone or None)]
+        passes += self.options.adapters.room("cpu")
         if self._format == "f32":
             return passes
         return [*passes, *self._compensation, pass_text("quantize-blocks", format=self._format)]

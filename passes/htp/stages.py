@@ -40,6 +40,8 @@ class Stages(TargetStages):
             raise InputError("Genie runs everything on the NPU, so ops cannot be placed on the CPU")
         if options.rung:
             raise InputError("--rung has no use with --runtime genie")
+        if options.adapters.adapter_rank:
+            raise InputError("Genie cannot switch npuc's adapters", help="merge one, with --lora")
 
     def check_host(self) -> None:
         if self.options.soc:
@@ -86,8 +88,9 @@ class Stages(TargetStages):
         # Genie gives every layer's cache one type.
         widens = options.chip.arch >= quantization.FIRST_WITH_WIDE_CACHE
         widens &= options.runtime != "genie"
-        passes = quantization.rounding(options.quantization, options.context, widens)
-        return self._if_attention_moves("split-bias") + passes
+        samples = options.adapters.adapter_sample if options.adapters.adapter_rank else None
+        passes = quantization.rounding(options.quantization, options.context, widens, samples)
+        return [*self._if_attention_moves("split-bias"), *options.adapters.room("npu"), *passes]
 
     def cache(self) -> list[str]:
         """The cache takes the quantized types. Shards are cut once, for all the steps."""

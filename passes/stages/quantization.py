@@ -155,16 +155,26 @@ def _more_tokens(options: QuantizationOptions) -> int | None:
     return 4096 if options.calibration or is_tight else None
 
 
-def rounding(options: QuantizationOptions, context: int = 0, widens: bool = True) -> list[str]:
+def rounding(
+    options: QuantizationOptions,
+    context: int = 0,
+    widens: bool = True,
+    adapters: tuple[Path, ...] | None = None,
+) -> list[str]:
     """Passes that give every tensor of the NPU's functions a quantized type.
 
-    `widens` says whether one layer's cache may have more bits than the others'.
+    `widens` says whether one layer's cache may have more bits than the others'. `adapters` are the
+    samples of those, or None if the model has no room for any.
     """
     compensation = _compensation(options, context)
     reuse, usually = bool(compensation) or None, _more_tokens(options)
+    widen = _sampling(
+        "widen-for-adapters", options, context, None, usually, adapters=adapters or None
+    )
     return [
         *compensation,
         _sampling("calibrate", options, context, usually=usually, reuse=reuse),
+        *([] if adapters is None else [widen]),
         pass_text("quantize", kv_bits=options.cache_bits, widen_caches=widens),
     ]
 

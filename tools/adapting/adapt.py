@@ -22,12 +22,18 @@ from npuc.ir.diagnostics import Diagnostic, InputError, RefusalError
 from npuc.ir.files import replacing
 from npuc.ir.options import as_text, option, sort_options
 from npuc.passes.quant.reference import reference_of
-from npuc.passes.quant.rooms import carried, peak_of, rooms_of
+from npuc.passes.quant.rooms import RANK, carried, peak_of, rooms_of
 from npuc.runtime.executors import open_npu
 from npuc.runtime.saturation import Saturation
 from npuc.runtime.stepper import Stepper
 from npuc.runtime.twin import Twin
-from npuc.targets.bundle.adapters import MOST_STRENGTH, SUFFIX, adapter_bytes, identity_of
+from npuc.targets.bundle.adapters import (
+    MOST_STRENGTH,
+    SUFFIX,
+    adapter_bytes,
+    identity_of,
+    is_adapter_file,
+)
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.diff.compare import kl_limit
 from npuc.tools.gate.gate import GateOptions
@@ -70,25 +76,37 @@ def adapt(
     """
     chosen, output = AdaptOptions(**sort_options(options, "option", AdaptOptions)[0]), Path(output)
     bundle = bundle if isinstance(bundle, Bundle) else Bundle.open(Path(bundle).expanduser())
-    manifest = bundle.manifest
-    if not (rooms := rooms_of(bundle)):
-        remedy = "compile it with, say, --adapter-rank 16"
-        if manifest.held:
-            raise InputError(f"{bundle.path} is a copy for a device", help="name the original")
-        raise InputError(f"the bundle {bundle.path} has no room for an adapter", help=remedy)
     _check_output(output, bundle)
-    adapter = Adapter.open(
-        folder, chosen.model or manifest.model, manifest.reports.get(ADAPTERS, ())
-    )
+    adapter = open_adapter(bundle, folder, chosen.model)
+    with replacing(output) as partial:
+        facts: dict[str, Any] = {
+            "rank": adapter.rank,
+            "most_strength": write_adapter(bundle, adapter, partial),
+        }
+        facts |= {"gate": _gate(bundle, adapter, partial, chosen)}
+    return {"path": str(output), "bytes": output.stat().st_size, **facts}
+
+
+def open_adapter(bundle: Bundle, folder: str | Path, model: str | None = None) -> Adapter:
+    manifest = bundle.manifest
+    if not manifest.held:
+        remedy = "compile it with, say, --adapter-rank 16"
+        raise InputError(f"the bundle {bundle.path} has no room for an adapter", help=remedy)
+    if RANK not in manifest.reports:
+        raise InputError(f"{bundle.path} is a copy for a device", help="name the original")
+    if is_adapter_file(Path(folder)):
+        raise InputError(f"{folder} is not a folder", help="name the one that PEFT saved")
+    return Adapter.open(folder, model or manifest.model, manifest.reports.get(ADAPTERS, ()))
+
+
+def write_adapter(bundle: Bundle, adapter: Adapter, file: Path) -> float:
+    """Gives the most strength that it can take."""
     with progress.stage("carry the factors"):
-        values = carried(adapter, rooms, manifest.held)
+        values = carried(adapter, rooms := rooms_of(bundle), bundle.manifest.held)
     scaled = values.keys() - {room.tensor("down") for room in rooms}
     strength = _most_strength({name: values[name] for name in scaled}, bundle, adapter)
-    with replacing(output) as partial:
-        size = partial.write_bytes(adapter_bytes(bundle, values, scaled, strength))
-        gate = _gate(bundle, adapter, partial, chosen)
-    facts = {"rank": adapter.rank, "most_strength": strength, "gate": gate}
-    return {"path": str(output), "bytes": size, **facts}
+    file.write_bytes(adapter_bytes(bundle, values, scaled, strength))
+    return strength
 
 
 def adapted_in_cache(bundle: Bundle, name: str | Path) -> Path:

@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--on", choices=NPU_EXECUTORS, default="twin", help="what runs NPU graphs")
     parser.add_argument("--window", type=int, metavar="N", help="tokens in a window (default 512)")
     parser.add_argument("--reference", metavar="MODEL", help="by default, the one compiled")
+    parser.add_argument("--adapter", metavar="FOLDER", help="score under this PEFT adapter")
     parser.add_argument(
         "--save-logits", type=Path, metavar="F.npy", help="scored tokens × vocabulary"
     )
@@ -41,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    shared = {name: getattr(args, name) for name in ("on", "reference", "threads", "limit")}
+    names = ("on", "reference", "threads", "limit", "adapter")
+    shared = {name: getattr(args, name) for name in names}
     result: Evaluation | ExampleScores
     if args.examples:
         if args.window is not None or args.save_logits:

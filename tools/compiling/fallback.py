@@ -12,7 +12,7 @@ from npuc.targets.modes import mode_in
 _OF_THE_NPU = {
     *("mode", "quant", "kv_bits", "size_budget", "speed_budget", "rounding"),
     *("rung", "one_graph", "extra_graphs", "max_shard_size", "share_weights"),
-    *("optimization_level", "vtcm", "pin", "attention_on", "strict"),
+    *("optimization_level", "vtcm", "pin", "attention_on", "strict", "adapter_sample"),
     *declared(LookaheadOptions),
     *declared(LoweringOptions),
 }

@@ -44,6 +44,9 @@ class CompileFlags(TypedDict, total=False):
     pin: Sequence[str]
     strict: bool
     lowering: Literal["tuned", "baseline"]
+    adapter_rank: int | None
+    adapter_module: Sequence[str]
+    adapter_sample: Sequence[str | Path]
     pipeline: str | None
     load: Sequence[str | Path]
     add_pass: Sequence[str]

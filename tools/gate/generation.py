@@ -56,6 +56,8 @@ class Standard:
     examples: Sequence[Example] = ()
     has_bits_to_spare: bool = False
     """The compile will try again if it is told that the model is too coarse."""
+    explains: bool = True
+    """Without it, any failure is only a `TooCoarseError`."""
 
     @property
     def moved(self) -> float:
@@ -92,7 +94,7 @@ def hold_generation(bundle: Bundle, stepper: Stepper, standard: Standard) -> dic
         with progress.stage("gate, on the examples"):
             scores = score_examples(examples, stepper, tokenizer, standard.model)
         if not scores.kl + standard.moved <= limit:
-            if standard.has_bits_to_spare:
+            if standard.has_bits_to_spare or not standard.explains:
                 raise TooCoarseError(scores.kl, limit)
             raise RefusalError(blame.on_examples(bundle, scores, limit))
         # Only line numbers, since a bundle goes to people who should not see the examples.
@@ -135,6 +137,8 @@ def _trials(
 
 def _refusal(bundle: Bundle, standard: Standard, whole: Part, failing: list[Part]) -> RefusalError:
     worst, history, limit = max(failing, key=Part.least_kl), standard.history, standard.limit
+    if not standard.explains:
+        return TooCoarseError(worst.kl, limit)
     culprit = None
     if history and standard.moved > limit / 2 and standard.moved > worst.kl / 2:
         return RefusalError(blame.moved_by(history.furthest(), worst.kl, limit))

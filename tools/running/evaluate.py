@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 import attrs
@@ -27,6 +28,7 @@ from npuc.runtime.saturation import Saturation, SaturationReport
 from npuc.runtime.stepper import Stepper
 from npuc.runtime.twin import Twin
 from npuc.targets.bundle.manifest import Bundle
+from npuc.tools.adapting.adapt import open_adapter, write_adapter
 from npuc.tools.gate.floats import Text, float_logits, require_weights, vocabulary_of
 from npuc.tools.gate.history import History
 from npuc.tools.running.examples import ExampleScores, score_examples
@@ -61,6 +63,7 @@ def evaluate(
     save_logits: Path | None = None,
     threads: int | None = None,
     limit: int | None = None,
+    adapter: str | Path | None = None,
 ) -> Evaluation:
     """Cut the text into windows, start each with an empty cache, and score its second half.
 
@@ -76,7 +79,7 @@ def evaluate(
         if isinstance(npu := open_npu(bundle, on, stack, threads), Twin):
             npu.observer = saturation = Saturation()
         stepper = stack.enter_context(Stepper(bundle, npu, threads))
-        exact = _reference(bundle, reference)
+        exact = _adapt(stepper, adapter, reference) if adapter else _reference(bundle, reference)
         shape = (len(windows) * (window - 1 - first), stepper.vocabulary)
         saved = stack.enter_context(_logits_file(save_logits, shape)) if save_logits else None
         stack.enter_context(progress.stage("score"))
@@ -107,14 +110,16 @@ def evaluate_examples(
     reference: str | Path | None = None,
     threads: int | None = None,
     limit: int | None = None,
+    adapter: str | Path | None = None,
 ) -> ExampleScores:
     """Score the examples in a JSON Lines file, or the first `limit` of them."""
     bundle, tokenizer = _opened(bundle, limit)
-    chosen, model = read_examples(Path(examples))[:limit], _reference(bundle, reference)
+    chosen = read_examples(Path(examples))[:limit]
     with ExitStack() as stack:
         stepper = stack.enter_context(
             Stepper(bundle, open_npu(bundle, on, stack, threads), threads)
         )
+        model = _adapt(stepper, adapter, reference) if adapter else _reference(bundle, reference)
         with progress.stage("score"):
             return score_examples(chosen, stepper, tokenizer, model)
 
@@ -166,6 +171,15 @@ def _reference(bundle: Bundle, reference: str | Path | None) -> ModuleOp:
             f"and the bundle one of {bundle.manifest.vocabulary}"
         )
     return model
+
+
+def _adapt(stepper: Stepper, folder: str | Path, base: str | Path | None) -> ModuleOp:
+    """Put the stepper under the adapter, and give the float merge."""
+    adapter = open_adapter(stepper.bundle, folder, base and str(base))
+    with TemporaryDirectory() as scratch:
+        write_adapter(stepper.bundle, adapter, file := Path(scratch, "adapter"))
+        stepper.adapt(file)
+    return adapter.merged.to_module(None)
 
 
 def _compiled_from(bundle: Bundle) -> ModuleOp:

@@ -10,6 +10,7 @@ from npuc.importers.contents import MERGED
 from npuc.ir.diagnostics import NpucError
 from npuc.ir.sizes import size_text
 from npuc.passes.quant.repairs import REPAIRS, repair_lines
+from npuc.passes.quant.rooms import RANK
 from npuc.runtime.device.maven import maven_version
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.cli.support.arguments import print_json
@@ -52,7 +53,10 @@ def _text(bundle: Bundle, document: dict[str, Any]) -> str:
             for step in manifest.steps
         ],
         "runtime": _runtime_lines(manifest.sdk) if manifest.sdk else [],
-        "adapters": [f"{name}, merged into the weights" for name in document.get(MERGED, [])],
+        "adapters": [
+            *(f"{name}, merged into the weights" for name in document.get(MERGED, [])),
+            *([f"room for one of rank up to {document[RANK]}"] if RANK in document else []),
+        ],
         "repairs": repair_lines(document.get(REPAIRS, [])),
         "gate": gate_lines(document["gate"]),
         "emulator": emulator_summary(document["emulator"]) if "emulator" in document else [],
