@@ -79,7 +79,8 @@ static char *plain_name(const char *path) {
     char *name = NEW(char, strlen(path) + 1), *end = name;
     for (size_t length; *path; path += length + (path[length] == '/')) {
         length = strcspn(path, "/");
-        if (length > (*path == '.')) end += sprintf(end, "%s%.*s", end > name ? "/" : "", (int)length, path);
+        if (length > (*path == '.'))
+            end += sprintf(end, "%s%.*s", end > name ? "/" : "", (int)length, path);
     }
     return name;
 }
@@ -89,9 +90,9 @@ static bool map_member(const Zip *zip, int file, uint64_t offset, const char *na
     Member member;
     if (!find_member(zip, name, &member)) return false;
     require(!member.is_packed, "request",
-            "%s is compressed or encrypted in %s, so it cannot be mapped: in the app's Gradle file, "
-            "add \"%s\" to androidResources.noCompress, or make the zip with `zip -0`",
-            name, zip->name, strrchr(name, '.') ? strrchr(name, '.') + 1 : name);
+            "%s is compressed or encrypted in %s, so it cannot be mapped: add \"%s\" and the endings "
+            "of the bundle's other files to androidResources.noCompress, or store them with zip -0",
+            name, zip->name, strrchr(name, '.') ? strrchr(name, '.') : name);
     require_sound(number_at(zip, member.header, 4) == LOCAL, "the zip %s is damaged", zip->name);
     uint64_t start = member.header + LOCAL_BYTES + number_at(zip, member.header + 26, 2) +
                      number_at(zip, member.header + 28, 2);

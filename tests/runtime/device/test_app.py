@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import subprocess
+import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -28,12 +30,13 @@ TURNS = "\ufeffHello\r\n\n  Où? 😀 <|end|>\xa0\n/clear\n" + "Tell me more\n" 
 
 
 def run(*words, stdin="", status=0):
-    done = subprocess.run(
-        [*map(str, words)],
-        input=stdin.encode(),
-        capture_output=True,
-        env=os.environ | {"LD_LIBRARY_PATH": str(find_libraries())},
-    )
+    with stdin.open() if isinstance(stdin, Path) else nullcontext() as file:
+        done = subprocess.run(
+            [*map(str, words)],
+            **({"stdin": file} if file else {"input": stdin.encode()}),
+            capture_output=True,
+            env=os.environ | {"LD_LIBRARY_PATH": str(find_libraries())},
+        )
     assert done.returncode == status, (done.stdout + done.stderr).decode(errors="replace")
     return (done.stderr if status else done.stdout).decode()
 
@@ -41,6 +44,24 @@ def run(*words, stdin="", status=0):
 def written(source, folder, *flags):
     succeeds("deploy", source, "--app", folder, *flags)
     return folder
+
+
+def with_fallback(bundles, kind, folder):
+    shutil.copytree(bundles(kind).path, folder / bundles(kind).manifest.soc)
+    shutil.copytree(bundles("cpu").path, folder / "cpu")
+    return folder
+
+
+def zipped(folder, path, skew=0, method=zipfile.ZIP_STORED):
+    """Each file starts `skew` bytes past a multiple of 64."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, contents in files_of(folder).items():
+            entry = zipfile.ZipInfo(f"in/{name}")
+            padding = (skew - archive.fp.tell() - 34 - len(entry.filename)) % 64
+            entry.extra = b"\x35\xd9" + padding.to_bytes(2, "little") + bytes(padding)
+            archive.writestr(entry, contents, method)
+        archive.comment = b"PK\x05\x06, and a comment that is long enough to be taken for the end"
+    return path
 
 
 def chat_program(compiler=None):
@@ -202,3 +223,12 @@ def test_kotlin_streams_cancels_and_restores(app, model, bundles, embedder, rera
     on_npu = run(*checks, npu, tmp_path / "npu.cache", tmp_path / "cpu.cache")
     with npuc.Model(bundles("hybrid"), "emulator") as emulated:
         assert str(emulated.generate(chat, **settings).tokens) in on_npu.splitlines()
+
+    both = written(with_fallback(bundles, "hybrid", tmp_path / "both"), tmp_path / "either")
+    (skels := classes / "npuc/skels").mkdir()
+    (skels / "index").write_text("QnnHtpV68Skel 0123\n")
+    (skels / "QnnHtpV68Skel").write_text("a skel")
+    said = run(
+        *checks[:-1], "OpeningChecksKt", tmp_path, stdin=zipped(both / "bundle", tmp_path / "zip")
+    )
+    assert "cpu MEMORY the model needs" in said

@@ -18,7 +18,7 @@ from npuc.tools.compiling.compile import requests_for
 from tests.commands import files_of, refusal, succeeds
 from tests.commands import npuc as command
 from tests.runtime.device.stand_ins import HERE, SOC
-from tests.runtime.device.test_app import run, written
+from tests.runtime.device.test_app import run, with_fallback, written, zipped
 from tests.targets.cpu.native import SANITIZED
 
 REQUEST, DAMAGED, VERSION, CHIP, LIBRARY, QNN, MEMORY = 1, 3, 4, 5, 6, 7, 8
@@ -46,12 +46,6 @@ def opened(*words, compiler=None, has_qnn=True):
 def tokens_of(bundle, on="twin"):
     with npuc.Model(bundle, on, threads=1) as model:
         return " ".join(map(str, model.generate([72, 105], max_tokens=3).tokens))
-
-
-def with_fallback(bundles, kind, folder):
-    shutil.copytree(bundles(kind).path, folder / bundles(kind).manifest.soc)
-    shutil.copytree(bundles("cpu").path, folder / "cpu")
-    return folder
 
 
 def test_several_models_share_one_budget(bundles, embedder, tmp_path):
@@ -150,18 +144,6 @@ def test_commands_take_a_folder_that_has_a_fallback(bundles, phone, tmp_path):
         assert done.out == expected
         assert cause in done.err
     assert "bundles/cpu" in succeeds("deploy", both).out
-
-
-def zipped(folder, path, skew=0, method=zipfile.ZIP_STORED):
-    """Each file starts `skew` bytes past a multiple of 64."""
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, contents in files_of(folder).items():
-            entry = zipfile.ZipInfo(f"in/{name}")
-            padding = (skew - archive.fp.tell() - 34 - len(entry.filename)) % 64
-            entry.extra = b"\x35\xd9" + padding.to_bytes(2, "little") + bytes(padding)
-            archive.writestr(entry, contents, method)
-        archive.comment = b"PK\x05\x06, and a comment that is long enough to be taken for the end"
-    return path
 
 
 @pytest.mark.extended
