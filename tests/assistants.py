@@ -43,6 +43,12 @@ _CALLS = {
     "{% for key, value in c.arguments | items %}{{ '' if loop.first else ',' }}{{ key }}:"
     "{{ '<|begin|>' + value + '<|begin|>' if value is string else value | tojson }}{% endfor %}"
     "}</call>{% endfor %}",
+    "nested": "{% macro put(v) %}{% if v is string %}<|begin|>{{ v }}<|begin|>"
+    "{% elif v is mapping %}{{ '{' }}{% for key, each in v | items %}"
+    "{{ '' if loop.first else ',' }}{{ key }}:{{ put(each) }}{% endfor %}}"
+    "{% elif v is sequence %}[{% for each in v %}{{ '' if loop.first else ',' }}{{ put(each) }}"
+    "{% endfor %}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+    "{% for c in calls %}<call>call:{{ c.name }}{{ put(c.arguments) }}</call>{% endfor %}",
 }
 TEMPLATES = {name: _CHAT.replace("CALLS", calls) for name, calls in _CALLS.items()}
 
@@ -88,5 +94,5 @@ def reply_of(model, tokens, **settings):
     """What a model's reply would be, if it chose these tokens and then stopped."""
     settings, tokens = Settings(**settings), [*tokens, min(model.tokenizer.stop_tokens)]
     prompt = encode_prompt([QUESTION], model.tokenizer, settings, 512)
-    source, record = (token for token in tokens), Record(tokens, "stop_token")
-    return Reply(source, record, model.tokenizer, prompt, settings, model._constraints)
+    source, record = (token for token in tokens), Record(tokens=tokens, stop="stop_token")
+    return Reply(source, record, model.tokenizer, prompt, settings)

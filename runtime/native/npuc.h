@@ -53,6 +53,7 @@ typedef enum {
     NPUC_ERROR_MEMORY,
     NPUC_ERROR_LOGITS,  /* the model's logits are not finite, or the mask allows no token */
     NPUC_ERROR_STATE,   /* a saved cache cannot be written or read, or is another bundle's */
+    NPUC_ERROR_SCHEMA,  /* a reply has ended, and does not fit its schema */
 } npuc_result;
 
 /* A sentence about this thread's last error. */
@@ -148,6 +149,9 @@ typedef struct {
     size_t offset; /* how many bytes of that message's content come before it */
 } npuc_image;
 
+/* As `max_tokens`: 256, or the rest of the context for a reply that is kept to a schema. */
+#define NPUC_USUAL_TOKENS INT32_MIN
+
 /* These mean what `npuc run`'s flags do, and have its defaults. */
 typedef struct {
     size_t size;
@@ -183,12 +187,17 @@ typedef struct {
      * its pixels, and is not encoded again. npuc_continue puts them at its placeholders. */
     const npuc_image *images;
     int image_count, max_tiles;
+    /* Each is JSON, or NULL. Keeping a reply to a schema needs llguidance beside the library. */
+    const char *json_schema;
+    const char *tools;       /* a list of functions, in OpenAI's form */
+    bool single_call;        /* allow only one call in a reply */
+    const char *tool_choice; /* "auto", which NULL means too; "none", "required", or a tool's name */
 } npuc_settings;
 
 static inline npuc_settings npuc_default_settings(void) {
     npuc_settings settings;
     memset(&settings, 0, sizeof settings);
-    settings.size = sizeof settings, settings.max_tokens = 256;
+    settings.size = sizeof settings, settings.max_tokens = NPUC_USUAL_TOKENS;
     settings.top_p = settings.repetition_penalty = 1;
     return settings;
 }
@@ -199,8 +208,11 @@ static inline npuc_settings npuc_default_settings(void) {
 NPUC_PUBLIC npuc_result npuc_set(npuc_settings *settings, const char *name, double value);
 NPUC_PUBLIC const char *npuc_setting_name(int index);
 
+/* With this role, the content is a whole message in OpenAI's JSON, such as one with tool calls. */
+#define NPUC_JSON_ROLE "json"
+
 typedef struct {
-    const char *role; /* "system", "user" or "assistant" */
+    const char *role; /* "system", "user", "assistant", or "tool" for the next call's result */
     const char *content; /* always text, even where it spells a control token */
     size_t length;       /* of `content`, or 0 if a NUL ends it */
 } npuc_message;
@@ -226,13 +238,36 @@ typedef enum {
 typedef struct {
     int32_t token;    /* -1 if the reply ended without one */
     float logit;      /* as the model gave it */
-    const char *text; /* whole characters, perhaps none, and a NUL; lasts until the next call */
+    const char *text; /* more of the answer, perhaps none, and a NUL; lasts until the next call */
     size_t length;
     npuc_ending ending;
 } npuc_piece;
 
 /* Computes the reply's next token. The first call reads the prompt. */
 NPUC_PUBLIC npuc_result npuc_next(npuc_model *model, npuc_piece *piece);
+
+typedef struct {
+    const char *id, *name;
+    const char *arguments; /* a JSON object */
+    /* The same one by one. A string stands as its text, and any other value as JSON. */
+    const char *const *keys, *const *values;
+    int count;
+} npuc_call;
+
+/* Fields may be added at its end. */
+typedef struct {
+    const char *text, *reasoning; /* so far: the answer, and what the model thought before it */
+    size_t length, reasoning_length;
+    /* These come with the last piece. */
+    const npuc_call *calls;
+    int call_count;
+    const char *fault;    /* why it does not fit its schema, as when it was cut short; or NULL */
+    npuc_message message; /* the reply as the chat's next message */
+} npuc_reply;
+
+/* The latest reply, or an empty one. It lasts until the model's next call; or once it has ended,
+ * until the next reply has started. */
+NPUC_PUBLIC const npuc_reply *npuc_reply_of(const npuc_model *model);
 
 /* Ends the reply under way, `npuc_prepare` or `npuc_run`, after the step that is running. Any
  * thread or callback may call it while the model is open. */

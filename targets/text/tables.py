@@ -4,6 +4,7 @@ import json
 import zlib
 from typing import Any
 
+from npuc.importers.tokenizers.formats import format_of
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.targets.text.template import template_tree
 from npuc.targets.text.tokenizer import tokenizer_tables
@@ -13,7 +14,9 @@ TEXT_TABLES = "text.tables"
 _VERSION = 1
 
 
-def text_tables(tokenizer: Tokenizer, made_from: int, *, with_text: bool = True) -> bytes:
+def text_tables(
+    tokenizer: Tokenizer, made_from: int, *, with_text: bool = True, with_format: bool = True
+) -> bytes:
     """Raises `NotReproducibleError`. The stop tokens are there even without text.
 
     `made_from` is the checksum that the bundle's manifest has for its tokenizer.
@@ -29,6 +32,8 @@ def text_tables(tokenizer: Tokenizer, made_from: int, *, with_text: bool = True)
     if with_text and tokenizer.chat_template is not None:
         header["template"] = template_tree(tokenizer.chat_template)
         header["variables"] = {**tokenizer.special_tokens, "tools": None, "documents": None}
+        if with_format:
+            header["format"] = format_of(tokenizer)
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 4)
     contents = len(text).to_bytes(4, "little") + text + words.data

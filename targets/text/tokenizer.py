@@ -29,6 +29,7 @@ def tokenizer_tables(tokenizer: Tokenizer, words: Words) -> Entry:
         raise NotReproducibleError(f"the pre-tokenizer {kinds[-1]} after ByteLevel")
     added = [_as_loaded(token, tokenizer) for token in definition.get("added_tokens") or []]
     spelling = _Spelling(_steps(definition.get("decoder"), "decoders"))
+    spelt = token_spellings(tokenizer, with_special=False)
     stages = [
         *_added_stage([token for token in added if not token["normalized"]], [], words),
         *(stage for step in normalizers for stage in normalizing_stages(step, words)),
@@ -39,9 +40,7 @@ def tokenizer_tables(tokenizer: Tokenizer, words: Words) -> Entry:
     start = single.tokens.index(-1)
     return {
         "stages": stages,
-        "vocabulary": _vocabulary(
-            definition["model"], added, "ByteLevel" in kinds, spelling, words
-        ),
+        "vocabulary": _vocabulary(definition["model"], spelt, "ByteLevel" in kinds, words),
         "before": words.add(single.tokens[:start]),
         "after": words.add(single.tokens[start + 1 :]),
         "single": words.add([*zip(single.tokens, single.types, strict=True)]),
@@ -50,13 +49,16 @@ def tokenizer_tables(tokenizer: Tokenizer, words: Words) -> Entry:
     }
 
 
-def token_spellings(tokenizer: Tokenizer) -> dict[int, bytes]:
-    """Each token's bytes. A special token's are its name."""
+def token_spellings(tokenizer: Tokenizer, with_special: bool = True) -> dict[int, bytes]:
+    """Each token's bytes. A special token's are its name, or else none."""
     definition = json.loads(tokenizer.definition)
     spelling = _Spelling(_steps(definition.get("decoder"), "decoders"))
-    added = {token["content"]: token["id"] for token in definition.get("added_tokens") or []}
-    ids = _ids(definition["model"]["vocab"]) | added
-    return {number: spelling(token) for token, number in ids.items()}
+    spelt = {n: spelling(token) for token, n in _ids(definition["model"]["vocab"]).items()}
+    for token in definition.get("added_tokens") or []:
+        if (number := tokenizer.token_id(token["content"])) is not None:
+            is_left_out = token["special"] and not with_special
+            spelt[number] = b"" if is_left_out else spelling(token["content"])
+    return spelt
 
 
 def _ids(listed: dict[str, int] | list[tuple[str, float]]) -> dict[str, int]:
@@ -174,17 +176,13 @@ class _Spelling:
         return token.encode()
 
 
-def _vocabulary(
-    model: Entry, added: list[Entry], of_bytes: bool, spelling: _Spelling, words: Words
-) -> Entry:
+def _vocabulary(model: Entry, spelt: Mapping[int, bytes], of_bytes: bool, words: Words) -> Entry:
     # Older files leave the type out.
     unnamed = "BPE" if "merges" in model else "Unigram" if "unk_id" in model else "WordPiece"
     method, listed = model.get("type", unnamed), model["vocab"]
     if method not in ("BPE", "WordPiece", "Unigram") or (of_bytes and method != "BPE"):
         raise NotReproducibleError(f"a {'byte-level ' * of_bytes}{method} vocabulary")
     ids = _ids(listed)
-    spelt = {number: spelling(token) for token, number in ids.items()}
-    spelt |= {t["id"]: b"" if t["special"] else spelling(t["content"]) for t in added}
     spellings = [spelt.get(number, b"") for number in range(max(spelt) + 1)]
     fallback = [f"<0x{byte:02X}>" if model.get("byte_fallback") else None for byte in range(256)]
     unknown = ids.get(model.get("unk_token"), model.get("unk_id"))

@@ -1,101 +1,71 @@
-"""What runs in the process that reads schemas: it masks tokens with llguidance, and validates."""
+"""What runs in the process that compiles schemas, and masks tokens by them."""
 
 from __future__ import annotations
 
 import base64
-import json
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import itertools
+from collections.abc import Sequence
+from ctypes import CFUNCTYPE, POINTER, byref, c_bool, c_int, c_int32, c_void_p, string_at
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import InputError
-from npuc.tools.assistant.call_format import CallFormat, Pairs
-from npuc.tools.assistant.grammar import Grammar, unenforceable
-from npuc.tools.assistant.schemas import MOST_PROPERTIES
-from npuc.tools.assistant.validation import Validator
-from npuc.tools.assistant.validation import read_bare as read_bare
+from npuc.targets.text.tokenizer import token_spellings
+from npuc.targets.text.words import NotReproducibleError
+from npuc.tools.assistant.brief import Brief, Terms, encoded
 
-_LIMITS = LLParserLimits(
-    max_items_in_row=20 * MOST_PROPERTIES, step_max_items=500_000, verbose_errors=False
-)
-sys.setrecursionlimit(10_000)
+_Encode = CFUNCTYPE(c_int, c_void_p, c_void_p, c_int, POINTER(c_int32), c_int)
+
+
+def _words(numbers: Sequence[int]) -> Any:
+    return (c_int32 * len(numbers))(*numbers)
 
 
 class _Masker:
-    """If the model may choose whether to call a tool, it is free until it writes `marker`."""
-
-    tokens: LLTokenizer
     current: _Masker
 
-    def __init__(self, grammar: str, marker: str | None) -> None:
-        self._marker, self._free_text = marker, ""
-        self._matcher = LLMatcher(self.tokens, grammar, log_level=0, limits=_LIMITS)
-        self._allowed()  # some faults show only in a mask
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        try:
+            spelt = token_spellings(tokenizer, with_special=False)
+        except NotReproducibleError as error:
+            raise InputError(f"output cannot be constrained with {error}") from None
+        spellings = [spelt.get(number, b"") for number in range(size)]
+        self._tokenizer, self._holder = tokenizer, Brief(Terms(tools="[]"))
+        ends, stops = [*itertools.accumulate(map(len, spellings))], sorted(tokenizer.end_tokens)
+        self._lent = (b"".join(spellings), _words(ends), size, _words(stops), len(stops))
+        self._callback = _Encode(self._encode)
+        self._holder.call("lexicon", *self._lent, self._callback)
+        self._allowed = _words([0] * -(-size // 32))
+
+    def _encode(self, _: int, text: int, length: int, tokens: Any, capacity: int) -> int:
+        try:
+            made = self._tokenizer.encode(
+                string_at(text, length).decode(), add_special_tokens=False
+            )
+        except InputError:
+            return 0
+        for place, token in enumerate(made[:capacity]):
+            tokens[place] = token
+        return len(made)
+
+    def begin(self, brief: Brief) -> None:
+        self._brief, end = brief, encoded(brief.prompt_end)
+        brief.call("guide", self._holder.handle, end, len(end))
 
     def after(self, tokens: Sequence[int]) -> bytes | None:
-        for token in tokens:
-            if self._marker:
-                self._watch(token, self._marker)
-            else:
-                self._matcher.consume_token(token)
-        return None if self._marker else self._allowed()
-
-    def _watch(self, token: int, marker: str) -> None:
-        self._free_text = self._free_text[-len(marker) :] + self.tokens.decode_str([token])
-        if (start := self._free_text.find(marker)) >= 0:
-            begun = self.tokens.tokenize_str(self._free_text[start:], parse_special=True)
-            if self._matcher.validate_tokens(begun) == len(begun):
-                self._matcher.consume_tokens(begun)
-                self._marker = None
-
-    def _allowed(self) -> bytes:
-        allowed = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            raise unenforceable(self._matcher.get_error())
-        return allowed
-
-
-@contextmanager
-def _reading_a_schema() -> Iterator[None]:
-    try:
-        yield
-    except RecursionError:
-        raise unenforceable("it refers to itself without end") from None
-    except InputError:
-        raise
-    except Exception as error:
-        raise unenforceable(f"it is malformed: {error}") from None
+        is_bound = c_bool()
+        self._brief.call("allow", _words(tokens), len(tokens), self._allowed, byref(is_bound))
+        return bytes(self._allowed) if is_bound else None
 
 
 def load_vocabulary(definition: str, size: int, stop_tokens: list[int]) -> None:
-    try:
-        _Masker.tokens = LLTokenizer(definition, size, stop_tokens)
-    except ValueError as error:
-        raise InputError(f"output cannot be constrained with this tokenizer: {error}") from None
+    _Masker.current = _Masker(Tokenizer(definition, end_tokens=tuple(stop_tokens)), size)
 
 
-def begin(schema: Any, calls: Mapping[str, Any] | None, marker: str | None) -> None:
-    """Start masking a reply that is to fit `schema`, or to be calls."""
-    grammar, choices = Grammar(_Masker.tokens), []
-    with _reading_a_schema():
-        if calls:
-            form = calls["form"]
-            form = CallFormat(**form | {"pairs": form["pairs"] and Pairs(**form["pairs"])})
-            choices.append(grammar.calls(form, calls["schemas"], calls["in_parallel"]))
-        if schema is not None:
-            choices.append(grammar.document(schema))
-        _Masker.current = _Masker(LLMatcher.grammar_from_lark(grammar.lark(choices)), marker)
+def begin(terms: Sequence[Any], prompt_end: str) -> None:
+    _Masker.current.begin(Brief(Terms(*terms), prompt_end))
 
 
 def allowed_after(tokens: Sequence[int]) -> str | None:
     allowed = _Masker.current.after(tokens)
     return None if allowed is None else base64.b64encode(allowed).decode()
-
-
-def fault(schema: Any, value: Any) -> str | None:
-    """`value` is a reply's text, or a call's arguments."""
-    with _reading_a_schema():
-        return Validator(schema).fault(value if isinstance(value, str) else json.dumps(value))

@@ -1,6 +1,7 @@
 """Generate text from a bundle, or from a model that is compiled first. With no prompt, chat."""
 
 import argparse
+import itertools
 import json
 import sys
 from collections.abc import Iterator
@@ -116,10 +117,22 @@ def respond(model: Model, args: argparse.Namespace, settings: dict[str, Any]) ->
 
 
 def _show(reply: Reply) -> None:
+    """The reasoning goes to standard error, so that standard output holds only the answer."""
+    reasoned = shown = 0
     try:
-        for piece in reply:
-            print(piece, end="", flush=True)
+        for _ in itertools.chain(reply.stream_tokens(), [None]):
+            has_turned = reply.reasoning and not shown and reply.text
+            print(
+                reply.reasoning[reasoned:],
+                end="\n\n" * bool(has_turned),
+                file=sys.stderr,
+                flush=True,
+            )
+            print(reply.text[shown:], end="", flush=True)
+            reasoned, shown = len(reply.reasoning), len(reply.text)
     finally:
+        if reasoned and not shown:
+            print(file=sys.stderr)
         if reply.text or not reply.tool_calls:
             print(flush=True)
     for call in reply.tool_calls:
@@ -130,6 +143,7 @@ def _document(model: Model, reply: Reply) -> dict[str, Any]:
     record, graphs = reply.record, model.bundle.manifest.graphs
     return {
         "text": reply.text,
+        "reasoning": reply.reasoning,
         "tokens": reply.tokens,
         "stop": reply.stop,
         "tool_calls": reply.tool_calls,

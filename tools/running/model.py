@@ -27,8 +27,8 @@ from npuc.runtime.library import Library
 from npuc.targets.bundle.manifest import Bundle, bundles_within, is_bundle
 from npuc.targets.modes import mode_in
 from npuc.targets.socs import CPU_ONLY, bundle_name
+from npuc.tools.assistant.brief import Brief
 from npuc.tools.assistant.constraints import Constraints
-from npuc.tools.assistant.toolbox import Toolbox
 from npuc.tools.running.hearing import (
     Hearing,
     Sound,
@@ -128,21 +128,20 @@ class Model:
         request, record = request_for(self.bundle, self.tokenizer, encoded.tokens, chosen), Record()
         if self._active:
             self._active.close()
-        request = attrs.evolve(request, mask=self._mask(chosen, encoded.toolbox))
+        request = attrs.evolve(request, mask=self._mask(encoded.brief))
         self._active = self._runtime.generate(request, record)
-        return Reply(self._active, record, self.tokenizer, encoded, chosen, self._constraints)
+        return Reply(self._active, record, self.tokenizer, encoded, chosen)
 
     def count_tokens(self, prompt: str | Sequence[Message], **settings: Any) -> int:
         """How many tokens a reply to it would read, even if the context cannot hold them."""
         chosen = Settings.of(settings)
         return len(encode_prompt(prompt, self.tokenizer, chosen, self.context).tokens)
 
-    def _mask(self, settings: Settings, toolbox: Toolbox | None) -> Mask | None:
-        if not settings.is_constrained:
+    def _mask(self, brief: Brief | None) -> Mask | None:
+        if not (brief and brief.is_constrained):
             return None
         assert self.tokenizer is not None
-        vocabulary = self.bundle.manifest.vocabulary
-        return self._constraints.mask(self.tokenizer, vocabulary, settings.json_schema, toolbox)
+        return self._constraints.mask(self.tokenizer, self.bundle.manifest.vocabulary, brief)
 
     def generate(self, prompt: str | Sequence[Message] | Sequence[int], **settings: Any) -> Reply:
         """A whole reply."""

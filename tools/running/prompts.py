@@ -10,21 +10,25 @@ from typing import Any
 import attrs
 
 from npuc.importers.tokenizers.chat import Message
+from npuc.importers.tokenizers.formats import format_of
 from npuc.importers.tokenizers.tokenizer import FILES as TOKENIZER_FILES
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
 from npuc.targets.bundle.manifest import Bundle
-from npuc.tools.assistant.call_format import call_format
-from npuc.tools.assistant.toolbox import Toolbox, chosen_names, for_template, uses_tools
+from npuc.tools.assistant.brief import Brief
 from npuc.tools.running.settings import Settings
+
+_ENDING = 32
+"""So many of a prompt's last tokens hold whatever opens a reply's reasoning."""
 
 
 @attrs.frozen
 class Prompt:
     tokens: list[int]
     is_chat: bool = False
-    toolbox: Toolbox | None = None
+    brief: Brief | None = None
+    """None if the reply is all text."""
     dropped: int = 0
     """The messages that were left out, from the first after the system's."""
 
@@ -61,7 +65,7 @@ def _without_template(tokens: list[int], settings: Settings) -> Prompt:
     if settings.tools or settings.template_variables:
         unused = "tools" if settings.tools else "template variables"
         raise InputError(f"{unused} go through the chat template, which this prompt does not")
-    return Prompt(tokens)
+    return Prompt(tokens, brief=None if settings.json_schema is None else settings.brief())
 
 
 def _checked(message: Any) -> Message:
@@ -73,18 +77,15 @@ def _checked(message: Any) -> Message:
 def _encode_chat(
     messages: Sequence[Message], tokenizer: Tokenizer, settings: Settings, context: int
 ) -> Prompt:
-    variables, toolbox = dict(settings.template_variables or {}), None
-    if chosen_names(settings.tool_choice, settings.tools):
-        form = call_format(tokenizer)
-        may_repeat = settings.parallel_tool_calls and settings.tool_choice in ("auto", "required")
-        toolbox = Toolbox(settings.tools, form, settings.tool_choice, may_repeat)
-        if form.needs_explaining:
-            remarks.warn(
-                "the model's chat template has no tool calls, so npuc describes the tools in the "
-                "system message; a model that was not trained on them may ignore them"
-            )
-        else:
-            variables["tools"] = toolbox.listed()
+    offers_tools = bool(settings.tools) and settings.tool_choice != "none"
+    uses_tools = offers_tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)
+    form = format_of(tokenizer, with_calls=uses_tools)
+    brief = settings.brief(form) if form or settings.json_schema is not None else None
+    if offers_tools and form["calls"]["needs_explaining"]:
+        remarks.warn(
+            "the model's chat template has no tool calls, so npuc describes the tools in the "
+            "system message; a model that was not trained on them may ignore them"
+        )
     opening = next(
         (n for n, each in enumerate(messages) if each["role"] != "system"), len(messages)
     )
@@ -92,11 +93,10 @@ def _encode_chat(
     @functools.cache
     def starting_at(first: int) -> list[int]:
         kept = [*messages[:opening], *messages[first:]]
-        if any(map(uses_tools, kept)):
-            kept = for_template(kept, call_format(tokenizer))
-        if toolbox and toolbox.form.needs_explaining:
-            kept = toolbox.explained(kept)
-        return tokenizer.encode_chat(kept, variables=variables)
+        variables = dict(settings.template_variables or {})
+        if brief and uses_tools:
+            variables |= brief.arranged(kept)
+        return tokenizer.encode_chat(variables.pop("messages", kept), variables=variables)
 
     first, room = opening, context - min(settings.max_tokens, context // 4)
     turns = [n for n in range(opening + 1, len(messages)) if messages[n]["role"] == "user"]
@@ -106,4 +106,7 @@ def _encode_chat(
             turns[:-1], False, key=lambda n: len(starting_at(n)) <= room - context // 4
         )
         first = turns[fits]
-    return Prompt(starting_at(first), True, toolbox, first - opening)
+    tokens = starting_at(first)
+    if brief:
+        brief.prompt_end = tokenizer.decode(tokens[-_ENDING:], with_special=True)
+    return Prompt(tokens, True, brief, first - opening)

@@ -1,4 +1,4 @@
-"""A reply as it comes: its text, cut at a stop string, and its tool calls."""
+"""A reply as it comes: its reasoning, its text, cut at a stop string, and its tool calls."""
 
 from __future__ import annotations
 
@@ -9,9 +9,7 @@ from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.diagnostics import RefusalError
 from npuc.runtime.decoding import Logprob, Record
 from npuc.runtime.stops import Watch
-from npuc.tools.assistant.call_parsing import ToolCall, parse_calls
-from npuc.tools.assistant.constraints import Constraints
-from npuc.tools.assistant.toolbox import Toolbox
+from npuc.tools.assistant.brief import News, ToolCall
 from npuc.tools.running.prompts import Prompt
 from npuc.tools.running.settings import Settings
 
@@ -39,17 +37,16 @@ class Reply:
         tokenizer: Tokenizer | None,
         prompt: Prompt,
         settings: Settings,
-        constraints: Constraints,
     ) -> None:
-        self._settings, self._constraints = settings, constraints
-        self._source, self._toolbox = tokens, prompt.toolbox
-        marks = self._toolbox.form.tags() if self._toolbox else ()
+        self._settings, self._source, self._brief = settings, tokens, prompt.brief
+        marks = self._brief.tags if self._brief else ()
         continued = () if prompt.is_chat else prompt.tokens
         self._stream = tokenizer.stream(continued, marks) if tokenizer else None
         self._stops = Watch(settings.stop)
-        self._calls = _CallWatch(self._toolbox) if self._toolbox else None
         self.record, self._text, self._seen = record, "", 0
         self.prompt_tokens, self.dropped = len(prompt.tokens), prompt.dropped
+        self.reasoning = ""
+        """What the model has thought so far, before its answer. It is no part of `text`."""
         self.tool_calls: list[ToolCall] = []
         self.fault: str | None = None
         """Once it has ended: why it does not fit its schema, if it had one."""
@@ -75,37 +72,23 @@ class Reply:
             yield token
         self._end_text()
 
-    def _add(self, text: str) -> None:
-        self._text += self._calls.push(text) if self._calls else text
+    def _add(self, text: str | None) -> News:
+        news = self._brief.hear(text) if self._brief else News("", text or "")
+        self.reasoning += news.reasoning
+        self._text += news.text
+        return news
 
     def _end_text(self) -> None:
         if self._stream is None:
             return
         self._add(self._stops.push(self._stream.finish()))
         self._add("" if self._stops.has_found else self._stops.held)
-        self._stream, rest = None, ""
-        if self._calls and (toolbox := self._toolbox):
-            calls, rest = parse_calls(self._calls.held, toolbox.form, toolbox.allowed)
-            calls = calls if toolbox.in_parallel else calls[:1]
-            self.tool_calls = [self._constraints.read(call, toolbox) for call in calls]
-            self._text += rest
-        if self._settings.is_constrained:
-            self.fault = next(filter(None, self._faults(rest)), None)
+        self._stream = None
+        news = self._add(None)
+        self.fault = news.fault
         if self.fault and self.stop not in _CUT_SHORT:
-            self.tool_calls = []
             raise self.failure()
-
-    def _faults(self, unread: str) -> Iterator[str | None]:
-        toolbox, schema = self._toolbox, self._settings.json_schema
-        if toolbox and (self.tool_calls or toolbox.is_required or schema is None):
-            is_begun = unread.lstrip().startswith(toolbox.form.marker or toolbox.form.opening)
-            if is_begun or (unread if self.tool_calls else toolbox.is_required):
-                yield "a tool call is unfinished or malformed"
-            for call in self.tool_calls:
-                fault = self._constraints.fault(toolbox.allowed[call["name"]], call["arguments"])
-                yield fault and f"in the call of '{call['name']}', {fault}"
-        else:
-            yield self._constraints.fault(schema, self._text)
+        self.tool_calls = [*news.calls]
 
     def failure(self) -> InvalidReplyError:
         """The error for its `fault`."""
@@ -138,9 +121,8 @@ class Reply:
             {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
             for id_, name, arguments in (call.values() for call in self.tool_calls)
         ]
-        return {"role": "assistant", "content": self.text} | (
-            {"tool_calls": calls} if calls else {}
-        )
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in more.items() if v}
 
     @property
     def tokens(self) -> list[int]:
@@ -167,24 +149,3 @@ class Reply:
     def steps(self) -> int:
         """The decode and verify steps so far."""
         return len(self.record.step_rows)
-
-
-class _CallWatch:
-    """Holds back the text from where calls may begin, and the white space before that."""
-
-    def __init__(self, toolbox: Toolbox) -> None:
-        self._form, self._space = toolbox.form, ""
-        self._watch = Watch([self._form.marker] if self._form.marker else [])
-        self._may_be_unmarked = self._form.marker is None
-
-    def push(self, text: str) -> str:
-        if self._may_be_unmarked and text.strip():
-            self._may_be_unmarked = False
-            self._watch.has_found = text.lstrip()[0] == self._form.opening[0]
-        passed = self._space + self._watch.push(text)
-        self._space = passed[len(passed.rstrip()) :]
-        return passed.rstrip()
-
-    @property
-    def held(self) -> str:
-        return self._space + self._watch.held

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from npuc.dialects.step.lookahead import LookaheadOptions
-from npuc.ir.diagnostics import InputError
+from npuc.ir.diagnostics import InputError, unknown_name
 from npuc.ir.options import declared, option, sort_options
 from npuc.runtime.drafter import Drafter
 from npuc.runtime.sampling import Sampling, TokenOptions
-from npuc.tools.assistant.schemas import check_limits, read_schema
-from npuc.tools.assistant.toolbox import are_enforced, chosen_names, read_tools
+from npuc.tools.assistant.brief import Brief, Terms, as_json
 
 DEFAULT_MAX_TOKENS = 256
 _UNLIMITED = 2**31 - 1
@@ -32,6 +30,12 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
             f"there may be {MOST_STOPS} stop strings, of {LONGEST_STOP} characters each"
         )
     return tuple(strings)
+
+
+def _tools(tools: Any) -> tuple[Any, ...]:
+    if tools != ():
+        Brief(Terms(tools=as_json(tools, "tools")))
+    return tuple(tools)
 
 
 @attrs.frozen(kw_only=True)
@@ -52,14 +56,14 @@ class Settings(Sampling, TokenOptions, LookaheadOptions):
     )
     drop_turns: bool = option(False, "drop a chat's oldest turns as the context fills")
     tools: tuple[Mapping[str, Any], ...] = option(
-        (), "functions to call, in OpenAI's form", metavar="FILE|JSON", converter=read_tools
+        (), "functions to call, in OpenAI's form", metavar="FILE|JSON", converter=_tools
     )
     tool_choice: str | Mapping[str, Any] = option(
         "auto", "auto, none, required, or a tool's name", metavar="CHOICE"
     )
     parallel_tool_calls: bool = option(True, "allow only one tool call in a reply")
     json_schema: Mapping[str, Any] | None = option(
-        None, "keep the reply to this schema", metavar="FILE|JSON", converter=read_schema
+        None, "keep the reply to this schema", metavar="FILE|JSON"
     )
     max_tokens: int = option(
         attrs.Factory(
@@ -91,21 +95,34 @@ class Settings(Sampling, TokenOptions, LookaheadOptions):
         return Settings(**sort_options(given, "setting", Settings)[0])
 
     def __attrs_post_init__(self) -> None:
-        chosen_names(self.tool_choice, self.tools)
-        try:
-            json.dumps([self.template_variables, self.json_schema, self.tools], allow_nan=False)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(
-                f"template variables, tools and schemas must be JSON: {error}"
-            ) from None
-        check_limits(self.json_schema, *(tool.get("parameters") for tool in self.tools))
+        if self.tools or self.tool_choice != "auto" or self.json_schema is not None:
+            self.brief()
+        as_json(self.template_variables, "template variables")
         for name in _OWN_VARIABLES:
             if name in (self.template_variables or ()):
                 raise InputError(f"npuc sets the template variable '{name}' itself")
 
+    def brief(self, format: Mapping[str, Any] | None = None) -> Brief:
+        """For one reply, of a model that writes in this format."""
+        choice, schema = self.tool_choice, self.json_schema
+        terms = Terms(
+            as_json(format or {}, "the format"),
+            as_json(self.tools, "tools") if self.tools else None,
+            choice if isinstance(choice, str) else as_json(choice, "tool_choice"),
+            None if schema is None else as_json(schema, "the schema"),
+            not self.parallel_tool_calls,
+        )
+        try:
+            return Brief(terms)
+        except InputError as error:
+            if not (isinstance(choice, str) and "unknown tool_choice" in str(error)):
+                raise
+        names = Brief(Terms(tools=terms.tools)).names
+        raise unknown_name("tool_choice", choice, ["auto", "none", "required", *names])
+
     @property
     def is_constrained(self) -> bool:
-        return self.json_schema is not None or are_enforced(self.tool_choice, self.tools)
+        return bool(self.tools or self.json_schema is not None) and self.brief().is_constrained
 
     def sampling(self) -> Sampling:
         return Sampling(**{name: getattr(self, name) for name in declared(Sampling)})

@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
     @staticmethod
     def of(reply: Reply) -> Part:
-        return Part(getattr(reply, "reasoning", ""), reply.text, reply.logprobs)
+        return Part(reply.reasoning, reply.text, reply.logprobs)
 
 
 def parts_of(reply: Reply) -> Iterator[Part]:

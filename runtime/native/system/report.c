@@ -8,8 +8,9 @@
 
 enum { LONGEST_LINE = 1024, PARTS_OF_LOADING = 1000 };
 
-const char *const FAILURE_KINDS[] = {"",        "request", "context", "damaged", "version", "chip",
-                                     "library", "qnn",     "memory",  "logits",  "state",   NULL};
+const char *const FAILURE_KINDS[] = {"",      "request", "context", "damaged", "version",
+                                     "chip",  "library", "qnn",     "memory",  "logits",
+                                     "state", "schema",  NULL};
 
 static _Thread_local Attempt *current;
 static _Thread_local char message[LONGEST_LINE];
@@ -27,6 +28,18 @@ const char *attempt_end(Attempt *attempt) {
     current = attempt->outer;
     heap_use(attempt->outer_heap);
     return attempt->failure;
+}
+
+bool succeeds(void (*work)(void *user), void *user, const char *kind) {
+    Attempt attempt, *outer = current;
+    Heap *heap = heap_use(NULL);
+    heap_use(heap);
+    attempt_begin(&attempt, heap, outer->listener);
+    if (!setjmp(attempt.escape)) work(user);
+    const char *failure = attempt_end(&attempt);
+    if (!failure || strcmp(failure, kind) == 0) return !failure;
+    outer->failure = failure;
+    longjmp(outer->escape, 1);
 }
 
 const char *failure_message(void) { return message; }

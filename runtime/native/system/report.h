@@ -42,6 +42,9 @@ const char *failure_message(void);
 /* This thread's innermost, or NULL. */
 Attempt *attempt_under_way(void);
 
+/* False if the work ends in a failure of this kind. Any other leaves the attempt, as usual. */
+bool succeeds(void (*work)(void *user), void *user, const char *kind);
+
 /* Leaves the attempt. `kind` is one of `FAILURE_KINDS`, which are in `npuc_result`'s order. */
 _Noreturn void fail(const char *kind, const char *format, ...) LIKE_PRINTF(2);
 extern const char *const FAILURE_KINDS[];

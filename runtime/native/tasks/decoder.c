@@ -3,6 +3,7 @@
 #include <float.h>
 #include <string.h>
 
+#include "assistant/guide.h"
 #include "core/planning.h"
 #include "system/report.h"
 
@@ -167,8 +168,12 @@ static const uint32_t *ask_mask(Decoder *decoder) {
     const Bundle *bundle = decoder->stepper.bundle;
     uint32_t *allowed = decoder->allowed, any = 0;
     memset(allowed, 0xFF, mask_words(bundle) * sizeof *allowed);
-    request->settings.mask(request->settings.user, decoder->text + request->prompt.count,
-                           decoder->length - request->prompt.count, allowed);
+    int32_t *reply = decoder->text + request->prompt.count;
+    int count = decoder->length - request->prompt.count;
+    if (request->guide)
+        guide_allow(request->guide, (Tokens){reply + count - 1, count > 0}, allowed);
+    if (request->settings.mask)
+        request->settings.mask(request->settings.user, reply, count, allowed);
     allowed[mask_words(bundle) - 1] &= UINT32_MAX >> (-bundle->vocabulary & 31);
     for (size_t word = 0; word < mask_words(bundle); word++) any |= allowed[word];
     require(any, "logits", "the mask allows no token");
@@ -181,7 +186,7 @@ static void take_token(Decoder *decoder, int row) {
     const npuc_settings *settings = &request->settings;
     Logits *logits = &decoder->stepper.logits;
     Edits edits = penalties_apply(&decoder->penalties, settings, logits, row);
-    if (settings->mask) edits.allowed = ask_mask(decoder);
+    if (settings->mask || request->guide) edits.allowed = ask_mask(decoder);
     logits_turn_to(logits, row, &edits);
     int token = sample(&decoder->sampler, settings, logits);
     penalties_note(&decoder->penalties, settings, token, true);

@@ -17,6 +17,7 @@ typedef struct {
     npuc_settings settings;
     Drafter *drafter; /* or NULL */
     Shown shown;
+    struct Guide *guide; /* or NULL */
 } Request;
 
 typedef struct {

@@ -24,6 +24,7 @@ typedef struct {
     Table stop_tokens;
     const Tokenizer *tokenizer;
     const Json *template;
+    struct Engine *engine; /* made for the first reply that is kept to a schema */
 } Loaded;
 
 /* What the header calls a model is one conversation with it. */
@@ -40,6 +41,7 @@ struct npuc_model {
     bool is_replying;
     npuc_counts counts;
     TextStream stream;
+    struct Parts *parts;
 };
 
 /* The body of a public function: it runs the statements, and returns how they ended. They allocate

@@ -1,11 +1,13 @@
 /* From text or a chat to tokens, as tools/running/prompts.py does it. */
 #include <string.h>
 
+#include "tasks/assisting.h"
 #include "tasks/entries.h"
 #include "tasks/settings.h"
 #include "text/template.h"
 
-static const JsonSource VARIABLES = {"request", "template_variables"};
+static const JsonSource VARIABLES = {"request", "template_variables"},
+                        MESSAGE = {"request", "a message in JSON"};
 
 const Tokenizer *tokenizer_of(const npuc_model *model) {
     require(model->loaded->tokenizer, "request",
@@ -27,7 +29,7 @@ Text encode_text(const npuc_model *model, const char *text, size_t length) {
 static Value variables_for(const npuc_model *model, const char *given) {
     Value variables = value_from_json(json_object(&model->loaded->tables.header, "variables"), 0);
     if (!given) return variables;
-    Json document = json_parse(given, strlen(given), &VARIABLES);
+    Json document = json_parse_exactly(given, strlen(given), &VARIABLES);
     require(document.type == JSON_OBJECT, "request", "%s must be a JSON object", VARIABLES.name);
     for (const Json *item = document.items; item < document.items + document.count; item++) {
         require(strcmp(item->key, "messages") && strcmp(item->key, "tools") &&
@@ -66,6 +68,24 @@ static Value content_of(const npuc_message *message, int number, const npuc_sett
     return parts;
 }
 
+static Value message_of(const npuc_message *given, int number, const npuc_settings *settings) {
+    Value message = empty(MAP), content = content_of(given, number, settings);
+    const char *role = given->role;
+    if (strcmp(role, NPUC_JSON_ROLE) == 0) {
+        Json whole =
+            json_parse_exactly(given->content, given->length ?: strlen(given->content), &MESSAGE);
+        role = json_string(json_member(&whole, "role"));
+        require(!strcmp(role, "assistant") || !strcmp(role, "tool"), "request",
+                "a message in JSON must be the assistant's or a tool's");
+        message = value_from_json(&whole, QUOTED);
+        const Json *own = json_find(&whole, "content");
+        content = own ? value_from_json(own, QUOTED) : string((Chars){0});
+    }
+    map_name(message, "role", string(chars_of(role)));
+    map_name(message, "content", content);
+    return message;
+}
+
 /* Only the template's own marks count, so that no message can take an image's place. */
 static int find_mark(Chars text, Chars mark, int from) {
     for (int at = from; mark.count && at + mark.count <= text.count; at++)
@@ -101,15 +121,10 @@ static Text render(npuc_model *model, const npuc_message *messages, int count, i
     Heap *work = heap_within();
     Heap *outer = heap_use(work);
     Value chat = empty(LIST), variables = variables_for(model, settings->template_variables);
-    for (int at = 0; at < count; at++) {
-        if (at >= gap && at < resumed) continue;
-        const npuc_message *given = &messages[at];
-        Value message = empty(MAP);
-        map_name(message, "role", string(chars_given(given->role, 0, 0, "a role")));
-        map_name(message, "content", content_of(given, at, settings));
-        list_add(chat, message);
-    }
-    map_name(variables, "messages", chat);
+    for (int at = 0; at < count; at++)
+        if (at < gap || at >= resumed) list_add(chat, message_of(&messages[at], at, settings));
+    Brief brief = brief_for(model, settings);
+    brief_arrange(&brief, chat, variables);
     map_name(variables, "add_generation_prompt", boolean(true));
     Chars text = template_render(model->loaded->template, variables);
     if (settings->image_count) text = with_images(model->bundle, text, gap, resumed, settings);
@@ -206,7 +221,7 @@ npuc_result npuc_tokenize(npuc_model *model, const char *text, size_t length, in
 static void count_tokens(npuc_model *model, const npuc_message *messages, int count,
                          const npuc_settings *given, int *tokens) {
     require(tokens, "request", "the place for the count is NULL");
-    npuc_settings settings = settings_read(given);
+    npuc_settings settings = settings_read(model, given);
     *tokens = encode_chat(model, messages, count, &settings, &(int){0}).count;
 }
 

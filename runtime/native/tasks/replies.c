@@ -1,7 +1,7 @@
 /* Starting a reply from a caller's settings, and handing out its tokens and text. */
 #include <string.h>
 
-#include "tasks/model.h"
+#include "tasks/assisting.h"
 #include "tasks/settings.h"
 
 enum { MOST_LOOKAHEAD = 1024 };
@@ -69,7 +69,7 @@ void reply_displace(npuc_model *model) {
 
 static npuc_settings take_over(npuc_model *model, const npuc_settings *given) {
     reply_displace(model);
-    return settings_read(given);
+    return settings_read(model, given);
 }
 
 static void begin(npuc_model *model, Text prompt, bool is_chat, const npuc_settings *settings,
@@ -79,15 +79,17 @@ static void begin(npuc_model *model, Text prompt, bool is_chat, const npuc_setti
             "this bundle takes only token ids, so it has no stop strings");
     /* The prompt may be the last reply's own, so it is copied before that is cleared. */
     prompt.tokens = copy_of(prompt.tokens, prompt.count, sizeof *prompt.tokens);
-    model->counts = (npuc_counts){0};
+    model->counts = (npuc_counts){0}, model->parts = NULL;
     heap_clear(&model->of_reply);
     heap_use(&model->of_reply);
     prompt.tokens = copy_of(prompt.tokens, prompt.count, sizeof *prompt.tokens);
+    model->stream = stream_open(model->loaded->tokenizer, settings->stop, settings->stop_count);
+    Guide *guide = assist_begin(model, prompt, is_chat, settings);
     Request request = {prompt, all_stop_tokens(model, settings), *settings,
                        make_drafter(model, settings),
-                       images_place(&model->decoder.gallery, model->bundle, prompt, settings)};
+                       images_place(&model->decoder.gallery, model->bundle, prompt, settings),
+                       guide};
     decoder_begin(&model->decoder, &request);
-    model->stream = stream_open(model->loaded->tokenizer, settings->stop, settings->stop_count);
     for (int at = 0; !is_chat && at < prompt.count; at++)
         stream_skip(&model->stream, prompt.tokens[at]);
     model->counts = (npuc_counts){prompt.tokens, prompt.count, model->decoder.reused, 0, 0};
@@ -132,6 +134,7 @@ static void prepare(npuc_model *model, const npuc_message *messages, int count,
     npuc_settings settings = take_over(model, given);
     Text opening = encode_opening(model, messages, count, &settings);
     if (!opening.count) return;
+    settings.json_schema = settings.tools = settings.tool_choice = NULL; /* nothing is written */
     begin(model, opening, true, &settings, built_in_drafter);
     model->is_replying = false;
     model_hurry(model, true);
@@ -155,6 +158,7 @@ static void next(npuc_model *model, npuc_piece *piece) {
                              chosen.ending != NPUC_MORE);
     npuc_ending ending = model->stream.has_stopped ? NPUC_STOP_STRING : chosen.ending;
     *piece = (npuc_piece){chosen.token, chosen.logit, text.items, text.count, ending};
+    assist_with(model, piece);
     model->is_replying = ending == NPUC_MORE;
 }
 

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "tasks/model.h"
+#include "tasks/assisting.h"
 
 enum { MOST_STOPS = 64, LONGEST_STOP = 4096, MOST_BIASES = 4096 };
 
@@ -48,9 +48,10 @@ npuc_result npuc_set(npuc_settings *settings, const char *name, double value) {
     RETURN_RESULT_ALONE(setting_set(settings, name, value));
 }
 
-npuc_settings settings_read(const npuc_settings *given) {
+npuc_settings settings_read(const npuc_model *model, const npuc_settings *given) {
     npuc_settings s = npuc_default_settings();
     read_sized(&s, given, "settings");
+    settle_brief(model, &s);
     const Setting *setting;
     for (int index = 0; (setting = setting_at(index)); index++) {
         const void *field = (char *)&s + setting->offset;

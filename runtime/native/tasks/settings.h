@@ -22,6 +22,6 @@ extern const Setting SAMPLING_SETTINGS[];
 void setting_set(npuc_settings *settings, const char *name, double value);
 
 /* A caller's settings, which may be NULL, once they are found to make sense. */
-npuc_settings settings_read(const npuc_settings *given);
+npuc_settings settings_read(const npuc_model *model, const npuc_settings *given);
 
 #endif

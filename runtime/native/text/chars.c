@@ -56,6 +56,21 @@ Bytes chars_to_bytes(Chars text) {
     return bytes;
 }
 
+Bytes bytes_of(const char *string) {
+    Bytes bytes = {0};
+    bytes_add(&bytes, string, strlen(string));
+    return bytes;
+}
+
+void bytes_add(Bytes *bytes, const char *more, int count) {
+    if (!bytes->items) bytes->items = NEW(char, 1);
+    for (int at = 0; at < count; at++) {
+        bytes->items[bytes->count++] = more[at];
+        bytes->items = grown(bytes->items, bytes->count, 1);
+    }
+    bytes->items[bytes->count] = '\0';
+}
+
 void chars_append(Chars *text, Chars more) {
     check_length((size_t)text->count + more.count);
     for (int at = 0; at < more.count; at++) *APPEND(text->items, text->count) = more.items[at];
@@ -105,6 +120,11 @@ bool chars_spell(Chars text, const char *ascii) {
     for (int at = 0; at < text.count; at++)
         if (!ascii[at] || char_at(text, at) != (uint8_t)ascii[at]) return false;
     return !ascii[text.count];
+}
+
+bool is_in_word(uint8_t byte) {
+    bool is_letter = (byte | ' ') >= 'a' && (byte | ' ') <= 'z';
+    return is_letter || byte >= 0x80 || (byte && strchr("0123456789_.-", byte));
 }
 
 bool is_white_space(uint32_t c) {

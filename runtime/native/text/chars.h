@@ -37,6 +37,10 @@ Chars chars_of(const char *string);
 /* With a NUL after the last. */
 Bytes chars_to_bytes(Chars text);
 
+/* These keep a NUL after the last. `bytes` must be all zeros, or have been made by them. */
+Bytes bytes_of(const char *string);
+void bytes_add(Bytes *bytes, const char *more, int count);
+
 /* `text` must have been built by appending, from nothing. */
 void chars_append(Chars *text, Chars more);
 Chars chars_join(Chars first, Chars second);
@@ -47,6 +51,9 @@ bool chars_has_at(Chars text, int at, Chars part);
 int chars_find(Chars text, Chars part, int from);
 int chars_compare(Chars first, Chars second);
 bool chars_spell(Chars text, const char *ascii);
+
+/* Whether the byte may be part of the name of a tool or a parameter. */
+bool is_in_word(uint8_t byte);
 
 /* Unicode's White_Space. */
 bool is_white_space(uint32_t character);

@@ -180,8 +180,8 @@ static bool passes(const char *name, Value subject, const Value *more) {
     if (IS("none")) return type == NOTHING;
     if (IS("boolean")) return type == BOOLEAN;
     if (IS("integer")) return type == INTEGER;
-    if (IS("number")) return is_number(subject);
-    if (IS("float")) return false;
+    if (IS("number")) return is_number(subject) || type == DECIMAL;
+    if (IS("float")) return type == DECIMAL;
     if (IS("string")) return type == STRING;
     if (IS("mapping")) return type == MAP;
     if (IS("iterable") || IS("sequence"))

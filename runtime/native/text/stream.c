@@ -12,10 +12,18 @@ TextStream stream_open(const Tokenizer *tokenizer, const char *const *stops, int
     return stream;
 }
 
+Bytes tag_spelling(Tags tags, int token, Bytes otherwise) {
+    for (int at = 0; at < tags.count; at++)
+        if (tags.items[at].token == token)
+            return (Bytes){(char *)tags.items[at].text, strlen(tags.items[at].text)};
+    return otherwise;
+}
+
 static Bytes spelling_of(TextStream *stream, int token) {
     if (!stream->tokenizer) return (Bytes){0};
     Bytes bytes = vocabulary_spelling(&stream->tokenizer->vocabulary, token);
-    if (!bytes.count || stream->has_begun) return bytes;
+    if (!bytes.count) return tag_spelling(stream->tags, token, bytes);
+    if (stream->has_begun) return bytes;
     stream->has_begun = true;
     bool drops = stream->tokenizer->drops_first_space && bytes.items[0] == ' ';
     return (Bytes){bytes.items + drops, bytes.count - drops};
@@ -23,17 +31,13 @@ static Bytes spelling_of(TextStream *stream, int token) {
 
 void stream_skip(TextStream *stream, int token) { spelling_of(stream, token); }
 
-static void append(Bytes *bytes, const char *more, int count) {
-    for (int at = 0; at < count; at++) *APPEND(bytes->items, bytes->count) = more[at];
-}
-
 static void decode(TextStream *stream, bool is_last) {
     for (int left; (left = stream->spelt.count - stream->decoded) > 0;) {
         uint32_t character;
         int length = utf8_read(stream->spelt.items + stream->decoded, left, &character);
         if (length == 0 && !is_last) return;
         char bytes[4];
-        append(&stream->text, bytes, utf8_write(length > 0 ? character : REPLACEMENT, bytes));
+        bytes_add(&stream->text, bytes, utf8_write(length > 0 ? character : REPLACEMENT, bytes));
         stream->decoded += length ? MAX(length, -length) : left;
     }
 }
@@ -53,7 +57,7 @@ int before_stop(Bytes text, const Bytes *stops, int stop_count, bool *has_stoppe
 
 Bytes stream_push(TextStream *stream, int token, bool is_last) {
     Bytes spelling = spelling_of(stream, token);
-    append(&stream->spelt, spelling.items, spelling.count);
+    bytes_add(&stream->spelt, spelling.items, spelling.count);
     decode(stream, is_last);
     Bytes held = {stream->text.items, stream->text.count - stream->shown};
     if (held.count) held.items += stream->shown;

@@ -5,8 +5,20 @@
 
 #include "text/tokenizer.h"
 
+/* Special tokens that are spelt out, although the others are not. */
+typedef struct {
+    struct Tag {
+        int token;
+        const char *text;
+    } *items;
+    int count;
+} Tags;
+
+Bytes tag_spelling(Tags tags, int token, Bytes otherwise);
+
 typedef struct {
     const Tokenizer *tokenizer; /* NULL gives no text */
+    Tags tags;
     Bytes *stops;
     int stop_count;
     Bytes spelt, text; /* the tokens' bytes, and those as far as they are whole characters */

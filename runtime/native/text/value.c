@@ -3,27 +3,40 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { DEEPEST = 64 };
+enum { DEEPEST = DEEPEST_JSON + 8, LONGEST_INTEGER = 15 };
 
 static const char *const TYPE_NAMES[] = {
     "an undefined value", "none", "a boolean", "a number", "a string",
-    "a list", "a mapping", "a namespace", "a function",
+    "a list", "a mapping", "a namespace", "a function", "a fraction",
 };
+
+static Value string_from_json(const char *text, uint32_t mark) {
+    Chars chars = {0};
+    for (const char *nul; (nul = strstr(text, JSON_NUL)); text = nul + strlen(JSON_NUL)) {
+        chars_append(&chars, chars_from(text, nul - text, mark, "a string"));
+        *APPEND(chars.items, chars.count) = mark;
+    }
+    Chars rest = chars_from(text, strlen(text), mark, "a string");
+    return string(chars.count ? chars_join(chars, rest) : rest);
+}
 
 Value value_from_json(const Json *json, uint32_t mark) {
     switch (json->type) {
     case JSON_NULL: return (Value){.type = NOTHING};
     case JSON_BOOLEAN: return boolean(json->number);
-    case JSON_NUMBER: return integer(json_integer(json, -(1LL << 53), 1LL << 53));
-    case JSON_STRING:
-        return string(chars_from(json->string, strlen(json->string), mark, json->label));
+    case JSON_NUMBER:
+        if (json->string &&
+            (strpbrk(json->string, ".eE") || strlen(json->string) > LONGEST_INTEGER))
+            return (Value){DECIMAL, .text = chars_of(json->string)};
+        return integer(json_integer(json, -(1LL << 53), 1LL << 53));
+    case JSON_STRING: return string_from_json(json->string, mark);
     default: break;
     }
     Value made = empty(json->type == JSON_LIST ? LIST : MAP);
     for (int at = 0; at < json->count; at++) {
         const Json *item = &json->items[at];
-        if (made.type == LIST) list_add(made, value_from_json(item, mark));
-        else map_name(made, item->key, value_from_json(item, mark));
+        if (made.type == MAP) list_add(made, string_from_json(item->key, mark));
+        list_add(made, value_from_json(item, mark));
     }
     return made;
 }
@@ -102,6 +115,8 @@ Value slice_of(Value whole, Value start, Value stop, Value stride) {
 
 bool is_true(Value value) {
     if (value.type == STRING) return value.text.count;
+    if (value.type == DECIMAL)
+        return strspn(chars_to_bytes(value.text).items, "-0.") < (size_t)value.text.count;
     if (value.type == LIST || value.type == MAP) return value.is_lazy || value.items->count;
     return is_number(value) ? value.number : value.type > NOTHING;
 }
@@ -110,7 +125,8 @@ static bool are_equal_within(Value first, Value second, int depth) {
     template_require(depth < DEEPEST, "a value is nested too deeply");
     if (is_number(first) && is_number(second)) return first.number == second.number;
     if (first.type != second.type) return false;
-    if (first.type == STRING) return chars_compare(first.text, second.text) == 0;
+    if (first.type == STRING || first.type == DECIMAL)
+        return chars_compare(first.text, second.text) == 0;
     if (first.type != LIST && first.type != MAP)
         return first.type <= NOTHING || first.items == second.items;
     const Value *items = first.items->items;
@@ -139,6 +155,8 @@ bool contains(Value holder, Value part) {
     return false;
 }
 
+static Chars python_text(Value value);
+
 Chars text_of(Value value) {
     char digits[24];
     switch (value.type) {
@@ -148,7 +166,12 @@ Chars text_of(Value value) {
     case INTEGER:
         snprintf(digits, sizeof digits, "%lld", (long long)value.number);
         return chars_of(digits);
+    case DECIMAL:
     case STRING: return value.text;
+    case LIST:
+    case MAP:
+        if (!value.is_lazy) return python_text(value);
+        /* fall through */
     default: template_fail("it prints %s, which only Python can spell", TYPE_NAMES[value.type]);
     }
 }
@@ -165,14 +188,38 @@ Value sorted_by(Items items, Items keys) {
 
 typedef struct {
     Chars text, indent, comma, colon;
-    bool only_ascii, indents, sorts_keys;
+    bool only_ascii, indents, sorts_keys, as_python, escapes_delete;
 } JsonWriter;
 
 static void write_ascii(JsonWriter *writer, const char *ascii) {
     for (; *ascii; ascii++) *APPEND(writer->text.items, writer->text.count) = *ascii;
 }
 
+/* As `repr`, though that also escapes the rarer characters that do not print. */
+static void write_python_string(JsonWriter *writer, Chars text) {
+    bool has_single = chars_find(text, chars_of("'"), 0) >= 0;
+    const char *quote = has_single && chars_find(text, chars_of("\""), 0) < 0 ? "\"" : "'";
+    write_ascii(writer, quote);
+    for (int at = 0; at < text.count; at++) {
+        uint32_t c = char_at(text, at);
+        char escape[24] = "";
+        if (c == '\\' || c == (uint32_t)*quote) snprintf(escape, sizeof escape, "\\%c", c);
+        else if (c == '\t' || c == '\n' || c == '\r')
+            snprintf(escape, sizeof escape, "\\%c", c == '\t' ? 't' : c == '\n' ? 'n' : 'r');
+        else if (c < ' ' || (c >= 0x7F && c <= 0xA0) || c == 0xAD)
+            snprintf(escape, sizeof escape, "\\x%02x", c);
+        else if (c != ' ' && is_white_space(c)) snprintf(escape, sizeof escape, "\\u%04x", c);
+        else chars_append(&writer->text, chars_slice(text, at, at + 1));
+        write_ascii(writer, escape);
+    }
+    write_ascii(writer, quote);
+}
+
 static void write_string(JsonWriter *writer, Chars text) {
+    if (writer->as_python) {
+        write_python_string(writer, text);
+        return;
+    }
     static const char meant[] = "\"\\\b\f\n\r\t", written[] = "\"\\bfnrt";
     write_ascii(writer, "\"");
     for (int at = 0; at < text.count; at++) {
@@ -180,7 +227,8 @@ static void write_string(JsonWriter *writer, Chars text) {
         const char *known = c && c < 128 ? strchr(meant, c) : NULL;
         char escape[24] = "";
         if (known) snprintf(escape, sizeof escape, "\\%c", written[known - meant]);
-        else if (c >= ' ' && (c < 127 || !writer->only_ascii))
+        else if (c >= ' ' &&
+                 (c < 127 || !(writer->only_ascii || (c == 127 && writer->escapes_delete))))
             chars_append(&writer->text, chars_slice(text, at, at + 1));
         else if (c < 0x10000) snprintf(escape, sizeof escape, "\\u%04x", c);
         else
@@ -200,15 +248,22 @@ static void write_json(JsonWriter *writer, Value value, int depth) {
     template_require(depth < DEEPEST, "a value is nested too deeply");
     bool is_map = value.type == MAP;
     switch (value.type) {
-    case NOTHING: write_ascii(writer, "null"); return;
-    case BOOLEAN: write_ascii(writer, value.number ? "true" : "false"); return;
+    case NOTHING: write_ascii(writer, writer->as_python ? "None" : "null"); return;
+    case BOOLEAN:
+        if (!writer->as_python) {
+            write_ascii(writer, value.number ? "true" : "false");
+            return;
+        }
+        /* fall through */
+    case DECIMAL:
     case INTEGER: chars_append(&writer->text, text_of(value)); return;
     case STRING: write_string(writer, value.text); return;
     default:
         template_require(is_map || value.type == LIST, "%s is not JSON", TYPE_NAMES[value.type]);
     }
     Items items = each_of(value);
-    if (is_map && writer->sorts_keys) items = *sorted_by(items, items).items;
+    bool is_sorted = is_map && writer->sorts_keys;
+    if (is_sorted) items = *sorted_by(items, items).items;
     write_ascii(writer, is_map ? "{" : "[");
     for (int at = 0; at < items.count; at++) {
         Value item = items.items[at];
@@ -218,11 +273,36 @@ static void write_json(JsonWriter *writer, Value value, int depth) {
             write_string(writer, typed(item, STRING).text);
             chars_append(&writer->text, writer->colon);
         }
-        write_json(writer, is_map ? item_of(value, item) : item, depth + 1);
+        if (is_map) item = is_sorted ? item_of(value, item) : value.items->items[2 * at + 1];
+        write_json(writer, item, depth + 1);
     }
     if (items.count) break_line(writer, depth);
     write_ascii(writer, is_map ? "}" : "]");
 }
+
+static Chars on_one_line(JsonWriter writer, Value value) {
+    writer.comma = chars_of(", "), writer.colon = chars_of(": ");
+    write_json(&writer, value, 0);
+    return writer.text;
+}
+
+static Chars python_text(Value value) {
+    return on_one_line((JsonWriter){.as_python = true}, value);
+}
+
+/* llguidance takes no DEL in a string. */
+static char *written(const Json *json, Value value) {
+    Heap *work = heap_within(), *outer = heap_use(work);
+    if (json) value = value_from_json(json, 0);
+    Bytes bytes = chars_to_bytes(on_one_line((JsonWriter){.escapes_delete = true}, value));
+    heap_use(outer);
+    char *text = copy_of(bytes.items, bytes.count + 1, 1);
+    release(work);
+    return text;
+}
+
+char *value_written(Value value) { return written(NULL, value); }
+char *json_written(const Json *json) { return written(json, (Value){0}); }
 
 Chars json_text(Value value, bool only_ascii, Value indent, Value separators, bool sorts_keys) {
     JsonWriter writer = {.only_ascii = only_ascii, .sorts_keys = sorts_keys};

@@ -6,7 +6,10 @@
 #include "system/report.h"
 #include "text/chars.h"
 
-typedef enum { UNDEFINED, NOTHING, BOOLEAN, INTEGER, STRING, LIST, MAP, NAMESPACE, FUNCTION } Type;
+typedef enum {
+    UNDEFINED, NOTHING, BOOLEAN, INTEGER, STRING, LIST, MAP, NAMESPACE, FUNCTION,
+    DECIMAL, /* any other number, as its text: a template can only write it */
+} Type;
 
 typedef struct Value Value;
 
@@ -39,7 +42,7 @@ static inline Value string(Chars text) { return (Value){STRING, .text = text}; }
 static inline Value empty(Type type) { return (Value){type, .items = NEW(Items, 1)}; }
 static inline bool is_number(Value value) { return value.type == BOOLEAN || value.type == INTEGER; }
 
-/* Its strings get the `mark`. */
+/* Its strings and keys get the `mark`. */
 Value value_from_json(const Json *json, uint32_t mark);
 void list_add(Value list, Value item);
 /* NULL if it has no such key. */
@@ -64,6 +67,9 @@ bool contains(Value holder, Value part);
 Chars text_of(Value value);
 /* As Python's `json.dumps`. */
 Chars json_text(Value value, bool only_ascii, Value indent, Value separators, bool sorts_keys);
+/* On one line. This leaves nothing else in the heap. */
+char *value_written(Value value);
+char *json_written(const Json *json);
 /* Sorts a copy of `items` by the `keys` beside them. */
 Value sorted_by(Items items, Items keys);
 

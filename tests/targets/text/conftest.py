@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from npuc.runtime.device.build import SOURCES
+from npuc.runtime.device.build import INCLUDED_FOLDERS, SOURCES
 from npuc.targets.cpu.build import Compiler
 from npuc.targets.text.tables import text_tables
 
@@ -25,17 +25,18 @@ def native_text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "text.so"
     sources = [
         *SOURCES.glob("text/*.c"),
-        *(SOURCES / f"system/{n}.c" for n in ("json", "heap", "report")),
+        *(SOURCES / f"system/{n}.c" for n in ("json", "heap", "report", "turns")),
     ]
+    includes = [f"-I{folder}" for folder in INCLUDED_FOLDERS]
     driver = Path(__file__).with_name("driver.c")
     Compiler.of_host().write(
-        path, "-shared", "-fPIC", "-Wl,-Bsymbolic", "-I", SOURCES, driver, *sources, "-lm"
+        path, "-shared", "-fPIC", "-Wl,-Bsymbolic", *includes, driver, *sources, "-lm"
     )
     library = ctypes.CDLL(str(path))
 
     class NativeText:
         def __init__(self, tokenizer):
-            self.tables = text_tables(tokenizer, 0)
+            self.tables = text_tables(tokenizer, 0, with_format=False)
 
         def call(self, function, *arguments):
             function.restype = ctypes.c_char_p

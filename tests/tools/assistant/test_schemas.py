@@ -54,7 +54,7 @@ def record(required=(), **properties):
 
 def mask_allows(model, tokens, **settings):
     settings, tokens = Settings(**settings), [*tokens, min(model.tokenizer.stop_tokens)]
-    mask = model._mask(settings, encode_prompt("?", model.tokenizer, settings, 512).toolbox)
+    mask = model._mask(encode_prompt("?", model.tokenizer, settings, 512).brief)
     masks = (mask(tokens[:count]) for count in range(len(tokens)))
     return all(
         bits is None or int.from_bytes(bits, "little") >> token & 1
@@ -62,7 +62,7 @@ def mask_allows(model, tokens, **settings):
     )
 
 
-@pytest.mark.parametrize("style", ["xml", "pythonic", "tagged", "python"])
+@pytest.mark.parametrize("style", ["xml", "pythonic", "tagged", "nested", "python"])
 def test_a_value_keeps_its_type_and_the_mask_allows_the_templates_spelling(loaded, style):
     model, schema = speaking(loaded, FORMS[style]), Order.model_json_schema()
     texts = ["94107", "3.10", "12,345", "true", "[1]", '"a"', " 7", "", "1e3", "a\nb"]
@@ -80,6 +80,30 @@ def test_a_value_keeps_its_type_and_the_mask_allows_the_templates_spelling(loade
     for order in ({"area code": "41"}, {"day": "2023-02-30"}, {"version": "3.1"}):
         tokens = written(model, [("f", order)])
         assert not mask_allows(model, tokens, tools=tool(schema, strict=True))
+
+
+def test_tags_quote_the_strings_at_any_depth(loaded):
+    model, tree = speaking(loaded, FORMS["nested"]), {"$ref": "#/$defs/tree"}
+    branches = record(["name"], name=SHORT, kids={"type": "array", "items": tree})
+    pair = {"type": "array", "prefixItems": [SHORT, DIGIT], "items": False, "minItems": 2}
+    schema = record(tree=tree, pair=pair, free={"type": "object"}, one={"const": [{"k": "v"}]})
+    tools = tool(schema | {"$defs": {"tree": {"type": "object"} | branches}}, strict=True)
+    for arguments, fits in [
+        ({"tree": {"name": '"}', "kids": [{"name": "", "kids": []}, {"name": "a\\"}]}}, True),
+        ({"pair": ["a,b", 1], "free": {"x": ["y", 1.5, None, {}]}, "one": [{"k": "v"}]}, True),
+        ({"tree": {"name": "a", "kids": [{"name": "long"}]}}, False),
+        ({"pair": ["a"]}, False),
+        ({"one": [{"k": "w"}]}, False),
+    ]:
+        tokens = written(model, [("f", arguments)])
+        assert mask_allows(model, tokens, tools=tools) == fits
+        if fits:
+            assert (
+                reply_of(model, tokens, tools=tools).finish().tool_calls[0]["arguments"]
+                == arguments
+            )
+    in_json = written(speaking(loaded, FORMS["tagged"]), [("f", {"pair": ["a", 1]})])
+    assert not mask_allows(speaking(loaded, FORMS["nested"]), in_json, tools=tools)
 
 
 THREE = {"a": DIGIT, "b": SHORT, "c": DIGIT}
@@ -235,7 +259,8 @@ def test_a_remote_reference_is_never_fetched(loaded):
 @pytest.mark.extended
 def test_a_schema_that_takes_too_long_is_stopped_and_the_next_is_served(loaded):
     model = speaking(loaded, FORMS["hermes"])
-    slow = {"patternProperties": {"^(a+)+$": {}}}
+    forks = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)}
+    slow = {"$ref": "#/$defs/0", "$defs": forks | {"40": DIGIT}}
     with pytest.raises(npuc.InputError, match=f"limit of {constraints.CPU_SECONDS} seconds"):
-        reply_of(model, b'{"' + b"a" * 60 + b'!": 1}', json_schema=slow).finish()
+        reply_of(model, b"10", json_schema=slow).finish()
     assert model.generate("?", json_schema=chain(100)).text.isdigit()

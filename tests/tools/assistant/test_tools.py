@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npuc
+from npuc.importers.tokenizers.formats import call_format
 from npuc.ir import remarks
-from npuc.tools.assistant.call_format import call_format
 from npuc.tools.running.prompts import encode_prompt
 from npuc.tools.running.settings import Settings
 from tests.assistants import QUESTION, TEMPLATES, TOOLS, WEATHER, reply_of, speaking, written
@@ -74,9 +74,49 @@ def test_a_call_that_is_required_fits_its_schema(loaded, style):
 def test_a_strict_tool_binds_the_model_once_it_begins_a_call(loaded):
     model = speaking(loaded, TEMPLATES["hermes"])
     settings = Settings(tools=[TOOLS[1]["function"] | {"strict": True}])
-    mask = model._mask(settings, encode_prompt("?", model.tokenizer, settings, 512).toolbox)
+    mask = model._mask(encode_prompt("?", model.tokenizer, settings, 512).brief)
     assert mask([*b"Well <tool_"]) is None
     assert int.from_bytes(mask([*b'Well <tool_call>\n{"name": "']), "little") == 1 << ord("t")
+
+
+THINKING = TEMPLATES["hermes"].replace(
+    "{{ message.content }}",
+    "{% if message.thinking %}<|begin|>hm {{ message.thinking }}[SO]{% endif %}"
+    "{{ message.content }}",
+)
+OPENED = TEMPLATES["hermes"].replace("assistant:", "assistant:<think>\n") + "{# </think> #}"
+CALL = '<tool_call>{"name": "time"}</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("template", "said", "parts"),
+    [
+        (THINKING, [256, *b"hm\n a [S b \n[SO]\n\nc\n"], ("a [S b", "c\n", 0)),
+        (THINKING, [256, *b"hm cut [S"], ("cut [S", "", 0)),
+        (THINKING, [*b" hm[SO]"], ("", " hm[SO]", 0)),
+        (OPENED, f"{CALL}?</think>No.".encode(), (f"{CALL}?", "No.", 0)),
+        (OPENED, f"é</think>\n{CALL}".encode(), ("é", "", 1)),
+    ],
+    ids=range(5),
+)
+def test_reasoning_is_kept_apart_as_it_comes(loaded, template, said, parts):
+    model = speaking(loaded, template)
+    assert model.tokenizer.token_id("<|begin|>") == 256
+    reply = reply_of(model, said, tools=TOOLS[: 2 * (template == OPENED)])
+    for _ in reply.stream_tokens():
+        assert parts[0].startswith(reply.reasoning)
+        assert parts[1].startswith(reply.text)
+    assert (reply.reasoning, reply.text, len(reply.tool_calls)) == parts
+    assert reply.message.get("reasoning_content", "") == parts[0]
+
+
+def test_a_schema_leaves_no_room_for_reasoning_and_a_strict_tool_does(loaded):
+    model = speaking(loaded, OPENED)
+    assert model.generate("?", json_schema={"const": 1}).text == "1"
+    settings = Settings(tools=[TOOLS[1]["function"] | {"strict": True}])
+    mask = model._mask(encode_prompt("?", model.tokenizer, settings, 512).brief)
+    assert mask([*b"<tool_call>"]) is None
+    assert mask([*b"<tool_call></think><tool_call>"]) is not None
 
 
 def test_a_template_without_tools_has_them_explained_with_a_warning(loaded):

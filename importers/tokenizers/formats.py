@@ -1,4 +1,7 @@
-"""How a model writes a tool call. Its chat template shows it, when given a call to write."""
+"""How a model writes a tool call, and its reasoning. Its chat template shows, when given one.
+
+libnpuc does all the rest, from what `format_of` gives it.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,15 @@ PIECE = re.compile(r"<[^<>\n]*>|\[/?[A-Z_]+\]|.", re.DOTALL)
 CALL_ID = "aB3dE6gH9"
 """Stands for a call's id, in the formats that have one. Mistral's must have nine characters."""
 
-_NAME, _FIRST, _SECOND, _TEXT, _NUMBER = "probe_tool", "key_a", "key_b", "some_text", 48151
+_USUAL_MARKS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel>thought", "<channel|>"),
+)
+"""Around reasoning, for the templates that only remove it, and never write it."""
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_NAME, _TEXT, _THOUGHT, _NUMBER = "probe_tool", "some_text", "some_thought", 48151
+_FIRST, _SECOND, _THIRD = "key_a", "key_b", "key_c"
 _TYPES = {_FIRST: {"type": "string"}, _SECOND: {"type": "string"}}
 _TOOL = {
     "name": _NAME,
@@ -43,6 +54,8 @@ class Pairs:
     none: str
     """In place of all that, for a call with no arguments."""
     null: str = "null"
+    comma: str = ", "
+    """Between the items of a list."""
 
 
 @attrs.frozen
@@ -57,6 +70,8 @@ class CallFormat:
     closing: str
     between: str | None
     pairs: Pairs | None = None
+    nested: Pairs | None = None
+    """Of the objects and lists within an argument, if those are not JSON either."""
     is_in_template: bool = True
     """If not, npuc writes the calls and their results into the messages' text."""
     needs_explaining: bool = False
@@ -68,11 +83,18 @@ class CallFormat:
         first = PIECE.findall(self.opening)[0]
         return first if len(first) > 1 else None
 
-    def tags(self) -> set[str]:
+    @property
+    def wrapper(self) -> tuple[str, str] | None:
+        """If a whole call is JSON, name and all: what stands before that, and after."""
+        if self.pairs or not re.search(r'\{\s*"name":\s*"$', self.opening):
+            return None
+        before, after = re.split(r"\[?\s*\{", self.opening), re.split(r"\}\s*\]?", self.closing)
+        return before[0].strip(), after[-1].strip()
+
+    def parts(self) -> list[str]:
         pairs = self.pairs
         inner = [*attrs.astuple(pairs)[:5], *pairs.quotes, pairs.none] if pairs else []
-        parts = [self.opening, self.middle, self.closing, self.between or "", *inner]
-        return {piece for part in parts for piece in PIECE.findall(part) if len(piece) > 1}
+        return [self.opening, self.middle, self.closing, self.between or "", *inner]
 
 
 _OPENING, _CLOSING = '<tool_call>\n{"name": "', "}\n</tool_call>"
@@ -80,6 +102,34 @@ COMMON = CallFormat(
     _OPENING, '", "arguments": ', _CLOSING, f"{_CLOSING}\n{_OPENING}", is_in_template=False
 )
 """The format that most open models have seen, for those whose template writes none."""
+
+
+def format_of(tokenizer: Tokenizer, with_calls: bool = True) -> dict[str, Any]:
+    """As `assistant/format.c` reads it."""
+
+    def special_tokens(parts: Sequence[str]) -> dict[str, int]:
+        tags = (piece for part in parts for piece in PIECE.findall(part) if len(piece) > 1)
+        tokens = {tag: tokenizer.token_id(tag) for tag in tags}
+        return {tag: n for tag, n in tokens.items() if n is not None and not tokenizer.decode([n])}
+
+    entry: dict[str, Any] = {}
+    if marks := reasoning_marks(tokenizer):
+        entry["reasoning"] = {"marks": marks, "tags": special_tokens(marks)}
+    if with_calls:
+        form = call_format(tokenizer)
+        derived = {"marker": form.marker, "wrapper": form.wrapper}
+        entry["calls"] = attrs.asdict(form) | derived | {"tags": special_tokens(form.parts())}
+    return entry
+
+
+@functools.lru_cache(maxsize=4)
+def reasoning_marks(tokenizer: Tokenizer) -> tuple[str, str] | None:
+    """What opens a reply's reasoning, and what closes it."""
+    template = tokenizer.chat_template or ""
+    for marks in _USUAL_MARKS:
+        if marks[1] in template or tokenizer.token_id(marks[1]) is not None:
+            return marks
+    return _Probe(tokenizer).marks() if any(key in template for key in _REASONING_KEYS) else None
 
 
 @functools.lru_cache(maxsize=4)
@@ -120,6 +170,34 @@ class _Probe:
         turn = takewhile(lambda token: token not in self._tokenizer.stop_tokens, tokens[start:])
         return self._tokenizer.decode(turn, with_special=True).strip()
 
+    def marks(self) -> tuple[str, str] | None:
+        question, encode = {"role": "user", "content": "?"}, self._tokenizer.encode_chat
+        answer = {"role": "assistant", "content": _TEXT}
+        try:
+            tokens = encode(
+                [question, answer | dict.fromkeys(_REASONING_KEYS, _THOUGHT)], reply=False
+            )
+            others = encode([question]), encode([question, answer, question])
+        except InputError:
+            return None
+        start = min(len(_shared(tokens, other)) for other in others)
+        parts = _around(self._tokenizer.decode(tokens[start:], with_special=True), _THOUGHT, _TEXT)
+        opening, closing, _ = (part.strip() for part in parts or ("", "", ""))
+        return (opening, closing) if opening and closing else None
+
+    def nested(self, outer: Pairs) -> Pairs | None:
+        """Gemma's tags quote a string at any depth."""
+        opening, closing = outer.quotes
+        written = self.written({_FIRST: {_SECOND: _NUMBER, _THIRD: [_TEXT, _TEXT]}})
+        if not (parts := _around(written, _FIRST, _SECOND, str(_NUMBER), _THIRD, _TEXT, _TEXT)):
+            return None
+        _, before, after_key, separator, to_text, comma, ending = parts
+        if to_text != f"{after_key}[{opening}" or not ending.startswith(closing + "]}"):
+            return None
+        before = before.removeprefix(outer.after_key)
+        comma = comma.removeprefix(closing).removesuffix(opening)
+        return Pairs(before, after_key, "", separator, "}", outer.quotes, "{}", outer.null, comma)
+
     def format(self) -> CallFormat | None:
         text_first = {_FIRST: _TEXT, _SECOND: _NUMBER}
         parts = _around(self.written(text_first), _NAME, _FIRST, _TEXT, _SECOND, str(_NUMBER))
@@ -144,7 +222,8 @@ class _Probe:
         null = "None" if "None" in self.written({_FIRST: None}) else "null"
         pairs = Pairs(before, after_key, after_value, separator, after, quotes, none, null)
         next_call = two[1].removeprefix(after_value + after) if two else None
-        return CallFormat(opening, "", closing, next_call, pairs)
+        nested = self.nested(pairs) if len(quotes[0]) > 1 else None
+        return CallFormat(opening, "", closing, next_call, pairs, nested)
 
 
 def _around(text: str, *words: str) -> Sequence[str] | None:
