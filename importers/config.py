@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import ClassVar, Self
 
 import attrs
@@ -91,6 +91,10 @@ class ModelConfig(ABC):
 
     def shortened(self, layers: int) -> Self:
         return attrs.evolve(self, layers=layers)
+
+    def as_stored(self, names: Container[str]) -> Self:
+        """For a checkpoint with these tensors, where the settings do not say how they are cut."""
+        return self
 
     def function(self, weights: Mapping[str, Weight] | None = None) -> FuncOp:
         """The model as IR, on these weights or on placeholders."""

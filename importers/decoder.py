@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import attrs
@@ -13,6 +13,7 @@ from npuc.dialects import llm
 from npuc.dialects.model.ports import Entry
 from npuc.importers.blocks import Blocks
 from npuc.importers.config import ModelConfig
+from npuc.importers.experts import Experts
 from npuc.importers.rope import LongRope, Rope
 from npuc.importers.towers import Tower
 from npuc.ir.diagnostics import InputError
@@ -52,6 +53,7 @@ class DecoderConfig(ModelConfig):
     """What multiplies attention's scores, if not 1/√head_size."""
     embedding_scale: float = 1.0
     tower: Tower | None = None
+    experts: Experts | None = None
 
     def __attrs_post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -68,7 +70,7 @@ class DecoderConfig(ModelConfig):
 
     @property
     def telling_layers(self) -> int:
-        kinds = [self.kind_of(number) for number in range(self.layers)]
+        kinds = [(self.kind_of(at), self.experts_of(at)) for at in range(self.layers)]
         return 1 + max(map(kinds.index, kinds))
 
     def without_images(self) -> Self:
@@ -92,6 +94,13 @@ class DecoderConfig(ModelConfig):
     def kind_of(self, layer: int) -> Hashable:
         """Equal for layers that are built alike."""
         return self.window_of(layer), self.rope_of(layer)
+
+    def experts_of(self, layer: int) -> Experts | None:
+        return None if self.experts and layer in self.experts.dense_layers else self.experts
+
+    def as_stored(self, names: Container[str]) -> Self:
+        experts = self.experts and self.experts.as_stored(names, self.layers)
+        return self if experts == self.experts else attrs.evolve(self, experts=experts)
 
     def window_of(self, layer: int) -> int | None:
         return self.sliding_window if layer in self.sliding_layers else None
@@ -141,6 +150,8 @@ class DecoderConfig(ModelConfig):
         normal = self.norm(net, f"{path}.input_layernorm", x)
         x = net.add(path, x, self.mixer(net, path, number, normal, rope))
         normal = self.norm(net, f"{path}.post_attention_layernorm", x)
+        if experts := self.experts_of(number):
+            return net.add(path, x, experts.build(net, path, normal))
         return net.add(path, x, self.mlp(net, f"{path}.mlp", normal))
 
     def mixer(

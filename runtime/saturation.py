@@ -11,6 +11,7 @@ import numpy as np
 from npuc.dialects.qnn import semantics
 from npuc.dialects.qnn.graph import CLAMP, DataType, Graph, Node, Tensor
 from npuc.dialects.qnn.semantics.kernels import code_range, per_tensor
+from npuc.dialects.qnn.slots import SLOT
 from npuc.ir.arrays import Array
 from npuc.runtime.twin import Watch
 
@@ -26,6 +27,7 @@ def _watch(node: Node) -> Watch:
         or node.type in _BOUNDED
         or _keeps_codes(node)
         or CLAMP in result.name
+        or (SLOT in result.name and result.size > result.dims[-1])
     ):
         return Watch.NEVER
     # A sum with a mask, which is never positive, is meant to hit the bottom.

@@ -9,6 +9,7 @@ from xdsl.ir import Dialect
 
 from npuc.dialects.cpu.attention import AttentionOp, CacheEntriesOp, CrossAttentionOp, WantedRowsOp
 from npuc.dialects.cpu.base import KernelOp, RowOp, ViewOp
+from npuc.dialects.cpu.experts import IndexedMatMulOp, MixOp, PickOp, TopKOp
 from npuc.dialects.cpu.products import (
     BlocksType,
     EmbeddingOp,
@@ -49,13 +50,16 @@ __all__ = [
     "DequantizeAddOp",
     "DequantizeOp",
     "EmbeddingOp",
+    "IndexedMatMulOp",
     "KernelOp",
     "LayerNormOp",
     "LowRankOp",
     "MatMulActivationOp",
     "MatMulOp",
     "MatMulSwiGluOp",
+    "MixOp",
     "MulOp",
+    "PickOp",
     "QuantizeOp",
     "QuantizeRowsOp",
     "RmsNormOp",
@@ -63,6 +67,7 @@ __all__ = [
     "RowOp",
     "StridedOp",
     "SwiGluOp",
+    "TopKOp",
     "ViewOp",
     "WantedRowsOp",
 ]
@@ -77,6 +82,10 @@ DIALECT = Dialect(
         MatMulActivationOp,
         MatMulSwiGluOp,
         LowRankOp,
+        TopKOp,
+        PickOp,
+        IndexedMatMulOp,
+        MixOp,
         RmsNormOp,
         LayerNormOp,
         ActivationOp,

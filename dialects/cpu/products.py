@@ -65,14 +65,20 @@ def _expect_matrix(matrix: SSAValue) -> Shape:
     return expect_axes("matrix", matrix, "outputs", "inputs")
 
 
+def expect_matrices(matrices: Sequence[SSAValue]) -> Shape:
+    """The shape of constants that are packed as one."""
+    shape, format = _expect_matrix(matrices[0]), format_of(matrices[0])
+    for other in matrices[1:]:
+        require(_expect_matrix(other) == shape, "the matrices must have one shape")
+        require(format_of(other) == format, "the matrices must have one format")
+    return shape
+
+
 def _product_shape(x: SSAValue, matrices: Sequence[SSAValue]) -> Shape:
-    outputs, inputs = _expect_matrix(matrices[0])
+    outputs, inputs = expect_matrices(matrices)
     rows, _ = expect_axes("operand", x, "rows", "inputs")
     expect_shape("operand", x, (rows, inputs))
     format = format_of(matrices[0])
-    for other in matrices[1:]:
-        require(_expect_matrix(other) == (outputs, inputs), "the matrices must have one shape")
-        require(format_of(other) == format, "the matrices must have one format")
     element = f32 if format == "f32" else BlocksType()
     require(element_of(x) == element, f"a {format} matrix takes rows of {element}")
     return (rows, outputs)

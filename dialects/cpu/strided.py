@@ -8,10 +8,11 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr
+from xdsl.ir import SSAValue
 from xdsl.irdl import attr_def, irdl_op_definition, opt_attr_def, var_operand_def
 
 from npuc.dialects import llm
-from npuc.dialects.cpu.base import KernelOp, expect_floats
+from npuc.dialects.cpu.base import RowOp, expect_floats, row_width
 from npuc.dialects.cpu.derived import Derived, derived_from
 from npuc.dialects.llm.primitives import AxisOp, sigmoid
 from npuc.ir.arrays import Array
@@ -43,7 +44,7 @@ _REDUCING = ("sum", "mean", "max", "dot")
 
 
 @irdl_op_definition
-class StridedOp(KernelOp, TensorOp):
+class StridedOp(RowOp, TensorOp):
     """A `function` of one or two operands that are read at any `strides`.
 
     Each operand has a stride, in elements, for each axis of the result, and one more along `depth`,
@@ -65,6 +66,23 @@ class StridedOp(KernelOp, TensorOp):
     @property
     def sizes(self) -> Shape:
         return (*shape_of(self.result), self.option("depth", 1))
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether each row of the result reads only that row of the operands, or a constant."""
+        rows, *others = self.sizes
+
+        def stays(value: SSAValue, start: int, strides: list[int]) -> bool:
+            last = start + sum((n - 1) * step for n, step in zip(others, strides[1:], strict=True))
+            has_rows = shape_of(value)[:1] == (rows,) and last < row_width(value)
+            return has_rows and (strides[0] == row_width(value) or rows == 1)
+
+        pairs = zip(self.inputs, self._reads(), strict=True)
+        return bool(others) and all(llm.weight_of(x) or stays(x, *read) for x, read in pairs)
+
+    @property
+    def BY_ROW(self) -> tuple[int, ...]:  # type: ignore[override]
+        return tuple(at for at, x in enumerate(self.inputs) if not llm.weight_of(x)) or (0,)
 
     def _reads(self) -> list[tuple[int, list[int]]]:
         return list(zip((self.option("start", 0), 0), self.option("strides"), strict=False))

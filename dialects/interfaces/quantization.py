@@ -8,8 +8,9 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import ClassVar, Protocol
 
+from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Attribute, Operation, SSAValue, Use
-from xdsl.irdl import operand_def, opt_operand_def
+from xdsl.irdl import attr_def, operand_def, opt_operand_def
 
 from npuc.ir.ops import PlainOp, TensorOp
 from npuc.ir.tensors import element_of
@@ -82,16 +83,45 @@ class HasMatrix(TensorOp, HasEncodings):
         return self.operands[self.MATRIX]
 
 
-class Projection(HasMatrix):
-    """input · weightᵀ + bias. Scales and rotations of either side go into its weight."""
+class Multiplies(HasMatrix):
+    """Its input's last axis meets rows of its weight, which takes a rotation of either side."""
 
     MATRIX: ClassVar = 1
     input = operand_def()
     weight = operand_def()
-    bias = opt_operand_def()
+
+    @property
+    def parameters(self) -> list[SSAValue]:
+        """The operands from the weight on whose first axis counts outputs."""
+        return list(self.operands[1:])
 
     def operand_role(self, index: int) -> OperandRole:
         return OperandRole.FACTOR if index else OperandRole.PLAIN
+
+
+class Projection(Multiplies):
+    """input · weightᵀ + bias. Scales of either side go into its weight too."""
+
+    input = operand_def()
+    weight = operand_def()
+    bias = opt_operand_def()
+
+
+class IndexedProjection(Multiplies):
+    """Its weight stacks those of so many `experts`, and `indices[rows, slots]` names one a slot."""
+
+    input = operand_def()
+    weight = operand_def()
+    indices = operand_def()
+    experts = attr_def(IntegerAttr)
+
+    @property
+    def count(self) -> int:
+        return self.experts.value.data
+
+    @property
+    def parameters(self) -> list[SSAValue]:
+        return [self.weight]
 
 
 class Lookup(HasMatrix):

@@ -6,6 +6,8 @@ Each is a kind of `TensorOp`: an op declares it by deriving from it.
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from xdsl.irdl import operand_def
+
 from npuc.ir.ops import TensorOp
 
 
@@ -43,6 +45,20 @@ class Normalization(RowWise, HeadWise, WholeModule):
 
 class Product(TensorOp):
     """It is mostly matrix products, so `partition` never moves it off the NPU to save time."""
+
+
+class Chooses(TensorOp):
+    """Its results are each row's best scores, of its one operand's, and then their indices.
+
+    Calibration makes it choose what it seldom would, and the gate lets it break a near tie.
+    """
+
+
+class Mixes(TensorOp):
+    """The sum of `input[rows, slots, width]` over its slots, weighed by `shares[rows, slots]`."""
+
+    input = operand_def()
+    shares = operand_def()
 
 
 class SplitsByOutput(TensorOp, ABC):

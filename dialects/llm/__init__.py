@@ -7,6 +7,7 @@ from npuc.dialects.llm.attention import AttendingOp, AttentionOp, CachedAttentio
 from npuc.dialects.llm.context import ByLengthOp
 from npuc.dialects.llm.convolution import CarriedConvOp, CausalConvOp, ConvolvingOp
 from npuc.dialects.llm.delta_rule import CarriedDeltaRuleOp, DeltaOp, DeltaRuleOp
+from npuc.dialects.llm.experts import IndexedLinearOp, MixOp, PickOp, TopKOp
 from npuc.dialects.llm.heads import ByHeadAttr, JoinHeadsOp, SplitHeadsOp, is_by_head
 from npuc.dialects.llm.layers import EmbeddingOp, LinearOp, RmsNormOp, RopeOp, SwiGluOp
 from npuc.dialects.llm.low_rank import LowRankOp
@@ -60,6 +61,7 @@ __all__ = [
     "EmbeddingOp",
     "ExpOp",
     "GeluOp",
+    "IndexedLinearOp",
     "JoinHeadsOp",
     "LayerNormOp",
     "LinearOp",
@@ -68,8 +70,10 @@ __all__ = [
     "MaxOp",
     "MaximumOp",
     "MeanOp",
+    "MixOp",
     "MulOp",
     "NegOp",
+    "PickOp",
     "PowOp",
     "ReductionOp",
     "RescoreOp",
@@ -88,6 +92,7 @@ __all__ = [
     "SwiGluOp",
     "TakeOp",
     "TanhOp",
+    "TopKOp",
     "TransposeOp",
     "UnaryOp",
     "WeightAttr",
@@ -108,6 +113,10 @@ DIALECT = Dialect(
         RmsNormOp,
         RopeOp,
         SwiGluOp,
+        TopKOp,
+        PickOp,
+        IndexedLinearOp,
+        MixOp,
         AttentionOp,
         CachedAttentionOp,
         CausalConvOp,

@@ -211,6 +211,15 @@ _SPECS = (
         results=(2, 2),
     ),
     OpSpec(
+        "ElementWiseMux",
+        "mux",
+        "The choice that the selector's one number names. A product reads it with that choice's "
+        "own scale for each channel, whatever the result's type says.",
+        "selector choice...",
+        example="%at, %a, %a : tensor<2x4xf32>",
+        given="%at: tensor<1xi32>",
+    ),
+    OpSpec(
         "Gather",
         "gather",
         "The entries along `axis` at these indices.",
@@ -361,7 +370,6 @@ _FOREIGN_SPECS = (
         "num_heads kv_num_heads do_rotary? scale?",
         (1, 3),
     ),
-    *_foreign("ElementWiseMux", "selector choice..."),
     *_foreign("ElementWiseSoftplus"),
     *_foreign("ConstantOfShape", "shape", "value"),
     *_foreign("ExpandDims", params="axis? axes?"),

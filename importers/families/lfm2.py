@@ -9,6 +9,7 @@ from npuc.dialects import llm
 from npuc.importers import config
 from npuc.importers.blocks import Blocks
 from npuc.importers.decoder import DecoderConfig
+from npuc.importers.experts import COUNT_KEYS, Experts
 from npuc.importers.family import Family, InGguf, Multimodal
 from npuc.importers.gguf import config as gguf
 from npuc.importers.hf.config import FULL, decoder_config
@@ -31,6 +32,9 @@ _GGUF_MODULES = {_NAMES.get(name, name): own for name, own in gguf.MODULES.items
     "model.embedding_norm": "token_embd_norm",
     **{f"conv.{name}": f"shortconv.{name}" for name in ("in_proj", "conv", "out_proj")},
 }
+_MOE = {"block": "feed_forward", "scores": "sigmoid"}
+_GGUF_MOE_SETTINGS = ("leading_dense_block_count", "expert_gating_func", "expert_weights_scale")
+_GGUF_SIGMOID = 2
 
 
 def _own(path: str) -> str:
@@ -108,13 +112,13 @@ def _attending(settings: Settings, layers: int) -> frozenset[int]:
     return frozenset(listed)
 
 
-def _read(settings: Settings) -> Lfm2Config:
+def _read(settings: Settings, more: Sequence[str] = ()) -> Lfm2Config:
     usual_names = settings.changed(
         intermediate_size=_mlp_width(settings),
         rms_norm_eps=settings.positive("norm_eps"),
         tie_word_embeddings=settings.flag("tie_embedding", settings.flag("tie_word_embeddings")),
     )
-    usual = decoder_config(usual_names, qk_norm=True, reads=["layer_types"])
+    usual = decoder_config(usual_names, qk_norm=True, reads=["layer_types", *more])
     return usual.extended(
         Lfm2Config,
         attending=_attending(settings, usual.layers),
@@ -123,7 +127,7 @@ def _read(settings: Settings) -> Lfm2Config:
     )
 
 
-def _read_gguf(contents: gguf.Contents) -> Lfm2Config:
+def _read_gguf(contents: gguf.Contents, more: Sequence[str] = ()) -> Lfm2Config:
     """A layer with a convolution has no key-value heads."""
     settings, key = contents.settings, contents.key("attention.head_count_kv")
     layers = settings.count(contents.key("block_count"), config.MOST_LAYERS)
@@ -133,12 +137,48 @@ def _read_gguf(contents: gguf.Contents) -> Lfm2Config:
     if len(counts) != layers or len(distinct := {*filter(None, counts)}) > 1:
         raise settings.wrong(key, "must be 0 or one other number, for each layer")
     alike = attrs.evolve(contents, settings=settings.changed(**{key: next(iter(distinct), None)}))
-    usual = gguf.decoder_config(alike, qk_norm=True, reads=["shortconv.l_cache"])
+    usual = gguf.decoder_config(alike, qk_norm=True, reads=["shortconv.l_cache", *more])
     return usual.extended(
         Lfm2Config,
         attending=frozenset(number for number, count in enumerate(counts) if count),
         taps_shape=(usual.width, config.taps(settings, contents.key("shortconv.l_cache"))),
     )
+
+
+def _dense_layers(settings: Settings, key: str) -> frozenset[int]:
+    return frozenset(range(settings.count(key, config.MOST_LAYERS) if settings.get(key) else 0))
+
+
+def _read_moe(settings: Settings) -> Lfm2Config:
+    experts = Experts.read(
+        settings,
+        "moe_intermediate_size",
+        32,
+        dense_layers=_dense_layers(settings, "num_dense_layers"),
+        normalize=settings.flag("norm_topk_prob", True),
+        is_biased=settings.flag("use_expert_bias", True),
+        scale=settings.positive("routed_scaling_factor", 1),
+        names=("w1", "w3", "w2"),
+        **_MOE,
+    )
+    unadjusted = settings.changed(block_auto_adjust_ff_dim=False, block_ff_dim=None)
+    return attrs.evolve(_read(unadjusted, COUNT_KEYS), experts=experts)
+
+
+def _read_moe_gguf(contents: gguf.Contents) -> Lfm2Config:
+    settings, own = contents.settings, _GGUF_MOE_SETTINGS
+    dense, function, scale = map(contents.key, own)
+    usual = _read_gguf(contents, (*gguf.EXPERT_SETTINGS, *own))
+    if settings.get(function) != _GGUF_SIGMOID:
+        raise settings.wrong(function, "is not the sigmoid, which is what this family has")
+    experts = gguf.experts(
+        contents,
+        dense_layers=_dense_layers(settings, dense),
+        is_biased=any(".exp_probs_b." in name for name in contents.tensors),
+        scale=settings.positive(scale) if settings.get(scale) else 1,
+        **_MOE,
+    )
+    return attrs.evolve(usual, experts=experts)
 
 
 LFM2 = Family(
@@ -160,3 +200,16 @@ LFM2 = Family(
     gguf=InGguf("lfm2", _read_gguf, _GGUF_MODULES),
 )
 LFM2_VL = Multimodal("lfm2_vl", "Lfm2VlForConditionalGeneration", "lfm2", tower=Lfm2Tower.read)
+LFM2_MOE = Family(
+    "lfm2_moe",
+    "Lfm2MoeForCausalLM",
+    _read_moe,
+    defaults={
+        **LFM2.defaults,
+        "intermediate_size": 7168,
+        "moe_intermediate_size": 1792,
+        "num_dense_layers": 2,
+        "num_experts_per_tok": 4,
+    },
+    gguf=InGguf("lfm2moe", _read_moe_gguf, _GGUF_MODULES | gguf.expert_modules("feed_forward")),
+)

@@ -23,12 +23,20 @@ def with_halves_apart(config: DecoderConfig, name: str, weight: Weight) -> Weigh
     return pairs.reshape([rows] if name.endswith(".bias") else [rows, -1])
 
 
+def _read_gguf(contents: gguf.Contents) -> DecoderConfig:
+    """With experts, it is Mixtral."""
+    if not contents.settings.get(contents.key("expert_count")):
+        return gguf.decoder_config(contents)
+    usual = gguf.decoder_config(contents, reads=gguf.EXPERT_SETTINGS)
+    return usual.extended(DecoderConfig, experts=gguf.experts(contents))
+
+
 LLAMA = Family(
     "llama",
     "LlamaForCausalLM",
     _read,
     defaults={"max_position_embeddings": 2048},
-    gguf=InGguf("llama", gguf.decoder_config, restore=with_halves_apart),
+    gguf=InGguf("llama", _read_gguf, gguf.MODULES | gguf.expert_modules(), with_halves_apart),
 )
 IDEFICS3, SMOLVLM = (
     Multimodal(name.lower(), f"{name}ForConditionalGeneration", "llama", False, SmolVlmTower.read)

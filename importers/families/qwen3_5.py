@@ -10,6 +10,7 @@ from npuc.dialects import blocks, llm
 from npuc.importers import config
 from npuc.importers.blocks import Blocks
 from npuc.importers.decoder import ATTENTION, DecoderConfig
+from npuc.importers.experts import COUNT_KEYS, Experts
 from npuc.importers.family import Family, InGguf, Multimodal
 from npuc.importers.gguf import config as gguf
 from npuc.importers.hf.config import FULL, biases, decoder_config
@@ -149,9 +150,9 @@ def _every(period: int, layers: int) -> frozenset[int]:
     return frozenset(range(period - 1, layers, period))
 
 
-def _read(settings: Settings) -> Qwen35Config:
+def _read(settings: Settings, more: Sequence[str] = ()) -> Qwen35Config:
     # In text, the three positions that mrope_section shares the frequencies among are equal.
-    reads = ("layer_types", "partial_rotary_factor", "mrope_section")
+    reads = ("layer_types", "partial_rotary_factor", "mrope_section", *more)
     usual = decoder_config(settings, biases(settings, attention_bias=ATTENTION), True, reads=reads)
     if not settings.flag("attn_output_gate", True):
         raise settings.wrong("attn_output_gate", "is not implemented for this model")
@@ -169,10 +170,10 @@ def _read(settings: Settings) -> Qwen35Config:
     return usual.extended(Qwen35Config, attending=attending, delta=delta, norm_offset=1)
 
 
-def _read_gguf(contents: gguf.Contents) -> Qwen35Config:
+def _read_gguf(contents: gguf.Contents, more: Sequence[str] = ()) -> Qwen35Config:
     """Its norms' weights have had the 1 added. Layers that predict further tokens are left out."""
     settings, key = contents.settings, contents.key
-    usual = gguf.decoder_config(contents, qk_norm=True, reads=_GGUF_SETTINGS)
+    usual = gguf.decoder_config(contents, qk_norm=True, reads=(*_GGUF_SETTINGS, *more))
     layers = usual.layers
     if settings.get(key("nextn_predict_layers")):
         layers -= settings.count(key("nextn_predict_layers"), layers - 1)
@@ -193,6 +194,20 @@ def _read_gguf(contents: gguf.Contents) -> Qwen35Config:
         complaint = "gives heads that quantized blocks straddle, which is not implemented"
         raise settings.wrong(key("ssm.inner_size"), complaint)
     return usual.extended(Qwen35Config, layers=layers, attending=attending, delta=delta)
+
+
+def _read_moe(settings: Settings) -> Qwen35Config:
+    shared = settings.count("shared_expert_intermediate_size", config.WIDEST_MLP)
+    experts = Experts.read(settings, "moe_intermediate_size", 256, shared_width=shared)
+    usual = _read(settings.changed(intermediate_size=experts.width), COUNT_KEYS)
+    return attrs.evolve(usual, experts=experts)
+
+
+def _read_moe_gguf(contents: gguf.Contents) -> Qwen35Config:
+    key = "expert_shared_feed_forward_length"
+    shared = contents.settings.count(contents.key(key), config.WIDEST_MLP)
+    usual = _read_gguf(contents, (*gguf.EXPERT_SETTINGS, key))
+    return attrs.evolve(usual, experts=gguf.experts(contents, shared_width=shared))
 
 
 def _restore(model: Qwen35Config, name: str, weight: Weight) -> Weight:
@@ -239,4 +254,23 @@ QWEN3_5_TEXT = Family(
 )
 QWEN3_5 = Multimodal(
     "qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text", tied=False, tower=QwenTower.read
+)
+QWEN3_5_MOE_TEXT = Family(
+    "qwen3_5_moe_text",
+    "Qwen3_5MoeForCausalLM",
+    _read_moe,
+    defaults={
+        **QWEN3_5_TEXT.defaults,
+        "moe_intermediate_size": 512,
+        "num_experts_per_tok": 8,
+        "num_key_value_heads": 2,
+        "shared_expert_intermediate_size": 512,
+    },
+    gguf=InGguf("qwen35moe", _read_moe_gguf, _GGUF_MODULES | gguf.expert_modules(), _restore),
+)
+QWEN3_5_MOE = attrs.evolve(
+    QWEN3_5,
+    name="qwen3_5_moe",
+    architecture="Qwen3_5MoeForConditionalGeneration",
+    text_family=QWEN3_5_MOE_TEXT.name,
 )

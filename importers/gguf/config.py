@@ -9,6 +9,7 @@ import numpy as np
 
 from npuc.importers import config
 from npuc.importers.decoder import DecoderConfig
+from npuc.importers.experts import MOST_EXPERTS, Experts, chosen_count
 from npuc.importers.hf.hub import gguf_parts
 from npuc.importers.rope import Rope, read_rope
 from npuc.importers.settings import Settings
@@ -51,9 +52,11 @@ _ROPE = {
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
 }
+EXPERT_SETTINGS = ("expert_count", "expert_used_count", "expert_feed_forward_length")
 _NEUTRAL = {
     "expert_count": 0,
     "expert_used_count": 0,
+    "expert_shared_feed_forward_length": 0,
     "pooling_type": 0,
     "attention.causal": True,
     "rope.scaling.yarn_ext_factor": 1,
@@ -114,12 +117,13 @@ def decoder_config(
     projections = (name for name in MODULES if name.endswith("_proj"))
     biased = (name for name in projections if f"blk.0.{MODULES[name]}.bias" in tensors)
     longest_context = count("context_length", config.LONGEST_CONTEXT)
+    expert_width = settings.get(f"{family}.expert_feed_forward_length")
     rope = _rope(contents, head_size, longest_context)
     return DecoderConfig(
         family=family,
         layers=layers,
         width=width,
-        mlp_width=count("feed_forward_length", config.WIDEST_MLP),
+        mlp_width=count("feed_forward_length", config.WIDEST_MLP, expert_width),
         heads=heads,
         kv_heads=count("attention.head_count_kv", config.MOST_HEADS, heads),
         head_size=head_size,
@@ -135,6 +139,34 @@ def decoder_config(
         sliding_window=window,
         sliding_layers=frozenset(range(layers) if window else ()),
     )
+
+
+def experts(contents: Contents, **others: Any) -> Experts:
+    """Those of a family that reads the `EXPERT_SETTINGS`."""
+    settings, key = contents.settings, contents.key
+    count, width = settings.count(key("expert_count"), MOST_EXPERTS), "feed_forward_length"
+    width = f"expert_{width}" if settings.get(key(f"expert_{width}")) else width
+    is_joined = any(".ffn_gate_up_exps." in name for name in contents.tensors)
+    return Experts(
+        count=count,
+        chosen=chosen_count(settings, key("expert_used_count"), count),
+        width=settings.count(key(width), config.WIDEST_MLP),
+        stored="joined" if is_joined else "stacked",
+        shared_gate_rows=(),
+        **others,
+    )
+
+
+def expert_modules(block: str = "mlp", router: str = "gate") -> dict[str, str]:
+    """To add to `MODULES`, for `Experts` with these names."""
+    roles = ("gate", "up", "down")
+    return {
+        f"{block}.{router}": "ffn_gate_inp",
+        f"{block}.expert_bias": "exp_probs_b.bias",
+        f"{block}.shared_expert_gate": "ffn_gate_inp_shexp",
+        **{f"{block}.experts.{x}_proj": f"ffn_{x}_exps.weight" for x in (*roles, "gate_up")},
+        **{f"{block}.shared_expert.{x}_proj": f"ffn_{x}_shexp" for x in roles},
+    }
 
 
 def _refuse_unimplemented(settings: Settings, family: str, reads: Collection[str]) -> None:

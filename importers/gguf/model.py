@@ -1,5 +1,6 @@
 """A GGUF file, as llama.cpp's converter and quantizer write it."""
 
+import math
 from pathlib import Path
 
 from npuc.dialects import blocks
@@ -45,9 +46,7 @@ def _family(settings: Settings) -> InGguf:
         if name == "clip":
             remedy = "name the text model's file: npuc takes neither images nor sound"
             raise settings.wrong("general.architecture", "is a vision or audio tower", remedy)
-        has_experts = settings.get(f"{name}.expert_count")
-        complaint = "is a mixture of experts" if has_experts else "is an unknown architecture"
-        raise settings.wrong("general.architecture", complaint, remedy)
+        raise settings.wrong("general.architecture", "is an unknown architecture", remedy)
     if settings.text("general.type", "model") != "model":
         raise settings.wrong("general.type", "is not a whole model")
     # People add notes under names of their own, but a fork of llama.cpp adds numbers.
@@ -74,8 +73,10 @@ def _weight(
     file, tensor = contents.tensors[own_name]
     require_dequantizable(file, own_name)
     block_format = tensor.type.lower()
-    in_blocks = block_format in blocks.FORMATS and len(tensor.shape) == 2
+    in_blocks = block_format in blocks.FORMATS and len(tensor.shape) >= 2
     weight = Weight("stored", (file, own_name, "blocks")) if in_blocks else stored(file, own_name)
     weight = weight.slice(0, rows.start, rows.stop) if rows else weight
     weight = family.restore(model, name, weight)
-    return blocks.as_blocks(weight, block_format, tensor.shape[1]) if in_blocks else weight
+    if in_blocks and len(tensor.shape) > 2:  # experts' blocks are one matrix
+        weight = weight.reshape([math.prod(tensor.shape[:-1]), -1])
+    return blocks.as_blocks(weight, block_format, tensor.shape[-1]) if in_blocks else weight

@@ -115,6 +115,7 @@ def _open_family(folder: Path, saved: Settings) -> Checkpoint:
         # It was saved from the model without its LM head, such as LlamaModel.
         places = {n if n.startswith("lm_head.") else _BODY + n: p for n, p in places.items()}
     config = _with_parts(config, places, others, saved)
+    config = config.as_stored(places)
     unused = {name.rpartition(".")[0] for name in config.unused_tensors()}
     if config.pooled:
         places |= sentence.dense_places(folder)

@@ -10,13 +10,15 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint
 
 from npuc.dialects import blocks, cpu, llm, qdq
+from npuc.dialects.interfaces.quantization import HasMatrix
 from npuc.dialects.interfaces.structure import Conversion
 from npuc.dialects.step.variants import graphs
 from npuc.ir.graphs import users
+from npuc.ir.ops import is_index
 from npuc.ir.rewriting import Build, erase_unused, replace, retype
 from npuc.ir.tensors import element_of, is_integer, is_quantized, shape_of, tensor
 from npuc.ir.weights import Weight, from_array
-from npuc.passes.cpu.lowering.rewriter import why_not_on_cpu
+from npuc.passes.cpu.lowering.rewriter import is_held_as_float, why_not_on_cpu
 from npuc.passes.quant.constants import finite_values
 from npuc.passes.steps.marks import marks_of
 
@@ -86,7 +88,8 @@ class _Converter:
             if op in changing:
                 op.attributes.pop("scores", None)
                 for result in op.results:
-                    retype(result, tensor(shape_of(result)))
+                    if is_held_as_float(result) or not is_index(result):
+                        retype(result, tensor(shape_of(result)))
         erase_unused(function)
 
     def _as(self, value: SSAValue, element: Attribute, user: Operation) -> SSAValue:
@@ -112,7 +115,7 @@ class _Converter:
 
     def _float_weight(self, op: llm.WeightOp) -> Weight:
         is_matrix = len(shape_of(op.result)) == 2 and all(
-            isinstance(user, llm.LinearOp | llm.EmbeddingOp) for user in users(op.result)
+            isinstance(user, HasMatrix) for user in users(op.result)
         )
         key = (op.weight, op.result.type, is_matrix)
         if key not in self._constants:

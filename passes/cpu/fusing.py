@@ -6,6 +6,7 @@ from typing import TypeVar
 from xdsl.dialects.builtin import ModuleOp, f32
 from xdsl.ir import Operation
 
+from npuc.dialects.interfaces.quantization import IndexedProjection
 from npuc.dialects.step.variants import graphs, target_of
 from npuc.ir.tensors import element_of, is_static
 from npuc.passes.patterns.rewrite import Rewrite
@@ -14,8 +15,10 @@ _Op = TypeVar("_Op", bound=Operation)
 
 
 def is_plain(op: Operation) -> bool:
-    """Whether all its tensors are float32 and of fixed sizes, as the kernels need."""
-    return all(element_of(v) == f32 and is_static(v) for v in (*op.operands, *op.results))
+    """Whether its tensors, but for indices, are float32 and of fixed sizes, as the kernels need."""
+    indices = op.indices if isinstance(op, IndexedProjection) else None
+    values = (value for value in (*op.operands, *op.results) if value is not indices)
+    return all(element_of(value) == f32 and is_static(value) for value in values)
 
 
 def candidates(module: ModuleOp, kind: type[_Op]) -> Iterator[_Op]:

@@ -11,12 +11,16 @@ from xdsl.passes import ModulePass
 
 from npuc.dialects import blocks, llm
 from npuc.dialects.cpu.products import format_of
+from npuc.dialects.interfaces.quantization import HasMatrix
+from npuc.dialects.llm.mixtures import is_router
 from npuc.dialects.model.entries import generates
 from npuc.dialects.step.variants import target_of
 from npuc.ir.rewriting import functions, returned
 from npuc.ir.tensors import shape_of
 from npuc.passes.quant.constants import float_weight, set_constant
 from npuc.passes.quant.reference import keep_reference
+
+_ROUNDED = llm.LinearOp | llm.IndexedLinearOp | llm.EmbeddingOp
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,8 @@ class QuantizeBlocksPass(ModulePass):
 
     `format` is that of the projections. Without it they get q8_0, and those that are in blocks
     already, as a GGUF file's are, stay unchanged. The embedding and the LM head lose most by
-    rounding: they get `tables`, unless they are in blocks already. No weight is read yet.
+    rounding: they get `tables`, unless they are in blocks already. A router of experts is small,
+    and stays in floats. No weight is read yet.
 
     ```mlir
     %w = llm.weight stored(#file0, "up_proj.weight") : tensor<16x64xf32>
@@ -44,17 +49,16 @@ class QuantizeBlocksPass(ModulePass):
         keep_reference(op)
         for function in functions(op):
             for each in function.body.ops:
-                if isinstance(each, llm.LinearOp | llm.EmbeddingOp) and target_of(each) == "cpu":
+                if isinstance(each, _ROUNDED) and target_of(each) == "cpu" and not is_router(each):
                     self._round(each, is_table(each, function))
 
-    def _round(self, op: llm.LinearOp | llm.EmbeddingOp, is_table: bool) -> None:
-        index = 1 if isinstance(op, llm.LinearOp) else 0
-        matrix, asked = op.operands[index], None if is_table else self.format
+    def _round(self, op: HasMatrix, is_table: bool) -> None:
+        matrix, asked = op.matrix, None if is_table else self.format
         if (weight := float_weight(matrix)) is None:
             return
         if (held := format_of(matrix)) == "f32" or asked not in (None, held):
             format = self.tables if is_table else asked or "q8_0"
-            set_constant(op, index, blocks.rounded(weight, format, shape_of(matrix)[1]), f32)
+            set_constant(op, op.MATRIX, blocks.rounded(weight, format, shape_of(matrix)[1]), f32)
 
 
 def is_table(op: Operation, function: FuncOp) -> bool:

@@ -48,7 +48,7 @@ def _mixes_rows(op: Operation) -> bool:
     if isinstance(op, cpu.ViewOp):
         is_computed = isinstance(storage_of(op.input)[0].owner, cpu.KernelOp)
         return is_computed and not op.keeps_rows
-    return isinstance(op, cpu.StridedOp | cpu.ConcatOp)
+    return isinstance(op, cpu.ConcatOp) or (isinstance(op, cpu.StridedOp) and not op.keeps_rows)
 
 
 def _mark(function: FuncOp) -> None:

@@ -43,9 +43,9 @@ class LowerToQnnPass(Choices, ModulePass):
     The other options are choices that change a graph's speed: `attention` (head, group, batched),
     `keys` (concat, apart), `mask` (select, add), `scale` (query, scores, softmax), `projections`
     (head, whole, joined), `rope` (halves, split, swap), `norm` (native, mirror, centred),
-    `norm-pieces`, `mlp-pieces`, `logit-pieces`, `height`, `order` (stage, head),
-    `wide-products` and `schedule`. Only `norm=centred` changes results by more than rounding.
-    docs/reference/lowering.md explains each.
+    `experts` (slots, fewer, all), `norm-pieces`, `mlp-pieces`, `logit-pieces`, `height`,
+    `order` (stage, head), `wide-products` and `schedule`. Only `norm=centred` changes results by
+    more than rounding. docs/reference/lowering.md explains each.
 
     ```mlir
     %y = llm.linear %x, %w : tensor<4x16xf32>

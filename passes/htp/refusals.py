@@ -12,6 +12,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from npuc.dialects import llm, qdq
 from npuc.dialects.encodings import PerTensor
 from npuc.dialects.interfaces.quantization import inner_tensors
+from npuc.dialects.llm.mixtures import Mixture
 from npuc.dialects.qnn.convert import FunctionGraph
 from npuc.ir import progress, remarks
 from npuc.ir.diagnostics import Diagnostic, RefusalError
@@ -61,20 +62,22 @@ def likeness(op: Operation) -> Hashable:
 
 
 def _alone(op: Operation) -> FuncOp:
-    """A graph of just this op and its constants. Open rows are the wanted rows: one at a time."""
+    """A graph of just this op, or its mixture. Open rows are the wanted rows: one at a time."""
 
     def fixed(value: SSAValue) -> TensorType[Attribute]:
         return tensor([1 if size == OPEN else size for size in shape_of(value)], element_of(value))
 
-    operands = dict.fromkeys(op.operands)
+    ops = mixture.ops if (mixture := Mixture.around(op)) else (op,)
+    operands = dict.fromkeys(x for each in ops for x in each.operands if x.owner not in ops)
     constants = [x.owner for x in operands if isinstance(x.owner, llm.WeightOp)]
     inputs = [x for x in operands if not isinstance(x.owner, llm.WeightOp)]
-    graph = FuncOp("probe", ([*map(fixed, inputs)], [*map(fixed, op.results)]))
+    graph = FuncOp("probe", ([*map(fixed, inputs)], [*map(fixed, ops[-1].results)]))
     copies: dict[SSAValue, SSAValue] = dict(zip(inputs, graph.args, strict=True))
-    graph.body.block.add_ops(
-        [*(each.clone(copies) for each in constants), clone := op.clone(copies)]
-    )
-    for mark in marks_of(clone):
-        del clone.attributes[mark]
-    graph.body.block.add_op(ReturnOp(*(retype(result, fixed(result)) for result in clone.results)))
+    graph.body.block.add_ops(clones := [each.clone(copies) for each in (*constants, *ops)])
+    for clone in clones:
+        for mark in marks_of(clone):
+            del clone.attributes[mark]
+        for result in clone.results:
+            retype(result, fixed(result))
+    graph.body.block.add_op(ReturnOp(*clones[-1].results))
     return graph

@@ -7,11 +7,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from npuc.dialects.interfaces.quantization import HasMatrix, Projection
+from npuc.dialects.llm.mixtures import is_router
 from npuc.ir.diagnostics import InputError, nearest
 from npuc.ir.locations import module_path
 from npuc.ir.remarks import remark
 from npuc.ir.tensors import shape_of
-from npuc.passes.quant.precision import precision_named
+from npuc.passes.quant.precision import precision_named, precision_of
 from npuc.passes.quant.recipes import matches
 from npuc.passes.quant.scope import is_tower, npu_functions
 
@@ -23,6 +24,7 @@ class AssignPrecision(ModulePass):
     `modules` is a pattern with `*` and `[…]` that matches a module's path or any dotted part of it,
     such as `down_proj`, `layers.3` or `model.layers.*.mlp`. A later run overrides an earlier one.
     A vision tower is left out unless the pattern names it: fewer bits would not make it faster.
+    So is a router of experts, which is small, and whose errors change what is computed.
 
     ```mlir
     %y = llm.linear %x, %w : tensor<?x8xf32>
@@ -51,8 +53,11 @@ class AssignPrecision(ModulePass):
                 f"no projection's module matches '{self.modules}'",
                 help=f"did you mean '{match}'?" if match else f"the first are {paths[:7]}",
             )
-        for each in chosen:
+        for each in (each for each in chosen if self.modules != "*" or not is_router(each)):
             precision.assign(each)
+            if (possible := precision_of(each)) != precision:
+                remark(each, f"{possible.name}: experts cannot have {precision.name}")
+                possible.assign(each)
             if isinstance(each, Projection):
                 inputs = shape_of(each.weight)[1]
                 if (fitting := precision.fitting(inputs)) != precision:

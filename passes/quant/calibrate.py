@@ -28,6 +28,7 @@ from npuc.ir.tensors import shape_of
 from npuc.passes.quant import ranges
 from npuc.passes.quant.precision import DEFAULT, precision_of
 from npuc.passes.quant.ranges import Range, is_float
+from npuc.passes.quant.rare_experts import reach_rare_experts
 from npuc.passes.quant.reference import keep_reference
 from npuc.passes.quant.samples import Sample, SamplingPass
 from npuc.passes.quant.scope import npu_functions
@@ -51,6 +52,8 @@ class Calibrate(SamplingPass):
     value counts `clip-cost` times. Keys are not clipped at all, since the largest are those that
     every query attends to. Attention gets `scores_range`, and a function `range.N` for its float
     argument N. A function that takes no text is run on seeded random inputs.
+
+    An expert that under eight rows chose is given the rows whose router came nearest to it.
 
     A w8a8 projection whose outliers would leave ordinary values too few codes becomes w8a16.
 
@@ -110,6 +113,7 @@ def measure(op: Operation, sweep: Sweep, clip_cost: float = _CLIP_COST) -> None:
         seen[ranges.FULL].add(as_rows(sweep[op.result]))
     else:
         sweep.run(op, lambda _, tensor, values: seen[ranges.inner_key(tensor)].add(values))
+        reach_rare_experts(op, sweep)
         for result in floats:
             for array in sweep[result]:
                 seen[ranges.result_key(result)].add(array)

@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm
 from npuc.dialects.interfaces.linearity import PassesScale
-from npuc.dialects.interfaces.quantization import Projection
+from npuc.dialects.interfaces.quantization import Multiplies, Projection
 from npuc.ir.arrays import Array
 from npuc.ir.rewriting import Build
 from npuc.ir.tensors import OPEN, shape_of
@@ -20,19 +20,30 @@ from npuc.passes.quant.constants import float_weight, set_constant
 from npuc.passes.quant.ranges import is_float
 
 
-def is_adjustable(op: object) -> TypeGuard[Projection]:
-    """Whether it is a float projection whose weight and bias are float constants."""
+def has_float_weights(op: object) -> TypeGuard[Multiplies]:
+    """Whether it multiplies floats by float constants, which a pass may then change."""
     return (
-        isinstance(op, Projection)
+        isinstance(op, Multiplies)
         and is_float(op.input)
         and is_float(op.result)
-        and all(float_weight(operand) is not None for operand in op.operands[1:])
+        and all(float_weight(operand) is not None for operand in op.parameters)
     )
+
+
+def is_adjustable(op: object) -> TypeGuard[Projection]:
+    """Whether it is a float projection whose weight and bias are float constants."""
+    return isinstance(op, Projection) and has_float_weights(op)
+
+
+def multipliers_of(value: SSAValue) -> list[Multiplies]:
+    """The ops with float weights that read `value`, experts included, if nothing else does."""
+    readers = [u.operation for u in value.uses if u.index == 0 and has_float_weights(u.operation)]
+    return readers if len(readers) == value.uses.get_length() else []
 
 
 def readers_of(value: SSAValue) -> list[Projection]:
     """The adjustable projections that read `value`, if nothing else does."""
-    readers = [u.operation for u in value.uses if u.index == 0 and is_adjustable(u.operation)]
+    readers = list(filter(is_adjustable, multipliers_of(value)))
     return readers if len(readers) == value.uses.get_length() else []
 
 
@@ -133,12 +144,12 @@ def rotate(op: Operation, index: int, axis: int, size: int, seed: int) -> None:
     change(op, index, lambda weight: Weight("rotate", (weight, axis, size, seed)))
 
 
-def rotate_inputs(op: Projection, size: int, seed: int) -> None:
+def rotate_inputs(op: Multiplies, size: int, seed: int) -> None:
     rotate(op, op.MATRIX, 1, size, seed)
 
 
-def rotate_outputs(op: Projection, size: int, seed: int) -> None:
-    for index in range(1, len(op.operands)):
+def rotate_outputs(op: Multiplies, size: int, seed: int) -> None:
+    for index in range(1, 1 + len(op.parameters)):
         rotate(op, index, 0, size, seed)
 
 

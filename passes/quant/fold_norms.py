@@ -16,7 +16,7 @@ from npuc.ir.remarks import remark
 from npuc.ir.rewriting import Build, erase_unused
 from npuc.ir.tensors import shape_of
 from npuc.ir.weights import concat, from_array
-from npuc.passes.quant.channels import add_to_bias, change, readers_of
+from npuc.passes.quant.channels import add_to_bias, change, multipliers_of, readers_of
 from npuc.passes.quant.constants import float_weight
 from npuc.passes.quant.precision import DEFAULT
 from npuc.passes.quant.scope import rewritable_functions
@@ -50,16 +50,17 @@ class FoldNorms(ModulePass):
 
 def _fold(norm: EndsInGain) -> None:
     constants = [weight for x in norm.operands[1:] if (weight := float_weight(x))]
+    find = readers_of if constants[1:] else multipliers_of  # experts have no bias to take a shift
     if len(constants) < len(norm.operands) - 1:
         remark(norm, "not folded: the norm's weight is not a float constant")
-    elif not (readers := readers_of(_past_joining(norm.result)) or _before_pooling(norm)):
+    elif not (readers := find(_past_joining(norm.result)) or _before_pooling(norm)):
         remark(norm, "not folded: the norm is read by more than projections with float weights")
     else:
         if (copies := shape_of(readers[0].input)[-1] // shape_of(norm.result)[-1]) > 1:
             constants = [concat([each] * copies, 0) for each in constants]
         for reader in readers:
-            for shift in constants[1:]:
-                add_to_bias(reader, shift)
+            if constants[1:] and isinstance(reader, Projection):
+                add_to_bias(reader, constants[1])
             change(reader, reader.MATRIX, lambda weight: weight * constants[0])
         norm.operands = norm.operands[:1]
 

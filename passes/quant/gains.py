@@ -5,7 +5,7 @@ import numpy as np
 
 from npuc.dialects import llm, qdq
 from npuc.dialects.encodings import Blockwise, PerAxis, PerTensor
-from npuc.dialects.interfaces.quantization import Projection
+from npuc.dialects.interfaces.quantization import Multiplies
 from npuc.dialects.qdq import QuantizedType
 from npuc.ir.tensors import element_of
 from npuc.ir.weights import from_array
@@ -13,7 +13,7 @@ from npuc.passes.quant.constants import set_constant
 from npuc.targets.target import npu
 
 
-def make_gains_exact(op: Projection) -> None:
+def make_gains_exact(op: Multiplies) -> None:
     """Adjust the scales of the projection's weight.
 
     A channel whose gain is too small gets a coarser scale, and loses far less than a code by it.

@@ -8,6 +8,7 @@ import attrs
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation
 
+from npuc.dialects.interfaces.quantization import IndexedProjection
 from npuc.ir.diagnostics import unknown_name
 from npuc.ir.syntax import to_python
 from npuc.ir.tensors import Shape
@@ -50,6 +51,10 @@ class Precision:
         """An embedding has one scale for each token, and two of its 4-bit codes share a byte."""
         return PRECISIONS["w4a16-pc"] if self.weight_bits == 4 and width % 2 == 0 else DEFAULT
 
+    def for_experts(self) -> Precision:
+        """The NPU chooses among no weights in blocks, and all experts share one 16-bit range."""
+        return PRECISIONS["w4a16-pc"] if self.weight_bits == 4 else DEFAULT
+
     def assign(self, op: Operation) -> None:
         op.attributes[_ATTRIBUTE] = StringAttr(self.name)
 
@@ -74,7 +79,8 @@ def precision_named(name: str) -> Precision:
 
 
 def precision_of(op: Operation) -> Precision:
-    return precision_named(str(to_python(op.attributes.get(_ATTRIBUTE)) or DEFAULT.name))
+    marked = precision_named(str(to_python(op.attributes.get(_ATTRIBUTE)) or DEFAULT.name))
+    return marked.for_experts() if isinstance(op, IndexedProjection) else marked
 
 
 def forget_precision(op: Operation) -> None:

@@ -15,6 +15,7 @@ from npuc.dialects.encodings import Blockwise, PerAxis, PerTensor
 from npuc.dialects.interfaces.quantization import (
     HasEncodings,
     HasMatrix,
+    IndexedProjection,
     Lookup,
     MovesCodes,
     OperandRole,
@@ -99,7 +100,7 @@ class _Quantizer:
         if isinstance(op, Projection):
             self._convert_projection(op)
             return
-        if isinstance(op, Lookup):
+        if isinstance(op, Lookup | IndexedProjection):
             forget_precision(op)
         elif isinstance(op, HasEncodings):
             self._convert_inside(op)
@@ -111,6 +112,8 @@ class _Quantizer:
             self._convert_cast(op)
         elif not isinstance(op, ReturnOp):
             self._convert_results(op)
+        if isinstance(op, IndexedProjection):
+            make_gains_exact(op)
 
     def _convert_results(self, op: Operation) -> None:
         taken: dict[str, tuple[Range, Range | None]] = {}

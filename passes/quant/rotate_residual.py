@@ -79,12 +79,12 @@ class RotateResidual(ModulePass):
             writer, uses = _writer_of(value), list(value.uses)
             assert isinstance(writer, Operation)
             for use in uses:
-                if channels.is_adjustable(use.operation):
+                if channels.has_float_weights(use.operation):
                     channels.rotate_inputs(use.operation, size, self.seed)
             if value in unweighted:
                 remarks.remark(writer, "a product after it rotates what it adds to the stream")
                 self._rotate_after(writer, value, size)
-            elif channels.is_adjustable(writer):
+            elif channels.has_float_weights(writer):
                 channels.rotate_outputs(writer, size, self.seed)
             elif isinstance(writer, Lookup):
                 channels.rotate(writer, writer.MATRIX, 1, size, self.seed)
@@ -129,7 +129,8 @@ def _takes_rotation(value: SSAValue) -> bool:
     """Whether its writer can give it rotated at no cost."""
     writer = _writer_of(value)
     constant = writer.table if isinstance(writer, Lookup) else value
-    return bool(rotated_with(writer) or channels.is_adjustable(writer) or float_weight(constant))
+    has_weights = channels.has_float_weights(writer)
+    return bool(rotated_with(writer) or has_weights or float_weight(constant))
 
 
 def _obstacle(value: SSAValue) -> str | None:
@@ -138,6 +139,6 @@ def _obstacle(value: SSAValue) -> str | None:
     if not is_float(value) or shape_of(value)[-1] == OPEN:
         return "it is not a float tensor of a fixed width"
     for reader in (use.operation for use in value.uses):
-        if not (value in rotated_with(reader) or channels.is_adjustable(reader)):
+        if not (value in rotated_with(reader) or channels.has_float_weights(reader)):
             return f"{reader.name} reads it, at {source_of(reader)}"
     return None

@@ -10,6 +10,7 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from npuc.dialects.interfaces.structure import Product
+from npuc.dialects.llm.mixtures import mixtures_in
 from npuc.dialects.step.variants import TARGET, target_of
 from npuc.ir import remarks
 from npuc.ir.diagnostics import Diagnostic, InputError, RefusalError
@@ -34,7 +35,8 @@ class PartitionPass(ModulePass):
     2. a `target` that the op has already;
     3. the NPU's rules for `soc`: an op that they refuse goes to the CPU with a warning, or stops
        the pass under `strict`. One that they only guess against goes too, but stays if it must;
-    4. projections and attention stay on the NPU, as does an op that the CPU cannot run;
+    4. projections and attention stay on the NPU, as does an op that the CPU cannot run. A
+       mixture's experts go wherever one of their ops has to;
     5. the least total cost, in which each tensor that crosses is counted once.
 
     A function's own `why` stands for the ops that have none: if all is for the NPU, no op is
@@ -94,6 +96,12 @@ class _Placer:
                 decision = "npu", "it gives indices, which do not cross"
             if decision:
                 decided[op] = decision
+        for mixture in mixtures_in(ops):
+            has_left = any(decided.get(op, ("npu",))[0] == "cpu" for op in mixture.ops)
+            target = "cpu" if has_left else "npu"
+            for op in mixture.ops:
+                if decided.get(op, ("",))[0] != target:
+                    decided[op] = target, "the ops of a mixture of experts stay together"
         return decided
 
     def _decide(self, op: Operation) -> tuple[str, str] | None:

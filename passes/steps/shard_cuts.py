@@ -14,6 +14,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from npuc.dialects import llm, qdq
 from npuc.dialects.encodings import PerTensor
 from npuc.dialects.interfaces.structure import SplitsByOutput
+from npuc.dialects.llm.mixtures import mixtures_in
 from npuc.dialects.step.ops import HostOp
 from npuc.dialects.step.variants import target_of
 from npuc.ir.diagnostics import InputError
@@ -96,8 +97,10 @@ def _between_narrow_places(ops: list[Operation]) -> Iterator[list[Operation]]:
 
 
 def _by_weight(runs: list[Run]) -> list[Run]:
-    """Each op that has weights, with those that follow it and have none."""
-    starts = sorted({0, len(runs), *(index for index, run in enumerate(runs) if run.size.handed)})
+    """Each op that has weights, with those that follow it and have none. Experts stay together."""
+    within = {op for each in mixtures_in(run.ops[0] for run in runs) for op in each.ops[1:]}
+    weighty = (at for at, run in enumerate(runs) if run.size.handed and run.ops[0] not in within)
+    starts = sorted({0, len(runs), *weighty})
     return [Run.joined(runs[start:stop]) for start, stop in pairwise(starts)]
 
 

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from npuc.dialects.qnn.graph import Graph
+from npuc.dialects.qnn.slots import MUX
 from npuc.ir.arrays import Array
 from npuc.runtime.threads import default_threads
 from npuc.runtime.twin.library import Machine
@@ -48,9 +49,11 @@ class Twin:
         self, graph_name: str, calls: Sequence[Mapping[str, Array]]
     ) -> list[dict[str, Array]]:
         """What `run` gives for each set of inputs, with the weights read once for many."""
-        results = []
-        for first in range(0, len(calls), _CALLS_AT_ONCE):
-            some = calls[first : first + _CALLS_AT_ONCE]
+        results, at_once = [], _CALLS_AT_ONCE
+        if calls[1:] and any(node.type == MUX for node in self._graph(graph_name).nodes):
+            at_once = 1  # each call chooses its own weights
+        for first in range(0, len(calls), at_once):
+            some = calls[first : first + at_once]
             results += self._program(graph_name, _CALLS_AT_ONCE if some[1:] else 1).run(some)
         if not self.keeps_weights:
             self._shared.constants.release()
@@ -58,12 +61,15 @@ class Twin:
             self.observer.ran(self._graphs[graph_name], len(calls))
         return results
 
-    def _program(self, name: str, calls: int) -> Program:
+    def _graph(self, name: str) -> Graph:
         if name not in self._graphs:
             self._graphs[name] = self.load(name)
+        return self._graphs[name]
+
+    def _program(self, name: str, calls: int) -> Program:
         known = self._programs.get((name, calls))
         if known is None or known[0] != self.observer:
-            plan = Plan(self._graphs[name], self._shared, calls, self.observer)
+            plan = Plan(self._graph(name), self._shared, calls, self.observer)
             known = self._programs[name, calls] = self.observer, Program(plan, self._machine())
         return known[1]
 

@@ -6,6 +6,7 @@ that code.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -13,10 +14,12 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
+from npuc.dialects.encodings import PerAxis
 from npuc.dialects.qnn import semantics
-from npuc.dialects.qnn.graph import DataType, Node, Tensor
+from npuc.dialects.qnn.graph import DataType, Node, Role, Tensor
 from npuc.dialects.qnn.semantics import elementwise
 from npuc.dialects.qnn.semantics.kernels import Context, keeps_codes
+from npuc.dialects.qnn.semantics.movement import selected
 from npuc.dialects.qnn.semantics.reductions import epsilon_of
 from npuc.dialects.qnn.semantics.rounding import ROUNDS_DOWN
 from npuc.ir.arrays import Array
@@ -72,6 +75,8 @@ class Lowering:
         self.views: dict[str, View] = {}
         self.terms: dict[Hashable, Any] = {}
         """Those of the products so far, which the heads of a layer share."""
+        self.muxes: dict[str, Node] = {}
+        """By their results, those that choose among constants with scales of their own."""
 
     def view(self, tensor: Tensor) -> View:
         if tensor.name not in self.views:
@@ -151,6 +156,23 @@ class Lowering:
             view = self.view(part)
             self._move(part, view, result, whole.run(axis, start, view.dims[axis]))
             start += view.dims[axis]
+
+    def switched(self, mux: Node, arrays: Sequence[Array]) -> View:
+        """Of an array for each of the Mux's choices, the one that it has chosen."""
+        selector = self.view(mux.inputs[0])
+        return self.schedule.switched(arrays, selector, functools.partial(selected, mux))
+
+    def _mux(self, node: Node) -> None:
+        (_, *choices), result = node.inputs, node.outputs[0]
+        if not all(each.role is Role.CONSTANT for each in choices):
+            raise UnsupportedError
+        if all(isinstance(each.encoding, PerAxis) for each in choices):
+            self.muxes[result.name] = node
+        elif not all(keeps_codes(each, result) for each in choices):
+            raise UnsupportedError
+        key = ("choices", *(each.data for each in choices), result.dims, result.dtype)
+        arrays = self.shared.once(key, lambda: [*map(self.shared.constants.codes, choices)])
+        self.views[result.name] = self.switched(node, arrays)
 
     def _arithmetic(self, node: Node) -> None:
         (op, count), result = _ARITHMETIC[node.type], node.outputs[0]
@@ -236,6 +258,7 @@ _LOWERINGS: dict[str, Callable[[Lowering, Node], None]] = {
     **dict.fromkeys(_ARITHMETIC, Lowering._arithmetic),
     **dict.fromkeys(elementwise.FUNCTIONS_OF_ONE, Lowering._look_up),
     "Concat": Lowering._concat,
+    "ElementWiseMux": Lowering._mux,
     "LayerNorm": Lowering._norm,
     "ReduceMax": Lowering._extreme,
     "ReduceMin": Lowering._extreme,

@@ -84,17 +84,31 @@ def terms_of(to: Lowering, node: Node, column_axis: int) -> _Terms:
     (x, weight, *bias), y = node.inputs, node.outputs[0]
     codings = (reading(x), reading(y), weight.dtype, weight.encoding)
     key = (*codings, column_axis, len(weight.dims), *bias)
+    if any(each.role is not Role.CONSTANT or len(each.dims) != 1 for each in bias):
+        raise UnsupportedError
+    if mux := to.muxes.get(weight.name):
+        encodings = tuple(choice.encoding for choice in mux.inputs[1:])
+        forms = (products.with_weight(node, encoding) for encoding in encodings)
+        each = to.shared.once(
+            (key, encodings), lambda: [_find(form, to.shared, column_axis) for form in forms]
+        )
+        by_operand = zip(*(arrays for _, arrays in each), strict=True)
+        return _with_columns(each[0][0], [_one_of(to, mux, arrays) for arrays in by_operand])
     if key not in to.terms:
-        if any(each.role is not Role.CONSTANT or len(each.dims) != 1 for each in bias):
-            raise UnsupportedError
         terms, arrays = to.shared.once(key, lambda: _find(node, to.shared, column_axis))
-        columns = [
-            (view, (0, 0, view.strides[-2], view.strides[-1] * (view.dims[-1] > 1)), RAW)
-            for view in map(to.schedule.fixed, arrays)
-        ]
-        to.terms[key] = terms._replace(columns=columns)
+        to.terms[key] = _with_columns(terms, [*map(to.schedule.fixed, arrays)])
     found: _Terms = to.terms[key]
     return found
+
+
+def _one_of(to: Lowering, mux: Node, arrays: Sequence[Array]) -> View:
+    is_one_number = all(each.size == 1 and each == arrays[0] for each in arrays)
+    return to.schedule.fixed(arrays[0]) if is_one_number else to.switched(mux, arrays)
+
+
+def _with_columns(terms: _Terms, views: Sequence[View]) -> _Terms:
+    columns = [(v, (0, 0, v.strides[-2], v.strides[-1] * (v.dims[-1] > 1)), RAW) for v in views]
+    return terms._replace(columns=columns)
 
 
 def _find(node: Node, shared: Shared, column_axis: int) -> tuple[_Terms, list[Array]]:

@@ -90,6 +90,11 @@ class Plan:
     def _leave_to_numpy(self, node: Node) -> None:
         kernel = self._to.shared.kernel(node)
         reads, writes = [*map(self._to.view, node.inputs)], [*map(self._to.new, node.outputs)]
+        if node.inputs[1:] and (mux := self._to.muxes.get(node.inputs[1].name)):
+            choose, product = self._to.shared.kernel(mux), kernel
+            choices = [*map(self._to.shared.constants.codes, mux.inputs[1:])]
+            reads[1] = self._to.view(mux.inputs[0])
+            kernel = lambda x, at, *bias: product(x, *choose(at, *choices), *bias)  # noqa: E731
 
         def compute(see: _See, calls: int) -> None:
             inputs, outputs = [*map(see, reads)], [*map(see, writes)]
@@ -139,6 +144,7 @@ class Program:
         schedule, self._machine = plan.schedule, machine
         self._graph, self._inputs, self._outputs = plan.graph, plan.inputs, plan.outputs
         self._calls, self._actions = schedule.calls, dict(schedule.actions)
+        self._switches = dict(schedule.switches)
         self._stops = sorted({*schedule.stops, schedule.end})
         self._places, size = place(
             [b for b in schedule.buffers if b.array is None and b.first >= 0]
@@ -185,6 +191,9 @@ class Program:
                     wave = self._machine.run(self._program, wave, stop)
                     for action in self._actions.get(wave, ()):
                         action(self._see, len(calls))
+                    for buffer in self._switches.get(wave, ()):
+                        assert buffer.array is not None
+                        self.addresses[buffer.number] = address(buffer.array)
                     if wave == stop:
                         break
         outputs = {name: self._see(view) for name, view in self._outputs.items()}

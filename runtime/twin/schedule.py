@@ -40,6 +40,8 @@ class Schedule:
         """By the wave that they come before."""
         self.stops: set[int] = set()
         """The waves whose actions do not wait for a probe."""
+        self.switches = defaultdict[int, list[Buffer]](list)
+        """By wave: the buffers that its actions give another array."""
         self.end = self.widest = 0
         self._earliest = self._bytes_ahead = 0
 
@@ -55,6 +57,21 @@ class Schedule:
             array = array.copy()
         buffer = self._buffer(extent(array.shape, array.strides, array.itemsize), array)
         return View(buffer, 0, (self.calls, *array.shape), (0, *array.strides), array.dtype)
+
+    def switched(
+        self, arrays: Sequence[Array], selector: View, choose: Callable[[Array], int]
+    ) -> View:
+        """One of these arrays, read where it lies: the one that the selector names in each run."""
+        if len({x.strides for x in arrays}) > 1 or min(arrays[0].strides, default=0) < 0:
+            arrays = [*map(np.ascontiguousarray, arrays)]
+        view = self.fixed(arrays[0])
+
+        def switch(see: Callable[[View], Array], calls: int) -> None:
+            view.buffer.array = arrays[choose(see(selector))]
+
+        view.buffer.ready = self.act(switch, [selector])
+        self.switches[view.buffer.ready].append(view.buffer)
+        return view
 
     def _buffer(self, size: int, array: Array | None) -> Buffer:
         self.buffers.append(buffer := Buffer(len(self.buffers), size, array))

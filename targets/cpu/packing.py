@@ -15,6 +15,7 @@ from xdsl.ir import SSAValue
 
 from npuc.dialects import blocks
 from npuc.dialects.cpu.buffers import ALIGNMENT
+from npuc.dialects.cpu.experts import PANEL
 from npuc.dialects.cpu.products import format_of
 from npuc.dialects.llm import WeightOp
 from npuc.ir import progress
@@ -23,7 +24,6 @@ from npuc.ir.diagnostics import InputError
 from npuc.ir.locations import at_op
 from npuc.ir.tensors import Shape, describe, shape_of, size_in_bytes
 
-PANEL = 32
 _GROUP = 4  # the inputs that one lane of a dot-product instruction takes
 _BATCH_ROWS = 1024  # packed at a time, so that a large matrix is not copied whole
 

@@ -84,7 +84,7 @@ class _Function:
         return call | ({"source": path} if (path := module_path(op)) else {})
 
     def _operands(self, op: cpu.KernelOp) -> Iterator[int]:
-        matrices = [op.operands[index] for index in op.MATRICES]
+        matrices = [x for index, x in enumerate(op.operands) if index in op.MATRICES]
         for index, value in enumerate(op.operands):
             if index not in op.MATRICES:
                 yield self._tensor(value)

@@ -31,6 +31,7 @@ class CTensor:
     def __init__(self, tensor: Tensor, name: str, fill: bool) -> None:
         self._tensor, self._name, self._fill = tensor, name, fill
         self._owned: list[Array] = []
+        self._values: Array | None = None
         self.struct = capi.Tensor(
             version=capi.TENSOR_VERSION,
             name=name.encode(),
@@ -43,7 +44,11 @@ class CTensor:
         if tensor.role is Role.CONSTANT:
             if tensor.nbytes > _LARGEST_BUFFER:
                 raise InputError(f"the constant '{name}' is over QNN's limit of 4 GiB")
-            self.struct.data, self.struct.size = self._own(self._codes()), tensor.nbytes
+            self._values = _contiguous(self._codes())
+            self.struct.data, self.struct.size = self._values.ctypes.data, tensor.nbytes
+
+    def drop_values(self) -> None:
+        self._values = None
 
     def _own(self, array: Array) -> int:
         self._owned.append(_contiguous(array))

@@ -50,6 +50,7 @@ class Session:
         choice = capi.CustomConfig(capi.DeviceOption.SOC, soc.model, soc.model)
         self._device = self._qnn.create("deviceCreate", logger, marshal.config_list(choice))
         self._loaded: dict[str, _LoadedGraph] = {}
+        self._tensors: list[dict[str, CTensor]] = []
         self._mapped: list[Array] = []
 
     def _log(self, template: bytes, level: int, stamp: int, arguments: int) -> None:
@@ -160,6 +161,7 @@ class Session:
             yield context
         finally:
             self._qnn.call("contextFree", context, None)
+            self._tensors.clear()
 
     def _graph_configs(self, options: GraphOptions) -> Any:
         option, level = capi.GraphOption, options.optimization_level
@@ -177,11 +179,15 @@ class Session:
     def _build(
         self, context: Any, graph: Graph, options: GraphOptions, fill: bool, index: int = 0
     ) -> ctypes.c_void_p:
-        """Add every node. QNN copies a constant, so ours is dropped after its last use."""
+        """Add every node. QNN copies a constant's values, so ours go after their last use.
+
+        Scales stay until the context goes: a graph with a Mux fails in finalize if any is freed.
+        """
         self._report(index, "addNode", None)
         configs = self._graph_configs(options)
         handle = self._qnn.create("graphCreate", context, graph.name.encode(), configs)
         live: dict[str, CTensor] = {}
+        self._tensors.append(live)
 
         def created(tensor: Tensor, name: str) -> CTensor:
             if name not in live:
@@ -203,7 +209,7 @@ class Session:
             self._qnn.call("addNode", handle, config)
             for tensor in node.inputs:
                 if last_use[tensor.name] == place:
-                    live.pop(tensor.name, None)
+                    live[tensor.name].drop_values()
         return handle
 
     def _finalize(self, handle: Any, index: int = 0) -> Estimate | None:

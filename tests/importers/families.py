@@ -93,6 +93,28 @@ _QWEN3_5 = _family(
     rope_parameters={"rope_type": "default", "rope_theta": 5000.0, "partial_rotary_factor": 0.5}
     | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
 )
+_GRANITE = _family(
+    "granite",
+    "GraniteForCausalLM",
+    embedding_multiplier=3.0,
+    attention_multiplier=0.11,
+    residual_multiplier=0.6,
+    logits_scaling=1.4,
+    rms_norm_eps=1e-2,
+)
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LOCAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 32}
+MIXTURES = {
+    "granitemoe": _GRANITE | _family("granitemoe", "GraniteMoeForCausalLM", **_LOCAL_EXPERTS),
+    "mixtral": _family("mixtral", "MixtralForCausalLM", **_LOCAL_EXPERTS),
+    "olmoe": _family("olmoe", "OlmoeForCausalLM", intermediate_size=32, num_experts=6)
+    | {"num_experts_per_tok": 2},
+    "qwen3_moe": _family("qwen3_moe", "Qwen3MoeForCausalLM", norm_topk_prob=True, **_EXPERTS),
+    "qwen3_5_moe": _QWEN3_5
+    | _family("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", **_EXPERTS)
+    | {"shared_expert_intermediate_size": 64},
+    "lfm2_moe": _LFM2 | _family("lfm2_moe", "Lfm2MoeForCausalLM", num_dense_layers=1, **_EXPERTS),
+}
 # One of each family, which the tests also compile.
 TYPICAL = {
     "gemma3": _GEMMA3,
@@ -103,18 +125,17 @@ TYPICAL = {
     "ministral3": _MINISTRAL3,
     "mistral-window": _family("mistral", "MistralForCausalLM", sliding_window=12),
     "smollm3": _family("smollm3", "SmolLM3ForCausalLM", num_hidden_layers=4),
-    "granite": _family(
-        "granite",
-        "GraniteForCausalLM",
-        embedding_multiplier=3.0,
-        attention_multiplier=0.11,
-        residual_multiplier=0.6,
-        logits_scaling=1.4,
-        rms_norm_eps=1e-2,
-    ),
+    "granite": _GRANITE,
     "qwen3-yarn": {"family": "qwen3", "rope_scaling": _YARN},
 }
 CASES = TYPICAL | {
+    **MIXTURES,
+    "qwen3_moe-sparse": MIXTURES["qwen3_moe"]
+    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "head_dim": 32}
+    | {"norm_topk_prob": False, "num_experts_per_tok": 1, "moe_intermediate_size": 24}
+    | {"use_sliding_window": True, "sliding_window": 9},
+    "lfm2_moe-unbiased": MIXTURES["lfm2_moe"]
+    | {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 1.5},
     "gemma3-capped": _GEMMA3
     | {"final_logit_softcapping": 4.0, "hidden_activation": "gelu", "attention_bias": True}
     | {"layer_types": [FULL, SLIDING, SLIDING], "tie_word_embeddings": False},

@@ -16,7 +16,7 @@ from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.text import print_module
 from tests.importers import converted
 from tests.importers.cases import ROWS, TOKENS, recorded_logits
-from tests.importers.families import CASES, FULL, SLIDING, TYPICAL, wrap, write_case
+from tests.importers.families import CASES, FULL, MIXTURES, SLIDING, TYPICAL, wrap, write_case
 from tests.importers.test_checkpoint import JSON_VALUES, edit_config, edit_tensors, refusal
 
 
@@ -85,7 +85,12 @@ def test_projections_that_sharing_layers_never_read_may_be_stored(tmp_path):
         ("phi3", {"partial_rotary_factor": 0.5}, "must be a list of 4 positive numbers"),
         ("phi3", {"partial_rotary_factor": 0.2}, "must leave an even number"),
         ("smollm3", {"no_rope_layers": [1, 2, 1, 0]}, "no_rope_layers"),
-        ("granite", {"model_type": "granitemoe", "num_local_experts": 8}, "a mixture of experts"),
+        ("granite", {"model_type": "phimoe", "num_local_experts": 8}, "a mixture of experts"),
+        ("granite", {"num_local_experts": 8}, "num_local_experts = 8 makes it a mixture of"),
+        ("mixtral", {"num_experts_per_tok": 9}, "is more than the model's 8 experts"),
+        ("mixtral", {"num_local_experts": 9}, "experts.8.w1.weight is missing"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("qwen3_moe", {"mlp_only_layers": "0"}, "must be a list of layers' numbers"),
         ("qwen3-yarn", {"model_type": "qwen2_5_vl", "vision_config": {"depth": 2}}, "vision model"),
         ("gemma3", {"model_type": "gemma3", "architectures": None}, "text_config is missing"),
     ],
@@ -96,7 +101,7 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, name, changes, nam
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("name", TYPICAL)
+@pytest.mark.parametrize("name", TYPICAL | MIXTURES)
 @given(data=st.data())
 def test_any_settings_are_read_or_refused(tmp_path_factory, name, data):
     folder = write_case(tmp_path_factory.getbasetemp() / "any-family", name)

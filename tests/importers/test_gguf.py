@@ -133,7 +133,7 @@ def test_a_split_model_and_a_file_with_no_suffix_open(tmp_path, folder):
         ({"llama.block_count": 3}, "blk.2.attn_norm.weight is missing"),
         ({"llama.embedding_length": None}, "llama.embedding_length is missing"),
         ({"llama.feed_forward_length": 64}, "blk.0.ffn_gate.weight has the shape [128, 64]"),
-        ({"llama.expert_count": 8}, "llama.expert_count = 8"),
+        ({"llama.expert_shared_count": 8}, "llama.expert_shared_count = 8"),
         ({"llama.rope.dimension_count": 8}, "llama.rope.dimension_count = 8"),
         ({"llama.rope.scaling.type": "dynamic"}, '"dynamic" is not implemented'),
         ({"llama.logit_scale": 0.5}, "llama.logit_scale"),

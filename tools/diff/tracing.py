@@ -11,7 +11,9 @@ import attrs
 import numpy as np
 
 from npuc.dialects.model.ports import Added, Entry, Logits, Pixels, Text
+from npuc.dialects.qnn import semantics
 from npuc.dialects.qnn.graph import Graph, Role, Tensor
+from npuc.dialects.qnn.slots import within_slots
 from npuc.dialects.step.program import Program
 from npuc.ir.arrays import Array
 from npuc.runtime.executors import open_npu
@@ -112,21 +114,32 @@ class _OpenEmulator:
         def codes(tensor: Tensor) -> Array:
             if tensor.role == Role.CONSTANT:
                 return self._constants.codes(tensor)
-            return values[tensor.name].reshape(tensor.dims)
+            found = values[tensor.name]
+            return found if found.shape == tensor.dims else found.reshape(tensor.dims)
 
         with np.errstate(all="ignore"):
             for node in graph.nodes:
-                self._observer(node, [*map(codes, node.inputs)], [*map(codes, node.outputs)])
+                operands = [*map(codes, node.inputs)]
+                if node.outputs[0].name not in values:  # its slots' sum answers for it
+                    results = semantics.prepare(node, self._backend.soc.arch)(*operands)
+                    values.update(zip((x.name for x in node.outputs), results, strict=True))
+                self._observer(node, operands, [*map(codes, node.outputs)])
         return {tensor.name: codes(tensor) for tensor in graph.outputs}
 
 
 def _opened(graph: Graph) -> Graph:
+    closed = within_slots(graph.nodes)
+
     def shown(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return tuple(
-            attrs.evolve(each, role=Role.OUTPUT) if each.role == Role.INNER else each
-            for each in tensors
+            attrs.evolve(x, role=Role.OUTPUT)
+            if x.role == Role.INNER and x.name not in closed
+            else x
+            for x in tensors
         )
 
     nodes = [attrs.evolve(n, inputs=shown(n.inputs), outputs=shown(n.outputs)) for n in graph.nodes]
-    outputs = tuple(tensor for node in nodes for tensor in node.outputs)
+    outputs = tuple(
+        tensor for node in nodes for tensor in node.outputs if tensor.name not in closed
+    )
     return Graph(graph.name, graph.inputs, outputs, tuple(nodes))

@@ -26,7 +26,7 @@ from npuc.targets.htp.backend import Backend
 from npuc.targets.socs import find_soc
 from npuc.tools.diff.against_emulator import FLOOR
 from npuc.tools.diff.findings import signal_to_noise
-from npuc.tools.gate.parts import Part, parts_of, sample
+from npuc.tools.gate.parts import GIVEN, Part, parts_of, sample
 
 _MOST_WEIGHTS_LOADED = 10**7  # the worker frees them only by ending
 _CODES_APART = 2  # the two round differently, which shows in a tensor of few codes
@@ -98,7 +98,9 @@ class EmulatorCheck:
             backend.compile([graph], path, self._options[part.graph.name], share_weights=False)
             backend.load(path)
         with progress.stage(f"run {part.title} of {part.graph.name}"):
-            found = backend.run(name, codes)
+            found = backend.run(
+                name, {x.name: codes[x.name.removesuffix(GIVEN)] for x in graph.inputs}
+            )
         ratios = []
         for tensor in graph.outputs:
             ratio, is_close = _agreement(tensor, codes[tensor.name], found[tensor.name])

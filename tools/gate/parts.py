@@ -10,9 +10,12 @@ import attrs
 
 from npuc.dialects.qnn import semantics
 from npuc.dialects.qnn.graph import Graph, Node, Role
-from npuc.dialects.qnn.subgraphs import subgraph
+from npuc.dialects.qnn.slots import within_slots
+from npuc.dialects.qnn.subgraphs import subgraph, with_tensors
 from npuc.tools.speed.layers import LAYER_NUMBER, layer_of
 
+GIVEN = ".given"
+"""Ends the name of a part's input that takes the twin's codes for one of its outputs."""
 _PRODUCTS = ("Conv2d", "FullyConnected", "MatMul")
 _ROWS_AT_ONCE = 32  # the emulator takes as long over one row
 # Measured on one core. Only their proportions matter.
@@ -82,7 +85,23 @@ def parts_of(graph: Graph, generates: bool = True) -> Iterator[Part]:
         nodes = tuple(node for node in graph.nodes if node.name in wanted)
         modules = frozenset(LAYER_NUMBER.sub("", node.source or "") for node in own)
         if any(node.type not in semantics.MOVING_OP_TYPES or node.type == "Gather" for node in own):
-            yield Part(title, subgraph(graph, nodes), nodes, modules)
+            yield Part(title, _with_choices_given(subgraph(graph, nodes)), nodes, modules)
+
+
+def _with_choices_given(graph: Graph) -> Graph:
+    """Each TopK reads the twin's scores, and the part's own scores become one more output.
+
+    A code's difference can then break no near tie, and both the scores and the choice are checked.
+    """
+    scores = {node.inputs[0] for node in graph.nodes if node.type == "TopK"}
+    shown = {x.name: attrs.evolve(x, role=Role.OUTPUT) for x in scores if x.role is Role.INNER}
+
+    def given(node: Node) -> Node:
+        if node.type != "TopK" or (x := node.inputs[0]).name not in shown:
+            return node
+        return attrs.evolve(node, inputs=(attrs.evolve(x, name=x.name + GIVEN, role=Role.INPUT),))
+
+    return Graph.of(graph.name, with_tensors(map(given, graph.nodes), shown)) if shown else graph
 
 
 def _title(node: Node, so_far: dict[str, list[Node]], generates: bool) -> str:
@@ -139,7 +158,9 @@ def _additions(taken: Sequence[Part], others: Iterable[Part]) -> Iterator[Part]:
     lies between them."""
     seen = {_kind_of(node) for part in taken for node in part.nodes}
     for other in others:
-        nodes = tuple(node for node in other.nodes if _kind_of(node) not in seen)
+        slots = within_slots(other.nodes)
+        apart = (n for n in other.nodes if not any(t.name in slots for t in n.inputs + n.outputs))
+        nodes = tuple(node for node in apart if _kind_of(node) not in seen and node.type != "TopK")
         if any(node.type == "Conv2d" for node in nodes):
             title = f"what is new in {other.title}"
             part = Part(title, subgraph(other.graph, nodes), nodes, other.modules)

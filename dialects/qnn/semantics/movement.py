@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from npuc.dialects.encodings import PerAxis
 from npuc.dialects.qnn.graph import Node
 from npuc.dialects.qnn.semantics.kernels import (
     Builder,
@@ -90,6 +91,32 @@ def _gather_elements(node: Node, context: Context) -> Kernel:
     )
 
 
+class Chosen(np.ndarray[Any, Any]):
+    """The codes that a Mux gives, which a product reads with their own tensor's scales."""
+
+    encoding: PerAxis
+
+
+def selected(mux: Node, selector: Array) -> int:
+    if not 0 <= (index := int(selector.item())) < len(mux.inputs) - 1:
+        raise InputError(f"{mux.name} was given an index outside its {len(mux.inputs) - 1} choices")
+    return index
+
+
+def _mux(node: Node, context: Context) -> Kernel:
+    def kernel(selector: Array, *choices: Array) -> tuple[Array, ...]:
+        index = selected(node, selector)
+        codes, tensor = choices[index], node.inputs[1 + index]
+        if not isinstance(tensor.encoding, PerAxis):
+            recode = recoder(tensor, node.outputs[0], context)
+            return (recode(codes) if recode else codes,)
+        chosen = codes.view(Chosen)
+        chosen.encoding = tensor.encoding
+        return (chosen,)
+
+    return kernel
+
+
 def _scatter_nd(node: Node, context: Context) -> Kernel:
     combine = (None, np.add, np.multiply)[node.param("reduction", 0)]
 
@@ -135,6 +162,7 @@ def _split(node: Node, context: Context) -> Kernel:
 
 BUILDERS: dict[str, Builder] = {
     "Concat": _joining(np.concatenate),
+    "ElementWiseMux": _mux,
     "ExpandDims": _reshape,
     "Gather": _gather,
     "GatherElements": _gather_elements,

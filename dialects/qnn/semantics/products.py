@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from npuc.dialects.encodings import Blockwise, PerAxis
+from npuc.dialects.encodings import Blockwise, Encoding, PerAxis
 from npuc.dialects.qnn.graph import DataType, Node, Tensor
 from npuc.dialects.qnn.semantics.kernels import (
     Builder,
@@ -24,6 +24,7 @@ from npuc.dialects.qnn.semantics.kernels import (
     per_tensor,
     rounder,
 )
+from npuc.dialects.qnn.semantics.movement import Chosen
 from npuc.dialects.qnn.semantics.rounding import SumScaler
 from npuc.ir.arrays import Array
 
@@ -95,8 +96,26 @@ class Integers:
         )
 
 
+def with_weight(node: Node, encoding: Encoding | None) -> Node:
+    """The product, as it is when a Mux has chosen a weight with this encoding."""
+    x, weight, *bias = node.inputs
+    return attrs.evolve(node, inputs=(x, attrs.evolve(weight, encoding=encoding), *bias))
+
+
 def _product(node: Node, context: Context) -> Kernel:
     """The kernel for `left @ right + bias`."""
+    usual = _product_as_typed(node, context)
+
+    def kernel(left: Array, right: Array, *bias: Array) -> tuple[Array, ...]:
+        if not isinstance(right, Chosen):
+            return usual(left, right, *bias)
+        own = _product_as_typed(with_weight(node, right.encoding), context)
+        return own(left, np.asarray(right), *bias)
+
+    return kernel
+
+
+def _product_as_typed(node: Node, context: Context) -> Kernel:
     if (layout := layout_of(node)) is None:
         return _grouped_convolution(node, context)
     if (terms := Integers.of(node, context, layout.column_axis)) is None:

@@ -90,11 +90,12 @@ def _cumulative_sum(node: Node, context: Context) -> Kernel:
 
 
 def _top_k(node: Node, context: Context) -> Kernel:
-    count, sign = node.param("k"), -1.0 if node.param("largest", True) else 1.0
+    """Of equal elements, the HTP takes the later first."""
+    count, sign = node.param("k"), 1.0 if node.param("largest", True) else -1.0
     recode = recoder(node.inputs[0], node.outputs[0], context)
 
     def kernel(x: Array) -> tuple[Array, ...]:
-        order = np.argsort(sign * x.astype(np.float64), kind="stable")[..., :count]
+        order = np.argsort(sign * x.astype(np.float64), kind="stable")[..., : -count - 1 : -1]
         values = np.take_along_axis(x, order, -1)
         return recode(values) if recode else values, order.astype(node.outputs[1].dtype.numpy)
 

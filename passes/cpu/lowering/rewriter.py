@@ -37,6 +37,8 @@ def why_not_on_cpu(op: Operation) -> str | None:
     )
     if isinstance(op, Carrying):
         values.remove(op.operands[-1])
+    if isinstance(op, llm.TopKOp | llm.PickOp | llm.IndexedLinearOp):
+        values.remove(op.indices)
     values = [value for value in values if not is_held_as_float(value)]
     if any(map(is_integer, values)):
         return "the CPU has no kernels for integers that are not quantized"
@@ -48,9 +50,10 @@ def why_not_on_cpu(op: Operation) -> str | None:
 
 
 def is_held_as_float(value: SSAValue) -> bool:
-    """Indices that are only cast to floats are floats all along, on the CPU."""
+    """A plugin's indices that are only cast to floats are floats all along, on the CPU."""
     casts = (isinstance(op, llm.CastOp) and not is_integer(op.result) for op in users(value))
-    return is_index(value) and is_integer(value) and all(casts)
+    is_foreign = is_index(value) and not isinstance(value.owner, llm.TopKOp | cpu.TopKOp)
+    return is_foreign and is_integer(value) and all(casts)
 
 
 class CpuRewriter(TargetRewriter):

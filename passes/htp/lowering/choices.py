@@ -30,6 +30,10 @@ class Choices:
     """Cut a norm's rows into up to this many runs, which the backend spreads over threads."""
     mlp_pieces: int = 1
     """Cut the gate and up projections into this many runs of channels."""
+    experts: Literal["slots", "fewer", "all"] = "slots"
+    """A slot for each expert that the rows could choose, whose weights a Mux picks; such slots only
+    where they are fewer than the experts; or every expert as a constant. Graphs share the experts'
+    weights only if all of them have slots, or none."""
     logit_pieces: int = 6
     """Cut a projection that gives the graph's one row of output into up to this many runs."""
     height: int | None = None

@@ -109,7 +109,8 @@ def lower_function(function: FuncOp, choices: Choices, stored: StoredWeights) ->
     to.heads = find_heads(to, ops)
     for op in ops:
         try:
-            if not isinstance(op, llm.WeightOp) and not any(map(llm.is_by_head, op.results)):
+            is_apart = any(llm.is_by_head(x) or x in to.by_slot for x in op.results)
+            if not isinstance(op, llm.WeightOp) and not is_apart:
                 _lower_op(to, op)
         except CannotLowerError as error:
             record(op, error)

@@ -12,6 +12,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from npuc.dialects import llm
 from npuc.dialects.encodings import Blockwise, Encoding, PerAxis, PerTensor
+from npuc.dialects.interfaces.quantization import Multiplies
 from npuc.dialects.qnn.elements import CannotLowerError, Element, working_type
 from npuc.dialects.qnn.graph import DataType, Tensor
 from npuc.dialects.qnn.nodes import real_values
@@ -113,13 +114,16 @@ class Projection:
         weight = Channels.joined([part.weight for part in parts])
         return Projection(parts[0].input, weight, Channels.joined(biases) if biases else None)
 
-    def emit(self, to: QnnRewriter, name: str, result: Element) -> Tensor:
+    def filter(self, to: QnnRewriter, name: str) -> Tensor:
+        """The weight, as a Conv2d takes it."""
         outputs, inputs = self.weight.shape
         dims, stored = (1, 1, inputs, outputs), self.weight.element
         if isinstance(stored.encoding, PerAxis | Blockwise):
             stored = Element(stored.dtype, attrs.evolve(stored.encoding, axis=3))
-        data = self.weight.data.transpose().reshape(dims)
-        operands = [self.input, to.stored(f"{name}.weight", data, dims, stored)]
+        return to.stored(f"{name}.weight", self.weight.data.transpose().reshape(dims), dims, stored)
+
+    def emit(self, to: QnnRewriter, name: str, result: Element) -> Tensor:
+        operands = [self.input, self.filter(to, name)]
         if bias := self.bias:
             operands.append(to.stored(f"{name}.bias", bias.data, bias.shape, bias.element))
         working = result.stored_as(self.input.dtype)
@@ -151,9 +155,9 @@ def _in_units_of_the_sum(
     return to.cast(bias, Element(DataType.QS32, unit), f"{bias.name}.sum")
 
 
-def projection(to: QnnRewriter, op: llm.LinearOp) -> Projection:
+def projection(to: QnnRewriter, op: Multiplies) -> Projection:
     x, weight = to.rows(op.input), to.whole(op.weight)
-    bias = None if op.bias is None else to.whole(op.bias)
+    bias = to.whole(op.parameters[1]) if op.parameters[1:] else None
     dtype = working_type(x.dtype, element(op.result).dtype)
     if dtype.is_quantized and not _by_output_channel(weight.encoding):
         dtype = DataType.F32

@@ -14,6 +14,7 @@ from xdsl.ir import Operation, SSAValue
 from npuc.dialects import llm
 from npuc.dialects.encodings import PerTensor
 from npuc.dialects.interfaces.gradients import Elementwise
+from npuc.dialects.llm.mixtures import mixtures_in
 from npuc.dialects.qnn.attributes import tensor_of
 from npuc.dialects.qnn.builder import Names
 from npuc.dialects.qnn.elements import CannotLowerError, Element
@@ -72,6 +73,12 @@ class QnnRewriter(Nodes, TargetRewriter):
         self.tensors: dict[SSAValue, Tensor] = {}
         self.heads: dict[SSAValue, Heads] = {}
         """In place of a tensor, for each value that is held by head."""
+        self.by_slot = {op.result for each in mixtures_in(function.body.ops) for op in each.experts}
+        """The values that a mixture's lowering computes for one `expert` at a time."""
+        self.expert: Tensor | int = 0
+        """The selector of the slot that is being written, or else its expert's number."""
+        self.filters: dict[Operation, list[Tensor]] = {}
+        """For an indexed projection, each expert's weight."""
         self._origins: list[Operation] = []
         self._height = choices.height or _usual_height(function)
         self._has_thin_gate = _has_thin_gate(function)
@@ -119,8 +126,10 @@ class QnnRewriter(Nodes, TargetRewriter):
         return element(value)
 
     def shape(self, value: SSAValue) -> Shape:
-        """Of a value that is held by head, a lowering sees one head."""
+        """Of a value that is held by head or by slot, a lowering sees one head or one slot."""
         shape = shape_of(value)
+        if value in self.by_slot:
+            return (shape[0], shape[-1])
         return (shape[0], 1, *shape[2:]) if llm.is_by_head(value) else shape
 
     def whole(self, value: SSAValue) -> Tensor:

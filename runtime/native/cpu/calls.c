@@ -66,6 +66,31 @@ RUN(low_rank) {
     npuc_low_rank(context, at[0], at[1], STRIDE(1), at[2], STRIDE(2), factors, rows);
 }
 
+/* ---- Experts ---- */
+
+READ(top_k) { return integer_or(options, "k", 1, 0) == N(k) && N(k) <= N(w); }
+
+RUN(top_k) {
+    (void)context;
+    npuc_top_k(at[0], at[1], at[2], rows, N(w), N(k));
+}
+RUN(pick) { npuc_pick(context, at[0], at[1], at[2], rows, N(w), N(k)); }
+RUN(mix) { npuc_mix(context, at[0], at[1], at[2], rows, N(k), N(w)); }
+
+static bool read_experts(Call *call, const Json *options, int matrices) {
+    int count = call->choice = json_integer(json_member(options, "experts"), 1, N(m));
+    int panels = (matrices * N(w) + NPUC_PANEL - 1) / NPUC_PANEL;
+    return N(m) == (int64_t)count * panels * NPUC_PANEL;
+}
+READ(indexed) { return read_experts(call, options, 1); }
+READ(gated) { return read_experts(call, options, 2); }
+
+RUN(indexed) {
+    bool is_gated = call->kernel->read == read_gated, is_by_slot = call->tensors[1]->width > N(n);
+    npuc_experts experts = {matrix_at(call, at, 3), call->choice, N(w), is_gated};
+    npuc_indexed_matmul(context, at[0], at[1], is_by_slot, at[2], experts, rows, N(k));
+}
+
 /* ---- Rows ---- */
 
 READ(epsilon) {
@@ -244,9 +269,10 @@ READ(strided) {
 }
 
 RUN(strided) {
-    (void)context, (void)rows;
-    const Walk *walk = call->more;
-    npuc_strided(call->choice, at[0], (float *)at[1] + walk->start, at[2], &walk->loops);
+    (void)context;
+    Walk walk = *(const Walk *)call->more;
+    if (walk.loops.rank) walk.loops.sizes[0] = rows;
+    npuc_strided(call->choice, at[0], (float *)at[1] + walk.start, at[2], &walk.loops);
 }
 
 READ(concat) {
@@ -272,6 +298,13 @@ const Kernel KERNELS[] = {
     {"matmul_swiglu", "f:rw = b:rn q:mn", run_matmul_swiglu, .read = read_matmul_swiglu},
     {"matmul_swiglu", "f:rw = f:rn p:mn", run_matmul_swiglu, .read = read_matmul_swiglu},
     {"low_rank", "f:rm = f:rm* f:rn* c:nk c:km c:m?", run_low_rank, .read = read_low_rank},
+    {"top_k", "f:rk i:rk = f:rw", run_top_k, read_top_k, {"k"}},
+    {"pick", "f:rk = f:rw i:rk", .run = run_pick},
+    {"mix", "f:rw = f:rkw f:rk", .run = run_mix},
+    {"indexed_matmul", "f:rkw = f:rn i:rk m:mn", run_indexed, read_indexed, {"experts"}},
+    {"indexed_matmul", "f:rkw = f:rkn i:rk m:mn", run_indexed, read_indexed, {"experts"}},
+    {"indexed_matmul.swiglu", "f:rkw = f:rn i:rk m:mn", run_indexed, read_gated, {"experts"}},
+    {"indexed_matmul.swiglu", "f:rkw = f:rkn i:rk m:mn", run_indexed, read_gated, {"experts"}},
     {"rms_norm", "f:rgw = f:rgw* f:w?", run_rms_norm, read_epsilon, {"epsilon"}},
     {"layer_norm", "f:rgw = f:rgw* f:w? f:w?", run_layer_norm, read_epsilon, {"epsilon"}},
     {"add_rms_norm", "f:rw f:rw = f:rw f:rw f:w?", run_add_rms_norm, read_epsilon, {"epsilon"}},
@@ -302,7 +335,7 @@ const Kernel KERNELS[] = {
     {"conv", "f:rw f:1nw = f:rw* f:tw f:1nw i:_", run_conv, .read = read_conv},
     {"delta_rule", "f:rhw f:hnw = f:rkn* f:rkn* f:rhw* f:rh* f:rh* f:h f:w f:hnw i:_",
      run_delta_rule, read_delta_rule, {"epsilon", "levels"}},
-    {"strided", "f:_ = f:_ f:_?", run_strided, read_strided,
+    {"strided", "f:r_ = f:_ f:_?", run_strided, read_strided,
      {"function", "strides", "depth", "start"}},
     {"concat", "f:y = f:a f:b", run_concat, read_concat, {"axis"}},
     {0},

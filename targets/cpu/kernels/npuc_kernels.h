@@ -112,6 +112,32 @@ typedef struct {
 void npuc_low_rank(npuc_context *context, float *y, const float *base, int base_stride,
                    const float *x, int stride, npuc_factors factors, int rows);
 
+/* ---- Experts ---- */
+
+/* Each row's k largest scores, largest first, and their indices. Of equals, the later is first. */
+void npuc_top_k(float *best, int32_t *indices, const float *scores, int rows, int width, int k);
+
+/* y[row, slot] = x[row, indices[row, slot]]. */
+void npuc_pick(npuc_context *context, float *y, const float *x, const int32_t *indices, int rows,
+               int width, int slots);
+
+/* So many matrices, one after another, each with `width` outputs in whole panels. If it
+ * `is_gated`, each is as npuc_matmul_swiglu takes it. */
+typedef struct {
+    npuc_matrix matrix;
+    int count, width;
+    bool is_gated;
+} npuc_experts;
+
+/* y[row, slot] is what npuc_matmul or npuc_matmul_swiglu would give with the matrix that
+ * indices[row, slot] names, for the floats x[row], or x[row, slot] if x `is_by_slot`. */
+void npuc_indexed_matmul(npuc_context *context, float *y, const float *x, bool is_by_slot,
+                         const int32_t *indices, npuc_experts experts, int rows, int slots);
+
+/* y[row] = the sum of x[row, slot] * shares[row, slot], in the order of the slots. */
+void npuc_mix(npuc_context *context, float *y, const float *x, const float *shares, int rows,
+              int slots, int width);
+
 /* ---- Rows ---- */
 
 /* Normalizes each of a row's `groups` runs of `width`. `gamma[width]` may be NULL. */

@@ -360,7 +360,16 @@ def test_a_long_softmax_loses_the_tail_that_the_emulator_loses(backend, emulate)
     assert np.abs(run_graph(graph, inputs, backend.soc.arch)["y"] - truth).max() <= 8
 
 
+@pytest.mark.parametrize("backend", ["SM8650"], indirect=True)
+def test_top_k_breaks_ties_as_the_emulator_does(backend, emulate):
+    draw = Draw(8, 32, -1, 1, np.random.default_rng(0))
+    graph = graph_of(CASES["top-k"][0](draw))
+    inputs = {"x": draw.rng.integers(0, 4, draw.dims, np.uint16)}
+    assert np.array_equal(emulate(graph, inputs)["z"], run_graph(graph, inputs)["z"])
+
+
 def test_every_op_that_the_backend_runs_has_a_case():
     draw = Draw(2, 64, -1, 1, np.random.default_rng(0))
     covered = {make(draw).type for make, _ in CASES.values()}
+    covered.add("ElementWiseMux")  # it runs only among experts: see test_experts.py
     assert semantics.OP_TYPES - covered == NOT_ON_THE_HTP

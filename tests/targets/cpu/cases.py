@@ -101,6 +101,25 @@ def products(format):
         f"%heads = llm.reshape %k : {t(3, 1, 10)}",
         f"%y1 = llm.rope %heads, %cos, %sin : {t(3, 1, 10)}",
     )
+    for rows, slots, width in ((1, 3, 32), (23, 2, 21), (2, 1, 48)):
+        by_slot, shares, indices = (rows, slots), t(rows, slots), t(rows, slots, element="i32")
+        experts, hidden = "%at {experts = 5}", t(*by_slot, width)
+        yield function(
+            f"experts_{format}_{rows}",
+            {"x": t(rows, 37), "scores": t(rows, 5), "hidden": hidden},
+            *(
+                matrix(name, seed, 5 * width, 37, format)
+                for seed, name in enumerate(("gate", "up"))
+            ),
+            matrix("down", 3, 5 * 45, width, format),
+            f"%best, %at = llm.top_k %scores {{k = {slots}}} : {shares}, {indices}",
+            f"%g = llm.indexed_linear %x, %gate, {experts} : {hidden}",
+            f"%u = llm.indexed_linear %x, %up, {experts} : {hidden}",
+            f"%y0 = llm.swiglu %g, %u : {hidden}",
+            f"%each = llm.indexed_linear %hidden, %down, {experts} : {t(*by_slot, 45)}",
+            f"%y1 = llm.mix %each, %best : {t(rows, 45)}",
+            f"%y2 = llm.pick %scores, %at : {shares}",
+        )
     yield function(
         f"embedding_{format}",
         {"tokens": t(50, element="i32")},
