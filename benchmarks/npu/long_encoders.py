@@ -2,13 +2,15 @@
 
     python -m benchmarks.npu.long_encoders whisper-base --baseline per-head.json batched.json
 
-Each baseline is a QNN JSON graph of `--layers` such layers alone. The layers of SigLIP are those of
-Whisper in other sizes. No weight is needed, since the estimate reads none.
+Each baseline is a QNN JSON graph of `--layers` such layers alone. SigLIP's are SmolVLM-256M's.
+No weight is needed, since the estimate reads none.
 """
 
 import argparse
 import json
+import re
 import tempfile
+from math import isqrt
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
@@ -26,6 +28,9 @@ from npuc.tools.speed.estimate import Estimator
 
 SHAPES = {"whisper-base": (512, 8, 1500), "siglip-base": (768, 12, 1024)}
 """The width, the heads and the rows."""
+_IN_LAYERS = re.compile(r"encoder\.layer|post_layernorm")
+_SMALL_DECODER = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64}
+_SMALL_DECODER |= {"num_hidden_layers": 1, "num_attention_heads": 1}
 
 
 def layers_of(name: str, count: int, options: CompileOptions) -> Graph:
@@ -33,14 +38,20 @@ def layers_of(name: str, count: int, options: CompileOptions) -> Graph:
     settings = {"model_type": "whisper", "d_model": width, "max_source_positions": rows}
     settings |= {"encoder_layers": count, "encoder_ffn_dim": 4 * width, "decoder_layers": 1}
     settings |= {"encoder_attention_heads": heads, "decoder_attention_heads": 1}
+    if name.startswith("siglip"):
+        tower = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": count}
+        tower |= {"num_attention_heads": heads, "patch_size": 16, "image_size": 16 * isqrt(rows)}
+        settings = {"model_type": "idefics3", "image_token_id": 1, "scale_factor": 4}
+        settings |= {"vision_config": tower, "text_config": _SMALL_DECODER}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings))
+        Path(folder, "preprocessor_config.json").write_text("{}")
         config = read_config(folder)
     module = ModuleOp([*config.other_functions(), config.function()])
     sketch(module, options.for_speech(config.longest_context), legalize=True)
     whole = graph_of(graphs(module, "npu")[0])
     # The baselines end with the last norm too.
-    return subgraph(whole, [node for node in whole.nodes if "encoder.layer" in str(node.source)])
+    return subgraph(whole, [node for node in whole.nodes if _IN_LAYERS.search(str(node.source))])
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ from npuc.passes.htp.split_heads import split_heads
 from npuc.targets.bundle.settings import GRAPH_OPTIONS, read_setting, write_setting
 from npuc.targets.htp.records import GraphOptions
 
-_MOST_PIECES = 64
+_MOST_PIECES = 256
 _LAST_SCHEDULE = 23
 
 

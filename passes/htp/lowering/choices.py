@@ -38,7 +38,7 @@ class Choices:
     """Cut a projection that gives the graph's one row of output into up to this many runs."""
     height: int | None = None
     """Fold the rows into an image this high, as the NPU's tiles are 8 high and 4 wide. By default
-    16, or 8 where every projection has 1,024 inputs or more."""
+    16, or 128 from 1,024 rows on, but 8 in a model that is 1,024 wide or more."""
     order: Literal["stage", "head"] = "stage"
     """Add all of a layer's queries before its scores, or each just before it is used."""
     wide_products: bool = True

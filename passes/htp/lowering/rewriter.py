@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from npuc.passes.htp.lowering.heads import Heads
 
 TILE_HEIGHT, TILE_WIDTH, TILE_DEPTH = 8, 4, 32
-_WIDE = 1024
+_WIDE = _MANY_ROWS = 1024
+_TALL = 128
 
 
 def element(value: SSAValue) -> Element:
@@ -43,10 +44,16 @@ def name_of(value: SSAValue) -> str:
 
 
 def _usual_height(function: FuncOp) -> int:
-    """Two tiles suit a narrow model. By the estimate, they cost a wide one up to a third more."""
-    widths = (shape_of(op.input)[-1] for op in function.walk() if isinstance(op, llm.LinearOp))
-    narrowest = min((width for width in widths if width > TILE_DEPTH), default=0)
-    return TILE_HEIGHT if narrowest >= _WIDE else 2 * TILE_HEIGHT
+    """Two tiles suit a narrow model. By the estimate, they cost a wide one up to a third more.
+
+    An encoder's many rows are quickest as a tall, thin image, of which less spills from VTCM.
+    """
+    inputs = [shape_of(op.input) for op in function.walk() if isinstance(op, llm.LinearOp)]
+    widths = sorted(width for *_, width in inputs if width > TILE_DEPTH) or [0]
+    rows = max((shape[0] for shape in inputs), default=0)
+    if rows >= _MANY_ROWS:  # a projection of patches may be narrow where the layers are not
+        return TILE_HEIGHT if widths[len(widths) // 2] >= _WIDE else _TALL
+    return TILE_HEIGHT if widths[0] >= _WIDE else 2 * TILE_HEIGHT
 
 
 def _has_thin_gate(function: FuncOp) -> bool:
