@@ -107,7 +107,7 @@ def switchable_rank(base: Checkpoint, folder: Path) -> int:
         if role := min(own.keys() - {"lora_A", "lora_B"}, default=None):
             feature = _FEATURES.get(role, f"the tensor {own[role].name}")
             raise cannot_switch(folder, f"it has {feature}, at {module}")
-        if f"{module}.weight" == LM_HEAD:
+        if f"{module}.weight" == LM_HEAD or multimodal.other_part(module):
             raise cannot_switch(folder, f"it changes {module}")
     downs = (own["lora_A"] for own in modules.values() if "lora_A" in own)
     return max((size for place in downs for size in place.shape[:1]), default=1)
@@ -149,11 +149,14 @@ def _read_modules(folder: Path, base: Checkpoint) -> dict[str, dict[str, Place]]
             help="load the adapter in PEFT and call save_pretrained, to get safetensors",
         )
     family, left_out = families().get(base.config.family), set[str]()
+    taken = {*map(multimodal.other_part, base.weights)}
     modules: dict[str, dict[str, Place]] = defaultdict(dict)
     for place in places_in(folder / TENSORS):
         name = place.name.removeprefix("base_model.model.")
-        if part := multimodal.other_part(name):
+        if (part := multimodal.other_part(name)) and part not in taken:
             left_out.add(part)
+        elif part and (found := _ROLE.fullmatch(multimodal.tower_name(name))):
+            modules[found["module"]][found["role"]] = place
         elif found := _ROLE.fullmatch(multimodal.text_name(name)):
             weight = f"{found['module']}.weight"
             known = (family and family.tensor_name(weight)) or weight

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,7 @@ class Drawing:
     """How rough its surfaces are, as in a photograph, in levels."""
     views: int = 1
 
+    @functools.cached_property
     def pixels(self) -> Array:
         from PIL import Image, ImageDraw, ImageFilter
 

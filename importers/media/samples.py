@@ -1,6 +1,5 @@
 """Samples for an entry that takes features, to calibrate on and to score on."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -50,7 +49,6 @@ class Showing:
         return [*asked, *tokenizer.encode(space + self.answer, add_special_tokens=False)][:most]
 
 
-@functools.lru_cache(maxsize=1)
 def showings(port: ports.Pixels, own: tuple[Path, ...] = ()) -> Sequence[Showing]:
     """Those to calibrate on: of some of the user's `own` pictures, and of npuc's drawings."""
     given = (Showing.of(port, images.read_image(file)) for file in _some_files(own))
@@ -65,10 +63,9 @@ def held_out_showing(port: ports.Pixels, number: int, patches: int | None = None
 
 
 def _drawn(port: ports.Pixels, drawing: drawings.Drawing) -> Showing:
-    return Showing.of(port, drawing.pixels(), drawing.question, drawing.answer, views=drawing.views)
+    return Showing.of(port, drawing.pixels, drawing.question, drawing.answer, views=drawing.views)
 
 
-@functools.lru_cache(maxsize=2)
 def feature_samples(
     port: ports.Features, held_out: bool = False, own: tuple[Path, ...] = ()
 ) -> Sequence[ports.Text]:

@@ -65,10 +65,12 @@ def add_arguments(parser: Parser) -> None:
 
 
 def _add_compile_flags(parser: argparse.ArgumentParser) -> None:
+    from npuc.importers.hf.multimodal import ImageOptions
     from npuc.passes.options import OPTION_CLASSES
 
-    add_flags(parser, OPTION_CLASSES, "options for a model", skip=["soc"])
-    parser.set_defaults(option_classes=OPTION_CLASSES)
+    kinds = (*OPTION_CLASSES, ImageOptions)
+    add_flags(parser, kinds, "options for a model", skip=["soc"])
+    parser.set_defaults(option_classes=kinds)
 
 
 def run(args: argparse.Namespace) -> int:

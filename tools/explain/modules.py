@@ -13,16 +13,19 @@ from npuc.dialects.model.entries import entries
 from npuc.dialects.qnn.convert import FunctionGraph
 from npuc.dialects.qnn.graph import Graph
 from npuc.dialects.step import variants
+from npuc.importers.hf.multimodal import ImageOptions
 from npuc.importers.media import audio
 from npuc.importers.model import open_model
 from npuc.importers.qnn_json import export_qnn_json
 from npuc.ir import progress
 from npuc.ir.diagnostics import InputError
-from npuc.ir.options import flag_name
+from npuc.ir.options import declared, flag_name
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.text import save_module
 from npuc.passes.options import CompileOptions
 from npuc.targets.socs import Soc
+from npuc.tools.compiling.fitting import fitted
+from npuc.tools.compiling.jobs import JobOptions
 from npuc.tools.explain.sketch import is_model, sketch, treats_layers_alike
 from npuc.tools.explain.subject import Subject, is_json, only_graph
 
@@ -30,8 +33,13 @@ _LAYERS = 2
 
 
 def module_subject(source: str | Path, soc: Soc, flags: Mapping[str, Any]) -> Subject:
-    opened, scope = open_model(source), ""
-    options = CompileOptions.from_flags(soc=soc.name, **flags)
+    of_images = {name: flags[name] for name in declared(ImageOptions) if name in flags}
+    with ImageOptions(**of_images).applied():
+        opened, scope = open_model(source), ""
+    others = {name: value for name, value in flags.items() if name not in of_images}
+    options = CompileOptions.from_flags(soc=soc.name, **others)
+    if not isinstance(opened, ModuleOp) and opened.config != opened.config.without_images():
+        options = fitted(opened.config, options, JobOptions())
     if not isinstance(opened, ModuleOp) and treats_layers_alike(options):
         layers, opened = opened.config.layers, opened.first_layers(_LAYERS)
         if layers > (kept := opened.config.layers):

@@ -14,7 +14,6 @@ from npuc.ir import progress
 from npuc.ir.diagnostics import Diagnostic, InputError, RefusalError
 from npuc.runtime.stepper import Stepper
 from npuc.targets.bundle.manifest import Bundle
-from npuc.tools.diff.findings import signal_to_noise
 from npuc.tools.diff.visits import as_prompt, run_visits
 from npuc.tools.gate.floats import kl_by_row
 from npuc.tools.gate.generation import Standard, TooCoarseError
@@ -35,7 +34,7 @@ def hold_images(bundle: Bundle, stepper: Stepper, see: Entry, standard: Standard
     if not (port and tokenizer and (generate := manifest.entry_giving(ports.Logits))):
         raise InputError(f"the entry {see.name} cannot be scored", help="add --no-gate")
     steps, request = manifest.steps_of(see), Simulation(standard.model)
-    kls, same_top, ratios = [], list[bool](), []
+    kls, same_top = [], list[bool]()
     with progress.stage("gate, on pictures"):
         for turn in progress.track(range(max(_PICTURES, len(steps)))):
             step = steps[turn % len(steps)]
@@ -49,7 +48,6 @@ def hold_images(bundle: Bundle, stepper: Stepper, see: Entry, standard: Standard
             exact = request.logits(theirs)[scored]
             kls.append(kl_by_row(found, exact) + standard.moved)
             same_top += list(found.argmax(axis=1) == exact.argmax(axis=1))
-            ratios.append(signal_to_noise(*map(np.concatenate, parts)))
     kl, worst = float(np.concatenate(kls).mean()), max(float(each.mean()) for each in kls)
     if not max(kl, worst / _ONE_PICTURE) <= standard.limit:
         if standard.has_bits_to_spare:
@@ -58,7 +56,7 @@ def hold_images(bundle: Bundle, stepper: Stepper, see: Entry, standard: Standard
             f"the compiled model is too far from the float one on pictures: KL may be "
             f"{standard.limit}, and is {kl:.3g} over all of them and {worst:.3g} on the worst"
         )
-        note = f"it passes on text; the tower's rows are within {min(ratios):.0f} dB of the exact"
+        note = "it passes on text alone"
         raise RefusalError(Diagnostic(message, notes=(note,), help=_REMEDIES))
     return {
         "kl": round(kl, 6),
@@ -66,5 +64,4 @@ def hold_images(bundle: Bundle, stepper: Stepper, see: Entry, standard: Standard
         "tokens": len(same_top),
         "text": "held-out",
         "pictures": len(kls),
-        "decibels": round(min(ratios), 1),
     }

@@ -20,6 +20,7 @@ from npuc.dialects.qnn.subgraphs import subgraph
 from npuc.dialects.step.simulate import language_models, logits_of
 from npuc.dialects.step.variants import graphs, variant_of
 from npuc.importers.calibration import held_out_sequences
+from npuc.importers.hf.multimodal import ImageOptions
 from npuc.importers.model import open_model
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import progress, registry, remarks
@@ -120,7 +121,8 @@ class Tuned:
 
 def first_layers(model: str | Path, count: int) -> tuple[ModuleOp, int, int]:
     """The model cut short, with how many layers it has left and had. IR is taken whole."""
-    opened = open_model(model)
+    with ImageOptions(text_only=True).applied():  # the choices are for the steps that generate
+        opened = open_model(model)
     if isinstance(opened, ModuleOp):
         return opened, 1, 1
     short = opened.first_layers(count)
