@@ -80,6 +80,7 @@ class Stages(TargetStages):
         return bool(self._compensation)
 
     def unsharded_bytes(self, config: ModelConfig) -> int:
+        config = config if self._is_alone else config.without_images()
         # The NPU's rewrites part a tied table from the head.
         untied = 0 if self._is_alone else config.tied * config.vocabulary * config.width
         return self._decodes * int((config.parameters + untied) * _BITS[self._format or "q8_0"] / 8)

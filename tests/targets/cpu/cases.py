@@ -25,6 +25,7 @@ ATTENTIONS = {
     "attention_f32": (2, 1, 80, "f32", 140),
 }
 RINGS = {"ring_f16": (4, 2, 16, "f16", 150), "ring_u8": (2, 1, 8, U8, 9)}
+RINGS["ring_ahead"] = (2, 1, 8, "f16", 40)
 # Heads, KV heads, head size, more attributes, and the distances that have a bias.
 WHOLE_TEXTS = {
     "texts_causal": (4, 2, 10, "", 0),
@@ -253,6 +254,7 @@ def attentions():
             **dict.fromkeys("kv", t(rows, kv_heads, size)),
             "parents": t(rows, element="i32"),
             "extent": t(3, element="i32"),
+            **({"ahead": t(rows, element="i32")} if name.endswith("ahead") else {}),
             "keys": t(kv_heads, size, capacity, element=element),
             "values": t(kv_heads, capacity, size, element=element),
         }
@@ -264,7 +266,7 @@ def attentions():
             arguments,
             f'%yk = cpu.cache_entries %k {{holds = "key"}} : {keys}',
             f'%yv = cpu.cache_entries %v {{holds = "value"}} : {values}',
-            "%y = cpu.attention %q, %yk, %yv, %parents, %extent, %keys, %values "
+            f"%y = cpu.attention %q, %yk, %yv, %{', %'.join([*arguments][3:])} "
             f"{{scale = 0.3{window}}} : {t(rows, heads, size)}",
         )
 
@@ -367,6 +369,12 @@ def calls():
             for filled in (1, 64, 65, 150):
                 mask = np.where(np.arange(150) < filled, 0, -16384) + 0 * inputs[3]
                 found.append((name, [*inputs[:3], mask.astype(np.float32)]))
+            continue
+        if name.endswith("ahead"):
+            for runs, past in (([1], 3), ([1, 9, 1, 4], 58), ([2, 67, 1], 30), ([35, 35], 200)):
+                ahead = [left for run in runs for left in reversed(range(run))]
+                inputs[5] = np.int32(np.pad(ahead, (0, ATTENTION_ROWS - len(ahead))))
+                found.append((name, with_step(inputs, range(-1, len(ahead) - 1), past)))
             continue
         if name not in ATTENTIONS | RINGS:
             found.append((name, inputs))

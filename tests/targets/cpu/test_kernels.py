@@ -124,6 +124,18 @@ def test_a_bad_step_is_refused_and_the_next_one_runs(native, parents, extent, ca
         assert native.run(executor, name, inputs)[2][0].any()
 
 
+@pytest.mark.parametrize(
+    ("parents", "ahead"),
+    [([-1, 0], [2, 1]), ([-1, 0], [-1, 0]), ([-1, -1], [1, 0]), ([-1, 0, 1], [2, 0, 0])],
+)
+def test_no_row_sees_ahead_out_of_its_step_or_its_line(native, parents, ahead):
+    name, inputs = next(call for call in CALLS if call[0] == "ring_ahead")
+    bad = cases.with_step(inputs, parents, 0)
+    bad[5] = np.int32(np.resize(ahead, cases.ATTENTION_ROWS))
+    with native.executor() as executor, pytest.raises(InputError, match="parent does not come"):
+        native.run(executor, name, bad)
+
+
 @pytest.mark.parametrize("token", [-1, cases.TABLE_ROWS])
 def test_a_token_outside_the_table_is_refused(native, token):
     with native.executor() as executor, pytest.raises(InputError, match="out of range"):
