@@ -58,6 +58,16 @@ class Outline(ctypes.Structure):
     )
 
 
+class Image(ctypes.Structure):
+    _fields_ = (
+        ("pixels", c_void_p),
+        *_fields(c_int, "width height"),
+        ("stride", ctypes.c_size_t),
+        ("message", c_int),
+        ("offset", ctypes.c_size_t),
+    )
+
+
 class Hearing(ctypes.Structure):
     _fields_ = (
         ("size", ctypes.c_size_t),

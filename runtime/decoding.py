@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import attrs
 
 from npuc.dialects.step.lookahead import LookaheadShape
+from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.runtime.drafter import Drafter
 from npuc.runtime.sampling import Sampling, TokenOptions
@@ -31,6 +32,9 @@ class Request:
     mask: Mask | None = None
     reuse_block: int = 0
     token_options: TokenOptions = attrs.Factory(TokenOptions)
+    images: Sequence[Array] = attrs.field(default=(), eq=False, repr=False)
+    """Each is `[height, width, 3]`, for the prompt's placeholders in order."""
+    max_tiles: int = 0
 
     def line(self, **more: Any) -> str:
         """As the library reads it: docs/reference/runner.md has the fields."""
@@ -52,6 +56,7 @@ class Request:
             fields["seed"] = divmod(int(self.sampling.seed) % 2**64, 2**32)
         optional = {"masked": bool(self.mask), "reuse_block": int(self.reuse_block), **more}
         optional |= self.token_options.fields()
+        optional["max_tiles"] = int(self.max_tiles) if self.images else 0
         return json.dumps(fields | {name: value for name, value in optional.items() if value})
 
 
@@ -105,18 +110,21 @@ def follow_log(record: Record, kind: str, fields: Sequence[str]) -> None:
 
 
 class ContextError(InputError):
-    def __init__(self, needed: int, context: int) -> None:
+    def __init__(self, needed: int, context: int, has_images: bool = False) -> None:
+        shorter = "bound each image's tiles with --max-tiles" if has_images else "shorten it"
         super().__init__(
             f"the prompt has {needed} tokens, but the context holds {context}",
-            help="shorten it, or compile with a larger --context",
+            help=f"{shorter}, or compile with a larger --context",
         )
         self.needed = needed
 
 
-def check_prompt(prompt: Sequence[int], context: int, vocabulary: int) -> None:
+def check_prompt(
+    prompt: Sequence[int], context: int, vocabulary: int, has_images: bool = False
+) -> None:
     if not prompt:
         raise InputError("the prompt is empty")
     if len(prompt) > context:
-        raise ContextError(len(prompt), context)
+        raise ContextError(len(prompt), context, has_images)
     if outside := [token for token in prompt if not 0 <= token < vocabulary]:
         raise InputError(f"token {outside[0]} is outside the model's vocabulary of {vocabulary}")

@@ -14,7 +14,7 @@ from npuc.dialects.step.program import Program
 from npuc.ir import cache, progress
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError, NpucError, RefusalError
-from npuc.runtime.binding import Hearing, Piece, Serve, Transcript, last_error, native
+from npuc.runtime.binding import Hearing, Image, Piece, Serve, Transcript, last_error, native
 from npuc.runtime.decoding import Record, Request, Stop, check_prompt
 from npuc.runtime.drafter import Drafter
 from npuc.runtime.executors import Executor
@@ -59,7 +59,10 @@ class Library:
         """Yields each token as it is chosen, and keeps `record` up to date."""
         check_prompt(request.prompt, self.manifest.context, self.manifest.vocabulary)
         self._lender.request, self._lender.record = request, record
-        self.call("npuc_host_reply", request.line().encode(), isinstance(request.drafter, Drafter))
+        held = [np.ascontiguousarray(pixels, np.uint8) for pixels in request.images]
+        images = (Image * len(held))(*(Image(x.ctypes.data, x.shape[1], len(x)) for x in held))
+        lends_drafter = isinstance(request.drafter, Drafter)
+        self.call("npuc_host_reply", request.line().encode(), lends_drafter, images, len(held))
         place = byref(piece := Piece())
         with progress.stage("read the prompt"):
             self._next(place)

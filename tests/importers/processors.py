@@ -104,7 +104,8 @@ def write_processor(folder, case, **changes):
     definition = {"version": "1.0", "added_tokens": added, "model": model}
     write_json(folder / "tokenizer.json", definition | {"pre_tokenizer": level, "decoder": level})
     template = (
-        "{% for m in messages %}{{ m.role + '\\n' }}{% for part in m.content %}"
+        "{% for m in messages %}{{ m.role + '\\n' }}"
+        "{{ m.content if m.content is string }}{% for part in m.content if part is mapping %}"
         f"{{{{ part.text if part.type == 'text' else '{case.part}' }}}}{{% endfor %}}{{% endfor %}}"
     )
     named = {role: case.tokens[at] for role, at in case.named.items()}

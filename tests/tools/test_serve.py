@@ -337,7 +337,7 @@ def test_content_stays_text_and_variables_reach_the_template(client):
         (b" " * (2 << 20), 413, "larger than the limit"),
         ({"messages": []}, 400, "at least 1"),
         ({"messages": [{"role": "wizard", "content": ""}]}, 400, "messages.0.role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "its url"),
         (
             {"messages": [{"role": "user", "content": "x" * 600}], "stream": True},
             400,

@@ -4,14 +4,16 @@ import argparse
 import itertools
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from npuc.dialects.model import ports
 from npuc.dialects.step.lookahead import LookaheadOptions
+from npuc.importers.media.images import port_in
 from npuc.ir import remarks
+from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.ir.options import declared
 from npuc.runtime.decoding import ContextError
@@ -20,11 +22,13 @@ from npuc.runtime.executors import NPU_EXECUTORS
 from npuc.targets.modes import mode_in
 from npuc.tools.cli.support.arguments import Parser, add_flags, add_format, given_flags, print_json
 from npuc.tools.cli.support.generation import add_reply_arguments, settings_of
+from npuc.tools.cli.support.images import add_image_argument, given_images, typed_image
 from npuc.tools.cli.support.speech import add_speech_arguments, check_speech_flags, transcribe
 from npuc.tools.cli.support.streams import read_input
 from npuc.tools.running.model import Model, bundle_for
 from npuc.tools.running.reading import entry_for
 from npuc.tools.running.reply import Reply
+from npuc.tools.running.seeing import require_port, user_turn
 
 _LOOKAHEAD_FLAGS = declared(LookaheadOptions)
 
@@ -32,6 +36,7 @@ _LOOKAHEAD_FLAGS = declared(LookaheadOptions)
 def add_arguments(parser: Parser) -> None:
     add_model_arguments(parser)
     add_reply_arguments(parser, "without it, each line that you type is a turn of a chat")
+    add_image_argument(parser)
     add_speech_arguments(parser)
     add_format(parser)
 
@@ -56,6 +61,7 @@ def _add_compile_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_speech_flags(args)
+    images = given_images(args)
     if args.audio:
         transcribe(args, opened_model(args))
         return 0
@@ -66,9 +72,11 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("log probabilities are printed only with --format json")
     with opened_model(args) as model:
         entry_for(model.bundle.manifest, ports.Logits)
+        if images:
+            require_port(port_in(model.bundle.manifest.entries))
         if args.prompt is None:
-            return _chat(model, _opening(args), settings)
-        respond(model, args, settings)
+            return _chat(model, _opening(args), settings, images)
+        respond(model, args, settings, images)
     return 0
 
 
@@ -97,14 +105,16 @@ def _opening(args: argparse.Namespace) -> list[dict[str, str]]:
     return [] if args.system is None else [{"role": "system", "content": args.system}]
 
 
-def prompt_of(args: argparse.Namespace) -> str | list[dict[str, str]]:
-    turn = {"role": "user", "content": args.prompt}
-    return [*_opening(args), turn] if _opening(args) else args.prompt
+def prompt_of(args: argparse.Namespace, images: Sequence[Array] = ()) -> str | list[dict[str, Any]]:
+    chat = [*_opening(args), user_turn(args.prompt, images)]
+    return chat if _opening(args) or images else args.prompt
 
 
-def respond(model: Model, args: argparse.Namespace, settings: dict[str, Any]) -> None:
+def respond(
+    model: Model, args: argparse.Namespace, settings: dict[str, Any], images: Sequence[Array] = ()
+) -> None:
     """Answer `--prompt`, in the chosen format."""
-    reply = model.stream(prompt_of(args), **settings)
+    reply = model.stream(prompt_of(args, images), **settings)
     if args.format == "json":
         print_json(_document(model, reply.finish()))
     else:
@@ -174,33 +184,45 @@ def _speed(model: Model, reply: Reply, on: str) -> str:
     return f"[{', '.join(parts)}]"
 
 
-def _chat(model: Model, opening: list[dict[str, str]], settings: dict[str, Any]) -> int:
+def _chat(
+    model: Model, opening: list[dict[str, str]], settings: dict[str, Any], images: list[Array]
+) -> int:
     """Each turn runs only the tokens that the cache does not already hold."""
     if model.tokenizer is None or model.tokenizer.chat_template is None:
         raise InputError("the model has no chat template", help="use --prompt with --raw")
     at_terminal, messages = sys.stdin.isatty(), list(opening)
     if at_terminal:
-        print("Type a message. /clear starts again, and Ctrl-D leaves.", file=sys.stderr)
+        shows = "/image FILE adds an image to it, " * model.takes_images
+        print(f"Type a message. {shows}/clear starts again, and Ctrl-D leaves.", file=sys.stderr)
     while True:
         try:
             line = read_input(lambda: input("> " if at_terminal else "")).strip()
         except EOFError:
             return 0
         if line == "/clear":
-            messages = list(opening)
-        elif line and (full := _take_turn(model, messages, line, settings)):
-            if not at_terminal:
-                raise InputError(full, help="use --drop-turns, or compile with a larger --context")
-            print(f"[{full}. Type /clear to start again.]", file=sys.stderr)
+            messages, images = list(opening), []
+        elif model.takes_images and line.partition(" ")[0] == "/image":
+            try:
+                images = [*images, typed_image(line.removeprefix("/image").strip())]
+            except InputError as error:
+                if not at_terminal:
+                    raise
+                print(error, file=sys.stderr)
+        elif line:
+            full, images = _take_turn(model, messages, user_turn(line, images), settings), []
+            if full and not at_terminal:
+                flags = "--drop-turns" + " or --max-tiles" * model.takes_images
+                raise InputError(full, help=f"use {flags}, or compile with a larger --context")
+            if full:
+                print(f"[{full}. Type /clear to start again.]", file=sys.stderr)
 
 
 def _take_turn(
-    model: Model, messages: list[dict[str, Any]], line: str, settings: dict[str, Any]
+    model: Model, messages: list[dict[str, Any]], turn: dict[str, Any], settings: dict[str, Any]
 ) -> str | None:
     """Answer and extend `messages`. If the context is full, returns a sentence that says so."""
-    turn = {"role": "user", "content": line}
     if messages and (calls := messages[-1].get("tool_calls")):
-        turn = {"role": "tool", "tool_call_id": calls[0]["id"], "content": line}
+        turn = {"role": "tool", "tool_call_id": calls[0]["id"], "content": turn["content"]}
     try:
         reply = model.stream([*messages, turn], **settings)
     except ContextError as error:

@@ -14,6 +14,7 @@ import attrs
 
 from npuc.dialects.model import ports
 from npuc.dialects.step.lookahead import NEEDS_TREES, LookaheadShape
+from npuc.importers.media.images import Picture, port_in
 from npuc.importers.tokenizers.chat import Message
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir.arrays import Array
@@ -37,9 +38,10 @@ from npuc.tools.running.hearing import (
     samples_of,
     transcribe,
 )
-from npuc.tools.running.prompts import encode_prompt, load_tokenizer
+from npuc.tools.running.prompts import Prompt, encode_prompt, load_tokenizer
 from npuc.tools.running.reading import Reader, Reading, Text, entry_for
 from npuc.tools.running.reply import Reply as Reply
+from npuc.tools.running.seeing import user_turn
 from npuc.tools.running.settings import Settings
 
 if TYPE_CHECKING:
@@ -119,23 +121,50 @@ class Model:
     def context(self) -> int:
         return self.bundle.manifest.context
 
-    def stream(self, prompt: str | Sequence[Message] | Sequence[int], **settings: Any) -> Reply:
-        """Start a reply to text, chat messages or token ids. It ends any reply still under way."""
+    @property
+    def takes_images(self) -> bool:
+        return port_in(self.bundle.manifest.entries) is not None
+
+    def stream(
+        self,
+        prompt: str | Sequence[Message] | Sequence[int],
+        *,
+        images: Sequence[Picture] = (),
+        **settings: Any,
+    ) -> Reply:
+        """Start a reply to text, chat messages or token ids. It ends any reply still under way.
+
+        `images` go before a text. A chat has them among its messages' parts.
+        """
         entry_for(self.bundle.manifest, ports.Logits)
         chosen = Settings.of(settings)
-        encoded = encode_prompt(prompt, self.tokenizer, chosen, self.context)
-        check_prompt(encoded.tokens, self.context, self.bundle.manifest.vocabulary)
+        encoded = self._encode(prompt, images, chosen)
+        if (has_images := bool(encoded.images)) and self._on_device:
+            remedy = "use --on twin or --on emulator; an app gives libnpuc the pixels"
+            raise InputError("npuc's runner for devices takes no images", help=remedy)
+        check_prompt(encoded.tokens, self.context, self.bundle.manifest.vocabulary, has_images)
         request, record = request_for(self.bundle, self.tokenizer, encoded.tokens, chosen), Record()
         if self._active:
             self._active.close()
-        request = attrs.evolve(request, mask=self._mask(encoded.brief))
+        request = attrs.evolve(request, images=encoded.images, mask=self._mask(encoded.brief))
         self._active = self._runtime.generate(request, record)
         return Reply(self._active, record, self.tokenizer, encoded, chosen)
 
-    def count_tokens(self, prompt: str | Sequence[Message], **settings: Any) -> int:
+    def count_tokens(
+        self, prompt: str | Sequence[Message], *, images: Sequence[Picture] = (), **settings: Any
+    ) -> int:
         """How many tokens a reply to it would read, even if the context cannot hold them."""
-        chosen = Settings.of(settings)
-        return len(encode_prompt(prompt, self.tokenizer, chosen, self.context).tokens)
+        return len(self._encode(prompt, images, Settings.of(settings)).tokens)
+
+    def _encode(self, prompt: Any, images: Sequence[Picture], settings: Settings) -> Prompt:
+        if not isinstance(images, list | tuple):
+            raise InputError('images must be a list, as in images=["photo.jpg"]')
+        if images and (settings.raw or not isinstance(prompt, str)):
+            remedy = 'in a chat, give a message parts like {"type": "image", "image": "photo.jpg"}'
+            raise InputError("images= goes with a text for the chat template", help=remedy)
+        port = port_in(self.bundle.manifest.entries)
+        given = [user_turn(prompt, images)] if images else prompt
+        return encode_prompt(given, self.tokenizer, settings, self.context, port)
 
     def _mask(self, brief: Brief | None) -> Mask | None:
         if not (brief and brief.is_constrained):
@@ -255,6 +284,7 @@ def request_for(
         stop_tokens,
         drafter,
         reuse_block=settings.reuse_block,
+        max_tiles=settings.max_tiles,
         token_options=settings,
     )
 

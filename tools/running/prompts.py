@@ -9,14 +9,17 @@ from typing import Any
 
 import attrs
 
+from npuc.dialects.model.ports import Pixels
 from npuc.importers.tokenizers.chat import Message
 from npuc.importers.tokenizers.formats import format_of
 from npuc.importers.tokenizers.tokenizer import FILES as TOKENIZER_FILES
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.ir import remarks
+from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.assistant.brief import Brief
+from npuc.tools.running.seeing import Image, take_images
 from npuc.tools.running.settings import Settings
 
 _ENDING = 32
@@ -31,6 +34,7 @@ class Prompt:
     """None if the reply is all text."""
     dropped: int = 0
     """The messages that were left out, from the first after the system's."""
+    images: Sequence[Array] = attrs.field(default=(), eq=False, repr=False)
 
 
 def load_tokenizer(bundle: Bundle) -> Tokenizer | None:
@@ -41,8 +45,13 @@ def load_tokenizer(bundle: Bundle) -> Tokenizer | None:
 
 
 def encode_prompt(
-    prompt: Any, tokenizer: Tokenizer | None, settings: Settings, context: int
+    prompt: Any,
+    tokenizer: Tokenizer | None,
+    settings: Settings,
+    context: int,
+    port: Pixels | None = None,
 ) -> Prompt:
+    """`port` is the one by which the model takes images, if it has one."""
     is_ids = not isinstance(prompt, str) and not any(isinstance(item, Mapping) for item in prompt)
     if tokenizer is None:
         if is_ids and not (settings.stop or settings.json_schema is not None):
@@ -58,7 +67,8 @@ def encode_prompt(
             remarks.warn("the model has no chat template, so it continues the prompt as with --raw")
         return _without_template(tokenizer.encode(prompt), settings)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    return _encode_chat([*map(_checked, messages)], tokenizer, settings, context)
+    messages, images = take_images([*map(_checked, messages)], port, settings.max_tiles)
+    return _encode_chat(messages, images, tokenizer, settings, context)
 
 
 def _without_template(tokens: list[int], settings: Settings) -> Prompt:
@@ -75,7 +85,11 @@ def _checked(message: Any) -> Message:
 
 
 def _encode_chat(
-    messages: Sequence[Message], tokenizer: Tokenizer, settings: Settings, context: int
+    messages: Sequence[Message],
+    images: Sequence[Image],
+    tokenizer: Tokenizer,
+    settings: Settings,
+    context: int,
 ) -> Prompt:
     offers_tools = bool(settings.tools) and settings.tool_choice != "none"
     uses_tools = offers_tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)
@@ -90,13 +104,19 @@ def _encode_chat(
         (n for n, each in enumerate(messages) if each["role"] != "system"), len(messages)
     )
 
+    def images_from(first: int) -> list[Image]:
+        return [image for image in images if not opening <= image.message < first]
+
     @functools.cache
     def starting_at(first: int) -> list[int]:
         kept = [*messages[:opening], *messages[first:]]
         variables = dict(settings.template_variables or {})
         if brief and uses_tools:
             variables |= brief.arranged(kept)
-        return tokenizer.encode_chat(variables.pop("messages", kept), variables=variables)
+        texts, mark = [each.text for each in images_from(first)], images[0].mark if images else ""
+        return tokenizer.encode_chat(
+            variables.pop("messages", kept), variables=variables, images=texts, mark=mark
+        )
 
     first, room = opening, context - min(settings.max_tokens, context // 4)
     turns = [n for n in range(opening + 1, len(messages)) if messages[n]["role"] == "user"]
@@ -109,4 +129,5 @@ def _encode_chat(
     tokens = starting_at(first)
     if brief:
         brief.prompt_end = tokenizer.decode(tokens[-_ENDING:], with_special=True)
-    return Prompt(tokens, True, brief, first - opening)
+    pixels = [image.pixels for image in images_from(first)]
+    return Prompt(tokens, True, brief, first - opening, pixels)

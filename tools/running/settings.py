@@ -55,6 +55,13 @@ class Settings(Sampling, TokenOptions, LookaheadOptions):
         flag="--template-var",
     )
     drop_turns: bool = option(False, "drop a chat's oldest turns as the context fills")
+    max_tiles: int = option(
+        0,
+        "the most tiles that an image is cut into; 0 leaves that to the model's processor",
+        metavar="N",
+        least=0,
+        most=_UNLIMITED,
+    )
     tools: tuple[Mapping[str, Any], ...] = option(
         (), "functions to call, in OpenAI's form", metavar="FILE|JSON", converter=_tools
     )

@@ -31,7 +31,7 @@ from npuc.tools.serve.transcriptions import LARGEST_UPLOAD, Transcription
 
 LOCAL_NAMES = ("127.0.0.1", "localhost", "::1")
 _BODY_BYTES, _BODY_BYTES_A_TOKEN = 1 << 20, 64
-_BYTES_OF_TEXTS = 16 << 20
+_BYTES_OF_TEXTS, _BYTES_OF_IMAGES = 16 << 20, 48 << 20
 
 
 class Server:
@@ -50,7 +50,10 @@ class Server:
     ) -> None:
         self._served, self._defaults, self._reading = dict(models), dict(defaults), dict(reading)
         self._api_key, self._is_local = api_key, is_local
-        self._context = max(model.context for model in models.values())
+        context = max(model.context for model in models.values())
+        self._most_text = _BODY_BYTES + _BODY_BYTES_A_TOKEN * context
+        sees = any(model.takes_images for model in models.values())
+        self._most_chat = self._most_text + _BYTES_OF_IMAGES * sees
         self._queue, self._store, self._started = Queue(most_waiting), Store(), int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()
         self.app = Starlette(
@@ -120,7 +123,8 @@ class Server:
         return JSONResponse(entries[name])
 
     async def _chat(self, request: Request) -> Response:
-        body = Chat.read(await self._read(request))
+        body = Chat.read(sent := await self._read(request, self._most_chat))
+        self._check_text(sent, body)
         return await self._answer(request, ChatAnswer(*self._speaker(body.model), body))
 
     async def _completion(self, request: Request) -> Response:
@@ -128,9 +132,17 @@ class Server:
         return await self._answer(request, CompletionAnswer(*self._speaker(body.model), body))
 
     async def _response(self, request: Request) -> Response:
-        body = Asking.read(await self._read(request))
+        body = Asking.read(sent := await self._read(request, self._most_chat))
         answer = ResponseAnswer(*self._speaker(body.model), body, self._store)
+        assert isinstance(answer.body, Chat)
+        self._check_text(sent, answer.body)
         return await self._answer(request, answer)
+
+    def _check_text(self, sent: bytes, chat: Chat) -> None:
+        """The room for images is for them alone."""
+        if len(sent) - sum(len(image["url"]) for image in chat.images()) > self._most_text:
+            message = f"the request's text is larger than the limit of {self._most_text:,} bytes"
+            raise ApiError(413, message, code="request_too_large")
 
     async def _stored_response(self, request: Request) -> Response:
         self._admit(request)
@@ -173,7 +185,7 @@ class Server:
 
     async def _read(self, request: Request, most: int | None = None) -> bytes:
         self._admit(request)
-        most, body = most or _BODY_BYTES + _BODY_BYTES_A_TOKEN * self._context, bytearray()
+        most, body = most or self._most_text, bytearray()
         try:
             async for part in request.stream():
                 body += part

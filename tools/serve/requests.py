@@ -192,18 +192,39 @@ class _Message(pydantic.BaseModel):
     def for_template(self) -> dict[str, Any]:
         if self.content is None and self.role != "assistant":
             raise ApiError(400, f"a message from the {self.role} must have content", "messages")
-        content = self.content or ""
+        content: str | list[dict[str, Any]] = self.content or ""
+        if isinstance(content, list):
+            has_images = any(map(_image_in, content))
+            content = [*map(_part_of, content)] if has_images else "".join(map(_text_of, content))
         return _without_nulls(dict(self) | {"tool_calls": self.tool_calls or None}) | {
             "role": "system" if self.role == "developer" else self.role,
-            "content": content if isinstance(content, str) else "".join(map(_text_of, content)),
+            "content": content,
         }
+
+
+def _image_in(part: dict[str, Any]) -> dict[str, Any] | None:
+    match part:
+        case {"type": "image_url", "image_url": {"url": str()} as image}:
+            return dict(image)
+        case {"type": "image_url", "image_url": str(url)}:
+            return {"url": url}
+        case {"type": "image_url"}:
+            raise ApiError(400, "a part of type 'image_url' lacks its url", "messages")
+    return None
+
+
+def _part_of(part: dict[str, Any]) -> dict[str, Any]:
+    """It is made anew, since a part in Python may also name a file."""
+    if image := _image_in(part):
+        return {"type": "image_url", "image_url": {"url": image["url"]}}
+    return {"type": "text", "text": _text_of(part)}
 
 
 def _text_of(part: dict[str, Any]) -> str:
     kind = part.get("type")
     if kind not in ("text", "refusal"):
         raise ApiError(
-            400, f"the model reads only text, and not a part of type {kind!r}", "messages"
+            400, f"npuc reads text and image_url, and not a part of type {kind!r}", "messages"
         )
     if not isinstance(text := part.get(kind), str):
         raise ApiError(400, f"a part of type '{kind}' lacks its {kind}", "messages")
@@ -211,7 +232,7 @@ def _text_of(part: dict[str, Any]) -> str:
 
 
 class Chat(Body):
-    setting_names = (*Body.setting_names, *TOOL_FIELDS, "drop_turns")
+    setting_names = (*Body.setting_names, *TOOL_FIELDS, "drop_turns", "max_tiles")
 
     messages: list[_Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -220,6 +241,10 @@ class Chat(Body):
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
 
+    def images(self) -> list[dict[str, Any]]:
+        lists = (each.content for each in self.messages if isinstance(each.content, list))
+        return [image for parts in lists for part in parts if (image := _image_in(part))]
+
     def given_prompts(self) -> list[Any]:
         return [[message.for_template() for message in self.messages]]
 
@@ -227,9 +252,11 @@ class Chat(Body):
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         variables = defaults.get("template_variables", {}) | _thinking(self.reasoning_effort)
+        details = [image.get("detail") for image in self.images()]
         renamed = {
             "max_tokens": self.max_completion_tokens,
             "template_variables": variables | (self.chat_template_kwargs or {}),
+            "max_tiles": 1 if details and all(each == "low" for each in details) else None,
             "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
         }
         settings = super().settings(context, defaults) | _without_nulls(renamed)

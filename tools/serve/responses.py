@@ -138,7 +138,10 @@ def _content(content: Any) -> Any:
             case {"type": "input_text" | "output_text"}:
                 return {"type": "text", "text": given.get("text")}
             case {"type": "input_image", "image_url": url}:
-                return {"type": "image_url", "image_url": {"url": url}}
+                return {
+                    "type": "image_url",
+                    "image_url": {"url": url, "detail": given.get("detail")},
+                }
         return given
 
     return [*map(part, content)] if isinstance(content, list) else content

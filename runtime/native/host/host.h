@@ -42,7 +42,8 @@ NPUC_PUBLIC npuc_result npuc_host_converse(const npuc_model *model, Serve *serve
 NPUC_PUBLIC void *npuc_host_buffer(const npuc_model *model, int step, int slot);
 
 /* Starts a reply, which npuc_next then gives. */
-NPUC_PUBLIC npuc_result npuc_host_reply(npuc_model *model, const char *request, bool lends_drafter);
+NPUC_PUBLIC npuc_result npuc_host_reply(npuc_model *model, const char *request, bool lends_drafter,
+                                        const npuc_image *images, int image_count);
 
 /* Runs an entry, by the step with this number if it is not -1. A sample in the request only
  * counts its rows of features. They follow one another in `features`. */

@@ -89,17 +89,20 @@ static Drafter *lend_drafter(const npuc_model *model, const npuc_settings *setti
     return copy_of(&lent, 1, sizeof lent);
 }
 
-static void reply(npuc_model *model, const char *text, bool lends_drafter) {
+static void reply(npuc_model *model, const char *text, bool lends_drafter, const npuc_image *images,
+                  int image_count) {
     Json request = request_parse(text, strlen(text));
     npuc_settings settings = npuc_default_settings();
     Text prompt = request_reply(&request, &settings);
     if (request_has(&request, "masked")) settings.mask = ask_for_mask;
+    settings.images = images, settings.image_count = image_count;
     settings.user = model->listener.user;
     reply_to_tokens(model, prompt, &settings, lends_drafter ? lend_drafter : built_in_drafter);
 }
 
-npuc_result npuc_host_reply(npuc_model *model, const char *request, bool lends_drafter) {
-    RETURN_RESULT_OF(model, reply(model, request, lends_drafter));
+npuc_result npuc_host_reply(npuc_model *model, const char *request, bool lends_drafter,
+                            const npuc_image *images, int image_count) {
+    RETURN_RESULT_OF(model, reply(model, request, lends_drafter, images, image_count));
 }
 
 static void run(npuc_model *model, const char *text, const float *features, int step,

@@ -42,7 +42,7 @@ static void step_by(npuc_model *model, int step, Rows rows, const int32_t *place
 npuc_result npuc_host_step(npuc_model *model, int step, const int32_t *tokens,
                            const int32_t *positions, const int32_t *parents, int count,
                            int first_wanted, const int32_t *places, const float *added) {
-    Rows rows = {count, first_wanted, tokens, positions, parents, count};
+    Rows rows = {count, first_wanted, tokens, positions, parents, .kept = count};
     RETURN_RESULT_OF(model, step_by(model, step, rows, places, added));
 }
 

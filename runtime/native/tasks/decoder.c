@@ -134,7 +134,7 @@ static int catch_up(Decoder *decoder, bool scores) {
         put_in_line(decoder, move.rows);
         bool is_last = stepper->cached + move.rows == length;
         Rows rows = {move.rows, scores ? 0 : move.rows - is_last, decoder->text + stepper->cached,
-                     decoder->positions, decoder->parents, move.rows, NULL, NULL};
+                     decoder->positions, decoder->parents, .kept = move.rows};
         if (!show_images(decoder, &rows)) return -1;
         stepper_step(stepper, move.program, &rows);
         for (int row = 0; scores && row < move.rows - is_last; row++)
@@ -217,8 +217,7 @@ static Rows rows_of_tree(Decoder *decoder, const Draft *draft) {
     for (int row = 0; row < draft->count; row++)
         decoder->positions[row] = row ? decoder->positions[draft->parents[row]] + 1
                                       : position_of(decoder, decoder->stepper.cached);
-    return (Rows){draft->count, 0, draft->tokens, decoder->positions, draft->parents, 1,
-                  NULL, NULL};
+    return (Rows){draft->count, 0, draft->tokens, decoder->positions, draft->parents, .kept = 1};
 }
 
 /* Recurrent state cannot take guesses back. So it takes in only the rows that are certain, and the
@@ -228,7 +227,7 @@ static Rows rows_of_line(Decoder *decoder, const Draft *draft) {
     memcpy(decoder->text + cached + lag, draft->tokens, draft->count * sizeof *draft->tokens);
     put_in_line(decoder, lag + draft->count);
     return (Rows){lag + draft->count, lag, decoder->text + cached, decoder->positions,
-                  decoder->parents, lag + 1, NULL, NULL};
+                  decoder->parents, .kept = lag + 1};
 }
 
 static void decode_step(Decoder *decoder) {

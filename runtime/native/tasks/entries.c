@@ -83,7 +83,7 @@ static void step_on(Stepper *stepper, const Program *program, int width, const S
             parents[row] = at ? row - 1 : -1;
         }
     }
-    Rows rows = {row, 0, tokens, positions, parents, row, types, features};
+    Rows rows = {row, 0, tokens, positions, parents, row, types, .features = features};
     stepper_step(stepper, program, &rows);
     release(tokens), release(features);
 }

@@ -46,7 +46,7 @@ static Picture *picture_for(Gallery *gallery, uint64_t sum) {
     if (!picture) {
         Heap *outer = heap_use(gallery->heap), *heap = heap_within();
         heap_use(heap);
-        *(picture = NEW(Picture, 1)) = (Picture){heap, gallery->pictures, sum};
+        *(picture = NEW(Picture, 1)) = (Picture){heap, gallery->pictures, .digest = sum};
         gallery->pictures = picture;
         heap_use(outer);
     }
@@ -65,7 +65,8 @@ static void make_views(Picture *picture, const Tiling *tiling, Layout layout, Pi
     Heap *outer = heap_use(picture->heap);
     Pixels *cut = tiling_cut(tiling, layout, image);
     View *views = NEW(View, count_views(layout));
-    for (int at = 0; at < count_views(layout); at++) views[at] = (View){picture->heap, cut[at]};
+    for (int at = 0; at < count_views(layout); at++)
+        views[at] = (View){picture->heap, cut[at], NULL};
     picture->views = views;
     heap_use(outer);
 }

@@ -32,7 +32,8 @@ static int64_t area(Size size) { return (int64_t)size.width * size.height; }
 Tiling tiling_read(const Json *port) {
     const Json *settings = json_find(port, "tiling"), *aligns = json_find(port, "aligns");
     require(settings, "request", "this model does not say how to prepare an image");
-    Tiling tiling = {settings, {json_choice(json_member(settings, "filter"), FILTERS)}};
+    Tiling tiling = {.settings = settings};
+    tiling.method.filter = json_choice(json_member(settings, "filter"), FILTERS);
     tiling.method.starts_across = is_set(&tiling, "starts_across");
     int patch = tiling.patch = port_number(port, "patch", 1);
     int merge = tiling.merge = port_number(port, "merge", 1), grid = port_number(port, "grid", 0);
