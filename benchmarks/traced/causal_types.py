@@ -101,9 +101,6 @@ def _read(file: Path) -> dict[str, dict[str, Any]]:
 
 
 def _why(result: dict[str, Any]) -> str:
-    """The first refusal, or the op that chooses experts wherever that comes."""
-    if any("translate topk" in message for message in result["refused"]):
-        return "cannot translate topk: it chooses experts, or tokens to attend to"
     return str(result["refused"][0].rpartition(" cannot be traced: ")[2]).replace("|", "/")
 
 

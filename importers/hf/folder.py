@@ -10,7 +10,7 @@ from npuc.importers.contents import Checkpoint, check_tensors
 from npuc.importers.decoder import DecoderConfig
 from npuc.importers.family import Family, families, multimodal_families
 from npuc.importers.hf import multimodal, processor, quantized, sentence
-from npuc.importers.hf.config import EXPERTS, refuse_unread
+from npuc.importers.hf.config import refuse_unread
 from npuc.importers.hf.quantization_config import SETTINGS_FILES, quantization_of
 from npuc.importers.settings import Settings
 from npuc.importers.stored import Place, places_in
@@ -223,10 +223,6 @@ def _family(settings: Settings) -> Family:
 
 
 def _what_it_is(settings: Settings) -> str:
-    if any(
-        each.get(key) for each in (settings, settings.section("text_config")) for key in EXPERTS
-    ):
-        return ", which is a mixture of experts"
     return ", which is a vision model" if settings.get("vision_config") else ""
 
 

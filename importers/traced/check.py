@@ -14,12 +14,13 @@ from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm
 from npuc.dialects.interfaces.state import Stateful
+from npuc.dialects.interfaces.structure import Chooses
 from npuc.dialects.model import ports
 from npuc.dialects.step.ops import PoolOp
 from npuc.importers.contents import Checkpoint
 from npuc.importers.settings import Settings
 from npuc.importers.traced.config import TracedConfig, usual_tokens
-from npuc.importers.traced.loading import by_own_names, empty_model, is_in_transformers
+from npuc.importers.traced.loading import by_own_names, empty_model, is_in_transformers, stacks
 from npuc.importers.traced.program import first_line
 from npuc.importers.traced.running import Forward, Task, WithWeights, changing, hollowed
 from npuc.ir import progress
@@ -64,6 +65,8 @@ def check_family(checkpoint: Checkpoint) -> float | None:
     model = empty_model(saved, task, trusted=False, text_only=True)
     names = by_own_names(model, checkpoint.weights)
     weights = {own: checkpoint.weights[name] for own, name in names.items()}
+    for name, stack in stacks(model, checkpoint.weights).items():
+        weights[name] = stack.weight(checkpoint.weights.__getitem__)
     with hollowed(model, attention=None):
         return _check(checkpoint, checkpoint.first_layers(2), Forward(model, task), weights)
 
@@ -80,17 +83,24 @@ def _check(
     long = _PAST_A_WINDOW + max((each for each in windows if each <= _WIDEST_WINDOW), default=0)
     runs = [(deepest, _TOKENS), *[(checkpoint.first_layers(1), long)] * (long > _TOKENS)]
     layers, errors = _layers_of(forward.model, config.layers), []
+
+    def difference(part: Checkpoint, count: int, seed: int) -> float:
+        random = np.random.RandomState(seed)
+        tokens = random.choice(usual_tokens(forward.model), min(count, longest))
+        text = ports.Text(tokens.tolist(), random.randint(2, size=len(tokens)).tolist())
+        inputs, depth = config.entry.arguments(text), part.config.layers
+        reference = _Reference(forward, weights, [inputs[0], *inputs[2:]], layers, depth)
+        return _compare(part.config.function(part.weights), inputs, reference)
+
     with progress.stage("compare with PyTorch"):
         for part, count in runs:
-            part, random = part if layers else checkpoint, np.random.RandomState(0)
-            tokens = random.choice(usual_tokens(forward.model), min(count, longest))
-            text = ports.Text(tokens.tolist(), random.randint(2, size=len(tokens)).tolist())
-            function = part.config.function(part.weights)
-            inputs = config.entry.arguments(text)
-            reference = _Reference(
-                forward, weights, [inputs[0], *inputs[2:]], layers, part.config.layers
-            )
-            errors.append(_compare(function, inputs, reference))
+            try:
+                errors.append(difference(part if layers else checkpoint, count, 0))
+            except RefusalError:
+                if not any(isinstance(op, Chooses) for op in function.body.ops):
+                    raise
+                # Even float32 may break a router's near tie either way, but hardly in two texts.
+                errors.append(difference(part if layers else checkpoint, count, 1))
     return max(errors)
 
 

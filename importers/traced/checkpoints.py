@@ -20,7 +20,7 @@ from npuc.importers.stored import FLOAT_TYPES, Place
 from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.importers.traced import extra
 from npuc.importers.traced.config import TracedConfig, trace
-from npuc.importers.traced.loading import by_own_names, empty_model, is_encoder, task_of
+from npuc.importers.traced.loading import by_own_names, empty_model, is_encoder, stacks, task_of
 from npuc.importers.traced.running import Task, as_tensor
 from npuc.importers.traced.trust import is_trusted
 from npuc.ir import blobs, cache, progress, remarks
@@ -70,8 +70,12 @@ def stored_weights(
     for name, parameter in model.named_parameters():
         if name not in names and not parameter.is_meta:
             weights[name] = _in_blob(parameter)
-    spare = {name: place.shape for name, place in places.items() if name not in {*names.values()}}
-    wanted = {name: shape for name, shape in expected.items() if name not in weights}
+    stacked = {own: each for own, each in stacks(model, places).items() if own in expected}
+    parts = {name: shape for each in stacked.values() for name, shape in each.shapes().items()}
+    names |= {name: name for name in parts if name in places}
+    taken, had = {*names.values()}, weights.keys() | stacked.keys()
+    spare = {name: place.shape for name, place in places.items() if name not in taken}
+    wanted = {name: shape for name, shape in expected.items() if name not in had} | parts
     found = {name: places[names[name]].shape for name in wanted if name in names}
     check_tensors(
         wanted, found if len(found) == len(wanted) else spare | found, MOST_LAYERS, folder
@@ -80,7 +84,9 @@ def stored_weights(
     if not config.pooled and (unused := [name for name in spare if not re.search(ignored, name)]):
         more = f" and {len(unused) - 1} more" if unused[1:] else ""
         remarks.warn(f"{type(model).__name__} has no place for the tensor {unused[0]}{more}")
-    return _with_head(weights | {name: places[names[name]].floats for name in wanted}, config)
+    weights |= {name: places[names[name]].floats for name in wanted}
+    weights |= {own: each.weight(weights.pop) for own, each in stacked.items()}
+    return _with_head(weights, config)
 
 
 def from_memory(model: Any, tokenizer: Tokenizer | None) -> Checkpoint:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
+import attrs
 import torch
 import transformers
 from transformers import conversion_mapping, core_model_loading
@@ -19,6 +21,10 @@ from npuc.importers.traced.extra import has_own_code
 from npuc.importers.traced.program import first_line
 from npuc.importers.traced.running import Task, quietly
 from npuc.ir.diagnostics import InputError, nearest
+from npuc.ir.tensors import Shape
+from npuc.ir.weights import Weight, concat
+
+_EXPERT = re.compile(r"\.\d+\.(?!.*\.\d+\.)")  # the last number in a name
 
 
 def is_in_transformers(saved: Settings) -> bool:
@@ -93,25 +99,71 @@ def _without_parameters() -> Iterator[None]:
 def by_own_names(model: Any, stored: Iterable[str], needed: Container[str] = ()) -> dict[str, str]:
     """For each tensor of the model that loads unchanged from one of these, that one's name.
 
-    It refuses a `needed` one that transformers would cut or join as it loads.
+    It refuses a `needed` one that transformers would cut or join as it loads, but for experts.
     """
-    transforms = conversion_mapping.get_model_conversion_mapping(model)
-    renamings = [x for x in transforms if isinstance(x, core_model_loading.WeightRenaming)]
-    converters = [x for x in transforms if isinstance(x, core_model_loading.WeightConverter)]
-    state, prefix = model.state_dict(keep_vars=True), model.base_model_prefix
-    found: dict[str, str] = {}
-    for name in stored:
-        for ways in ((renamings, converters), ([], [])):
-            own, converter = core_model_loading.rename_source_key(name, *ways, prefix, state)
-            if converter and own in needed:
-                raise InputError(
-                    f"transformers rearranges the tensor {name} as it loads, which npuc cannot",
-                    help="load the model in Python, and give it to npuc.compile",
-                )
-            if own in state:
-                found |= {} if converter else {own: name}
-                break
+    state, found = model.state_dict(keep_vars=True), dict[str, str]()
+    for name, own, converter, _ in _loaded(model, stored):
+        if converter and own in needed and not _stacks_experts(converter):
+            raise InputError(
+                f"transformers rearranges the tensor {name} as it loads, which npuc cannot",
+                help="load the model in Python, and give it to npuc.compile",
+            )
+        found |= {} if converter else {own: name}
     twins: dict[int, list[str]] = defaultdict(list)
     for own, name in found.items():
         twins[id(state[own])].append(name)
     return {own: twins[id(each)][0] for own, each in state.items() if twins[id(each)]} | found
+
+
+@attrs.frozen
+class Stack:
+    """A tensor `[experts, outputs, inputs]` that a checkpoint holds an expert at a time."""
+
+    parts: list[list[str]]
+    """Each projection's tensors, by expert. An expert's projections lie one after the other."""
+    shape: Shape
+
+    def shapes(self) -> dict[str, Shape]:
+        part = (self.shape[1] // len(self.parts), self.shape[2])
+        return {name: part for names in self.parts for name in names}
+
+    def weight(self, read: Callable[[str], Weight]) -> Weight:
+        by_expert = zip(*self.parts, strict=True)
+        return concat([read(name) for names in by_expert for name in names], 0).reshape(self.shape)
+
+
+def stacks(model: Any, stored: Iterable[str]) -> dict[str, Stack]:
+    """By the model's names for them. Their parts are named whether or not each one is stored."""
+    found: dict[str, dict[int, str]] = defaultdict(dict)
+    counts = {}
+    for name, own, converter, pattern in _loaded(model, stored):
+        if converter and _stacks_experts(converter):
+            found[own][converter.source_patterns.index(pattern)] = name
+            counts[own] = len(converter.source_patterns)
+
+    def stack(own: str) -> Stack:
+        shape, around = model.get_parameter(own).shape, sorted(found[own].items())
+        ends = [_EXPERT.split(name) for _, name in around]
+        return Stack([[f"{a}.{at}.{b}" for at in range(shape[0])] for a, b in ends], tuple(shape))
+
+    return {own: stack(own) for own in found if len(found[own]) == counts[own]}
+
+
+def _stacks_experts(converter: Any) -> bool:
+    steps = [(type(each).__name__, vars(each).get("dim")) for each in converter.operations]
+    return steps == [("MergeModulelist", 0), ("Concatenate", 1)][: len(converter.source_patterns)]
+
+
+def _loaded(model: Any, stored: Iterable[str]) -> Iterator[tuple[str, str, Any, str | None]]:
+    """Each name that has a place; the model's name for it; and any converter, with its pattern."""
+    transforms = conversion_mapping.get_model_conversion_mapping(model)
+    renamings = [x for x in transforms if isinstance(x, core_model_loading.WeightRenaming)]
+    converters = [x for x in transforms if isinstance(x, core_model_loading.WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    state, prefix = model.state_dict(keep_vars=True), model.base_model_prefix
+    for name in stored:
+        for ways in ((renamings, converters), ([], [])):
+            own, pattern = core_model_loading.rename_source_key(name, *ways, prefix, state)
+            if own in state:
+                yield name, own, by_pattern.get(pattern), pattern
+                break

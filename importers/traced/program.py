@@ -20,6 +20,8 @@ from npuc.importers.traced.running import Forward, Task, changing, hollowed
 from npuc.ir.diagnostics import Diagnostic, Excerpt, InputError
 from npuc.ir.tensors import Shape
 
+EXPERTS = "npuc"
+"""Our name among transformers' ways to compute experts."""
 _TRACED_ROWS = 7
 # The operand, by its index, of which these ops read only the shape and the type.
 _SHAPE_ONLY = {
@@ -77,6 +79,9 @@ def export(model: Any, task: Task, known: Container[str], takes_types: bool) -> 
             kinds = module.rope_type
             plain = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
             change(vars(module), "rope_type", plain)
+        for module in model.modules():
+            if hasattr(config := vars(module).get("config"), "_experts_implementation"):
+                change(vars(config), "_experts_implementation_internal", EXPERTS)
         try:
             exported = _export(Forward(model, task), 1 + takes_types, known)
         except Exception as error:  # the model's own code may raise anything
@@ -230,7 +235,7 @@ def first_line(error: Exception) -> str:
 
 def _not_exported(model: Any, error: Exception) -> Diagnostic:
     kind = type(error).__name__
-    why = first_line(error)
+    why = str(error) if isinstance(error, UntranslatableError) else first_line(error)
     if "DataDependent" in kind or "data-dependent" in why:
         why = "its code branches on the values that it computes"
     elif kind in ("UserError", "ConstraintViolationError") and "onstraint" in str(error):

@@ -16,7 +16,7 @@ from xdsl.utils.exceptions import VerifyException
 from npuc.dialects.interfaces.state import Stateful
 from npuc.dialects.model import ports
 from npuc.importers.blocks import Blocks
-from npuc.importers.traced import attention, ops
+from npuc.importers.traced import attention, experts, ops
 from npuc.importers.traced.known import Derived, Known
 from npuc.importers.traced.program import (
     Program,
@@ -39,7 +39,7 @@ from npuc.ir.tensors import OPEN, tensor
 _WITH_TYPES = ports.Entry(
     "traced", (ports.Tokens(), ports.Positions(), ports.TokenTypes()), (ports.Score(),)
 )
-KNOWN_OPS = {*ops.TRANSLATIONS, *attention.OWN_OPS}
+KNOWN_OPS = {*ops.TRANSLATIONS, *attention.OWN_OPS, *experts.OWN_OPS}
 _LOST = object()
 """The value of an op that was refused, when nothing can stand for it."""
 

@@ -8,14 +8,16 @@ from functools import partial
 
 import attrs
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
+from npuc.dialects import llm
 from npuc.dialects.interfaces.quantization import Projection
 from npuc.ir.arrays import Array
 from npuc.passes.quant import channels
 from npuc.passes.quant.precision import DEFAULT, Precision, precision_of
 from npuc.passes.quant.repairs import SPLIT, Repair
 from npuc.passes.quant.split_channels import MOST_CHANNELS, Branch
+from npuc.passes.quant.split_experts import ExpertsBranch
 from npuc.passes.quant.statistics import (
     as_rows,
     peaks_of,
@@ -63,6 +65,16 @@ class _Product:
     weight: Array
     precision: Precision
 
+    @staticmethod
+    def of(
+        peaks: Array, energy: Array, usual: Array, columns: Array, precision: Precision
+    ) -> _Product:
+        """A rotation may yet mix a weight's rows, so those judged are drawn, with these sizes."""
+        draws = np.random.default_rng(0).standard_normal((_ROWS_JUDGED, len(columns)), np.float32)
+        energy = energy + 0.1 * energy.mean()  # a channel that was quiet here may not always be
+        usual = usual + 0.1 * np.median(usual)
+        return _Product(peaks, energy, usual, np.abs(columns * draws), precision)
+
     @property
     def signal(self) -> float:
         return float(self.energy @ np.square(self.weight).sum(axis=0)) + 1e-30
@@ -107,6 +119,8 @@ def balance(
     value: SSAValue, sweep: Sweep, spreads: dict[SSAValue, Spread], may_repair: bool
 ) -> list[Callable[[], None]]:
     """The edits that quieten the projections of `value`. `spreads` are of the tensors before it."""
+    if experts := ExpertsBranch.ending_in(value):
+        return _balance_experts(experts, sweep, may_repair)
     readers, route = channels.readers_of(value), channels.ScaleRoute.to(value)
     branch = Branch.ending_in(value) if may_repair else None
     if not readers or not (route or branch):
@@ -128,17 +142,53 @@ def balance(
     return edits
 
 
+def _balance_experts(
+    branch: ExpertsBranch, sweep: Sweep, may_repair: bool
+) -> list[Callable[[], None]]:
+    """All the experts share one range, so they are taken as one wide MLP, mostly at rest."""
+    last, hidden = branch.last, branch.last.input
+    assert isinstance(hidden.owner, Operation)
+    experts = np.concatenate(sweep[last.indices]).reshape(-1)
+    runs = [np.flatnonzero(experts == expert) for expert in range(last.count)]
+
+    def by_expert(rows: Array, measure: Callable[[Array], Array]) -> Array:
+        usual = measure(rows)  # for an expert that no row chose
+        return np.concatenate([measure(rows[run]) if len(run) else usual for run in runs])
+
+    def spread_of(value: SSAValue) -> Spread:
+        whole = Spread.of(sweep[value])
+        peaks = by_expert(as_rows(sweep[value]), peaks_of)
+        is_chosen = np.repeat([len(run) > 0 for run in runs], len(whole.peaks))
+        return Spread(np.where(is_chosen, peaks, np.median(peaks[is_chosen])), whole.usual_energy)
+
+    x, peaks = as_rows(sweep[hidden]), spread_of(hidden).peaks
+    if not np.isfinite(peaks).all():
+        return []
+    squares, shares = np.square(x), np.square(row_weights(x))[:, None]
+    mean = partial(np.mean, axis=0)
+    energy, usual = (by_expert(squares * each, mean) for each in (shares, np.floor(shares)))
+    matrices = sweep[last.weight][0].reshape(last.count, -1, x.shape[1])
+    chances = np.array([[len(run) + 1] for run in runs], np.float32) / len(experts)
+    columns = np.sqrt(np.einsum("eoi,eoi->ei", matrices, matrices) * chances).reshape(-1)
+    # Each expert's rows have scales of their own, as a block has.
+    precision = attrs.evolve(precision_of(last), block=x.shape[1])
+    product = _Product.of(peaks, energy, usual, columns, precision)
+    noise, factors = product.quietest(can_scale=True)
+    inner = [spread_of(each) for each in hidden.owner.operands if not llm.weight_of(each)]
+    edits: list[Callable[[], None]] = []
+    if may_repair and (split := _worthwhile_split(product, noise, inner, can_scale=True)):
+        repair, factors = split
+        edits.append(partial(repair.prescribe, hidden.owner))
+    return [*edits, partial(branch.divide, factors)]
+
+
 def _product(x: Array, readers: Sequence[Projection], sweep: Sweep) -> _Product:
-    # A rotation may yet mix a weight's rows, so those judged are drawn with its columns' sizes.
     matrices = [sweep[reader.weight][0] for reader in readers]
     columns = np.sqrt(np.sum([row_energies(matrix.T) for matrix in matrices], axis=0))
-    draws = np.random.default_rng(0).standard_normal((_ROWS_JUDGED, len(columns)), np.float32)
-    weight = columns * draws
     squares, shares = np.square(x), np.square(row_weights(x))
     energy, usual = (each @ squares / len(x) for each in (shares, np.floor(shares)))
-    energy += 0.1 * energy.mean()  # a channel that was quiet here may not always be
     precision = precision_of(readers[0]).fitting(x.shape[1])
-    return _Product(peaks_of(x), energy, usual + 0.1 * np.median(usual), np.abs(weight), precision)
+    return _Product.of(peaks_of(x), energy, usual, columns, precision)
 
 
 def _worthwhile_split(

@@ -16,6 +16,7 @@ from npuc.passes.quant.constants import float_weight
 from npuc.passes.quant.repairs import CENTRE, CENTRE_TABLE, SHRINK, SPLIT, Repair, cannot_repair
 from npuc.passes.quant.shrink_rows import shrink
 from npuc.passes.quant.split_channels import Branch
+from npuc.passes.quant.split_experts import ExpertsBranch
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class RepairOutliers(ModulePass):
     `before` and `after` are estimates of the op's signal-to-noise ratio in decibels.
 
     - `repair.split_channels`, on an MLP's last elementwise op: those channels go through a small
-      MLP of their own, so that they no longer set the scale of the others.
+      MLP of their own, so that they no longer set the scale of the others. Among experts, the
+      channels are counted one expert's after another's.
     - `repair.centre_keys`, on attention: that constant is taken from every key.
     - `repair.centre_table`, on an embedding: what its rows share is added after the lookup.
     - `repair.shrink_rows`, on a writer of the residual stream: a row longer than that root mean
@@ -57,13 +59,17 @@ class RepairOutliers(ModulePass):
 
 
 def _split(op: Operation, repair: Repair) -> str:
-    if (branch := Branch.ending_in(op.results[0])) is None:
+    branch, experts = Branch.ending_in(op.results[0]), ExpertsBranch.ending_in(op.results[0])
+    if not (branch or experts):
         raise cannot_repair(op, SPLIT, "it must be elementwise, between float projections")
-    chosen, width = repair.detail, shape_of(op.results[0])[-1]
+    chosen, width = repair.detail, experts.width if experts else shape_of(op.results[0])[-1]
     if not (isinstance(chosen, list) and chosen and all(at in range(width) for at in chosen)):
         raise cannot_repair(op, SPLIT, f"`with` must list channels from 0 to {width - 1}")
-    for reader, small in branch.split(chosen := sorted({int(at) for at in chosen})).items():
-        if moved := Repair.taken_from(reader, SHRINK):
+    chosen = sorted({int(at) for at in chosen})
+    pairs: list[tuple[Operation, Operation]] = [*branch.split(chosen).items()] if branch else []
+    pairs += [(experts.mixture.mix, experts.split(chosen))] if experts else []
+    for writer, small in pairs:
+        if moved := Repair.taken_from(writer, SHRINK):
             moved.prescribe(small)
     return f"{len(chosen)} huge channel{'s' * (len(chosen) > 1)} split off"
 

@@ -17,7 +17,7 @@ from npuc.dialects import llm
 from npuc.dialects.interfaces.gradients import Elementwise
 from npuc.dialects.interfaces.linearity import PassesScale
 from npuc.dialects.interfaces.quantization import HasMatrix, Lookup, Projection
-from npuc.dialects.interfaces.structure import Normalization
+from npuc.dialects.interfaces.structure import Mixes, Normalization
 from npuc.ir.arrays import Array
 from npuc.ir.graphs import users
 from npuc.ir.rewriting import Build
@@ -61,7 +61,7 @@ def prescribe(stream: list[SSAValue], sizes: dict[SSAValue, RowSizes]) -> list[C
         return []
     after, edits = sum(each.noise(_LONGEST_ROW) for each in sums), []
     for value in stream:
-        if isinstance(value.owner, HasMatrix) and _reached_from(value) is not None:
+        if isinstance(value.owner, HasMatrix | Mixes) and _reached_from(value) is not None:
             joined = (sizes[user.results[0]].usual for user in users(value) if is_sum(user))
             usual = max([sizes[value].usual, *joined])
             if sizes[value].longest > _HUGE * usual:
@@ -94,12 +94,14 @@ def _reached_from(value: SSAValue) -> dict[Operation, list[int]] | None:
 
 def shrink(writer: Operation, limit: float) -> bool:
     """Keep the writer's rows, and so the stream's, to a root mean square of about `limit`."""
-    if not isinstance(writer, HasMatrix) or (reached := _reached_from(writer.result)) is None:
+    if not isinstance(writer, HasMatrix | Mixes):
+        return False
+    if (reached := _reached_from(writer.result)) is None:
         return False
     name = f"{writer.result.name_hint or 'rows'}.shrink"
     if isinstance(writer, Lookup) and (table := float_weight(writer.table)):
         factor = _shrink_table(writer, table, limit, name)
-    elif channels.is_adjustable(writer):
+    elif isinstance(writer, Mixes) or channels.is_adjustable(writer):
         factor = _shrink_product(writer, limit, name)
     else:
         return False
@@ -123,7 +125,7 @@ def _shrink_table(op: Lookup, table: Weight, limit: float, name: str) -> SSAValu
     return build(llm.MaxOp, found, axis=-1, name=name)
 
 
-def _shrink_product(op: Projection, limit: float, name: str) -> SSAValue:
+def _shrink_product(op: Projection | Mixes, limit: float, name: str) -> SSAValue:
     """The result, coarse as it is, tells the huge rows. It is then made again from shrunk ones."""
     build, y, uses = Build.after(op), op.result, list(op.result.uses)
     ends = (y, build(llm.NegOp, y, name=f"{name}.negated"))
@@ -135,7 +137,7 @@ def _shrink_product(op: Projection, limit: float, name: str) -> SSAValue:
     factor = build(llm.DivOp, allowed, total, name=name)
     mark_as_helper(*ends, high, low, span, total)
     label = y.name_hint and f"{y.name_hint}.shrunk"
-    if op.bias is None:
+    if isinstance(op, Projection) and op.bias is None:
         x = build(llm.MulOp, op.input, factor, name=f"{name}.input")
         shrunk = build(llm.LinearOp, x, op.weight, name=label, precision=DEFAULT.name)
         mark_as_helper(x, shrunk)

@@ -11,8 +11,9 @@ from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm
 from npuc.dialects.interfaces.gradients import Elementwise
-from npuc.dialects.interfaces.quantization import Projection
+from npuc.dialects.interfaces.quantization import Multiplies, Projection
 from npuc.ir.graphs import users
+from npuc.ir.ops import TensorOp
 from npuc.ir.rewriting import Build, set_name
 from npuc.ir.tensors import shape_of
 from npuc.ir.weights import Weight, from_array
@@ -74,7 +75,7 @@ class Branch:
             along = (-1, *[1] * (len(shape) - 1 - axis))
             taken = Weight("take", (weight, axis, indices))
             taken *= from_array(is_real.astype(np.float32).reshape(along))
-            part = llm.constant(build, taken, shape, name=_named(old))
+            part = llm.constant(build, taken, shape, name=named(old))
             channels.multiply(op, index, is_left.reshape(along))
             return part
 
@@ -84,31 +85,37 @@ class Branch:
             build.location = op.location
             if isinstance(op, Projection):
                 constants = [divide(op, at, 0, build) for at in range(1, len(op.operands))]
-                copies[op.result] = _copy(op, [op.input, *constants], build)
+                copies[op.result] = copy_of(op, [op.input, *constants], build)
             else:
-                copies[op.result] = _copy(op, [copies.get(x, x) for x in op.operands], build)
+                copies[op.result] = copy_of(op, [copies.get(x, x) for x in op.operands], build)
         small = {}
         for reader in channels.readers_of(hidden):
-            build, uses = Build.after(reader), list(reader.result.uses)
-            part = _copy(reader, [copies[hidden], divide(reader, 1, 1, build)], build)
-            name = reader.result.name_hint and f"{reader.result.name_hint}.sum"
-            total = build(llm.AddOp, reader.result, part, name=name)
-            for use in uses:
-                use.operation.operands[use.index] = total
-            assert isinstance(part.owner, Projection)
-            small[reader] = part.owner
+            build = Build.after(reader)
+            part = copy_of(reader, [copies[hidden], divide(reader, 1, 1, build)], build)
+            small[reader] = add_beside(reader.result, part, build)
         return small
 
 
-def _named(value: SSAValue) -> str | None:
+def add_beside(main: SSAValue, part: SSAValue, build: Build) -> Projection:
+    """Have all that read `main` read its sum with a small projection's result."""
+    uses, name = list(main.uses), main.name_hint and f"{main.name_hint}.sum"
+    total = build(llm.AddOp, main, part, name=name)
+    for use in uses:
+        use.operation.operands[use.index] = total
+    assert isinstance(part.owner, Projection)
+    mark_as_helper(part)
+    return part.owner
+
+
+def named(value: SSAValue) -> str | None:
     return value.name_hint and f"{value.name_hint}.{_SUFFIX}"
 
 
-def _copy(op: Elementwise | Projection, operands: list[SSAValue], build: Build) -> SSAValue:
+def copy_of(op: TensorOp, operands: list[SSAValue], build: Build) -> SSAValue:
     options = {key: value for key, value in op.attributes.items() if "." not in key}
     copy = build.insert(type(op).make(*operands, **options))  # type: ignore[arg-type]
-    if isinstance(copy, Projection):
+    if isinstance(copy, Multiplies):
         DEFAULT.assign(copy)
-    set_name(copy.result, _named(op.result))
+    set_name(copy.result, named(op.result))
     mark_as_helper(copy.result)
     return copy.result

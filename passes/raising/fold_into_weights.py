@@ -97,10 +97,10 @@ class FoldTake(Folding):
         return op.slice(x) | op.take(x)
 
     def considers(self, root: Operation) -> bool:
-        return super().considers(root) and _layer_of(root.operands[0]) is not None
+        return super().considers(root) and _cut_layer(root.operands[0]) is not None
 
     def check(self, match: Match) -> str | None:
-        layer = _layer_of(match.x)
+        layer = _cut_layer(match.x)
         assert layer is not None
         readers = [*_readers(layer.result)]
         if not all(isinstance(each, self.roots) for each in readers):
@@ -114,10 +114,12 @@ class FoldTake(Folding):
         return None if is_alike else "the layer's heads are not all treated alike"
 
     def replacement(self, build: Build, match: Match) -> SSAValue:
-        layer = _layer_of(match.x)
+        layer = _cut_layer(match.x)
         assert layer is not None
         rows, x = _within_rows(layer, _channels(match.root)), layer.operands[0]
         assert rows is not None
+        if isinstance(layer, llm.IndexedLinearOp):
+            return reshaped(build, _with_rows(build, layer, rows), shape_of(match.result))
         if isinstance(layer, EndsInGain):
             x = llm.take(build, x, len(shape_of(x)) - 1, rows)
         is_run = np.array_equal(rows, rows[0] + np.arange(len(rows)))
@@ -197,6 +199,19 @@ def _layer_of(value: SSAValue) -> TensorOp | None:
     op = unreshaped(value).owner
     is_layer = isinstance(op, llm.LinearOp | llm.RmsNormOp | llm.LayerNormOp)
     return op if is_layer and all(map(float_weight, op.operands[1:])) else None  # type: ignore
+
+
+def _cut_layer(value: SSAValue) -> TensorOp | None:
+    op = unreshaped(value).owner
+    return op if isinstance(op, llm.IndexedLinearOp) and _weights(op) else _layer_of(value)
+
+
+def _with_rows(build: Build, layer: llm.IndexedLinearOp, rows: Array) -> SSAValue:
+    """With only these outputs of each expert."""
+    build, (stacked, inputs) = Build(build.point, layer.location), shape_of(layer.weight)
+    kept = np.arange(stacked).reshape(layer.count, -1)[:, rows].ravel().tolist()
+    weight = llm.constant(build, blocks.taken_rows(*_weights(layer), kept), (len(kept), inputs))
+    return build(type(layer), layer.input, weight, layer.indices, experts=layer.count)
 
 
 def _scaled_layer(value: SSAValue) -> TensorOp | None:

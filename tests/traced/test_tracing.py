@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 from torch.nn import functional
 
 import npuc
@@ -60,7 +61,7 @@ def tokenizer(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["gpt_neox", "olmo2", "gptj", "opt", "lfm2", "youtu", "roberta"]
+    "model_type", ["gpt_neox", "olmo2", "gptj", "opt", "lfm2", "youtu", "roberta", "qwen2_moe"]
 )
 def test_a_type_matches_transformers_and_passes_the_gate(model_type):
     result = causal_types.result_of(model_type, "compile")
@@ -68,7 +69,7 @@ def test_a_type_matches_transformers_and_passes_the_gate(model_type):
     assert result.keys() >= {"SM8650", "CPU"}, result
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen3", "phi3", "smollm3"])
+@pytest.mark.parametrize("case", ["llama", "qwen3", "phi3", "smollm3", "olmoe"])
 def test_raising_gives_the_ops_of_the_family(tmp_path, case):
     def kinds(module):
         run_pipeline(module, ",".join(RAISING))
@@ -257,6 +258,14 @@ def test_a_damaged_checkpoint_is_refused(tmp_path):
     ]:
         write_json(tmp_path / "config.json", settings | change)
         assert said in refusal("import", tmp_path)
+
+
+def test_an_expert_that_a_checkpoint_lacks_is_named(tmp_path):
+    small_model("qwen2_moe").save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors[lost := "model.layers.1.mlp.experts.2.up_proj.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert f"the tensor {lost} is missing" in refusal("import", tmp_path)
 
 
 def test_an_adapter_is_merged_into_a_traced_model(tmp_path):

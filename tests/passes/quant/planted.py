@@ -15,16 +15,16 @@ def _layer(number, name):
     return f"model.layers.{number}.{name}"
 
 
-def _fire_on(tensors, token, size, written):
+def _fire_on(tensors, token, size, written, mlp="mlp"):
     """A channel of the first MLP is silent but for this token, which makes it about `size`."""
     flag, channel = 5, 9
     tensors[EMBEDDING][:, flag] = 0
     tensors[EMBEDDING][token, flag] = 1.6
     tensors[_layer(0, "self_attn.o_proj.weight")][flag] = 0
     for name in ("gate", "up"):
-        tensors[_layer(0, f"mlp.{name}_proj.weight")][channel] = 0
-        tensors[_layer(0, f"mlp.{name}_proj.weight")][channel, flag] = np.sqrt(size) / 5
-    down = tensors[_layer(0, "mlp.down_proj.weight")]
+        tensors[_layer(0, f"{mlp}.{name}_proj.weight")][channel] = 0
+        tensors[_layer(0, f"{mlp}.{name}_proj.weight")][channel, flag] = np.sqrt(size) / 5
+    down = tensors[_layer(0, f"{mlp}.down_proj.weight")]
     down[:, channel] *= written / size / down[:, channel].std()
 
 
@@ -96,8 +96,14 @@ def lopsided_values(tensors):
     tensors[_layer(0, "self_attn.o_proj.weight")] *= 1e-5
 
 
-def write_planted(folder, plant):
-    path = write_checkpoint(folder, "qwen2") / "model.safetensors"
+def huge_expert(tensors):
+    """As `huge_residual`, in the one expert of a mixture that the token is sure to choose."""
+    _fire_on(tensors, RARE, 1e5, written=1e4, mlp="mlp.experts.3")
+    tensors[_layer(0, "mlp.gate.weight")][3, 5] = 1
+
+
+def write_planted(folder, plant, **settings):
+    path = write_checkpoint(folder, **settings or {"family": "qwen2"}) / "model.safetensors"
     tensors = {name: array.copy() for name, array in load_file(path).items()}
     plant(tensors)
     save_file(tensors, path)
