@@ -33,9 +33,9 @@ class Processor:
 
     def views(self, pixels: Array) -> list[Text]:
         layout, port = self.lay_out(pixels), self.port
-        areas = [tiling_of(port).tile ** 2] * (layout.columns * layout.rows)
-        areas += [layout.width * layout.height] if layout.width else []
-        ends = np.cumsum(areas) // port.patch**2
+        sizes = [(tiling_of(port).tile,) * 2] * (layout.columns * layout.rows)
+        sizes += [(layout.width, layout.height)] if layout.width else []
+        ends = np.cumsum(np.prod(np.floor_divide(sizes, port.patch), axis=1))
         rows, places = np.empty((ends[-1], port.width), np.float32), np.empty((ends[-1], 2), "i4")
         given = np.ascontiguousarray(pixels)
         self._call("npuc_host_cut", pixels, given.ctypes, rows.ctypes, places.ctypes)

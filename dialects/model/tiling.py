@@ -30,7 +30,7 @@ class Tiling:
     """Whether resizing always takes the width first, as torch does."""
 
     tile: int = attrs.field(default=0, validator=ge(0))
-    """A tile's side, in pixels."""
+    """A tile's side, in pixels. What is left beyond its whole patches is not seen."""
     longest_edge: int = 0
     """The image is first scaled to this, if it is not 0."""
     covers: bool = False
@@ -65,7 +65,7 @@ class Tiling:
                 numbered = self.before_tile.replace("{row}", str(row))
                 parts += [numbered.replace("{column}", str(column)), of_tile]
             parts.append(self.after_row)
-        if blocks := layout.width * layout.height // block**2:
+        if blocks := (layout.width // block) * (layout.height // block):
             parts.append(self.before_overview if layout.rows else self.before_uncut)
             parts.append(self.placeholder * blocks)
         return "".join([*parts, self.closing])

@@ -47,7 +47,7 @@ def read_tiling(folder: Path, tokenizer: Tokenizer, port: Pixels) -> Tiling:
         raise settings.wrong("image_processor_type", known, _REMEDY)
     tiling = _READERS[kind](settings, port, tokenizer.special_tokens.get)
     patches = (tiling.tile // port.patch) ** 2
-    if tiling.tile % port.block or (port.is_fixed and patches != port.longest):
+    if tiling.tile // port.patch % port.merge or (port.is_fixed and patches != port.longest):
         raise settings.error(f"the tower cannot take tiles of {tiling.tile} pixels", _REMEDY)
     for token in (tiling.mark, tiling.placeholder):
         # A message could spell any other token, and so take an image's place.

@@ -116,6 +116,11 @@ def tiling_of(port: Pixels) -> Tiling:
     return port.tiling
 
 
+def whole_patches(port: Pixels, view: Array) -> Array:
+    height, width = (side - side % port.patch for side in view.shape[:2])
+    return view[:height, :width]
+
+
 def shown(port: Pixels, pixels: Array, most_views: int = 1) -> tuple[str, list[Text]]:
     """An image's text in a prompt, and its views: as many tiles as may be, and then the whole."""
     from PIL import Image
@@ -140,5 +145,5 @@ def shown(port: Pixels, pixels: Array, most_views: int = 1) -> tuple[str, list[T
     columns, rows = in_shape(most_views - 1) if cuts else (0, 0)
     lines = np.vsplit(resized(columns * tile, rows * tile), rows) if cuts else []
     pieces = [*(piece for line in lines for piece in np.hsplit(line, columns))]
-    views = [*map(port.view, [*pieces, resized(width, height)])]
+    views = [port.view(whole_patches(port, x)) for x in (*pieces, resized(width, height))]
     return tiling.text(Layout(columns, rows, width, height), port.block), views

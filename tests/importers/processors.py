@@ -13,6 +13,7 @@ import numpy as np
 
 from npuc.dialects.model.ports import Pixels
 from npuc.importers.hf.processor import read_tiling
+from npuc.importers.media.images import whole_patches
 from npuc.importers.tokenizers.hf import read_tokenizer
 from npuc.runtime.images import Processor
 from tests.checkpoints import byte_symbols, write_json
@@ -65,6 +66,7 @@ CASES = {
     "smolvlm": attrs.evolve(
         _IDEFICS, kind="SmolVLM", settings=_SMOL | {"size": {"longest_edge": 200}}
     ),
+    "rimmed": attrs.evolve(_IDEFICS, port=_port(10, 3, 36)),
     "uncut": attrs.evolve(_IDEFICS, settings=_SMOL | {"do_image_splitting": False}),
     "gemma3": Case(
         "Gemma3",
@@ -174,7 +176,7 @@ def theirs(folder, case):
             views = [each.reshape(len(each) * patch, -1, 3) for each in cells]
         else:
             views = values.reshape(-1, *values.shape[-3:]).transpose(0, 2, 3, 1)
-        rows = np.concatenate([port.view(view).features for view in views])
+        rows = np.concatenate([port.view(whole_patches(port, view)).features for view in views])
         return [*map(int, made["input_ids"][0])], rows[:, : 3 * patch**2]
 
     return process

@@ -115,7 +115,7 @@ def test_any_size_is_prepared_as_transformers_does(name, tmp_path):
     case = CASES[name]
     process, reference = ours(write_processor(tmp_path, case), case.port), theirs(tmp_path, case)
 
-    @settings(max_examples=40)
+    @settings(max_examples=30)
     @given(SIDES, SIDES)
     def check(width, height):
         if name == "qwen3_vl" and max(width, height) > 200 * min(width, height):

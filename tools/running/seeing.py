@@ -35,7 +35,10 @@ class Image:
 def require_port(port: Pixels | None) -> Pixels:
     if port is None:
         remedy = "use a model that sees, such as HuggingFaceTB/SmolVLM-256M-Instruct"
-        raise InputError("this model takes no images", help=f"{remedy}, without --text-only")
+        raise InputError(
+            "this model takes no images",
+            help=f"{remedy}, and compile it without --text-only or --runtime genie",
+        )
     return port
 
 

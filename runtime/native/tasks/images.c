@@ -78,14 +78,14 @@ static Layout layout_of(const Shown *shown, const npuc_settings *settings, int n
 
 static void check_placeholders(const Shown *shown, Text prompt, const npuc_settings *settings) {
     const Tiling *tiling = &shown->tiling;
-    double found = 0, pixels = 0;
+    double found = 0, wanted = 0;
     for (int at = 0; at < prompt.count; at++) found += prompt.tokens[at] == tiling->token;
     for (int number = 0; number < settings->image_count; number++) {
         Layout layout = layout_of(shown, settings, number);
-        pixels += (double)layout.columns * layout.rows * tiling->tile * tiling->tile;
-        pixels += layout.whole.width * layout.whole.height;
+        wanted += count_blocks(tiling, layout.whole);
+        wanted += (double)layout.columns * layout.rows *
+                  count_blocks(tiling, (Size){tiling->tile, tiling->tile});
     }
-    double wanted = pixels / (tiling->block * tiling->block);
     require(found == wanted, "request",
             "the prompt has %.0f placeholders, and its images need %.0f", found, wanted);
 }
@@ -93,7 +93,7 @@ static void check_placeholders(const Shown *shown, Text prompt, const npuc_setti
 /* Gives the view the next run of placeholders from token `first` on. Returns where that ends. */
 static int place_view(Shown *shown, Text prompt, int first, View *view, uint64_t origin) {
     int token = shown->tiling.token, across = view->pixels.size.width / shown->tiling.block;
-    int count = across * (view->pixels.size.height / shown->tiling.block);
+    int count = count_blocks(&shown->tiling, view->pixels.size);
     while (prompt.tokens[first] != token) first++;
     for (int block = 0, at = first; block < count; block++, at++) {
         require(prompt.tokens[at] == token, "request", "a view's placeholders are not in one run");

@@ -49,7 +49,7 @@ Tiling tiling_read(const Json *port) {
         MIN(port_number(port, "longest", 1) / (merge * merge), MOST_PIXELS / (block * block));
     bool cuts = is_set(&tiling, "covers") || json_list(settings, "grids")->count;
     int across = tiling.tile / tiling.block;
-    require_sound(tiling.tile % tiling.block == 0 && across >= cuts &&
+    require_sound(tiling.tile % block < patch && across >= (cuts || tiling.tile) &&
                       MAX(across * across, 1) <= tiling.most_blocks,
                   "the tower cannot take tiles of %d pixels", tiling.tile);
     return tiling;
@@ -155,7 +155,7 @@ static void write_mark(Written *text, const Tiling *tiling, const char *name, in
 }
 
 static void write_view(Written *text, const Tiling *tiling, Size size) {
-    for (int left = area(size) / tiling->block / tiling->block; left > 0; left--)
+    for (int left = count_blocks(tiling, size); left > 0; left--)
         write_mark(text, tiling, "placeholder", 0, 0);
 }
 
@@ -218,8 +218,12 @@ static float *shares_for(const Tiling *tiling, int count) {
     return all;
 }
 
+int count_blocks(const Tiling *tiling, Size view) {
+    return (view.width / tiling->block) * (view.height / tiling->block);
+}
+
 int count_patches(const Tiling *tiling, Size view) {
-    return area(view) / (tiling->patch * tiling->patch);
+    return count_blocks(tiling, view) * tiling->merge * tiling->merge;
 }
 
 void tiling_patches(const Tiling *tiling, Pixels view, float *rows, int32_t (*places)[2]) {

@@ -37,6 +37,8 @@ char *tiling_text(const Tiling *tiling, Layout layout);
 /* Each view's `data` is its own, and may be released. */
 Pixels *tiling_cut(const Tiling *tiling, Layout layout, Pixels image);
 
+/* A tile may have a rim that is thinner than a patch, which the tower leaves out. */
+int count_blocks(const Tiling *tiling, Size view);
 int count_patches(const Tiling *tiling, Size view);
 
 /* Fills a row of `width` numbers for each patch, and its y and x. */
