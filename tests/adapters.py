@@ -22,7 +22,7 @@ def write_lora(folder, base, *, seed=0, size=0.3, ranks=(4, 2), only="_proj", mo
         (outputs, inputs), rank = matrix.shape, ranks[number % len(ranks)]
         scale = 6 / (rank**0.5 if settings.get("use_rslora") else rank)
         down = random.normal(0, rank**-0.5, (rank, inputs)).astype(np.float32)
-        up = random.normal(0, size * weights[name].std() / scale, (outputs, rank)).astype(
+        up = random.normal(0, size * 1.5 * np.median(abs(matrix)) / scale, (outputs, rank)).astype(
             np.float32
         )
         stem = f"base_model.model.{name.removesuffix('.weight')}"
