@@ -35,6 +35,9 @@ class Request:
     images: Sequence[Array] = attrs.field(default=(), eq=False, repr=False)
     """Each is `[height, width, 3]`, for the prompt's placeholders in order."""
     max_tiles: int = 0
+    adapter: str | None = None
+    """The path of its file."""
+    adapter_strength: float = 1.0
 
     def line(self, **more: Any) -> str:
         """As the library reads it: docs/reference/runner.md has the fields."""
@@ -52,6 +55,8 @@ class Request:
                 value = getattr(self.sampling, name)
                 is_whole = isinstance(usual, int)
                 fields[name] = int(min(value, LARGEST_COUNT)) if is_whole else float(value)
+        if self.adapter:
+            fields |= {"adapter": self.adapter, "adapter_strength": float(self.adapter_strength)}
         if self.sampling.seed is not None:
             fields["seed"] = divmod(int(self.sampling.seed) % 2**64, 2**32)
         optional = {"masked": bool(self.mask), "reuse_block": int(self.reuse_block), **more}

@@ -30,13 +30,13 @@ class Layout:
     sdk_files: tuple[sdk.SdkFile, ...]
     uses_genie: bool = False
     upgraded: Mapping[str, Path] = attrs.Factory(dict)
-    """Those of the `bundle_files` that come from the cache, and not from the bundle."""
+    """Those of the `bundle_files` that are not in the bundle: they are cached, or adapters."""
 
     @staticmethod
-    def of(bundle: Bundle) -> Layout:
+    def of(bundle: Bundle, adapters: Mapping[str, Path] = {}) -> Layout:
         manifest, uses_genie = bundle.manifest, genie.is_for_genie(bundle.manifest)
         for_cpu = [cpu_folder.TABLE, cpu_folder.WEIGHTS] if manifest.cpu else []
-        own = [MANIFEST, *manifest.binaries, *for_cpu]
+        own = [MANIFEST, *manifest.binaries, *for_cpu, *adapters]
         arch = find_soc(str(manifest.soc)).arch if manifest.binaries else None
         name = re.sub(r"[^\w.-]", "_", bundle.path.resolve().name, flags=re.ASCII)
         return Layout(
@@ -44,7 +44,7 @@ class Layout:
             tuple(genie.files_for_genie(manifest) if uses_genie else own),
             tuple(sdk.needed_files(sdk.ANDROID, arch, uses_genie) if arch else ()),
             uses_genie,
-            upgraded_files(bundle),
+            {**upgraded_files(bundle), **adapters},
         )
 
     @staticmethod

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
 from typing import cast
 
+import attrs
 import numpy as np
 
-from npuc.ir import progress, remarks
+from npuc.ir import cache, progress, remarks
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError, NpucError, RefusalError
 from npuc.runtime.decoding import Mask, Record, Request, Stop, check_prompt, follow_log
@@ -15,6 +17,7 @@ from npuc.runtime.device import compatibility, failures
 from npuc.runtime.device.sites import Process, Site
 from npuc.runtime.drafter import Drafter
 from npuc.runtime.samples import Sample, run_in_parts
+from npuc.targets.bundle.adapters import carried_as
 from npuc.targets.bundle.manifest import Manifest
 
 
@@ -85,12 +88,14 @@ class RunnerDecoder:
         self.logits: list[float] = []
         """That of each token in the last reply."""
         self._runner: Runner | None = None
+        self._adapters: dict[str, str] = {}
         runner = self._started()
         self.load_seconds, self.facts = runner.load_seconds, runner.facts
 
     def generate(self, request: Request, record: Record) -> Generator[int, None, None]:
         check_prompt(request.prompt, self._manifest.context, self._manifest.vocabulary)
-        line = request_line(request, listens=True)
+        adapter = request.adapter and self._sent(Path(request.adapter))
+        line = request_line(attrs.evolve(request, adapter=adapter), listens=True)
         if request.max_tokens == 0:
             record.stop = "max_tokens"
             return
@@ -122,6 +127,13 @@ class RunnerDecoder:
         if self._runner:
             self._runner.process.close(at_once)
             self._runner = None
+
+    def _sent(self, adapter: Path) -> str:
+        """Its path at the site. Each goes there once."""
+        place = carried_as(cache.key_of(adapter, cache.digest_of(adapter)))
+        if place not in self._adapters:
+            self._adapters[place] = self.site.put(adapter, place)
+        return self._adapters[place]
 
     def _started(self) -> Runner:
         if self._runner is None:

@@ -13,7 +13,7 @@ import attrs
 from npuc.ir.diagnostics import InputError
 from npuc.runtime.device import failures, push
 from npuc.runtime.device.adb import Phone
-from npuc.runtime.device.layout import Layout
+from npuc.runtime.device.layout import ROOT, Layout
 
 _GRACE_SECONDS = 5
 _LONGEST_LOG = 1 << 20
@@ -85,6 +85,10 @@ class Site:
     def start(self, arguments: Sequence[str]) -> Process:
         raise NotImplementedError
 
+    def put(self, file: Path, place: str) -> str:
+        """The path by which a program there reads the file. A copy goes to `place` if it must."""
+        return str(file)
+
     def check_connection(self) -> None:
         """Raise an error if the site is out of reach."""
 
@@ -121,6 +125,12 @@ class OnPhone(Site):
 
     def start(self, arguments: Sequence[str]) -> Process:
         return Process(self.phone.command("shell", self.layout.line([self.program, *arguments])))
+
+    def put(self, file: Path, place: str) -> str:
+        whole = f"{ROOT}/{self.layout.folder}/{place}"
+        self.phone.shell(f"mkdir -p {whole.rpartition('/')[0]}")
+        self.phone.push(file, whole)
+        return place
 
     def write(self, name: str, text: str) -> None:
         self.phone.shell(self.layout.writing(name), text)

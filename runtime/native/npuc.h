@@ -52,7 +52,7 @@ typedef enum {
     NPUC_ERROR_QNN,     /* they refused a call */
     NPUC_ERROR_MEMORY,
     NPUC_ERROR_LOGITS,  /* the model's logits are not finite, or the mask allows no token */
-    NPUC_ERROR_STATE,   /* a saved cache cannot be written or read, or is another bundle's */
+    NPUC_ERROR_STATE,   /* a saved cache or an adapter cannot be used: it may be another bundle's */
     NPUC_ERROR_SCHEMA,  /* a reply has ended, and does not fit its schema */
 } npuc_result;
 
@@ -192,13 +192,18 @@ typedef struct {
     const char *tools;       /* a list of functions, in OpenAI's form */
     bool single_call;        /* allow only one call in a reply */
     const char *tool_choice; /* "auto", which NULL means too; "none", "required", or a tool's name */
+    /* The name of one that `npuc deploy --adapter` put in the bundle, or the path of a file that
+     * `npuc adapt` wrote. NULL is none. The cache serves only the one that made it, at the same
+     * strength, so another reads the prompt again. */
+    const char *adapter;
+    double adapter_strength; /* what multiplies its change to the weights */
 } npuc_settings;
 
 static inline npuc_settings npuc_default_settings(void) {
     npuc_settings settings;
     memset(&settings, 0, sizeof settings);
     settings.size = sizeof settings, settings.max_tokens = NPUC_USUAL_TOKENS;
-    settings.top_p = settings.repetition_penalty = 1;
+    settings.top_p = settings.repetition_penalty = settings.adapter_strength = 1;
     return settings;
 }
 

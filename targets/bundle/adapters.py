@@ -44,6 +44,12 @@ def adapter_bytes(
     return body + _WORD.pack(zlib.crc32(body))
 
 
+def require_room(bundle: Bundle) -> None:
+    if not bundle.manifest.held:
+        remedy = "compile it with, say, --adapter-rank 16"
+        raise InputError(f"the bundle {bundle.path} has no room for an adapter", help=remedy)
+
+
 def is_adapter_file(path: Path) -> bool:
     """Whether it stands for such a file, rather than for what PEFT saved."""
     return path.suffix not in (".json", ".safetensors") and (

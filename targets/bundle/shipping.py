@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-import zlib
+from collections.abc import Mapping
 from pathlib import Path
 
 import attrs
 
 from npuc.ir import cache
 from npuc.ir.files import FileCheck, replacing
+from npuc.targets.bundle.adapters import identity_of
 from npuc.targets.bundle.manifest import MANIFEST, Bundle, sealed
 from npuc.targets.bundle.released_cpu import table_for
 from npuc.targets.cpu import folder
@@ -30,12 +31,12 @@ def upgraded_files(bundle: Bundle) -> dict[str, Path]:
     return {MANIFEST: manifest, folder.TABLE: table}
 
 
-def shipped_manifest(bundle: Bundle) -> bytes:
+def shipped_manifest(bundle: Bundle, adapters: Mapping[str, Path] = {}) -> bytes:
     """It keeps the identity of the bundle's own, so that the caches saved with that still fit."""
-    document = json.loads(text := (bundle.path / MANIFEST).read_bytes())
+    document = json.loads((bundle.path / MANIFEST).read_bytes())
     for key in (*_FOR_THE_HOST, "checksum"):
         document.pop(key, None)
-    document.setdefault("identity", zlib.crc32(text))
-    if table := table_for(bundle):
-        document["files"][folder.TABLE] = attrs.asdict(FileCheck.of(table))
+    document["identity"] = identity_of(bundle)
+    added = {**adapters, **({folder.TABLE: table} if (table := table_for(bundle)) else {})}
+    document["files"] |= {name: attrs.asdict(FileCheck.of(path)) for name, path in added.items()}
     return sealed(json.dumps(document))

@@ -33,6 +33,7 @@ from npuc.targets.bundle.adapters import (
     adapter_bytes,
     identity_of,
     is_adapter_file,
+    require_room,
 )
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.diff.compare import kl_limit
@@ -88,11 +89,8 @@ def adapt(
 
 
 def open_adapter(bundle: Bundle, folder: str | Path, model: str | None = None) -> Adapter:
-    manifest = bundle.manifest
-    if not manifest.held:
-        remedy = "compile it with, say, --adapter-rank 16"
-        raise InputError(f"the bundle {bundle.path} has no room for an adapter", help=remedy)
-    if RANK not in manifest.reports:
+    require_room(bundle)
+    if RANK not in (manifest := bundle.manifest).reports:
         raise InputError(f"{bundle.path} is a copy for a device", help="name the original")
     if is_adapter_file(Path(folder)):
         raise InputError(f"{folder} is not a folder", help="name the one that PEFT saved")

@@ -18,9 +18,14 @@ from npuc.runtime.device.places import RUNNER_PLACES, open_decoder
 from npuc.runtime.device.sites import OnPhone
 from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.cpu.build import Compiler
+from npuc.tools.adapting.files import carried_by
 from npuc.tools.cli.run import prompt_of, respond
 from npuc.tools.cli.support.arguments import add_format, print_json
-from npuc.tools.cli.support.generation import add_reply_arguments, settings_of
+from npuc.tools.cli.support.generation import (
+    add_adapters_argument,
+    add_reply_arguments,
+    settings_of,
+)
 from npuc.tools.device.deploy import Run, describe_steps, write_script
 from npuc.tools.running.model import Model, choose_bundle
 from npuc.tools.running.prompts import encode_prompt, load_tokenizer
@@ -56,7 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="with --app: the most that its models may hold together (default for several: 3.75GB)",
     )
-    add_reply_arguments(parser, "run it on this prompt")
+    add_adapters_argument(parser, "to send along under that name")
+    add_reply_arguments(parser, "run it on this prompt", skip={"adapter"})
     add_format(parser)
 
 
@@ -68,8 +74,12 @@ def run(args: argparse.Namespace) -> int:
     if len(args.bundles) > 1:
         raise InputError("only --app takes several bundles", help="deploy them one at a time")
     bundle = Bundle.open(choose_bundle(args.bundles[0].expanduser(), args.on, args.serial))
+    adapters = carried_by([bundle], args.adapters)[bundle.path]
+    if len(adapters) > 1 and (args.prompt is not None or args.dry_run or args.script):
+        raise InputError("a run is under one adapter", help="give --adapter once")
+    args.adapter = min(adapters.values(), default=None)
     if args.dry_run or args.script:
-        steps = _scripted_run(bundle, args)
+        steps = _scripted_run(bundle, args, adapters)
         if args.dry_run:
             text = describe_steps(bundle, steps)
             _say(args, {"script": text}, text.rstrip())
@@ -82,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
             shutil.copy(built, partial)
         _say(args, {"path": str(args.write_runner)}, str(args.write_runner))
     elif args.prompt is None:
-        _load(bundle, args)
+        _load(bundle, args, adapters)
     else:
         settings = settings_of(args)
         with Model(bundle, args.on, args.threads, args.serial, native=True) as model:
@@ -142,7 +152,7 @@ def _say(args: argparse.Namespace, document: dict[str, Any], text: str) -> None:
         print(text)
 
 
-def _scripted_run(bundle: Bundle, args: argparse.Namespace) -> Run:
+def _scripted_run(bundle: Bundle, args: argparse.Namespace, adapters: dict[str, Path]) -> Run:
     if args.on != "adb":
         raise InputError(f"the script is for a phone, and --on {args.on} has nothing to push")
     settings, tokens = Settings(**settings_of(args)), None
@@ -156,10 +166,10 @@ def _scripted_run(bundle: Bundle, args: argparse.Namespace) -> Run:
         context = bundle.manifest.context
         tokens = encode_prompt(prompt_of(args), load_tokenizer(bundle), settings, context).tokens
         check_prompt(tokens, bundle.manifest.context, bundle.manifest.vocabulary)
-    return Run(tokens, settings, args.threads, args.serial)
+    return Run(tokens, settings, args.threads, args.serial, adapters)
 
 
-def _load(bundle: Bundle, args: argparse.Namespace) -> None:
+def _load(bundle: Bundle, args: argparse.Namespace, adapters: dict[str, Path]) -> None:
     with open_decoder(bundle, args.on, args.threads, args.serial) as decoder:
         document: dict[str, Any] = {"load_s": decoder.load_seconds or None, **decoder.facts}
         lines = [f"it loads in {decoder.load_seconds:.2f} s"] if decoder.load_seconds else []
@@ -168,4 +178,5 @@ def _load(bundle: Bundle, args: argparse.Namespace) -> None:
             document |= {"serial": site.phone.serial, "folder": folder, "pushed": [*pushed]}
             work = f"pushed {len(pushed)} files, {size_text(site.changes.size)}"
             lines.insert(0, f"{site.phone.serial}:{folder}: {work if pushed else 'up to date'}")
+            lines += [f"pushed {site.put(file, place)}" for place, file in adapters.items()]
     _say(args, document, "\n".join(lines))

@@ -10,16 +10,22 @@ from pathlib import Path
 from npuc.dialects.model import ports
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
+from npuc.tools.adapting.files import files_for
 from npuc.tools.cli.run import add_model_arguments, opened_model
 from npuc.tools.cli.support.arguments import Parser, add_flags, given_flags
-from npuc.tools.cli.support.generation import add_setting_arguments, settings_of
+from npuc.tools.cli.support.generation import (
+    add_adapters_argument,
+    add_setting_arguments,
+    named,
+    settings_of,
+)
 from npuc.tools.running.model import Model, choose_drafter
 from npuc.tools.running.reading import Reading, prompt_for
 from npuc.tools.running.settings import TOOL_FIELDS, Settings
 
 _KEY_VARIABLE = "NPUC_API_KEY"
 OF_ONE_REPLY = {"seed", "raw", "stop", "max_tokens", "json_schema", "reuse_block", *TOOL_FIELDS}
-OF_ONE_REPLY |= {"logprobs", "prompt_logprobs"}
+OF_ONE_REPLY |= {"logprobs", "prompt_logprobs", "adapter", "adapter_strength"}
 
 
 def add_arguments(parser: Parser) -> None:
@@ -45,6 +51,7 @@ def add_arguments(parser: Parser) -> None:
         metavar="N",
         help="the requests that may wait while another is answered (default %(default)s)",
     )
+    add_adapters_argument(parser, "which requests choose by its name")
     add_setting_arguments(parser, skip=OF_ONE_REPLY)
     add_flags(parser, [Reading], "embedding and reranking")
 
@@ -60,7 +67,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("the API key is empty")
     defaults, is_local = settings_of(args), args.host in LOCAL_NAMES
     Reading.of(reading := given_flags(args, [Reading]))
-    sources = _named(args.model)
+    sources = _apart([*map(named, args.model)])
+    _apart([*sources.items(), *args.adapters])
     with _listen(args.host, args.port) as listener, ExitStack() as opened:
         models = {
             name: opened.enter_context(
@@ -73,6 +81,7 @@ def run(args: argparse.Namespace) -> int:
             remarks.warn(f"whoever can reach {args.host} can use the model", help="add --api-key")
         server = Server(
             models,
+            adapters={name: _adapted(models, each) for name, each in args.adapters},
             most_waiting=args.max_queue,
             api_key=args.api_key,
             is_local=is_local,
@@ -87,13 +96,17 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _named(words: list[str]) -> dict[str, str]:
-    """A model is called as its folder or file is, unless it is given as NAME=MODEL."""
+def _adapted(models: dict[str, Model], adapter: str) -> tuple[Model, Path]:
+    (bundle, file), *others = files_for([model.bundle for model in models.values()], adapter)
+    if others:
+        message = f"{adapter} could be for {bundle.path} or for {others[0][0].path}"
+        raise InputError(message, help="make a file for the one that you mean, with `npuc adapt`")
+    return next(model for model in models.values() if model.bundle is bundle), file
+
+
+def _apart(pairs: list[tuple[str, str]]) -> dict[str, str]:
     sources: dict[str, str] = {}
-    for word in words:
-        name, _, source = word.partition("=")
-        if not (name and source) or Path(word).expanduser().exists():
-            name, source = Path(word).expanduser().resolve().name, word
+    for name, source in pairs:
         if name in sources:
             raise InputError(
                 f"{sources[name]} and {source} would both be called '{name}'",

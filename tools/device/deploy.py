@@ -35,6 +35,8 @@ class Run:
     settings: Settings = attrs.Factory(Settings)
     threads: int | None = None
     serial: str | None = None
+    adapters: Mapping[str, Path] = attrs.Factory(dict)
+    """The files to push, by their places in the bundle's folder. It runs under the only one."""
 
 
 @attrs.frozen
@@ -53,7 +55,7 @@ def _runner_sources() -> dict[str, Path]:
 
 def describe_steps(bundle: Bundle, run: Run) -> str:
     """The steps for this machine, with full paths. It needs no device and no NDK."""
-    layout = Layout.of(bundle)
+    layout = Layout.of(bundle, run.adapters)
     bundle.check(layout.listed_files, contents=False)
     root = sdk.require_root(layout.sdk_files) if layout.sdk_files else Path()
     pushed = layout.sources(bundle.path.absolute(), root)
@@ -65,7 +67,7 @@ def describe_steps(bundle: Bundle, run: Run) -> str:
 
 def write_script(bundle: Bundle, run: Run) -> Path:
     """Put the steps and the runner's sources in the bundle, so that it deploys without npuc."""
-    layout = Layout.of(bundle)
+    layout = Layout.of(bundle, run.adapters)
     opening = ['bundle=$(cd "$(dirname "$0")" && pwd)']
     if layout.sdk_files:
         opening.append(f': "${{{sdk.ROOT_VARIABLE}:?set it to the folder of the QAIRT SDK}}"')
@@ -153,10 +155,10 @@ def _push(layout: Layout, files: dict[str, str]) -> Iterator[str]:
 
 
 def _run_runner(bundle: Bundle, layout: Layout, run: Run) -> Iterator[str]:
-    request = request_line(
-        request_for(bundle, load_tokenizer(bundle), run.prompt or [], run.settings)
+    request = request_for(bundle, load_tokenizer(bundle), run.prompt or [], run.settings)
+    words = shlex.quote(
+        request_line(attrs.evolve(request, adapter=min(run.adapters, default=None)))
     )
-    words = shlex.quote(request)
     if run.prompt is None:
         words = words.replace("[]", '[\'"$(IFS=,; echo "$*")"\']', 1)
     yield "# Run it. Token ids go in, and each `token` line that comes back has one."

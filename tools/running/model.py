@@ -28,6 +28,7 @@ from npuc.runtime.library import Library
 from npuc.targets.bundle.manifest import Bundle, bundles_within, is_bundle
 from npuc.targets.modes import mode_in
 from npuc.targets.socs import CPU_ONLY, bundle_name
+from npuc.tools.adapting.files import file_for
 from npuc.tools.assistant.brief import Brief
 from npuc.tools.assistant.constraints import Constraints
 from npuc.tools.running.hearing import (
@@ -286,6 +287,8 @@ def request_for(
         reuse_block=settings.reuse_block,
         max_tiles=settings.max_tiles,
         token_options=settings,
+        adapter=None if settings.adapter is None else str(file_for(bundle, settings.adapter)),
+        adapter_strength=settings.adapter_strength,
     )
 
 

@@ -9,9 +9,10 @@ import attrs
 
 from npuc.dialects.step.lookahead import LookaheadOptions
 from npuc.ir.diagnostics import InputError, unknown_name
-from npuc.ir.options import declared, option, sort_options
+from npuc.ir.options import as_text, declared, option, sort_options
 from npuc.runtime.drafter import Drafter
 from npuc.runtime.sampling import Sampling, TokenOptions
+from npuc.targets.bundle.adapters import MOST_STRENGTH
 from npuc.tools.assistant.brief import Brief, Terms, as_json
 
 DEFAULT_MAX_TOKENS = 256
@@ -87,6 +88,19 @@ class Settings(Sampling, TokenOptions, LookaheadOptions):
         "lookahead if the bundle was compiled for it, or else none)",
         metavar="DRAFTER",
     )
+    adapter: str | None = option(
+        None,
+        "reply under this LoRA adapter: a file from `npuc adapt`, or a PEFT folder",
+        metavar="PATH",
+        converter=as_text,
+    )
+    adapter_strength: float = option(
+        1.0,
+        "what multiplies the adapter's change to the weights",
+        metavar="X",
+        least=-MOST_STRENGTH,
+        most=MOST_STRENGTH,
+    )
     reuse_block: int = option(
         0,
         "reuse the last prompt only by whole messages and blocks of N tokens, so that one user "
@@ -104,6 +118,8 @@ class Settings(Sampling, TokenOptions, LookaheadOptions):
     def __attrs_post_init__(self) -> None:
         if self.tools or self.tool_choice != "auto" or self.json_schema is not None:
             self.brief()
+        if self.adapter_strength != 1 and not self.adapter:
+            raise InputError("--adapter-strength needs --adapter")
         as_json(self.template_variables, "template variables")
         for name in _OWN_VARIABLES:
             if name in (self.template_variables or ()):

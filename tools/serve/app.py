@@ -8,6 +8,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -36,19 +37,22 @@ _BYTES_OF_TEXTS, _BYTES_OF_IMAGES = 16 << 20, 48 << 20
 
 class Server:
     """`defaults` are settings for every reply, and `reading` those for embedding and reranking.
-    A request's own replace them."""
+    A request's own replace them. Each of the `adapters` is one of the models under that file."""
 
     def __init__(
         self,
         models: Mapping[str, Model],
         *,
         most_waiting: int,
+        adapters: Mapping[str, tuple[Model, Path]] = {},
         api_key: str | None = None,
         is_local: bool = True,
         defaults: Mapping[str, Any] = {},
         reading: Mapping[str, Any] = {},
     ) -> None:
         self._served, self._defaults, self._reading = dict(models), dict(defaults), dict(reading)
+        self._served |= {name: model for name, (model, _) in adapters.items()}
+        self._adapters = {name: {"adapter": file} for name, (_, file) in adapters.items()}
         self._api_key, self._is_local = api_key, is_local
         context = max(model.context for model in models.values())
         self._most_text = _BODY_BYTES + _BODY_BYTES_A_TOKEN * context
@@ -199,7 +203,8 @@ class Server:
     async def _answer(self, request: Request, answer: Answer) -> Response:
         model, body = self._served[answer.model], answer.body
         try:  # now, so that a bad request does not wait for its turn
-            chosen = Settings.of(settings := body.settings(model.context, self._defaults))
+            defaults = self._defaults | self._adapters.get(answer.model, {})
+            chosen = Settings.of(settings := body.settings(model.context, defaults))
         except InputError as error:
             raise ApiError.of(error, is_clients=True) from None
         if (highest := max(chosen.logit_bias or [-1])) >= model.bundle.manifest.vocabulary:

@@ -105,7 +105,7 @@ class Body(Fields):
     """What both kinds of request for a reply have."""
 
     usual_tokens: ClassVar[int | None] = None
-    setting_names = (*declared(Sampling), "stop", "logit_bias")
+    setting_names = (*declared(Sampling), "stop", "logit_bias", "adapter_strength")
 
     stream: bool | None = None
     stream_options: _StreamOptions | None = None

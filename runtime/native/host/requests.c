@@ -56,6 +56,7 @@ Text request_reply(const Json *request, npuc_settings *settings) {
         const Json *field = &request->items[at];
 #define IS(name) (strcmp(field->key, name) == 0)
         if (IS("drafter")) settings->drafter = json_choice(field, DRAFTERS);
+        else if (IS("adapter")) settings->adapter = json_string(field);
         else if (IS("logit_bias")) read_biases(json_list(request, field->key), settings);
         else if (IS("logprobs")) settings->scored = field->number ? report_scores : NULL;
         else if (IS("top_logprobs")) settings->top_logprobs = json_integer(field, 0, INT32_MAX);

@@ -77,6 +77,10 @@ static void begin(npuc_model *model, Text prompt, bool is_chat, const npuc_setti
     check_prompt(model->bundle, prompt);
     require(model->loaded->tokenizer || !settings->stop_count, "request",
             "this bundle takes only token ids, so it has no stop strings");
+    Adapter **adapter = &model->decoder.stepper.adapter;
+    adapter_choose(adapter, model->bundle, settings->adapter, settings->adapter_strength,
+                   &model->lasting);
+    model->decoder.origin = adapter_origin(*adapter);
     /* The prompt may be the last reply's own, so it is copied before that is cleared. */
     prompt.tokens = copy_of(prompt.tokens, prompt.count, sizeof *prompt.tokens);
     model->counts = (npuc_counts){0}, model->parts = NULL;

@@ -13,6 +13,7 @@ static const Setting OTHERS[] = {
     SETTING(ngram, 0, 1024, "from 0 to 1024"),
     SETTING(window, 0, 1024, "from 0 to 1024"),
     SETTING(gcap, 0, 1024, "from 0 to 1024"),
+    SETTING(adapter_strength, -2, 2, "from -2 to 2"),
 };
 
 static const Setting *setting_at(int index) {

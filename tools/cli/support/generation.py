@@ -9,6 +9,7 @@ from typing import Any
 
 from npuc.ir.diagnostics import InputError
 from npuc.ir.files import read_text
+from npuc.targets.bundle.adapters import SUFFIX
 from npuc.tools.cli.support.arguments import add_flags, given_flags
 from npuc.tools.cli.support.streams import text_argument
 from npuc.tools.running.settings import Settings
@@ -34,11 +35,34 @@ def add_setting_arguments(parser: argparse.ArgumentParser, skip: Collection[str]
     )
 
 
-def add_reply_arguments(parser: argparse.ArgumentParser, prompt_help: str) -> None:
+def add_adapters_argument(parser: argparse.ArgumentParser, purpose: str) -> None:
+    """For a command that takes several, in place of the setting `adapter`."""
+    parser.add_argument(
+        "--adapter",
+        dest="adapters",
+        action="append",
+        default=[],
+        type=functools.partial(named, suffix=SUFFIX),
+        metavar="[NAME=]PATH",
+        help=f"a file from `npuc adapt`, or a PEFT folder, {purpose}; may be repeated",
+    )
+
+
+def named(word: str, suffix: str = "") -> tuple[str, str]:
+    """A thing is called as its folder or its file is, unless it is given as NAME=PATH."""
+    name, _, source = word.partition("=")
+    if name and source and not Path(word).expanduser().exists():
+        return name, source
+    return Path(word).expanduser().resolve().name.removesuffix(suffix), word
+
+
+def add_reply_arguments(
+    parser: argparse.ArgumentParser, prompt_help: str, skip: Collection[str] = ()
+) -> None:
     add = functools.partial(parser.add_argument, type=text_argument, metavar="TEXT")
     add("--prompt", help=prompt_help)
     add("--system", help="a system message, in place of the template's own")
-    add_setting_arguments(parser, skip=())
+    add_setting_arguments(parser, skip)
     parser.set_defaults(raw=False)
 
 
