@@ -10,4 +10,4 @@ TENSOR_RATE = 10_000
 
 def step_time(step: Program, caches: Sequence[CacheBuffer], one_pass: float, rows: int) -> float:
     """It computes only the rows that are in use."""
-    return one_pass * max(1 + 0.06 * (rows - 1), 0.75 + rows / 8)
+    return one_pass * max(1 + 0.04 * (rows - 1), 0.45 + rows / 8)

@@ -1,21 +1,25 @@
 #include "tasks/speculation.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "core/planning.h"
 #include "system/report.h"
 
 /* How much of the record of past drafts is kept at each step. */
-static const double MEMORY = 0.9;
+static const double MEMORY = 0.9, MEMORY_OF_RATE = 0.95;
+/* The rate is reckoned as if so many plain steps came first, so that one lucky step moves it little. */
+static const double PLAIN_STEPS = 4;
 
 Speculator speculator_open(Drafter *drafter, Stepper *stepper) {
     int most = stepper->bundle->context;
-    Draft draft = {0, NEW(int32_t, most), NEW(int32_t, most), NEW(double, most)};
+    Draft draft = {0, NEW(int32_t, most), NEW(int32_t, most), NEW(double, most),
+                   stepper->bundle->has_state};
     return (Speculator){drafter, stepper, draft, .delivered = 2, .promised = 2};
 }
 
 /* No guess may reach past the end of a short text. */
-static int room_to_verify(const Stepper *stepper) {
+int room_to_verify(const Stepper *stepper) {
     int rows = 1;
     for (int index = 0; index < stepper->bundle->program_count; index++) {
         const Program *program = &stepper->bundle->programs[index];
@@ -26,14 +30,19 @@ static int room_to_verify(const Stepper *stepper) {
     return limit && !stepper->is_long ? MIN(rows, limit - stepper->cached) : rows;
 }
 
-static int rows_that_pay(const Speculator *speculator, int lag) {
-    const Stepper *stepper = speculator->stepper;
-    double honesty = speculator->delivered / MAX(speculator->promised, 1e-6), gain = 0, highest = 0;
+static double step_cost(const Stepper *stepper, int rows) {
+    const Program *program = cheapest(stepper->bundle, stepper->cached, rows);
+    return program ? program_cost(program, rows) : INFINITY;
+}
+
+/* A reply is quickest if each step gains the most over what its time gives at the reply's own rate. */
+static int rows_that_pay(const Speculator *speculator, int lag, double rate) {
+    double honesty = speculator->delivered / MAX(speculator->promised, 1e-6), gain = 0;
+    double highest = -INFINITY;
     int best = 1;
     for (int rows = 1; rows <= speculator->drafted; rows++) {
         if (rows > 1) gain += speculator->draft.chances[rows - 1];
-        const Program *program = cheapest(stepper->bundle, stepper->cached, lag + rows);
-        double worth = program ? (1 + honesty * gain) / program_cost(program, lag + rows) : 0;
+        double worth = honesty * gain - rate * step_cost(speculator->stepper, lag + rows);
         if (worth > highest) best = rows, highest = worth;
     }
     return best;
@@ -50,19 +59,45 @@ static void keep_first_line(Draft *draft) {
     }
 }
 
+static void start_draft(Draft *draft, Text text) {
+    draft->count = 0;
+    draft_add(draft, text.tokens[text.count - 1], -1, 1);
+}
+
+/* Takes in the tokens of the last step. */
+static double rate_so_far(Speculator *speculator, Text text) {
+    double plain = step_cost(speculator->stepper, 1);
+    int gained = speculator->known ? text.count - speculator->known : 0;
+    speculator->tokens = MEMORY_OF_RATE * speculator->tokens + gained;
+    speculator->known = text.count;
+    double rate = (speculator->tokens + PLAIN_STEPS) / (speculator->time + PLAIN_STEPS * plain);
+    return MAX(rate, 1 / plain);
+}
+
 const Draft *speculator_propose(Speculator *speculator, Text text, int most_tokens) {
     Drafter *drafter = speculator->drafter;
     Draft *draft = &speculator->draft;
-    draft->count = 0;
-    draft_add(draft, text.tokens[text.count - 1], -1, 1);
+    start_draft(draft, text);
     if (!drafter) return draft;
     const Stepper *stepper = speculator->stepper;
     int lag = text.count - 1 - stepper->cached; /* known tokens that will go before the draft */
     int rows = most_tokens > 1 ? MAX(1, room_to_verify(stepper) - lag) : 1;
-    drafter->draft(drafter, text, rows, draft);
-    if (stepper->bundle->has_state) keep_first_line(draft);
-    speculator->drafted = draft->count;
-    if (drafter->gives_chances) draft->count = rows_that_pay(speculator, lag);
+    Outlook outlook = {rate_so_far(speculator, text), .most_tokens = most_tokens};
+    speculator->time *= MEMORY_OF_RATE;
+    for (;; start_draft(draft, text)) {
+        drafter->draft(drafter, text, rows, draft);
+        if (draft->is_line) keep_first_line(draft);
+        speculator->drafted = draft->count;
+        if (drafter->gives_chances) draft->count = rows_that_pay(speculator, lag, outlook.rate);
+        if (!drafter->improve) break;
+        int used = lag + draft->count;
+        double dearer = step_cost(stepper, used + 1) - step_cost(stepper, used);
+        outlook.row_price = draft->count < rows ? outlook.rate * dearer : draft->chances[rows - 1];
+        double spent = drafter->improve(drafter, text, draft, outlook);
+        if (!spent) break;
+        speculator->time += spent;
+    }
+    speculator->time += step_cost(stepper, lag + draft->count);
     return draft;
 }
 

@@ -12,7 +12,13 @@ typedef struct {
     int drafted; /* the rows that the drafter gave, of which `draft.count` are checked */
     /* Tokens that drafts have lately got right, and that they had claimed they would. */
     double delivered, promised;
+    /* The tokens that steps have lately given, and their microseconds by the manifest's costs. */
+    double tokens, time;
+    int known; /* the text's length at the last step */
 } Speculator;
+
+/* The most rows that a verify step can take now, or 1. */
+int room_to_verify(const Stepper *stepper);
 
 Speculator speculator_open(Drafter *drafter, Stepper *stepper);
 

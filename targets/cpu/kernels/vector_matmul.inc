@@ -80,7 +80,8 @@ static void matmul_panel(const void *argument, int index, int thread) {
     bool is_q4 = matrix.format == NPUC_WEIGHTS_Q4_0;
     int blocks = divide_up(matrix.inputs, BLOCK), tiles = divide_up(job.rows, TILE_ROWS);
 
-    /* Several tiles read the panel from the cache, and each fetches a share of the next panel. */
+    /* Several tiles read the panel from the cache, and each fetches a share of the next panel: by
+     * its rows, or a short last tile would only wait for memory. */
     int tile_lines = (is_q4 ? Q4_TILE_BYTES : Q8_TILE_BYTES) / CACHE_LINE;
     lookahead ahead = {(uintptr_t)panel + (tiles == 1 ? STREAM_DISTANCE : panel_bytes(matrix)), 0};
     for (int tile = 0; tile < tiles; tile++) {
@@ -92,7 +93,7 @@ static void matmul_panel(const void *argument, int index, int thread) {
             multiply_floats(sums, (const float *)panel, x, matrix.inputs, rows);
         } else {
             const block_pair *x = (const block_pair *)job.x + first / 2 * blocks;
-            ahead.lines = divide_up(tile_lines, tiles - tile);
+            ahead.lines = divide_up(tile_lines * rows, job.rows - (int)first);
             multiply_tile(sums, panel, x, blocks, ahead, is_q4, rows);
             ahead.address += (size_t)ahead.lines * blocks * CACHE_LINE;
             tile_lines -= ahead.lines;
