@@ -59,6 +59,8 @@ class ModelConfig(ABC):
     """How many kinds of token it tells apart in a pair of texts."""
     pooled: Pooled | None = None
     """What ends an embedder or a reranker, in place of an LM head."""
+    declares_head: bool = False
+    """Whether its settings say that the checkpoint holds a `prediction_head`."""
 
     @property
     def entry(self) -> Entry:
@@ -85,6 +87,10 @@ class ModelConfig(ABC):
     def telling_layers(self) -> int:
         """How many of the first layers it takes to see each kind of layer that the model has."""
         return 1
+
+    def prediction_head(self) -> "ModelConfig | None":
+        """The family's small model that guesses a further token, from this one's hidden rows."""
+        return None
 
     def without_images(self) -> Self:
         return self

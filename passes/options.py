@@ -103,6 +103,8 @@ class CompileOptions(LookaheadOptions):
     )
     is_large: bool = False
     """It gets no extra prefill shapes, which gain it the least. `for_model` decides."""
+    has_draft_model: bool = False
+    """It gets a verify step, whatever its size."""
     reads_whole_texts: bool = False
     """Its steps are those of `length` alone. `for_whole_texts` decides."""
     may_lengthen: bool = False
@@ -252,7 +254,7 @@ class CompileOptions(LookaheadOptions):
             return self.verify_rows
         if self.lookahead:
             return self.lookahead.graph_rows
-        wanted = self._has_extra_graphs or not self.decoder.has_fixed_shapes
+        wanted = self.has_draft_model or self._has_extra_graphs or not self.decoder.has_fixed_shapes
         return min(_DEFAULT_VERIFY_ROWS, self.context // 2) if wanted else 0
 
     @property
@@ -268,6 +270,7 @@ class CompileOptions(LookaheadOptions):
             "--rung": self.rung,
             "--adapter-rank": self.adapters.adapter_rank,
             "--verify-rows": self.verify_rows,
+            "--draft": self.has_draft_model,
         }
         if name := next((name for name, is_given in idle.items() if is_given), None):
             message = f"{name} is for a model that generates text, and this one embeds or scores it"
@@ -289,6 +292,7 @@ class CompileOptions(LookaheadOptions):
             "--runtime genie": self.runtime == "genie",
             "--adapter-rank": self.adapters.adapter_rank,
             "--verify-rows": self.verify_rows,
+            "--draft": self.has_draft_model,
         }
         if name := next((name for name, is_given in idle.items() if is_given), None):
             raise InputError(f"{name} is not for a model of speech", help="leave it out")

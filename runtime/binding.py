@@ -43,7 +43,7 @@ class Errand(ctypes.Structure):
         ("kind", c_int),
         ("is_done", c_bool),
         ("line", c_char_p),
-        *_fields(c_int, "done total step instruction rows"),
+        *_fields(c_int, "done total step instruction of_draft rows"),
         ("text", Text),
         ("allowed", c_void_p),
         ("draft", POINTER(Draft)),

@@ -18,8 +18,8 @@ LARGEST_COUNT = 2**31 - 1
 Stop: TypeAlias = Literal["stop_token", "max_tokens", "context", "cancelled"]
 Mask: TypeAlias = Callable[[Sequence[int]], bytes | None]
 """Given a reply so far, a bit for each token that may come next, lowest first. None allows all."""
-Drafting: TypeAlias = Literal["retrieval"] | LookaheadShape | Drafter | None
-"""One of the library's two drafters, or one in Python."""
+Drafting: TypeAlias = Literal["default", "retrieval", "model"] | LookaheadShape | Drafter | None
+"""One of the library's drafters, or the best that the bundle has, or one in Python."""
 
 
 @attrs.frozen
@@ -45,7 +45,7 @@ class Request:
             "prompt": [*map(int, self.prompt)],
             "max_tokens": int(min(self.max_tokens, LARGEST_COUNT)),
             "stop_tokens": sorted(int(t) for t in self.stop_tokens if 0 <= t <= LARGEST_COUNT),
-            "drafter": "retrieval" if self.drafter == "retrieval" else "none",
+            "drafter": self.drafter if isinstance(self.drafter, str) else "none",
         }
         if isinstance(self.drafter, LookaheadShape):
             sizes = {name: int(size) for name, size in attrs.asdict(self.drafter).items()}
@@ -88,6 +88,8 @@ class Record:
     first_token_s: float = 0.0
     step_rows: list[int] = attrs.Factory(list)
     """The rows in each step after the first token."""
+    draft_steps: list[tuple[int, int]] = attrs.Factory(list)
+    """Each step of the draft model, by its number in that manifest, with its rows."""
     decode_s: float = 0.0
 
     @property
@@ -109,6 +111,8 @@ def follow_log(record: Record, kind: str, fields: Sequence[str]) -> None:
     elif kind == "scored":
         own, *others = zip(map(int, fields[1::2]), map(float, fields[2::2]), strict=True)
         record.logprobs.append(Logprob(*own, dict(others)))
+    elif kind == "drafted":
+        record.draft_steps.append((int(fields[0]), int(fields[1])))
     elif kind == "step":
         record.step_rows.append(int(fields[0]))
         record.decode_s += float(fields[1])

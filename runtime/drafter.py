@@ -48,7 +48,7 @@ class Drafter(ABC):
 
     name: ClassVar[str]
     plugin_kind: ClassVar[str] = "drafter"
-    built_in_names: ClassVar[tuple[str, ...]] = ("none", "lookahead", "retrieval")
+    built_in_names: ClassVar[tuple[str, ...]] = ("none", "model", "retrieval", "lookahead")
 
     @abstractmethod
     def draft(self, text: Sequence[int], rows: int) -> Draft:

@@ -50,13 +50,14 @@ def serving(run: Callable[[Errand], None], failures: list[BaseException]) -> Cal
 class Lender:
     """Runs one model's errands. The model is closed when the last reference to `model` goes."""
 
-    def __init__(self, manifest: Manifest, npu: Executor | None) -> None:
+    def __init__(self, *bundles: tuple[Manifest, Executor | None]) -> None:
+        """The model's own, and then its draft model's."""
         self.model = Handle()
         self.request, self.record = Request(()), Record()
         """Those of the reply under way."""
         self.facts: dict[str, str] = {}
-        self._manifest, self._npu = manifest, npu
-        self._calls: dict[tuple[int, int], _Call] = {}
+        self._manifest, self._bundles = bundles[0][0], bundles
+        self._calls: dict[tuple[int, int, int], _Call] = {}
 
     def run(self, errand: Errand) -> None:
         self._WORK[errand.kind](self, errand)
@@ -81,10 +82,11 @@ class Lender:
         progress.advance(errand.done, errand.total)
 
     def _run_graph(self, errand: Errand) -> None:
-        assert self._npu
-        if (place := (errand.step, errand.instruction)) not in self._calls:
-            self._calls[place] = _Call(self.model, self._manifest, *place)
-        self._calls[place].run(self._npu, errand.rows)
+        manifest, npu = self._bundles[errand.of_draft]
+        assert npu
+        if (place := (errand.of_draft, errand.step, errand.instruction)) not in self._calls:
+            self._calls[place] = _Call(self.model, manifest, *place)
+        self._calls[place].run(npu, errand.rows)
 
     def _fill_mask(self, errand: Errand) -> None:
         assert self.request.mask
@@ -151,7 +153,9 @@ def _fault_of(draft: Draft, last_token: int, rows: int, vocabulary: int) -> str 
 class _Call:
     """One instruction that calls an NPU graph, with views of its buffers."""
 
-    def __init__(self, model: Handle, manifest: Manifest, step: int, number: int) -> None:
+    def __init__(
+        self, model: Handle, manifest: Manifest, of_draft: int, step: int, number: int
+    ) -> None:
         program = manifest.steps[step]
         call = program.instructions[number]
         self._name, self._batch = call.options["graph"], call.options.get("batch")
@@ -159,7 +163,10 @@ class _Call:
         lasting = {each.outputs[0] for each in program.instructions if each.op in _LASTING}
         self._lasts = [slot in lasting for slot in call.inputs]
         self._inputs, self._outputs = (
-            [_view(model, step, slot, program.buffers[slot], program.rows) for slot in slots]
+            [
+                _view(model, (of_draft, step, slot), program.buffers[slot], program.rows)
+                for slot in slots
+            ]
             for slots in (call.inputs, call.outputs)
         )
 
@@ -188,9 +195,9 @@ class _Call:
         return {name: array.reshape(shape) for name, shape, array in ports}
 
 
-def _view(model: Handle, step: int, slot: int, buffer: Buffer, rows: int) -> Array:
+def _view(model: Handle, place: tuple[int, int, int], buffer: Buffer, rows: int) -> Array:
     shape = [rows if size < 0 else size for size in buffer.shape]
     kind = ctypes.c_uint8 * (math.prod(shape) * np.dtype(buffer.dtype).itemsize)
-    memory: Any = kind.from_address(native().npuc_host_buffer(model, step, slot))
+    memory: Any = kind.from_address(native().npuc_host_buffer(model, *place))
     memory.owner = model
     return np.frombuffer(memory, buffer.dtype).reshape(shape)

@@ -33,11 +33,17 @@ class Library:
     """An open bundle. The library runs its CPU graphs, and hands its NPU graphs to `npu`."""
 
     def __init__(
-        self, bundle: Bundle, npu: Executor | None = None, threads: int | None = None
+        self,
+        bundle: Bundle,
+        npu: Executor | None = None,
+        threads: int | None = None,
+        draft_npu: Executor | None = None,
     ) -> None:
+        """`draft_npu` does the same for its draft model, and is needed only to draft with that."""
         check_threads(threads)
         bundle.check(bundle.manifest.files, contents=False)
         self.bundle, self.manifest, self.npu = bundle, bundle.manifest, npu
+        self._drafts = [(draft.manifest, draft_npu)] if (draft := bundle.draft) else []
         lender, serve = self._lend()
         self.facts = lender.facts
         """What the library has said of this machine, such as `cpu_kernels`."""
@@ -122,7 +128,7 @@ class Library:
 
     def _lend(self) -> tuple[Lender, Any]:
         self._failures: list[BaseException] = []
-        lender = Lender(self.manifest, self.npu)
+        lender = Lender((self.manifest, self.npu), *self._drafts)
         lent = lender, Serve(serving(lender.run, self._failures))
         self._open: tuple[Lender, Any] | None = lent
         return lent

@@ -19,7 +19,13 @@ HTP = ("targets.htp", "passes.htp", "runtime.htp")
 ABOUT_THE_HTP = (
     *("targets.genie", "runtime.device", "tools.device.doctor", "tools.cli.doctor"),
     *("tools.explain", "tools.cli.explain", "tools.reports.inspecting", "tools.cli.inspect"),
-    *("tools.speed", "tools.compiling.plan", "tools.gate.emulation", "tools.diff.tracing"),
+    *(
+        "tools.speed",
+        "tools.compiling.drafts",
+        "tools.compiling.plan",
+        "tools.gate.emulation",
+        "tools.diff.tracing",
+    ),
     "tools.device.app",
 )
 ROOT = Path(__file__).parents[1]

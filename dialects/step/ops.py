@@ -169,7 +169,10 @@ class CacheOp(PlainOp):
         if self.token_axis is None:
             require(self.context is not None, "give a token_axis or, for a state, a context")
         else:
-            require(self.option("holds") in ("key", "value"), 'holds must be "key" or "value"')
+            require(
+                self.option("holds") in ("key", "value", "hidden"),
+                'holds must be "key", "value" or "hidden"',
+            )
             require(self.option("token_axis") in (1, 2), "token_axis must be 1 or 2")
         require(self.option("context", 1) > 0, "the context must be at least 1")
         lifetime = self.option("lifetime", "sequence")
@@ -299,6 +302,26 @@ class HeldOp(HostOp):
 
     def instruction_options(self) -> dict[str, Any]:
         return {"tensor": self.tensor.data}
+
+
+@irdl_op_definition
+class HiddenOp(HostOp):
+    """Keeps a row for each token, which a prediction head will take. `bind-kv-cache` makes that a
+    cache which holds "hidden", and which only the runtime reads.
+
+    ```mlir
+    step.hidden %x
+    ```
+    """
+
+    name = "step.hidden"
+    input = operand_def()
+
+    def verify_(self) -> None:
+        expect_axes("operand", self.input, "rows", "width")
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        return []
 
 
 @irdl_op_definition
@@ -639,6 +662,7 @@ DIALECT = Dialect(
         CacheReadOp,
         CacheWriteOp,
         HeldOp,
+        HiddenOp,
         MaskOp,
         RopeTableOp,
         ParentsOp,

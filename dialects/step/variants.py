@@ -91,7 +91,7 @@ def most_past(function: FuncOp) -> int:
     """The most cached tokens that a specialized step can follow."""
     variant, limits = variant_of(function), dict[str, int]()
     for op in sequence_accesses(function):
-        if isinstance(op, step.CacheWriteOp):
+        if isinstance(op, step.CacheWriteOp) and op.buffer.option("holds") != "hidden":
             limits.setdefault(op.symbol, 0)
         elif isinstance(op, step.CacheReadOp):
             buffer, tokens = op.buffer.describe(), op.tokens_in(op.result)

@@ -73,6 +73,10 @@ class Qwen35Config(DecoderConfig):
     def kind_of(self, layer: int) -> Hashable:
         return layer in self.attending
 
+    def prediction_head(self) -> "PredictionHead | None":
+        own = {"layers": 1, "attending": frozenset({0}), "declares_head": False}
+        return None if self.pooled else self.without_images().extended(PredictionHead, **own)
+
     def mixer(
         self, net: Blocks, path: str, layer: int, x: SSAValue, rope: Sequence[SSAValue]
     ) -> SSAValue:
@@ -146,6 +150,21 @@ class Qwen35Config(DecoderConfig):
         return net.linear(f"{path}.out_proj", net.op(path, llm.SwiGluOp, gate, y), self.width)
 
 
+@attrs.frozen(kw_only=True)
+class PredictionHead(Qwen35Config):
+    """One layer, over each token joined with the final hidden row of the token before it."""
+
+    def embedding(self, net: Blocks) -> SSAValue:
+        width, parts = self.width, []
+        halves = {"embedding": super().embedding(net), "hidden": net.added(width)}
+        for first, (name, x) in zip((0, width), halves.items(), strict=True):
+            path, columns = f"model.fc.{name}", range(first, first + width)
+            weight = net.part(path, "model.fc.weight", (width, 2 * width), 1, columns)
+            normal = self.norm(net, f"model.pre_fc_norm_{name}", x)
+            parts.append(net.op(path, llm.LinearOp, normal, weight))
+        return net.add("model.fc", *parts)
+
+
 def _every(period: int, layers: int) -> frozenset[int]:
     return frozenset(range(period - 1, layers, period))
 
@@ -167,7 +186,8 @@ def _read(settings: Settings, more: Sequence[str] = ()) -> Qwen35Config:
         settings.count("linear_value_head_dim", config.WIDEST_HEAD),
         (1, config.taps(settings, "linear_conv_kernel_dim")),
     )
-    return usual.extended(Qwen35Config, attending=attending, delta=delta, norm_offset=1)
+    own = {"norm_offset": 1, "declares_head": bool(settings.get("mtp_num_hidden_layers"))}
+    return usual.extended(Qwen35Config, attending=attending, delta=delta, **own)
 
 
 def _read_gguf(contents: gguf.Contents, more: Sequence[str] = ()) -> Qwen35Config:

@@ -155,6 +155,8 @@ def _with_parts(
     named = {multimodal.tower_name(place.name): place for place in taken}
     # SigLIP's own head pools an image into one vector, and no projector reads it.
     places |= {name: place for name, place in named.items() if ".head." not in name}
+    if config.prediction_head():  # a compile takes it as the draft model
+        others.pop("mtp", None)
     parts = ", ".join(sorted(others))
     if tower and not taken:
         remarks.warn("only the text model is taken: the checkpoint holds none of its tower")

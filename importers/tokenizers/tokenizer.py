@@ -145,6 +145,11 @@ class Tokenizer:
     def size(self) -> int:
         return self._compiled.get_vocab_size()
 
+    def spellings(self) -> list[tuple[str | None, bool]]:
+        """Each token's, by its id, and whether it is text: not unused, and not an added token."""
+        found = map(self._compiled.id_to_token, range(self.size))
+        return [(each, each is not None and each not in self._added_tokens) for each in found]
+
     def save(self, folder: Path) -> None:
         """Write `FILES`, which transformers and Genie can read too."""
         texts = (self.definition, json.dumps(self._settings(), indent=1))

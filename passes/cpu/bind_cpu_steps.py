@@ -76,6 +76,8 @@ class _Step:
                 _keep_in_float(op)  # LongRoPE's too: only the host knows the text's length
             elif isinstance(op, step.CacheWriteOp) and op.buffer.lifetime is not None:
                 _as_entries(op.operands[0], op.buffer.option("holds"))
+            elif isinstance(op, step.CacheWriteOp) and op.buffer.option("holds") == "hidden":
+                _as_entries(op.operands[0], "value")
         selects = any(isinstance(op, step.WantedRowsOp | step.WantedOp) for op in ops)
         if is_whole and not selects and generates(self._function):
             self._select_wanted_rows()

@@ -11,7 +11,7 @@ from xdsl.passes import ModulePass
 from npuc.dialects import llm
 from npuc.dialects.interfaces.linearity import EndsInGain, PassesRotation
 from npuc.dialects.interfaces.quantization import Projection
-from npuc.dialects.step.ops import PoolOp
+from npuc.dialects.step.ops import HiddenOp, PoolOp
 from npuc.ir.remarks import remark
 from npuc.ir.rewriting import Build, erase_unused
 from npuc.ir.tensors import shape_of
@@ -27,7 +27,8 @@ class FoldNorms(ModulePass):
     """Moves a norm's weight and bias into the projections that read it. Exact in float.
 
     A norm with no weight is cheaper on the NPU, and commutes with a rotation. So where such a
-    norm is pooled, as a decoder's last one is in an embedder, its weight becomes a projection.
+    norm is pooled, as a decoder's last one is in an embedder, or kept for a prediction head, its
+    weight becomes a projection.
 
     ```mlir
     %n = llm.rms_norm %x, %gamma {epsilon = 1.0e-05} : tensor<?x8xf32>
@@ -76,7 +77,7 @@ def _past_joining(value: SSAValue) -> SSAValue:
 def _before_pooling(norm: EndsInGain) -> list[Projection]:
     """A projection that changes nothing yet, if the norm would let a rotation through to it."""
     pool = norm.result.get_user_of_unique_use()
-    if not (isinstance(pool, PoolOp) and isinstance(norm, PassesRotation)):
+    if not (isinstance(pool, PoolOp | HiddenOp) and isinstance(norm, PassesRotation)):
         return []
     build, width = Build.after(norm), shape_of(norm.result)[-1]
     name = f"{norm.result.name_hint or 'norm'}.gain"

@@ -21,6 +21,7 @@ from npuc.dialects.model import ports
 from npuc.dialects.model.entries import argument, entries, entry_of
 from npuc.dialects.model.ports import Entry
 from npuc.importers.calibration import calibration_sequences
+from npuc.importers.drafts import recorded_texts
 from npuc.importers.media import audio
 from npuc.importers.media.samples import feature_samples, showings
 from npuc.importers.tokenizers.tokenizer import Tokenizer
@@ -82,7 +83,8 @@ class SamplingPass(ModulePass):
             return self._random_samples(function)
         probes = (probed and to_python(module.attributes.get(PROBES))) or []
         span, reach = self.span(module, function), self._reach(module, function)
-        texts = self._texts(_tokenizer(blob), entry, probes, 0 if span else reach)
+        texts = recorded_texts(module)
+        texts = texts or self._texts(_tokenizer(blob), entry, probes, 0 if span else reach)
         if (rows := shape_of(function.args[0])[0]) != OPEN:
             texts = [ports.Text(np.resize(each.tokens, rows).tolist()) for each in texts]
         states = self._states(module, entry)

@@ -105,6 +105,13 @@ class BindKvCachePass(ModulePass):
                     binder.bind_entries(each, layers[each], self._window(each))
                 elif isinstance(each, Recurrent):
                     binder.bind_state(each, layers[each])
+        kept = [each for each in op.walk() if isinstance(each, step.HiddenOp)]
+        for each in sorted(kept, key=lambda each: not is_quantized(each.input)):
+            type_ = tensor([1, self.context, shape_of(each.input)[1]], element_of(each.input))
+            key, buffer = _buffer((0, "hidden"), type_, token_axis=1)
+            if key not in buffers:
+                buffers[key] = declare.insert(buffer)
+            _keep_hidden(each, buffers[key])
 
     def _limit_texts(self, function: FuncOp, model: ModelInfo) -> None:
         entry = entry_of(function)
@@ -305,6 +312,14 @@ def _bind(
         raise _misfit(op, buffer)
     build.insert(step.CacheWriteOp.make(new, cache=SymbolRefAttr(buffer.sym_name)))
     return BoundEntries(new, _read(build, buffer), axis)
+
+
+def _keep_hidden(op: step.HiddenOp, buffer: step.CacheOp) -> None:
+    build, target, element = Build.before(op), op.option(TARGET), element_of(buffer.type)
+    rows = build(llm.ReshapeOp, op.input, shape=[OPEN, 1, shape_of(op.input)[1]], target=target)
+    new = laid_out(build, rows, 1, element, "new_hidden", target)
+    build.insert(step.CacheWriteOp.make(new, cache=SymbolRefAttr(buffer.sym_name)))
+    replace(op)
 
 
 def _read(build: Build, buffer: step.CacheOp) -> SSAValue:

@@ -34,7 +34,7 @@ _PIECE = re.compile(r"\s*(?:(?P<token>\d+) |\[END\]|\[(?!END\])[^\n]*\n|[^\d\s\[
 def request_files(bundle: Bundle, request: Request) -> dict[str, str]:
     """Genie takes its sampler and its limit from its configuration, so each prompt gets its own."""
     manifest, prompt, sampling = bundle.manifest, request.prompt, request.sampling
-    if request.drafter:
+    if request.drafter not in (None, "default"):
         raise InputError("Genie runs without drafts", help="use --speculate none")
     if request.mask:
         raise InputError("Genie cannot keep a reply to a schema or a tool", help=_USE_RUNNER)

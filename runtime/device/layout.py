@@ -11,7 +11,7 @@ import attrs
 
 from npuc.runtime.device import sdk
 from npuc.targets import genie
-from npuc.targets.bundle.manifest import MANIFEST, Bundle
+from npuc.targets.bundle.manifest import DRAFT, MANIFEST, Bundle
 from npuc.targets.bundle.shipping import upgraded_files
 from npuc.targets.cpu import folder as cpu_folder
 from npuc.targets.socs import find_soc
@@ -35,8 +35,7 @@ class Layout:
     @staticmethod
     def of(bundle: Bundle, adapters: Mapping[str, Path] = {}) -> Layout:
         manifest, uses_genie = bundle.manifest, genie.is_for_genie(bundle.manifest)
-        for_cpu = [cpu_folder.TABLE, cpu_folder.WEIGHTS] if manifest.cpu else []
-        own = [MANIFEST, *manifest.binaries, *for_cpu, *adapters]
+        own = [*_files_to_run(bundle), *adapters]
         arch = find_soc(str(manifest.soc)).arch if manifest.binaries else None
         name = re.sub(r"[^\w.-]", "_", bundle.path.resolve().name, flags=re.ASCII)
         return Layout(
@@ -81,3 +80,10 @@ class Layout:
     def writing(self, name: str) -> str:
         """A line that saves its input as a file in the folder."""
         return f"cat > {ROOT}/{self.folder}/{name}"
+
+
+def _files_to_run(bundle: Bundle) -> list[str]:
+    manifest, draft = bundle.manifest, bundle.draft
+    for_cpu = [cpu_folder.TABLE, cpu_folder.WEIGHTS] if manifest.cpu else []
+    own = [MANIFEST, *manifest.binaries, *for_cpu]
+    return [*own, *(f"{DRAFT}/{name}" for name in (_files_to_run(draft) if draft else ()))]

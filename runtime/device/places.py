@@ -71,8 +71,8 @@ def open_decoder(
 
 
 def _check_emulable(bundle: Bundle) -> None:
-    bundle.check(bundle.manifest.binaries)
-    if any(read_metadata(bundle.path / name).shares_weights for name in bundle.manifest.binaries):
+    bundle.check(bundle.binaries)
+    if any(read_metadata(bundle.path / name).shares_weights for name in bundle.binaries):
         raise InputError(
             "Qualcomm's emulator cannot load a binary whose graphs share weights",
             help="compile with --no-share-weights",

@@ -25,7 +25,7 @@ def request_line(request: Request, listens: bool = False) -> str:
     if isinstance(drafter := request.drafter, Drafter):
         raise InputError(
             f"the drafter '{drafter.name}' is written in Python, which does not run on the device",
-            help="use --speculate retrieval or lookahead",
+            help="leave --speculate out, or name one of npuc's own",
         )
     return request.line(listens=listens)
 

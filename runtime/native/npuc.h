@@ -128,11 +128,13 @@ NPUC_PUBLIC bool npuc_takes_images(const npuc_model *model);
 
 /* ---- Replies ---- */
 
+/* What guesses tokens ahead, so that a step can check several. None changes a reply. */
 typedef enum {
-    NPUC_DRAFTER_DEFAULT, /* lookahead if the bundle was compiled for it, or else none */
+    NPUC_DRAFTER_DEFAULT, /* the best that the bundle has */
     NPUC_DRAFTER_NONE,
     NPUC_DRAFTER_LOOKAHEAD,
     NPUC_DRAFTER_RETRIEVAL,
+    NPUC_DRAFTER_MODEL, /* the bundle's draft model, joined with retrieval */
 } npuc_drafter;
 
 typedef struct {

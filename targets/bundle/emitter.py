@@ -29,6 +29,7 @@ from npuc.ir.text import blob_names, print_module
 from npuc.targets.bundle import settings
 from npuc.targets.bundle.binaries import BinaryJob, Built
 from npuc.targets.bundle.manifest import (
+    DRAFT,
     IR_FILE,
     WEIGHTS,
     Bundle,
@@ -60,9 +61,24 @@ class Unfinished:
     folder: Path
     manifest: Manifest
     jobs: tuple[BinaryJob, ...]
+    draft: Unfinished | None = None
+
+    def with_draft(self, module: ModuleOp) -> Unfinished:
+        (folder := self.folder / DRAFT).mkdir()
+        name = to_python(module.attributes.get(settings.DRAFT))
+        draft = begin_bundle(module, folder)
+        # Its manifest goes to a device as it is, so it names none of the host's files.
+        draft = attrs.evolve(draft, manifest=attrs.evolve(draft.manifest, model=None))
+        return attrs.evolve(self, draft=draft).reporting({DRAFT: {"model": name}})
+
+    @property
+    def all_jobs(self) -> tuple[BinaryJob, ...]:
+        return (*self.jobs, *(self.draft.jobs if self.draft else ()))
 
     def preview(self) -> Bundle:
         """The folder as a bundle that the twin and the CPU can already run."""
+        if self.draft:
+            self.draft.preview()
         self.manifest.write(self.folder)
         return Bundle.open(self.folder)
 
@@ -71,7 +87,10 @@ class Unfinished:
         return attrs.evolve(self, manifest=attrs.evolve(self.manifest, reports=reports))
 
     def finish(self, results: Sequence[Built]) -> None:
-        """Write the manifest, once the jobs have run."""
+        """Write the manifest, once all the jobs have run."""
+        if self.draft:
+            self.draft.finish(results[len(self.jobs) :])
+        results = results[: len(self.jobs)]
         estimates = {name: each for r in results for name, each in r.estimates.items()}
         reports = self.manifest.reports | ({"estimates": estimates} if estimates else {})
         sdk = results[0].sdk if results else None

@@ -25,6 +25,8 @@ from npuc.targets.socs import CPU_ONLY, SOCS
 FORMAT_VERSION = 3
 VERSIONS = (1, 2, FORMAT_VERSION)
 MANIFEST = "manifest.json"
+DRAFT = "draft"
+"""The folder of a bundle's draft model, which is a bundle itself."""
 GRAPHS = "graphs"
 IR_FILE = "model.mlir"
 WEIGHTS = "model.weights"
@@ -198,6 +200,19 @@ class Bundle:
                 raise damaged(self.path, f"{name} has {size:,} bytes, not {expected.size:,}")
             if contents and FileCheck.of(path) != expected:
                 raise damaged(self.path, f"{name} does not match its checksum")
+
+    @property
+    def draft(self) -> Bundle | None:
+        if (name := f"{DRAFT}/{MANIFEST}") not in self.manifest.files:
+            return None
+        self.check([name])
+        return Bundle.open(self.path / DRAFT)
+
+    @property
+    def binaries(self) -> list[str]:
+        """All that the NPU has to hold: its own, and its draft model's."""
+        drafting = draft.manifest.binaries if (draft := self.draft) else ()
+        return [*self.manifest.binaries, *(f"{DRAFT}/{name}" for name in drafting)]
 
     def files_under(self, *folders: str) -> list[str]:
         return [name for name in self.manifest.files if name.partition("/")[0] in folders]

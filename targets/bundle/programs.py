@@ -19,6 +19,7 @@ from npuc.dialects.step.variants import (
 )
 from npuc.ir.diagnostics import InputError
 from npuc.ir.locations import at_op
+from npuc.targets.bundle.settings import DRAFT
 from npuc.targets.bundle.step_costs import step_costs
 
 
@@ -35,9 +36,10 @@ def _programs_of(entry: Entry, functions: list[FuncOp], module: ModuleOp) -> tup
     buffers = [op.describe() for op in caches(module) if entry.generates and not op.lifetime]
     # A target's steps differ only in their shapes, so one figure for its weights prices them all.
     weights = {program.target: _weight_bytes(function) for function, program in steps.items()}
+    is_draft = DRAFT in module.attributes
     return tuple(
-        attrs.evolve(program, costs=step_costs(program, buffers, weights[program.target]))
-        for program in steps.values()
+        attrs.evolve(each, costs=step_costs(each, buffers, weights[each.target], is_draft))
+        for each in steps.values()
     )
 
 

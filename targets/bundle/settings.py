@@ -15,6 +15,8 @@ TARGET = "htp.target"
 GRAPH_OPTIONS = "htp.options"
 """On a graph: the fields of `GraphOptions`."""
 LOOKAHEAD = "step.lookahead"
+DRAFT = "step.draft"
+"""The module is a draft model, which was named so."""
 REPORT = "report."
 """The prefix of module attributes that are copied to the manifest's `reports`."""
 

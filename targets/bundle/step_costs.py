@@ -7,6 +7,8 @@ from npuc.dialects.step.program import CacheBuffer, Program
 from npuc.targets.costs import costs_of
 
 _LEAST_PASS = 1000
+A_CALL = 100
+"""A guess at what a call of a graph costs beyond its work. A draft's pass may be no more."""
 # Fitted to benchmarks/host_time.py, on one x86 core.
 _A_STEP = 10
 _A_LOGIT_SCANNED = 3e-4
@@ -16,10 +18,13 @@ _A_BYTE_MOVED = 1e-4
 _A_TOKEN_DRAFTED_FROM = 3e-3
 
 
-def step_costs(step: Program, caches: Iterable[CacheBuffer], weight_bytes: int) -> tuple[int, ...]:
+def step_costs(
+    step: Program, caches: Iterable[CacheBuffer], weight_bytes: int, is_draft: bool = False
+) -> tuple[int, ...]:
     """The step's time with 1, 2, ... rows in use, the host's share included."""
     costs, caches = costs_of(step.target), [*caches]
-    one_pass = max(weight_bytes / costs.WEIGHT_RATE, _LEAST_PASS)
+    streaming = weight_bytes / costs.WEIGHT_RATE
+    one_pass = streaming + A_CALL if is_draft else max(streaming, _LEAST_PASS)
     return tuple(
         round(costs.step_time(step, caches, one_pass, rows) + host_microseconds(step, caches, rows))
         for rows in range(1, step.rows + 1)

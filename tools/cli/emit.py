@@ -6,6 +6,7 @@ from pathlib import Path
 from npuc.ir import registry
 from npuc.ir.text import load_module
 from npuc.targets.bundle.folder import check_destination
+from npuc.targets.bundle.manifest import DRAFT, IR_FILE, has_manifest
 from npuc.tools.cli.support.arguments import add_flags, add_format, given_flags
 from npuc.tools.cli.support.summary import print_bundles
 from npuc.tools.compiling.compile import emit
@@ -29,5 +30,10 @@ def run(args: argparse.Namespace) -> int:
     gate = GateOptions(**given_flags(args, [GateOptions]))
     check_destination(args.output)
     with registry.loaded(args.load):
-        print_bundles([emit(load_module(args.ir), args.output, gate, host, args.soc)], args.format)
+        # A bundle's own IR takes its draft model's along.
+        beside = args.ir.parent / DRAFT / IR_FILE
+        is_whole = args.ir.name == IR_FILE and has_manifest(beside.parent) and beside.is_file()
+        draft = load_module(beside) if is_whole else None
+        bundle = emit(load_module(args.ir), args.output, gate, host, args.soc, draft)
+        print_bundles([bundle], args.format)
     return 0

@@ -160,6 +160,7 @@ def _document(model: Model, reply: Reply) -> dict[str, Any]:
         "logprobs": [each._asdict() for each in reply.logprobs],
         "prompt_logprobs": [each._asdict() for each in reply.prompt_logprobs],
         "steps": reply.steps,
+        "draft_steps": len(record.draft_steps),
         "prompt_tokens": record.prefilled,
         "prefill_graphs": [graphs[g].file for g in record.prefill_graphs if graphs[g].file],
         "bundle": str(model.bundle.path),

@@ -6,7 +6,7 @@ import contextvars
 import functools
 import gc
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,7 +16,9 @@ import attrs
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from npuc.importers.calibration import calibration_sequences
 from npuc.importers.checkpoint import Checkpoint, ModelConfig, read_config
+from npuc.importers.drafts import generator_of, record_hidden
 from npuc.importers.hf.hub import hub_name
 from npuc.importers.hf.multimodal import ImageOptions
 from npuc.importers.model import InMemory, named_or_traced, open_model, source_name
@@ -39,6 +41,7 @@ from npuc.targets.bundle.settings import TARGET, Target, read_setting
 from npuc.targets.cpu.build import Compiler
 from npuc.targets.socs import CPU_ONLY, bundle_name, find_soc
 from npuc.tools.compiling import fallback
+from npuc.tools.compiling.drafts import DraftOptions, as_draft, both_plans, report_on_draft
 from npuc.tools.compiling.fitting import fitted
 from npuc.tools.compiling.jobs import JobOptions, run_jobs
 from npuc.tools.compiling.plan import Plan, check_plan, make_plan
@@ -51,6 +54,7 @@ from npuc.tools.gate.history import take_history
 from npuc.tools.opt.watching import WatchOptions, until
 
 _FAR_OVER = 2  # times the limit, which the next budget would not make up
+_HIDDEN_SAMPLES = 2048
 
 
 @attrs.frozen
@@ -76,7 +80,14 @@ class SourceOptions(ImageOptions):
     trust_remote_code: bool = option(False, trust.HELP)
 
 
-ALL_OPTIONS = (SourceOptions, *OPTION_CLASSES, PipelineOptions, GateOptions, JobOptions)
+ALL_OPTIONS = (
+    SourceOptions,
+    *OPTION_CLASSES,
+    DraftOptions,
+    PipelineOptions,
+    GateOptions,
+    JobOptions,
+)
 _UNWATCHED = WatchOptions()
 
 
@@ -89,6 +100,7 @@ class Request:
     gate: GateOptions
     host: JobOptions
     source: SourceOptions = SourceOptions()
+    drafting: DraftOptions = DraftOptions()
 
     @staticmethod
     def from_flags(**flags: Any) -> Request:
@@ -96,13 +108,16 @@ class Request:
             if (mode := flags.get("mode") or "cpu") != "cpu":
                 raise InputError(f"--soc cpu contradicts --mode {mode}")
             flags |= {"soc": None, "mode": "cpu"}
-        own = (PipelineOptions, GateOptions, JobOptions, SourceOptions)
+        own = (PipelineOptions, GateOptions, JobOptions, SourceOptions, DraftOptions)
         given = sort_options(flags, "compile option", *own, *OPTION_CLASSES)
         others: list[Any] = [kind(**each) for kind, each in zip(own, given, strict=False)]
         rest = {name: value for each in given[len(own) :] for name, value in each.items()}
         if rest.get("calibration") is None and (examples := flags.get("examples")):
             rest["calibration"] = examples
-        return Request(CompileOptions.from_flags(**rest), *others)
+        request = Request(options := CompileOptions.from_flags(**rest), *others)
+        if request.drafting.named is None:
+            return request
+        return attrs.evolve(request, options=attrs.evolve(options, has_draft_model=True))
 
     def with_more_bits(self, steps: int = 1) -> Request | None:
         """With a larger budget, if it has one that the user did not set."""
@@ -123,7 +138,27 @@ class Request:
         for target in self.options.targets:
             target.check_host()
         if config and self.edits.pipeline is None:
-            check_plan(make_plan(config, self.options), self.options, self.host, output)
+            check_plan(self.plan(config), self.options, self.host, output)
+
+    def plan(self, config: ModelConfig) -> Plan:
+        plan, drafting, draft = make_plan(config, self.options), self.drafting, None
+        if self.takes_draft(config) and drafting.named:
+            with as_draft():
+                draft = config_of(drafting.named)
+        elif self.takes_draft(config) and config.declares_head:
+            draft = config.prediction_head()
+        if draft is None or not draft.entry.generates:
+            return plan
+        return both_plans(plan, drafting.plan_for(draft, config, self.options, self.host))
+
+    def takes_draft(self, config: ModelConfig | None) -> bool:
+        """The user's own pipeline gets only one that is named."""
+        is_wanted = self.drafting.named or self.edits.pipeline is None
+        return bool(is_wanted) and self.drafting.is_possible(config, self.options)
+
+    def for_draft(self, draft: ModelConfig | None, config: ModelConfig | None) -> Request:
+        options = self.drafting.options_for(draft, config, self.options, self.host)
+        return Request(options, PipelineOptions(), self.gate, self.host)
 
     @contextmanager
     def surroundings(self) -> Iterator[None]:
@@ -160,6 +195,7 @@ class _Source:
     module: ModuleOp
     checkpoint: Checkpoint | None
     key: str
+    draft: _Source | None = None
 
     @staticmethod
     def open(model: str | Path | Checkpoint, options: SourceOptions) -> _Source:
@@ -169,6 +205,40 @@ class _Source:
                 return _Source(opened, None, content_key(opened))
             module = opened.to_module(source_name(model, opened))
             return _Source(module, opened, content_key(module))
+
+    @property
+    def config(self) -> ModelConfig | None:
+        return self.checkpoint.config if self.checkpoint else None
+
+    def with_draft(self, requests: Sequence[Request]) -> _Source:
+        """A prediction head changes the model too, which must keep its hidden rows."""
+        drafting = requests[0].drafting
+        with progress.stage("import the draft model"):
+            is_taken = all(each.takes_draft(self.config) for each in requests)
+            if not is_taken or (opened := drafting.open(self.checkpoint)) is None:
+                drafting.refuse_idle()
+                return self
+            own = drafting.module_of(opened, module := self.module.clone())
+        checkpoint = opened if isinstance(opened, Checkpoint) else None
+        draft = _Source(own, checkpoint, content_key(own))
+        return _Source(module, self.checkpoint, content_key(module), draft)
+
+    def checked_draft(self, requests: Sequence[Request]) -> _Source | None:
+        """Ready for its passes. A head is calibrated on what the float model gives it."""
+        if (draft := self.draft) is None:
+            return None
+        if requests[0].drafting.named:
+            draft.check(each.for_draft(draft.config, self.config) for each in requests)
+            return draft
+        assert draft.checkpoint is not None
+        cache.unless_passed(draft.checkpoint.check_values, draft.key)
+        if (tokenizer := draft.checkpoint.tokenizer) is None:
+            return draft
+        given = requests[0].options.quantization
+        tokens = min(given.calibration_tokens or _HIDDEN_SAMPLES, _HIDDEN_SAMPLES)
+        texts = calibration_sequences(tokenizer, tokens, given.calibration)
+        record_hidden(module := draft.module.clone(), generator_of(self.module, "the model"), texts)
+        return attrs.evolve(draft, module=module, key=content_key(module))
 
     def run(self, passes: Sequence[ModulePass], watch: WatchOptions) -> ModuleOp:
         if watch == _UNWATCHED:
@@ -239,7 +309,8 @@ def compile_all(
         for output, request in requests.items():
             check_destination(output)
             request.check_fit(config, output)
-        return _build(_Source.open(model, first.source), requests, watch, meanwhile)
+        source = _Source.open(model, first.source).with_draft([*requests.values()])
+        return _build(source, requests, watch, meanwhile)
 
 
 def compile_to(stop: str, model: str, request: Request, output: Path, watch: WatchOptions) -> None:
@@ -256,11 +327,17 @@ def compile_cached(model: str | Path, request: Request) -> Bundle:
     with request.surroundings(), eviction.leasing():
         request.passes()
         request = request.for_model(config := config_of(model))
-        passes, source = request.passes(), _Source.open(model, request.source)
+        passes, source = request.passes(), _Source.open(model, request.source).with_draft([request])
+        drafting = source.draft and (source.draft.key, request.drafting, request.options)
         on_npu = any(each.name == "set-target" for each in passes)
         examples = request.gate.examples and read_text(Path(request.gate.examples))
         key = cache.key_of(
-            source.key, fingerprint(passes), request.gate, examples, sdk_digest() if on_npu else ""
+            source.key,
+            fingerprint(passes),
+            drafting,
+            request.gate,
+            examples,
+            sdk_digest() if on_npu else "",
         )
         output = cache.folder("bundles") / key
         outside.run(eviction.hold, output)  # it is read for as long as the model runs
@@ -303,12 +380,17 @@ def dry_run(model: str | Path, request: Request) -> tuple[Plan, Request]:
         request.passes()
         if (config := config_of(model)) is None or request.edits.pipeline is not None:
             raise InputError("--dry-run plans only a checkpoint or a GGUF file, without --pipeline")
-    request = request.for_model(config)
-    return make_plan(config, request.options), request
+        request = request.for_model(config)
+        return request.plan(config), request
 
 
 def emit(
-    module: ModuleOp, output: Path, gate: GateOptions, host: JobOptions, soc: str | None = None
+    module: ModuleOp,
+    output: Path,
+    gate: GateOptions,
+    host: JobOptions,
+    soc: str | None = None,
+    draft: ModuleOp | None = None,
 ) -> Bundle:
     """Write a module that has been through the pipeline as a bundle."""
     Compiler.of_host()  # what the gate needs is found missing before the slow work
@@ -321,7 +403,7 @@ def emit(
             f"the IR was prepared for {target.soc}, not {find_soc(soc).name}",
             help="run the pipeline again for that SoC",
         )
-    (bundle,) = _emit({output: lambda: module}, gate, host)
+    (bundle,) = _emit({output: lambda: [*filter(None, (module, draft))]}, gate, host)
     return bundle
 
 
@@ -338,15 +420,23 @@ def _build(
     builder.submit(build_library, compiler)
     builder.shutdown(wait=False)
 
-    def lowered(request: Request) -> Callable[[], ModuleOp]:
-        return lambda: source.run(request.passes(), watch)
+    draft = source.checked_draft([*requests.values()])
+
+    def lowered(request: Request) -> Iterator[ModuleOp]:
+        yield source.run(request.passes(), watch)
+        if draft:
+            with progress.stage("the draft model"):
+                module = draft.run(
+                    request.for_draft(draft.config, source.config).passes(), _UNWATCHED
+                )
+            yield module
 
     gate = next(iter(requests.values())).gate
     while True:
         first = next(iter(requests.values()))
         gate = attrs.evolve(gate, has_bits_to_spare=first.with_more_bits() is not None)
         try:
-            modules = {path: lowered(each) for path, each in requests.items()}
+            modules = {path: functools.partial(lowered, each) for path, each in requests.items()}
             return _emit(modules, gate, first.host, meanwhile)
         except TooCoarseError as error:
             steps = 1 + (error.kl > _FAR_OVER * error.limit)
@@ -358,35 +448,43 @@ def _build(
 
 
 def _emit(
-    modules: dict[Path, Callable[[], ModuleOp]],
+    modules: Mapping[Path, Callable[[], Iterable[ModuleOp]]],
     gate: GateOptions,
     host: JobOptions,
     meanwhile: Callable[[Bundle], None] | None = None,
 ) -> list[Bundle]:
-    """Modules are made one at a time, and are gone before the vendor's compiler starts."""
+    """Modules are made one at a time, and are gone before the vendor's compiler starts.
+
+    A bundle's own may be followed by its draft model's.
+    """
     with ExitStack() as stack:
         folders = [stack.enter_context(replacing_folder(output)) for output in sorted(modules)]
         stack.enter_context(_collecting_rarely())
         begun, histories = [], []
         for output, folder in zip(sorted(modules), folders, strict=True):
-            histories.append(take_history(module := modules[output]()))
+            made = iter(modules[output]())
+            histories.append(take_history(module := next(made)))
             begun.append(begin_bundle(module, folder))
+            for module in made:
+                take_history(module)
+                begun[-1] = begun[-1].with_draft(module)
             del module
         previews = [each.preview() for each in begun]
 
         def check() -> None:
             for at, (each, preview) in enumerate(zip(begun, previews, strict=True)):
                 begun[at] = each.reporting(run_gate(preview, each.jobs, gate, histories[at]))
+                begun[at] = begun[at].reporting(report_on_draft(preview, begun[at], gate.gate))
             if meanwhile:
                 for preview in previews:
                     meanwhile(preview)
 
         gc.collect()
         # The gate needs no binary, so it runs beside the longest stage, and ends it by failing.
-        results = iter(run_jobs([job for each in begun for job in each.jobs], host, check))
+        results = iter(run_jobs([job for each in begun for job in each.all_jobs], host, check))
         with progress.stage("write the manifest"):
             for each in begun:
-                each.finish([next(results) for _ in each.jobs])
+                each.finish([next(results) for _ in each.all_jobs])
         # Read now, since another compile may replace a bundle as soon as it is in place.
         written = dict(zip(sorted(modules), map(Bundle.open, folders), strict=True))
     return [Bundle(output, written[output].manifest) for output in modules]

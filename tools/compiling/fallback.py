@@ -10,7 +10,7 @@ from npuc.passes.stages.lowering import LoweringOptions
 from npuc.targets.modes import mode_in
 
 _OF_THE_NPU = {
-    *("mode", "quant", "kv_bits", "size_budget", "speed_budget", "rounding"),
+    *("mode", "quant", "kv_bits", "size_budget", "speed_budget", "rounding", "draft_quant"),
     *("rung", "one_graph", "extra_graphs", "max_shard_size", "share_weights"),
     *("optimization_level", "vtcm", "pin", "attention_on", "strict", "adapter_sample"),
     *declared(LookaheadOptions),

@@ -47,6 +47,9 @@ class CompileFlags(TypedDict, total=False):
     adapter_rank: int | None
     adapter_module: Sequence[str]
     adapter_sample: Sequence[str | Path]
+    draft: str | None
+    draft_quant: str | None
+    draft_tokens: int | None
     pipeline: str | None
     load: Sequence[str | Path]
     add_pass: Sequence[str]

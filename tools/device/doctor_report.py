@@ -70,7 +70,7 @@ def write_up(bundle: Bundle, on: str, serial: str | None = None) -> dict[str, An
             "model": Path(manifest.model or "").name,
             "soc": manifest.soc,
             "qnn": manifest.sdk,
-            "binary_bytes": [manifest.files[name].size for name in manifest.binaries],
+            "binary_bytes": [manifest.files[name].size for name in bundle.binaries],
             "steps": [f"{s.kind} {s.rows}x{s.context} {s.target}" for s in manifest.steps],
         },
         "load_s": decoder.load_seconds,

@@ -186,8 +186,8 @@ def inspect(path: str | Path, soc: str | Soc | None = None) -> Inspection:
     files = held.binaries
     if bundle:
         bundle.check(bundle.manifest.files, contents=False)
-        bundle.check(bundle.manifest.binaries)
-        files = {name: Region(path / name) for name in bundle.manifest.binaries}
+        bundle.check(bundle.binaries)
+        files = {name: Region(path / name) for name in bundle.binaries}
     with Backend(SOCS[0]) as reader:
         binaries = {
             name: _from_manifest(bundle, name)

@@ -73,7 +73,8 @@ class Model:
                 runtime = self._device
             else:
                 npu = open_npu(bundle, on, stack, threads)
-                runtime = Library(bundle, npu, threads)
+                draft_npu = open_npu(draft, on, stack, threads) if (draft := bundle.draft) else None
+                runtime = Library(bundle, npu, threads, draft_npu)
             self._executors = stack.pop_all()
         self._conversations: weakref.WeakSet[Model] = weakref.WeakSet()
         self._converse(runtime)
@@ -294,12 +295,17 @@ def request_for(
 
 def choose_drafter(bundle: Bundle, settings: Settings) -> Drafting:
     manifest = bundle.manifest
-    choice = settings.speculate or ("lookahead" if manifest.lookahead else "none")
+    choice = settings.speculate or ("lookahead" if manifest.lookahead else "default")
     given_shape = settings.given_shape
     if given_shape and choice != "lookahead":
         raise InputError(f"--{next(iter(given_shape))} needs --speculate lookahead")
-    if choice == "none":
-        return None
+    if choice in ("none", "default"):
+        return None if choice == "none" else "default"
+    if choice == "model":
+        if bundle.draft is None:
+            remedy = "compile it with --draft MODEL, or leave --speculate out"
+            raise InputError(f"the bundle {bundle.path} has no draft model", help=remedy)
+        return "model"
     verifiers = [step for step in manifest.steps if step.kind == "verify"]
     if not (rows := max((step.rows for step in verifiers), default=0)):
         raise InputError(

@@ -84,8 +84,8 @@ class Settings(Sampling, TokenOptions, LookaheadOptions):
     )
     speculate: str | Drafter | None = option(
         None,
-        "what guesses tokens ahead: none, lookahead, retrieval, or a plugin's drafter (default: "
-        "lookahead if the bundle was compiled for it, or else none)",
+        "what guesses tokens ahead, which never changes the reply: none, model, retrieval, "
+        "lookahead, or a plugin's drafter (default: the best that the bundle has)",
         metavar="DRAFTER",
     )
     adapter: str | None = option(

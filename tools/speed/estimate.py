@@ -19,8 +19,9 @@ from npuc.ir import cache, progress, remarks
 from npuc.ir.diagnostics import RefusalError
 from npuc.runtime.planning import cheapest, plan_prefill
 from npuc.targets.bundle.binaries import sdk_digest
-from npuc.targets.bundle.manifest import Bundle, Manifest
+from npuc.targets.bundle.manifest import DRAFT, Bundle, Manifest
 from npuc.targets.bundle.step_costs import (
+    A_CALL,
     host_microseconds,
     layout_microseconds,
     sampling_microseconds,
@@ -186,6 +187,7 @@ def speed_report(bundle: Bundle) -> dict[str, Any] | None:
         costs = BundleCosts(bundle, estimator)
         try:
             report = _of_generation(manifest, costs) | _of_whole_texts(manifest, costs)
+            report |= _with_drafts(bundle, costs) if report.get("decode") else {}
         except RefusalError as error:
             reason = error.diagnostics[0].message
             remarks.warn(f"there is no estimate of the bundle's speed: {reason}")
@@ -243,6 +245,27 @@ def _of_generation(manifest: Manifest, costs: BundleCosts) -> dict[str, Any]:
     return report
 
 
+def _with_drafts(bundle: Bundle, costs: BundleCosts) -> dict[str, Any]:
+    """At full context, if the draft model does as well as it did when it was tried."""
+    tried, draft = bundle.manifest.reports.get(DRAFT, {}), bundle.draft
+    if draft is None or not tried.get("passes_a_step"):
+        return {}
+    of_draft, times = BundleCosts(draft, costs.estimator), []
+    for each in (costs, of_draft):
+        manifest = each.bundle.manifest
+        verifiers = (step for step in manifest.steps if step.kind == "verify")
+        step = max(verifiers, key=lambda step: step.context, default=None)
+        if step is None or not _are_on_npu(manifest, step.graphs()):
+            return {}
+        times.append(total(step.graphs(), each).microseconds + step_host_time(manifest, step))
+    a_step = times[0] + tried["passes_a_step"] * (times[1] + A_CALL)
+    steps = _generating(draft.manifest)
+    chunk = min(step.rows for step in [s for s in steps if s.kind == "prefill"] or steps)
+    reading = total(prompt_graphs(steps, chunk), of_draft).microseconds
+    report = {"tokens_per_s": round(1e6 * tried["tokens_a_step"] / a_step, 1)}
+    return {"with_drafts": report | {"prompt_tokens": chunk, "prompt_microseconds": round(reading)}}
+
+
 def _of_whole_texts(manifest: Manifest, costs: BundleCosts) -> dict[str, Any]:
     steps = [
         {"entry": step.entry, "tokens": step.rows, **total(step.graphs(), costs).to_json()}
@@ -282,6 +305,11 @@ def speed_lines(report: dict[str, Any]) -> list[str]:
         lines.append(f"{short['tokens_per_s']:,.0f} tokens/s up to {short['context']:,} tokens")
     if decode := report.get("decode"):
         lines.append(f"{decode['tokens_per_s']:,.0f} tokens/s at full context")
+    if drafted := report.get("with_drafts"):
+        lines.append(
+            f"{drafted['tokens_per_s']:,.0f} with drafts, after the draft has read the prompt: "
+            f"{drafted['prompt_microseconds'] / 1000:,.1f} ms for {drafted['prompt_tokens']} tokens"
+        )
     whose = f"Qualcomm's estimate for {report['soc']}"
     whose += ", the nearest SoC that has one" if report["borrowed"] else ""
     return [*lines, f"({whose}, and ours of the host's time; not measured)"]

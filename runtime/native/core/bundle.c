@@ -66,6 +66,8 @@ static void read_graphs(Bundle *bundle) {
 static Cache read_cache(const Json *entry, bool for_request) {
     Cache cache = {json_string(json_member(entry, "name")), .for_request = for_request};
     cache.forgets = !for_request && json_find(entry, "context");
+    const Json *holds = json_find(entry, "holds");
+    cache.holds_hidden = holds && strcmp(json_string(holds), "hidden") == 0;
     cache.token_axis = json_integer(json_member(entry, "token_axis"), !cache.forgets, 2);
     cache.buffer = buffer_read(json_object(entry, "type"), 0), cache.buffer.is_cache = true;
     require_sound(cache.buffer.rank == 3 && cache.buffer.bytes,

@@ -29,6 +29,7 @@ typedef struct {
     const char *name;
     int token_axis, capacity, laid_for, filled;
     bool forgets, for_request;
+    bool holds_hidden; /* the final norm's rows, which a prediction head takes */
     Buffer buffer;
 } Cache;
 
@@ -104,10 +105,13 @@ typedef struct {
     int program_count;
 } Entry;
 
-typedef struct {
+typedef struct Bundle {
     const char *folder, *receipts;
     Json manifest;
     uint32_t identity; /* the checksum of the manifest, which holds those of the other files */
+    struct Bundle *draft; /* that of a small model which guesses for this one, or NULL */
+    bool is_draft;
+    struct npuc_context *threads; /* of its CPU work, which its draft's shares */
     struct Npu *npu;   /* NULL unless it has graphs there */
     Graph *graphs;
     Entry *entries;

@@ -59,8 +59,7 @@ static const char *variant_named(const char *name) {
     fail("request", "unknown kernels for this CPU '%s': choose from %s", name, all);
 }
 
-Cpu *cpu_open(Mapping table, Mapping weights, int threads, const char *kernels) {
-    Cpu *cpu = allocate_with(sizeof *cpu, stop_threads);
+static void read_table(Cpu *cpu, Mapping table, Mapping weights) {
     cpu->table = table_read(table, weights.size);
     unmap_file(table);
     uint8_t *arena = allocate(cpu->table.arena_bytes + CACHE_LINE, 1);
@@ -69,6 +68,11 @@ Cpu *cpu_open(Mapping table, Mapping weights, int threads, const char *kernels) 
         regions[REGION_WEIGHTS] = weights.data;
         regions[REGION_ARENA] = arena + -(uintptr_t)arena % CACHE_LINE;
     }
+}
+
+Cpu *cpu_open(Mapping table, Mapping weights, int threads, const char *kernels) {
+    Cpu *cpu = allocate_with(sizeof *cpu, stop_threads);
+    read_table(cpu, table, weights);
     if (!threads) {
         int cores = count_fast_cores();
         threads = MIN(MAX(cores, 1), MOST_DEFAULT_THREADS);
@@ -107,8 +111,11 @@ static Mapping map_table(const Bundle *bundle, const char *path) {
 
 void cpu_load(Bundle *bundle, const npuc_options *options) {
     Mapping table = map_table(bundle, options->cpu_table);
-    Cpu *cpu = cpu_open(table, bundle_map(bundle, "cpu/weights.pack"), options->threads,
-                        options->kernels);
+    Mapping weights = bundle_map(bundle, "cpu/weights.pack");
+    Cpu *cpu = bundle->threads ? NEW(Cpu, 1)
+                               : cpu_open(table, weights, options->threads, options->kernels);
+    if (bundle->threads) read_table(cpu, table, weights), cpu->context = bundle->threads;
+    bundle->threads = cpu->context;
     for (int index = 0; index < cpu->table.function_count; index++) {
         const CpuFunction *function = &cpu->table.functions[index];
         for (Graph *graph = bundle->graphs; graph < bundle->graphs + bundle->graph_count; graph++) {

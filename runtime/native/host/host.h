@@ -18,6 +18,7 @@ typedef struct {
     const char *line;
     int done, total;
     int step, instruction; /* which call, by the manifest's numbers */
+    int of_draft;          /* whether that is the draft model's manifest */
     int rows;              /* those that are wanted of a graph, or the most in a draft */
     Text text;             /* the reply for a mask, and the whole text for a drafter */
     uint32_t *allowed;
@@ -39,7 +40,7 @@ NPUC_PUBLIC npuc_result npuc_host_converse(const npuc_model *model, Serve *serve
                                            npuc_model **conversation);
 
 /* Where a step keeps one of the NPU's buffers, for as long as the model is open. */
-NPUC_PUBLIC void *npuc_host_buffer(const npuc_model *model, int step, int slot);
+NPUC_PUBLIC void *npuc_host_buffer(const npuc_model *model, bool of_draft, int step, int slot);
 
 /* Starts a reply, which npuc_next then gives. */
 NPUC_PUBLIC npuc_result npuc_host_reply(npuc_model *model, const char *request, bool lends_drafter,

@@ -23,7 +23,7 @@ static void ask_for_mask(void *serve, const int32_t *reply, int count, uint32_t 
 static void run_graph(const Instruction *call) {
     const Bundle *bundle = call->graph->state;
     Errand errand = *(const Errand *)call->binding;
-    errand.rows = bundle->wanted;
+    errand.rows = bundle->wanted, errand.of_draft = bundle->is_draft;
     send(attempt_under_way()->listener->user, errand); /* that of the conversation whose step it is */
 }
 
@@ -62,8 +62,8 @@ npuc_result npuc_host_converse(const npuc_model *model, Serve *serve, npuc_model
     return npuc_open_conversation(model, &options, conversation);
 }
 
-void *npuc_host_buffer(const npuc_model *model, int step, int slot) {
-    return model->bundle->all_programs[step].buffers[slot].data;
+void *npuc_host_buffer(const npuc_model *model, bool of_draft, int step, int slot) {
+    return (of_draft ? model->bundle->draft : model->bundle)->all_programs[step].buffers[slot].data;
 }
 
 typedef struct {
@@ -85,7 +85,7 @@ static void show_step(Drafter *drafter, Text text, const Draft *checked, Logits 
 
 static Drafter *lend_drafter(const npuc_model *model, const npuc_settings *settings) {
     (void)settings;
-    LentDrafter lent = {{ask_for_draft, show_step, false}, model->listener.user};
+    LentDrafter lent = {{ask_for_draft, show_step, false, NULL}, model->listener.user};
     return copy_of(&lent, 1, sizeof lent);
 }
 

@@ -7,7 +7,7 @@
 #include "tasks/settings.h"
 
 static const JsonSource REQUEST = {"request", "the request"};
-static const char *const DRAFTERS[] = {"default", "none", "lookahead", "retrieval", NULL};
+static const char *const DRAFTERS[] = {"default", "none", "lookahead", "retrieval", "model", NULL};
 static const char *const ENTRY_FIELDS[] = {"entry", "samples", NULL};
 static const char *const SAMPLE_FIELDS[] = {"tokens", "token_types", "features", NULL};
 

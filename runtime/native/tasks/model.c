@@ -107,10 +107,15 @@ static double bytes_to_load(const Bundle *bundle) {
 
 /* With its graphs ready to call: on `device`, by `lend`, or on the NPU that the options ask for. */
 static Bundle *load_bundle(npuc_model *model, const char *folder, const npuc_options *options,
-                           const Device *device, Lend *lend) {
+                           const Device *device, Lend *lend, const Bundle *drafts_for) {
     Bundle *bundle = bundle_open(folder, options->receipts);
     bundle->queue = &model->loaded->queue;
-    progress_expect(bytes_to_load(bundle));
+    if (drafts_for) {
+        draft_model_check(bundle, drafts_for);
+        bundle->is_draft = true, bundle->threads = drafts_for->threads;
+    } else {
+        progress_expect(bytes_to_load(bundle));
+    }
     if (json_find(&bundle->manifest, "cpu")) cpu_load(bundle, options);
     uint64_t npu_bytes = bytes_on_npu(bundle);
     model->loaded->npu_bytes += npu_bytes;
@@ -124,6 +129,9 @@ static Bundle *load_bundle(npuc_model *model, const char *folder, const npuc_opt
     }
     place_buffers(bundle);
     if (bundle->npu) npu_load(bundle);
+    if (!drafts_for && json_find(json_object(&bundle->manifest, "files"), DRAFT_MANIFEST))
+        bundle->draft = load_bundle(model, formatted("%s/" DRAFT_FOLDER, folder), options, device,
+                                    lend, bundle);
     return bundle;
 }
 
@@ -131,12 +139,15 @@ static void converse(npuc_model *model) {
     heap_use(&model->lasting);
     model->bundle = model->loaded->bundle;
     model->decoder = decoder_open(model->bundle, &model->is_cancelled);
+    Bundle *draft = model->bundle->draft;
+    if (draft)
+        model->draft_model = draft_model_open(draft, &model->decoder.stepper, &model->is_cancelled);
 }
 
 static void load_from(npuc_model *model, const char *folder, const npuc_options *options,
                       const Device *device, Lend *lend) {
     Loaded *loaded = model->loaded;
-    loaded->bundle = load_bundle(model, folder, options, device, lend);
+    loaded->bundle = load_bundle(model, folder, options, device, lend, NULL);
     load_text(loaded);
     bool is_on_npu = json_list(&loaded->bundle->manifest, "binaries")->count;
     loaded->choice.soc = is_on_npu ? json_string(json_member(&loaded->bundle->manifest, "soc")) : CPU_ONLY;

@@ -8,6 +8,7 @@
 #include "npuc.h"
 #include "system/report.h"
 #include "tasks/decoder.h"
+#include "tasks/draft_model.h"
 #include "text/stream.h"
 
 /* One copy of a model, which goes with the last of its conversations. Nothing in it changes once it
@@ -37,6 +38,7 @@ struct npuc_model {
     atomic_bool is_cancelled;
     bool is_hurrying;
     Decoder decoder;
+    DraftModel *draft_model; /* or NULL */
     /* Of the latest reply. */
     bool is_replying;
     npuc_counts counts;

@@ -2,38 +2,11 @@
 #include <string.h>
 
 #include "tasks/assisting.h"
+#include "tasks/drafters.h"
 #include "tasks/settings.h"
 
-enum { MOST_LOOKAHEAD = 1024 };
-
-static int lookahead_size(const Json *compiled, const char *name, int given, int least, int usual) {
-    if (!given && compiled) return json_integer(json_member(compiled, name), least, MOST_LOOKAHEAD);
-    require(!given || (given >= least && given <= MOST_LOOKAHEAD), "request",
-            "%s must be from %d to %d", name, least, MOST_LOOKAHEAD);
-    return given ? given : usual;
-}
-
 Drafter *built_in_drafter(const npuc_model *model, const npuc_settings *settings) {
-    const Bundle *bundle = model->bundle;
-    const Json *compiled = json_find(&bundle->manifest, "lookahead");
-    npuc_drafter choice = settings->drafter;
-    if (choice == NPUC_DRAFTER_NONE || (choice == NPUC_DRAFTER_DEFAULT && !compiled)) return NULL;
-    const Program *verifier = NULL;
-    for EACH_PROGRAM(program, bundle)
-        if (program->kind == VERIFY) verifier = program;
-    if (!verifier) {
-        report("warning nothing is drafted: compile the bundle with --verify-rows 16");
-        return NULL;
-    }
-    if (choice == NPUC_DRAFTER_RETRIEVAL) return retrieval_create();
-    require(!bundle->has_state, "request",
-            "lookahead checks a tree of guesses, and recurrent state can follow only one "
-            "line: use retrieval");
-    /* The CPU pays for each row, and the window's rows cost more there than they win. */
-    int window = lookahead_size(compiled, "window", settings->window, 1, 2);
-    return lookahead_create(lookahead_size(compiled, "ngram", settings->ngram, 2, 3),
-                            verifier->on_npu ? window : 0,
-                            lookahead_size(compiled, "gcap", settings->gcap, 1, 2));
+    return drafter_for(model->bundle, model->draft_model, settings);
 }
 
 static Text all_stop_tokens(const npuc_model *model, const npuc_settings *settings) {

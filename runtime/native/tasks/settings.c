@@ -74,6 +74,6 @@ npuc_settings settings_read(const npuc_model *model, const npuc_settings *given)
     CHECK(s.image_count >= 0 && (s.images || !s.image_count), "image_count must count the images");
     CHECK((unsigned)s.top_logprobs <= MOST_TOP_LOGPROBS, "top_logprobs must be from 0 to 20");
     s.prompt_logprobs &= s.scored != NULL;
-    CHECK((unsigned)s.drafter <= NPUC_DRAFTER_RETRIEVAL, "the drafter is unknown");
+    CHECK((unsigned)s.drafter <= NPUC_DRAFTER_MODEL, "the drafter is unknown");
     return s;
 }

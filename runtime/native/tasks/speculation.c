@@ -30,7 +30,7 @@ int room_to_verify(const Stepper *stepper) {
     return limit && !stepper->is_long ? MIN(rows, limit - stepper->cached) : rows;
 }
 
-static double step_cost(const Stepper *stepper, int rows) {
+double step_cost(const Stepper *stepper, int rows) {
     const Program *program = cheapest(stepper->bundle, stepper->cached, rows);
     return program ? program_cost(program, rows) : INFINITY;
 }
@@ -89,7 +89,7 @@ const Draft *speculator_propose(Speculator *speculator, Text text, int most_toke
         if (draft->is_line) keep_first_line(draft);
         speculator->drafted = draft->count;
         if (drafter->gives_chances) draft->count = rows_that_pay(speculator, lag, outlook.rate);
-        if (!drafter->improve) break;
+        if (!drafter->improve || rows == 1) break;
         int used = lag + draft->count;
         double dearer = step_cost(stepper, used + 1) - step_cost(stepper, used);
         outlook.row_price = draft->count < rows ? outlook.rate * dearer : draft->chances[rows - 1];

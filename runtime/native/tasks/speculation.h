@@ -20,6 +20,9 @@ typedef struct {
 /* The most rows that a verify step can take now, or 1. */
 int room_to_verify(const Stepper *stepper);
 
+/* Of the cheapest step for so many rows now, or INFINITY. */
+double step_cost(const Stepper *stepper, int rows);
+
 Speculator speculator_open(Drafter *drafter, Stepper *stepper);
 
 /* The rows to check next, if at most so many more tokens are needed. */

@@ -14,6 +14,7 @@ from npuc.passes.quant.rooms import RANK
 from npuc.runtime.device.maven import maven_version
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.cli.support.arguments import print_json
+from npuc.tools.compiling.drafts import draft_lines
 from npuc.tools.compiling.plan import Plan
 from npuc.tools.gate.emulation import emulator_summary
 from npuc.tools.gate.gate import gate_lines
@@ -36,7 +37,7 @@ def _document(bundle: Bundle) -> dict[str, Any]:
         "sdk": manifest.sdk,
         "context": manifest.context,
         "bytes": sum(file.size for file in manifest.files.values()),
-        "binaries": {name: manifest.files[name].size for name in manifest.binaries},
+        "binaries": {name: manifest.files[name].size for name in bundle.binaries},
         "speed": speed_report(bundle),
         **manifest.reports,
     }
@@ -52,6 +53,7 @@ def _text(bundle: Bundle, document: dict[str, Any]) -> str:
             + (", which reads prompts and decodes too" if is_universal else "")
             for step in manifest.steps
         ],
+        "draft": draft_lines(bundle),
         "runtime": _runtime_lines(manifest.sdk) if manifest.sdk else [],
         "adapters": [
             *(f"{name}, merged into the weights" for name in document.get(MERGED, [])),
