@@ -164,7 +164,8 @@ def _gate(bundle: Bundle, adapter: Adapter, file: Path, options: AdaptOptions) -
 
 def _overflow(adapter: Adapter, bundle: Bundle, cause: str, *notes: str) -> RefusalError:
     remedy = f"compile again with --adapter-sample {adapter.folder}, so that the ranges cover it"
+    message = f"{adapter.folder} overflows the bundle's ranges: {cause}"
     if not bundle.manifest.binaries:
-        remedy = "check that it was trained on this model, or compile with a finer --quant"
-    message = f"{adapter.folder} does not fit the bundle's ranges: {cause}"
+        message = f"{adapter.folder} does not fit the bundle: {cause}"
+        remedy = "check that the checkpoint is the bundle's own, or compile with a finer --quant"
     return RefusalError(Diagnostic(message, notes=notes, help=(remedy,)))

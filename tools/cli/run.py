@@ -19,6 +19,7 @@ from npuc.ir.options import declared
 from npuc.runtime.decoding import ContextError
 from npuc.runtime.device import DEVICES
 from npuc.runtime.executors import NPU_EXECUTORS
+from npuc.targets.bundle.manifest import bundles_within, is_bundle
 from npuc.targets.modes import mode_in
 from npuc.tools.cli.support.arguments import Parser, add_flags, add_format, given_flags, print_json
 from npuc.tools.cli.support.generation import add_reply_arguments, settings_of
@@ -87,6 +88,10 @@ def opened_model(args: argparse.Namespace) -> Iterator[Model]:
     if not (looks_ahead := mode_in(options).looks_ahead):
         options = {name: value for name, value in options.items() if name not in _LOOKAHEAD_FLAGS}
     drafts = vars(args).get("speculate", "none") != "none" and not looks_ahead
+    is_adapted = vars(args).get("adapter") or vars(args).get("adapters")
+    if is_adapted and "adapter_rank" not in options and _is_a_model(Path(args.model).expanduser()):
+        remedy = "add --adapter-rank 16, or the adapter's own rank; or merge it, with --lora"
+        raise InputError(f"{args.model} would be compiled with no room for an adapter", help=remedy)
     with ExitStack() as plugins:
         if "load" in options:
             from npuc.ir import registry
@@ -99,6 +104,10 @@ def opened_model(args: argparse.Namespace) -> Iterator[Model]:
             print(f"[gate: {gate_summary(bundle.manifest.reports['gate'])}]", file=sys.stderr)
         with Model(bundle, args.on, args.threads, args.serial) as model:
             yield model
+
+
+def _is_a_model(path: Path) -> bool:
+    return not (is_bundle(path) or bundles_within(path))
 
 
 def _opening(args: argparse.Namespace) -> list[dict[str, str]]:
