@@ -49,11 +49,7 @@ def objects(compiler: Compiler, sources: Sequence[Path], *flags: str) -> list[Pa
 
 def _load(sources: Sequence[Path], *flags: str) -> ctypes.CDLL:
     compiler = Compiler.of_host()
-    parts = objects(compiler, sources, *flags)
-    name, *system = ["twin.dll"] if compiler.builds_for_windows else ["twin.so", "-pthread", "-lm"]
-    library = compiler.place_for(parts) / name
-    compiler.make({library: ["-shared", *parts, *system]}, "the twin's library")
-    return ctypes.CDLL(str(library))
+    return compiler.load(objects(compiler, sources, *flags), "twin")
 
 
 @functools.cache

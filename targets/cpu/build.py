@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import os
@@ -104,6 +105,13 @@ class Compiler:
         for output in edited:
             output.unlink(missing_ok=True)
         return self.objects(files, what, *flags) if edited else list(sources)
+
+    def load(self, objects: Sequence[Path], name: str) -> ctypes.CDLL:
+        """The objects, linked as a library in this process."""
+        suffix, *system = [".dll"] if self.builds_for_windows else [".so", "-pthread", "-lm"]
+        library = self.place_for(objects) / f"{name}{suffix}"
+        self.make({library: ["-shared", *objects, *system]}, library.name)
+        return ctypes.CDLL(str(library))
 
     def make(self, commands: Mapping[Path, Sequence[str | Path]], what: str) -> None:
         """Write those of these cached files that are missing. Other processes may be at it too."""
