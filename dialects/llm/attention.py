@@ -31,6 +31,8 @@ from npuc.ir.ops import require
 from npuc.ir.rewriting import Build
 from npuc.ir.tensors import OPEN, Shape, element_of, from_real, shape_of, tensor, to_real
 
+_ROWS_AT_ONCE = 128
+
 
 class AttendingOp(Product):
     """What both forms of attention share.
@@ -106,21 +108,27 @@ class AttendingOp(Product):
         rows, heads, size = query.shape
         grouped = query.transpose(1, 0, 2).reshape(len(keys), -1, rows, size)
         result, biases = np.empty_like(grouped), self.biases(rows)
-        # A KV head at a time, so that a long context's scores stay small.
-        for head, group in enumerate(grouped):
-            scores = (group * np.float32(self.score_scale)) @ keys[head].T
-            scores = self._held(scores, visible, context)
-            if biases is not None:
-                own = biases[head * len(group) : (head + 1) * len(group)]
-                scores = self._held(scores + own, visible, context)
-            scores = self.capped(scores)
-            scores = np.where(visible, scores, -np.inf) if weights is None else scores + weights
-            result[head] = softmax(scores) @ values[head]
+        grouped = grouped * np.float32(self.score_scale)
+        weights = np.where(visible, np.float32(0), -np.inf) if weights is None else weights
+        # Some rows of a KV head at a time: the scores stay small, and later keys are left out.
+        for first in range(0, rows, _ROWS_AT_ONCE):
+            run = slice(first, first + _ROWS_AT_ONCE)
+            seen = slice(visible.shape[1] - visible[run].any(axis=0)[::-1].argmax())
+            for head, group in enumerate(grouped[:, :, run]):
+                scores = self._held(group @ keys[head, seen].T, visible[run, seen], context)
+                if biases is not None:
+                    own = biases[head * len(group) : (head + 1) * len(group), run, seen]
+                    scores = self._held(scores + own, visible[run, seen], context)
+                scores = self.capped(scores) + weights[run, seen]
+                scores -= scores.max(axis=-1, keepdims=True)
+                np.exp(scores, out=scores)
+                result[head, :, run] = scores @ values[head, seen] / scores.sum(-1, keepdims=True)
         return [from_real(result.reshape(heads, rows, size).transpose(1, 0, 2), self.result)]
 
     def _held(self, scores: Array, visible: Array, context: Context) -> Array:
         if context.on_inner:
-            context.on_inner(self, "scores", scores[:, visible])
+            shown = scores[np.broadcast_to(visible, scores.shape)].reshape(len(scores), -1)
+            context.on_inner(self, "scores", shown)
         return scores if self.scores is None else self.scores.to_real(self.scores.from_real(scores))
 
 
@@ -206,7 +214,8 @@ class AttentionOp(AttendingOp, Appending, Attends, Differentiable):
             scores = self.capped(q @ k.T + (0 if biases is None else biases[head]))
             weights = softmax(np.where(visible, scores, -np.inf))
             to_scores = through_softmax(g @ v.T, weights)
-            to_scores *= 1 - np.square(scores / self.option("soft_cap", np.inf))
+            if cap := self.option("soft_cap"):
+                to_scores *= 1 - np.square(scores / cap)
             to_query[:, head] = to_scores @ k * self.score_scale
             to_key[:, kv] += to_scores.T @ q
             to_value[:, kv] += weights.T @ g

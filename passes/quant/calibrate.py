@@ -38,7 +38,8 @@ from npuc.passes.quant.sweep import Sweep, is_only_returned
 _LEAST_HEADROOM, _MOST_HEADROOM = 1.35, 2.5
 _WIDEST_SPAN = 512  # times a typical value, which then still spans 64 codes
 _FEWEST_LOGITS, _ROWS_OF_LOGITS = 8192, 128
-_CLIP_COST = 4.0
+_CLIP_COST, _KEYS_CLIP_COST = 4.0, 16.0
+_LONG_TEXT, _EARLY_KEYS = 8192, 2
 _SEAL = "calibration.seal"
 _COARSEST_STEP = 0.25  # of a usual row's root mean square: a signal-to-noise ratio of 23 dB
 
@@ -49,9 +50,9 @@ class Calibrate(SamplingPass):
 
     `range` is for 16 bits: the values seen, with 1.35 to 2.5 times as much room. A tensor that may
     be held in 8 bits also gets `range8`, the range with the least squared error, in which a clipped
-    value counts `clip-cost` times. Keys are not clipped at all, since the largest are those that
-    every query attends to. Attention gets `scores_range`, and a function `range.N` for its float
-    argument N. A function that takes no text is run on seeded random inputs.
+    value counts `clip-cost` times. Keys are clipped only over a long text, and never a sample's
+    first, which every query attends to. Attention gets `scores_range`, and a function `range.N` for
+    its float argument N. A function that takes no text is run on seeded random inputs.
 
     An expert that under eight rows chose is given the rows whose router came nearest to it.
 
@@ -126,9 +127,22 @@ def measure(op: Operation, sweep: Sweep, clip_cost: float = _CLIP_COST) -> None:
     for result in narrowed:
         whole = seen[ranges.result_key(result)].range
         is_key = any(isinstance(use.operation, Attends) and use.index == 1 for use in result.uses)
-        best = whole if is_key else ranges.least_error_range(sweep[result], whole, clip_cost)
+        if is_key:
+            best = _range_of_keys(sweep[result], whole)
+        else:
+            best = ranges.least_error_range(sweep[result], whole, clip_cost)
         best.record(op, ranges.result_key(result, ranges.NARROW))
         _keep_wide_if_too_coarse(result, best, sweep[result])
+
+
+def _range_of_keys(samples: list[Array], whole: Range) -> Range:
+    """All that was seen, unless the text is so long that its very largest keys are freaks."""
+    if sum(map(len, samples)) <= _LONG_TEXT:
+        return whole
+    best = ranges.least_error_range(samples, whole, _KEYS_CLIP_COST)
+    for keys in samples:
+        best = best.including(keys[:_EARLY_KEYS])
+    return best
 
 
 class _Seen:

@@ -1,8 +1,9 @@
 """Round weights so that their errors cancel in the products."""
 
 import functools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -20,8 +21,11 @@ from npuc.ir.remarks import remark
 from npuc.ir.rewriting import functions
 from npuc.ir.tensors import shape_of
 from npuc.passes.quant import calibrate
+from npuc.passes.quant.aiming import aimed
 from npuc.passes.quant.constants import float_weight, require_finite, set_constant
+from npuc.passes.quant.couplings import round_coupled
 from npuc.passes.quant.grids import GgufGrid, npu_grid
+from npuc.passes.quant.moments import second_moments
 from npuc.passes.quant.precision import precision_of
 from npuc.passes.quant.reference import keep_reference
 from npuc.passes.quant.repairs import Repair, decibels
@@ -32,15 +36,15 @@ from npuc.passes.quant.statistics import (
     as_rows,
     noise_share,
     row_energies,
-    row_weights,
+    rows_of,
     some,
-    typical_rows,
 )
-from npuc.passes.quant.sweep import Sweep, is_only_returned
+from npuc.passes.quant.sweep import Follower, Sweep, is_only_returned
 
 _JUDGED = 64  # rows of a weight, to estimate its noise
-_INPUTS_AT_ONCE = 512
-_GIANT = 16.0  # the most that a row counts, in usual rows' lengths
+_FEWEST_TOKENS = 4096
+TOKENS_AN_INPUT = 16
+"""More would teach it little."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,14 @@ class CompensateWeights(SamplingPass):
     """Rounds each projection's weight an input at a time, moving each error onto the inputs left.
 
     This is GPTQ, against the very grid that the projection's `precision` has on the NPU. It runs a
-    layer at a time, and each layer sees the outputs of the rounded ones before it. `damping` is
-    added to the inputs' second moments, and `refinements` further sweeps round each input again.
+    layer at a time, and each layer sees the outputs of the rounded ones before it. The inputs'
+    second moments are damped by `damping`, and by more where the text is short for their number.
+    `refinements` further sweeps round each input again. `tokens-an-input` shortens the text to so
+    many tokens for each input of the widest projection, though not below 4,096.
+
+    The float model runs beside it on about `aimed-tokens` of the tokens, and the projections that
+    end a block are first moved towards its results. A projection whose `couplings` `spend-budget`
+    has noted also moves each output's error onto the outputs left.
 
     `values_only` takes just the projections that make attention's values, and `keys-too` adds
     those that make its keys. They are the smallest, and at 8 bits their rounding does the most
@@ -67,28 +77,37 @@ class CompensateWeights(SamplingPass):
     """
 
     name = "compensate-weights"
-    tokens: int = 8192
+    tokens: int = 20480
     blocks: Literal["q8_0", "q4_0"] | None = None
-    damping: float = 0.05
-    refinements: int = 1
+    damping: float = 0.005
+    refinements: int = 0
     values_only: bool = False
     keys_too: bool = False
     least_ratio: float | None = None
     calibrate: bool = False
+    aimed_tokens: int = 8192
+    tokens_an_input: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (0.001 <= self.damping <= 1000 and 0 <= self.refinements <= 100):
             raise ValueError("damping must be from 0.001 to 1000, and refinements from 0 to 100")
+        if self.aimed_tokens < 0:
+            raise ValueError("aimed-tokens cannot be negative")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         keep_reference(op)
         chosen = list(npu_functions(op))
         if self.blocks:
             chosen = [function for function in functions(op) if function not in chosen] or chosen
+        sized = replace(self, tokens=self.tokens_for(op))
         for function in chosen:
             if (projections := self._projections(function)) or self.calibrate:
-                self._compensate(function, projections, self.samples(op, function))
+                sized._compensate(function, projections, sized.samples(op, function))
+
+    def tokens_for(self, model: Operation) -> int:
+        enough = (self.tokens_an_input or self.tokens) * _widest_input(model)
+        return min(self.tokens, max(enough, _FEWEST_TOKENS))
 
     def _projections(self, function: FuncOp) -> set[Projection]:
         ops = list(function.body.block.ops)
@@ -106,20 +125,27 @@ class CompensateWeights(SamplingPass):
     def _compensate(
         self, function: FuncOp, projections: set[Projection], samples: list[Sample]
     ) -> None:
-        sweep, lengths = Sweep(function, samples), dict[SSAValue, Array]()
+        sweep, lengths = Sweep(function, samples, may_be_rough=True), dict[SSAValue, Array]()
+        step = round(sum(len(sample[0]) for sample in samples) / (self.aimed_tokens or math.inf))
+        is_aimed = self.aimed_tokens and not self.values_only
+        floats = Follower(sweep, function, samples, max(1, step)) if is_aimed else None
         attentions = [op for op in function.body.block.ops if isinstance(op, Attends)]
         usual = {_source(x) for op in attentions for x in op.operands[2 - self.keys_too : 3]}
 
         @functools.lru_cache(maxsize=1)  # projections of one input are neighbours
         def compensator(x: SSAValue, block: int | None) -> Compensator:
-            moments, spread = _moments(x, sweep, lengths.get(x))
-            return Compensator(moments, block, self.damping, spread)
+            moments, spread = second_moments(sweep[x], lengths.get(x), sweep.threads)
+            count = sum(len(rows_of(each)) for each in sweep[x])
+            return Compensator(moments, count, block, self.damping, self.refinements, spread)
 
         for op in sweep.ops():
             if isinstance(op, Normalization):
-                lengths[op.result] = row_energies(as_rows(sweep[op.operands[0]])) ** 0.5
+                energies = [row_energies(rows_of(x)) for x in sweep[op.operands[0]]]
+                lengths[op.result] = np.concatenate(energies) ** 0.5
+            if floats and not is_only_returned(op):
+                floats.run(op)
             if isinstance(op, Projection) and op in projections:
-                self._round(op, sweep, compensator, is_usual=not self.values_only or op in usual)
+                self._round(op, sweep, floats, compensator, not self.values_only or op in usual)
             if self.calibrate:
                 calibrate.measure(op, sweep)
             elif not is_only_returned(op):
@@ -127,6 +153,7 @@ class CompensateWeights(SamplingPass):
         if self.calibrate:
             calibrate.measure_arguments(function, samples)
             calibrate.seal(function)
+            self.note(function, sweep.__getitem__)
 
     def _too_noisy(
         self, op: Projection, sweep: Sweep, weight: Array, make_grid: GridMaker
@@ -144,6 +171,7 @@ class CompensateWeights(SamplingPass):
         self,
         op: Projection,
         sweep: Sweep,
+        floats: Follower | None,
         compensator: Callable[[SSAValue, int | None], Compensator],
         is_usual: bool,
     ) -> None:
@@ -154,9 +182,10 @@ class CompensateWeights(SamplingPass):
             return
         for x in sweep[op.input]:
             require_finite(op, x, "input")
-        rounded = compensator(op.input, block).round(
-            weight, make_grid, self.refinements, sweep.threads
+        round_rows = functools.partial(
+            compensator(op.input, block).round, make_grid=make_grid, threads=sweep.threads
         )
+        rounded = round_coupled(op, aimed(op, weight, floats) if floats else weight, round_rows)
         assert rounded.values is not None
         if before:
             after = _noise(op, sweep, some(weight, _JUDGED), some(rounded.values, _JUDGED))
@@ -171,35 +200,24 @@ class CompensateWeights(SamplingPass):
         return functools.partial(npu_grid, precision), precision.block
 
 
+def compensation_memory(function: FuncOp, tokens: int | None) -> int:
+    """An MLP's three widest tensors, in the rounded model and the float one, and their moments."""
+    usual, width = CompensateWeights(tokens_an_input=TOKENS_AN_INPUT), _widest_input(function)
+    tokens = tokens or usual.tokens_for(function)
+    return 4 * width * (3 * (tokens + min(tokens, usual.aimed_tokens)) + 2 * width)
+
+
+def _widest_input(model: Operation) -> int:
+    widths = (shape_of(op.weight)[1] for op in model.walk() if isinstance(op, Projection))
+    return max(widths, default=1)
+
+
 def _source(value: SSAValue) -> Operation | None:
     """The projection that the value comes from, along each op's first operand."""
     op = value.owner
     if not isinstance(op, Operation) or not op.operands:
         return None
     return op if isinstance(op, Projection) else _source(op.operands[0])
-
-
-def _moments(value: SSAValue, sweep: Sweep, lengths: Array | None) -> tuple[Array, Array]:
-    """Its second moments, and its variances over the usual rows.
-
-    `lengths` are the rows' before a norm. The few giant ones are the tokens that all the others
-    attend to, so they count for more, though not in proportion.
-    """
-    x = as_rows(sweep[value])
-    spread = len(x) * typical_rows(x).var(axis=0)
-    if lengths is None:
-        x *= row_weights(x, _GIANT)[:, None]
-    else:
-        x *= np.clip(lengths / (np.median(lengths) + 1e-20) / 2, 1, _GIANT)[:, None]
-    moments = np.empty((x.shape[1],) * 2, np.float32)
-
-    def fill(first: int) -> None:
-        run = slice(first, first + _INPUTS_AT_ONCE)
-        moments[run, first:] = x[:, run].T @ x[:, first:]
-        moments[first:, run] = moments[run, first:].T
-
-    sweep.threads.map(fill, range(0, len(moments), _INPUTS_AT_ONCE))
-    return moments, spread
 
 
 def _noise(op: Projection, sweep: Sweep, weight: Array, rounded: Array) -> float:

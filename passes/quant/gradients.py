@@ -5,15 +5,14 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm
 from npuc.dialects.interfaces.gradients import Differentiable
-from npuc.dialects.interfaces.quantization import HasMatrix
+from npuc.dialects.interfaces.quantization import HasMatrix, Projection
 from npuc.dialects.llm.primitives import softmax
 from npuc.dialects.model.entries import entry_of
 from npuc.dialects.step.ops import PoolOp
@@ -22,12 +21,15 @@ from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic, InputError
 from npuc.ir.locations import source_of
 from npuc.ir.rewriting import returned
-from npuc.passes.quant.constants import finite_values
+from npuc.passes.quant.products import Factor, is_worthwhile
 from npuc.passes.quant.ranges import is_float
 from npuc.passes.quant.samples import Sample
+from npuc.passes.quant.statistics import rows_of
+from npuc.passes.quant.streams import is_sum
 from npuc.passes.quant.sweep import Sweep
 
-_FORWARD = 0.25  # of the time
+_FORWARD = 0.2  # of the time
+_LONGEST_RUN = 64
 
 
 def backward(
@@ -37,42 +39,93 @@ def backward(
 
     For logits, the loss is that of tokens drawn from the model's own predictions. Half the square
     of its change is then, on average, the KL that a small error causes. For other outputs it is
-    half the square of the error, relative to their size. Activations wait on disk.
+    half the square of the error, relative to their size. Between layers, activations wait on
+    disk; within one, they are computed again.
     """
     outputs, random = returned(function).operands, np.random.RandomState(0)
     is_pooled = (entry := entry_of(function)) is not None and not entry.generates
     start = _to_any_output if is_pooled else _to_logits
     gradients: dict[SSAValue, list[Array]] = {}
-    weighted: set[SSAValue] = set()  # only what comes of a matrix needs a gradient
+    weighted = _from_matrices(function)  # only these need a gradient
+    runs = _runs(function, weighted)
+    needed = {x for run in runs for op in run for x in op.operands if x.owner not in run}
     with tempfile.TemporaryDirectory() as folder, np.errstate(over="ignore"):
-        sweep, ops, files = Sweep(function, samples), [], dict[SSAValue, Path]()
+        sweep, files = Sweep(function, samples, may_be_rough=True), dict[SSAValue, Path]()
         for op in progress.within(0, _FORWARD, sweep.ops()):
-            ops.append(op)
-            if isinstance(op, HasMatrix) or not weighted.isdisjoint(op.operands):
-                weighted.update(op.results)
             for value in op.operands:
-                if value not in files and not isinstance(value.owner, llm.WeightOp):
+                if value in needed and value not in files and not llm.weight_of(value):
                     files[value] = Path(folder, f"{len(files)}.npz")
                     np.savez(files[value], *sweep[value])
-            sweep.run(op)
-            for output in (result for result in op.results if result in outputs):
-                gradients[output] = start(sweep[output], random)
-        for op in progress.within(_FORWARD, 1, progress.track(ops[::-1])):
-            if any(is_float(x) and x in gradients for x in op.results[1:]):
-                raise _opaque(op)  # `gradients` is told of the first result's alone
-            if not op.results or (arriving := gradients.pop(op.results[0], None)) is None:
-                continue
-            by_operand = [_recall(value, files, len(samples)) for value in op.operands]
-            inputs = [list(each) for each in zip(*by_operand, strict=True)]
-            yield op, inputs, arriving
-            if not any(x in weighted for x in op.operands):
-                continue
-            leaving = [_through(op, g, each) for g, each in zip(arriving, inputs, strict=True)]
-            for value, parts in zip(op.operands, zip(*leaving, strict=True), strict=False):
-                if value not in weighted:
-                    continue
-                earlier: Sequence[Any] = gradients.get(value, [np.float32(0)] * len(parts))
-                gradients[value] = [a + b for a, b in zip(earlier, parts, strict=True)]
+            if op not in runs[-1]:
+                sweep.run(op)
+        for run in progress.within(_FORWARD, 1, progress.track(runs[::-1])):
+            sweep = Sweep(function, samples, may_be_rough=True)
+            with sweep.threads:
+                for op in run:
+                    for value in files.keys() & op.operands:
+                        if value.owner not in run:
+                            with np.load(files[value]) as arrays:
+                                sweep[value] = list(arrays.values())
+                    sweep.run(op)
+                    for output in (result for result in op.results if result in outputs):
+                        gradients[output] = start(sweep[output], random)
+                for op in reversed(run):
+                    if any(is_float(x) and x in gradients for x in op.results[1:]):
+                        raise _opaque(op)  # `gradients` is told of the first result's alone
+                    if op.results and (arriving := gradients.pop(op.results[0], None)) is not None:
+                        inputs = [
+                            *map(list, zip(*map(sweep.__getitem__, op.operands), strict=True))
+                        ]
+                        yield op, inputs, arriving
+                        if not weighted.isdisjoint(op.operands):
+                            leaving = _leaving(op, arriving, inputs, sweep)
+                            _add(gradients, op, leaving, weighted)
+
+
+def _from_matrices(function: FuncOp) -> set[SSAValue]:
+    found = set[SSAValue]()
+    for op in function.body.block.ops:
+        if isinstance(op, HasMatrix) or not found.isdisjoint(op.operands):
+            found.update(op.results)
+    return found
+
+
+def _runs(function: FuncOp, weighted: set[SSAValue]) -> list[list[Operation]]:
+    """The ops that compute, cut where two branches join."""
+    ops = [op for op in function.body.block.ops if not isinstance(op, llm.WeightOp | ReturnOp)]
+    runs: list[list[Operation]] = [[]]
+    for op in ops:
+        runs[-1].append(op)
+        is_join = is_sum(op) and weighted.issuperset(op.operands)
+        if op is not ops[-1] and (is_join or len(runs[-1]) == _LONGEST_RUN):
+            runs.append([])
+    return runs
+
+
+def _leaving(
+    op: Operation, arriving: list[Array], inputs: list[Sample], sweep: Sweep
+) -> list[list[Array]]:
+    """Its first operands' gradients, by sample."""
+    if isinstance(op, Projection) and llm.weight_of(op.weight):
+        weight, rows = inputs[0][1], [*map(rows_of, arriving)]
+        is_rough = is_worthwhile(sum(map(len, rows)), *weight.shape)
+        factor = Factor.of(weight.T, is_rough)
+        found = sweep.threads.map(lambda x: Factor.of(x, is_rough).times(factor), rows)
+        return [[x.reshape(each[0].shape)] for x, each in zip(found, inputs, strict=True)]
+    return sweep.threads.map(lambda pair: _through(op, *pair), zip(arriving, inputs, strict=True))
+
+
+def _add(
+    gradients: dict[SSAValue, list[Array]],
+    op: Operation,
+    leaving: list[list[Array]],
+    wanted: set[SSAValue],
+) -> None:
+    for value, parts in zip(op.operands, zip(*leaving, strict=True), strict=False):
+        if value in gradients:
+            gradients[value] = [a + b for a, b in zip(gradients[value], parts, strict=True)]
+        elif value in wanted:
+            gradients[value] = list(parts)
 
 
 def _to_any_output(samples: list[Array], random: np.random.RandomState) -> list[Array]:
@@ -89,13 +142,6 @@ def _of_drawn_tokens(logits: Array, random: np.random.RandomState) -> Array:
     drawn = (chances.cumsum(axis=1) < random.random_sample((len(chances), 1))).sum(axis=1)
     chances[np.arange(len(chances)), np.minimum(drawn, chances.shape[1] - 1)] -= 1
     return chances.reshape(logits.shape)
-
-
-def _recall(value: SSAValue, files: dict[SSAValue, Path], count: int) -> list[Array]:
-    if isinstance(value.owner, llm.WeightOp):
-        return [finite_values(value.owner)] * count
-    with np.load(files[value]) as arrays:
-        return list(arrays.values())
 
 
 def _opaque(op: Operation) -> InputError:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 from xdsl.dialects.builtin import f32
@@ -19,8 +20,10 @@ from npuc.ir.arrays import Array
 from npuc.ir.weights import Weight, from_array
 from npuc.passes.quant.precision import Precision
 
+Places: TypeAlias = Array | slice
+
 _LARGEST_MULTIPLIER = 16
-_CLIPS = np.arange(1.0, 0.39, -0.05, dtype=np.float32)
+_FIRST_CLIP, _LEAST_CLIP, _NEWTON_STEPS, _ROWS_AT_ONCE = 0.65, 0.4, 3, 64
 
 
 class Grid(ABC):
@@ -41,8 +44,13 @@ class Grid(ABC):
 
     @classmethod
     @abstractmethod
-    def stored(cls, grids: Sequence[Grid], codes: Array) -> tuple[Weight, Attribute]:
-        """The constant and its element type, given each run's grid and all codes, untransposed."""
+    def stored(
+        cls, grids: Sequence[Grid], codes: Array, places: Places
+    ) -> tuple[Weight, Attribute]:
+        """The constant and its element type, given each run's grid and all codes, untransposed.
+
+        `places` says where each of the matrix's rows comes among the runs' rows.
+        """
 
     def _best(self, candidates: Array, values: Array, importance: Array | None) -> Array:
         counts = np.ones(values.shape[1], np.float32) if importance is None else importance
@@ -71,14 +79,29 @@ class ChannelGrid(Grid):
     def choose_steps(self, first: int, values: Array, importance: Array | None) -> Array:
         steps = _peaks(values) / self.high
         if self.high < 127:  # at 8 bits, clipping costs more than it saves
-            clips = _CLIPS[1::3] if importance is None else _CLIPS
-            steps = self._best(np.multiply.outer(clips, steps), values, importance)
+            counts = np.ones(values.shape[1], np.float32) if importance is None else importance
+            for first in range(0, values.shape[2], _ROWS_AT_ONCE):
+                rows = np.s_[..., first : first + _ROWS_AT_ONCE]
+                steps[rows] = self._clipping(steps[rows], values[rows], counts)
         self.scales = steps.reshape(-1)
         return steps
 
+    def _clipping(self, unclipped: Array, values: Array, counts: Array) -> Array:
+        """Newton's method on the expected error: step² / 12 for each value, and what is clipped."""
+        needs = np.maximum(values / np.float32(self.high), values / np.float32(self.low))
+        steps, rounding = unclipped * _FIRST_CLIP, counts.sum() / (12 * self.high * -self.low)
+        for _ in range(_NEWTON_STEPS):
+            is_clipped = (needs > steps).astype(np.float32)
+            weight = counts @ is_clipped + rounding
+            is_clipped *= needs
+            steps = np.maximum((counts @ is_clipped / weight)[:, None], unclipped * _LEAST_CLIP)
+        return np.asarray(steps, np.float32)
+
     @classmethod
-    def stored(cls, grids: Sequence[Grid], codes: Array) -> tuple[Weight, Attribute]:
-        scales = np.concatenate([grid.scales for grid in grids if isinstance(grid, cls)])
+    def stored(
+        cls, grids: Sequence[Grid], codes: Array, places: Places
+    ) -> tuple[Weight, Attribute]:
+        scales = np.concatenate([grid.scales for grid in grids if isinstance(grid, cls)])[places]
         encoding = PerAxis(0, from_array(scales), 4 if grids[0].high < 127 else None)
         return from_array(codes), QuantizedType.of("s8", encoding)
 
@@ -103,10 +126,12 @@ class LpbqGrid(Grid):
         return steps
 
     @classmethod
-    def stored(cls, grids: Sequence[Grid], codes: Array) -> tuple[Weight, Attribute]:
+    def stored(
+        cls, grids: Sequence[Grid], codes: Array, places: Places
+    ) -> tuple[Weight, Attribute]:
         mine = [grid for grid in grids if isinstance(grid, cls)]
-        scales = np.concatenate([grid.scales for grid in mine])
-        multipliers = np.concatenate([grid.multipliers for grid in mine])
+        scales = np.concatenate([grid.scales for grid in mine])[places]
+        multipliers = np.concatenate([grid.multipliers for grid in mine])[places]
         encoding = Blockwise(0, multipliers.shape[1], from_array(scales), from_array(multipliers))
         return from_array(codes), QuantizedType.of("s8", encoding)
 
@@ -128,9 +153,12 @@ class GgufGrid(Grid):
         return scales[:, None]
 
     @classmethod
-    def stored(cls, grids: Sequence[Grid], codes: Array) -> tuple[Weight, Attribute]:
+    def stored(
+        cls, grids: Sequence[Grid], codes: Array, places: Places
+    ) -> tuple[Weight, Attribute]:
         mine = [grid for grid in grids if isinstance(grid, cls)]
-        packed = blocks.encode(codes, np.concatenate([g.scales for g in mine]), mine[0].format)
+        scales = np.concatenate([grid.scales for grid in mine])[places]
+        packed = blocks.encode(codes, scales, mine[0].format)
         return blocks.as_blocks(from_array(packed), mine[0].format, codes.shape[1]), f32
 
 

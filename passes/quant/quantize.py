@@ -37,6 +37,7 @@ from npuc.ir.tensors import element_of, is_quantized, shape_of, tensor
 from npuc.ir.weights import Weight, from_array
 from npuc.passes.quant import ranges
 from npuc.passes.quant.constants import finite_values, set_constant
+from npuc.passes.quant.couplings import forget_couplings
 from npuc.passes.quant.gains import make_gains_exact
 from npuc.passes.quant.grids import npu_grid, table_grid
 from npuc.passes.quant.precision import forget_precision, precision_of
@@ -150,6 +151,7 @@ class _Quantizer:
             element = QuantizedType.of("s32", PerAxis(0, from_array(_units_of_sums(op))))
             set_constant(op, 2, from_array(element.from_real(finite_values(bias))), element)
         forget_precision(op)
+        forget_couplings(op)
         if is_rescored(op):
             add_rescoring(op, precision.weight_bits)
 

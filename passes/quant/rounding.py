@@ -17,15 +17,16 @@ from xdsl.ir import Attribute
 from npuc.ir.arrays import Array
 from npuc.ir.parallel import Threads
 from npuc.ir.weights import Weight
-from npuc.passes.quant.grids import Grid
+from npuc.passes.quant.grids import Grid, Places
+from npuc.passes.quant.products import TERMS, Factor, is_worthwhile, transposed
 
 GridMaker: TypeAlias = Callable[[Array], Grid]
 
-_BATCH = 64  # inputs whose earlier errors arrive in one matrix product
+_BATCH = 32  # inputs whose earlier errors arrive in one matrix product
 _NEAREST_ROWS, _NEAREST_INPUTS = 128, 512  # so that the work stays in the cache
 _COMPENSATED_ELEMENTS = 1 << 21
 _LEAST_DAMPING = 1e-4
-_PANEL = 256
+_SAMPLED = 256  # inputs, to tell how much of each the others explain
 
 
 @attrs.frozen
@@ -34,9 +35,10 @@ class Rounded:
     codes: Array
     values: Array | None = None
     """The real values of the codes, if they were asked for."""
+    places: Places = attrs.field(factory=lambda: slice(None))
 
     def stored(self) -> tuple[Weight, Attribute]:
-        return self.grids[0].stored(self.grids, self.codes)
+        return self.grids[0].stored(self.grids, self.codes, self.places)
 
 
 def _batches(count: int, size: int) -> Iterator[slice]:
@@ -62,13 +64,19 @@ def round_to_nearest(weight: Array, make_grid: GridMaker, with_values: bool = Fa
 
 
 class Compensator:
-    """Rounds the weights that read one input, given that input's second moments.
+    """Rounds the weights that read one input, given that input's second moments over `count` rows.
 
     `spread` is each input's variance in the same units, where its mean may be large.
     """
 
     def __init__(
-        self, moments: Array, block: int | None, damping: float, spread: Array | None = None
+        self,
+        moments: Array,
+        count: int,
+        block: int | None,
+        damping: float,
+        refinements: int = 0,
+        spread: Array | None = None,
     ) -> None:
         energy = np.diag(moments).copy()
         # The loudest inputs go first, while there are most others left to make up for them.
@@ -76,73 +84,128 @@ class Compensator:
         blocks = np.argsort(-by_block.sum(axis=1), kind="stable")
         within = np.argsort(-by_block[blocks], kind="stable")
         self._order = (blocks[:, None] * (block or 1) + within).reshape(-1)
-        ordered, unit = moments.take(self._order, 0).take(self._order, 1), max(energy.mean(), 1e-30)
-        ordered /= unit
-        # Damping keeps it from leaning on directions that a short text merely didn't show.
+        unit = np.float32(max(energy.mean(), 1e-30))
+        ordered = np.empty(moments.shape, np.float32)
+        for rows in _batches(len(ordered), _BATCH):
+            np.divide(moments[self._order[rows]].take(self._order, 1), unit, ordered[rows])
         varying = (energy if spread is None else spread)[self._order] / unit
-        damped = np.diag(ordered) + damping * (varying + np.median(varying)) + _LEAST_DAMPING
+        varying += np.median(varying)
+        damping += _doubt(ordered, varying, count)
+        damped = np.diag(ordered) + damping * varying + _LEAST_DAMPING
         np.fill_diagonal(ordered, damped)
-        upper = _lower_factor(ordered[::-1, ::-1])[::-1, ::-1]
-        self._importance = np.square(np.diag(upper))
-        self._feedback = np.ascontiguousarray((upper / np.diag(upper)).T)
-        ordered /= damped[:, None]
-        self._pull = ordered
+        self._is_rough = is_worthwhile(len(ordered) // 2)
+        self._pulls = [_Feedback(ordered / damped[:, None], self._is_rough)] if refinements else []
+        self._pulls *= refinements
+        lower = _factorized(ordered)
+        self._importance = np.square(np.diag(lower))
+        lower /= np.diag(lower).copy()[:, None]
+        self._feedback = _Feedback(lower, self._is_rough)
 
-    def round(
-        self, weight: Array, make_grid: GridMaker, refinements: int, threads: Threads | None = None
-    ) -> Rounded:
+    def round(self, weight: Array, make_grid: GridMaker, threads: Threads | None = None) -> Rounded:
         real, codes = np.empty(weight.shape, np.float32), np.empty(weight.shape, np.int8)
         places = np.argsort(self._order)
 
         def round_rows(rows: slice) -> Grid:
-            part = np.ascontiguousarray(weight[rows].take(self._order, 1).T)
-            steps, errors = self._round_in_order(part, grid := make_grid(part))
-            for _ in range(refinements):
-                self._refine(part, grid, steps, errors)
+            part = transposed(weight[rows].take(self._order, 1))
+            packed = Factor.empty(part.T.shape, self._is_rough)
+            steps, errors = self._round_in_order(part, grid := make_grid(part), packed)
+            for pull in self._pulls:
+                self._refine(pull, part, grid, steps, errors, packed)
             part -= errors
-            real[rows] = part[places].T
-            codes[rows] = np.rint(part / steps).astype(np.int8)[places].T
+            transposed(part).take(places, 1, real[rows], "clip")
+            np.rint(np.divide(part, steps, out=part), out=part)
+            transposed(part.astype(np.int8)).take(places, 1, codes[rows], "clip")
             return grid
 
         batches = _batches(len(weight), max(1024, _COMPENSATED_ELEMENTS // weight.shape[1]))
         return Rounded(list((threads.map if threads else map)(round_rows, batches)), codes, real)
 
-    def _round_in_order(self, weight: Array, grid: Grid) -> tuple[Array, Array]:
+    def _round_in_order(self, weight: Array, grid: Grid, packed: Factor) -> tuple[Array, Array]:
+        """The steps and the errors, which it also leaves in `packed`."""
         steps, errors = np.empty_like(weight), np.empty_like(weight)
         if grid.block is None:
-            steps[:] = grid.choose_steps(0, weight[None], self._importance)[0]
-        for batch in _batches(len(weight), grid.block or _BATCH):
-            first = batch.start
-            wanted = weight[batch] + self._feedback[batch, :first] @ errors[:first]
-            if grid.block:
-                start = int(self._order[batch].min())
-                steps[batch] = grid.choose_steps(start, wanted[None], self._importance[batch])[0]
-            for k, target in enumerate(wanted, first):
-                target += self._feedback[k, first:k] @ errors[first:k]
-                np.subtract(weight[k], _nearest(target, steps[k], grid), out=errors[k])
+            steps = grid.choose_steps(0, weight[None], self._importance)[0]
+            steps = np.broadcast_to(steps, weight.shape)
+        for panel in _batches(len(weight), TERMS):
+            done, near = slice(panel.start), self._feedback.near(panel)
+            targets = weight[panel] + self._feedback.far(panel, done, packed)
+            own_weight, own_steps, own = weight[panel], steps[panel], errors[panel]
+            for batch in _batches(len(own), grid.block or _BATCH):
+                first = batch.start
+                wanted = targets[batch] + near[batch, :first] @ own[:first]
+                if grid.block:
+                    start, counts = self._order[panel][batch].min(), self._importance[panel][batch]
+                    own_steps[batch] = grid.choose_steps(int(start), wanted[None], counts)[0]
+                for k, target in enumerate(wanted, first):
+                    target += near[k, first:k] @ own[first:k]
+                    np.subtract(own_weight[k], _nearest(target, own_steps[k], grid), out=own[k])
+            packed.cut(terms=panel).fill(own.T)
         return steps, errors
 
-    def _refine(self, weight: Array, grid: Grid, steps: Array, errors: Array) -> None:
+    def _refine(
+        self,
+        pull: _Feedback,
+        weight: Array,
+        grid: Grid,
+        steps: Array,
+        errors: Array,
+        packed: Factor,
+    ) -> None:
         """Round each input again, with all the others fixed. The cost can only fall."""
-        for batch in _batches(len(weight), _BATCH):
-            first, before = batch.start, weight[batch] - errors[batch]
-            wanted, changes = before + self._pull[batch] @ errors, np.empty_like(before)
-            for k, target in enumerate(wanted, first):
-                target += self._pull[k, first:k] @ changes[: k - first]
-                changes[k - first] = before[k - first] - _nearest(target, steps[k], grid)
-            errors[batch] += changes
+        for panel in _batches(len(weight), TERMS):
+            before, near = weight[panel] - errors[panel], pull.near(panel)
+            targets = before + pull.far(panel, slice(panel.start), packed)
+            targets += pull.far(panel, slice(panel.stop, None), packed)
+            own_steps, own = steps[panel], errors[panel]
+            for batch in _batches(len(own), _BATCH):
+                first, wanted = batch.start, targets[batch] + near[batch] @ own
+                changes = np.empty_like(wanted)
+                for k, target in enumerate(wanted, first):
+                    target += near[k, first:k] @ changes[: k - first]
+                    np.subtract(before[k], _nearest(target, own_steps[k], grid), changes[k - first])
+                own[batch] += changes
+            packed.cut(terms=panel).fill(own.T)
 
 
-def _lower_factor(matrix: Array) -> Array:
-    """Cholesky's, a panel at a time. NumPy's own would work in float64, at a quarter the speed."""
-    lower = np.zeros(matrix.shape, np.float32)
-    for panel in _batches(len(matrix), _PANEL):
-        done, first = lower[panel.start :, : panel.start], panel.start
-        rest = matrix[first:, panel] - done @ lower[panel, :first].T
-        corner = np.linalg.cholesky(rest[: rest.shape[1]].astype(np.float64))
-        lower[first:, panel] = rest @ np.linalg.inv(corner).T.astype(np.float32)
-        lower[panel, panel] = corner
-    return lower
+class _Feedback:
+    """A matrix that says how much of each input's error goes to each other input."""
+
+    def __init__(self, matrix: Array, is_rough: bool) -> None:
+        self._factor = Factor.of(matrix, is_rough)
+        self._corners = [matrix[panel, panel].copy() for panel in _batches(len(matrix), TERMS)]
+
+    def near(self, panel: slice) -> Array:
+        return self._corners[panel.start // TERMS]
+
+    def far(self, panel: slice, sources: slice, errors: Factor) -> Array:
+        return self._factor.cut(panel, sources).times(errors.cut(terms=sources))
+
+
+def _doubt(moments: Array, varying: Array, count: int) -> float:
+    """The damping that keeps it from leaning on directions that the text merely didn't show.
+
+    It grows with the inputs for each row seen, and with the share of an input that no other
+    explains, since that part's chance correlations are what mislead.
+    """
+    chosen = slice(None, None, -(-len(moments) // min(_SAMPLED, count // 4 + 1)))
+    sample = moments[chosen, chosen].astype(np.float64)
+    sample += np.diag(1e-3 * varying[chosen] + 1e-6 * np.diag(sample) + _LEAST_DAMPING)
+    unexplained = np.median(1 / np.diag(np.linalg.inv(sample)) / (varying[chosen] + 1e-30))
+    return float(1.8 * min(unexplained, 0.5) * len(moments) / (len(moments) + 0.4 * count))
+
+
+def _factorized(matrix: Array) -> Array:
+    """It becomes the lower triangular L for which it was Lᵀ·L.
+
+    NumPy's own Cholesky would work in float64, at a quarter the speed.
+    """
+    for panel in reversed(list(_batches(len(matrix), TERMS))):
+        end, done = panel.stop, matrix[panel.stop :]
+        rest = matrix[panel, :end] - done[:, panel].T @ done[:, :end]
+        corner = np.linalg.cholesky(rest[:, panel][::-1, ::-1].astype(np.float64))[::-1, ::-1].T
+        matrix[panel, :end] = np.linalg.inv(corner).T.astype(np.float32) @ rest
+        matrix[panel, panel], matrix[panel, end:] = corner, 0
+    return matrix
 
 
 def _nearest(values: Array, steps: Array, grid: Grid) -> Array:

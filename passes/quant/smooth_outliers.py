@@ -18,6 +18,7 @@ from npuc.passes.quant import centre_table, shrink_rows
 from npuc.passes.quant.balancing import Spread, balance
 from npuc.passes.quant.level_state import run_and_level
 from npuc.passes.quant.levelling import Positions, level
+from npuc.passes.quant.rare_experts import reach_rare_experts
 from npuc.passes.quant.samples import SamplingPass
 from npuc.passes.quant.scope import cache_is_fixed, rewritable_functions
 from npuc.passes.quant.shrink_rows import RowSizes
@@ -63,7 +64,7 @@ class SmoothOutliers(SamplingPass):
         port = argument(function, ports.Positions)
         seen = [each[port.index] for each in samples] if port and span else [np.zeros(0)]
         positions = Positions(np.concatenate(seen), span)
-        sweep, edits = Sweep(function, samples), list[Callable[[], None]]()
+        sweep, edits = Sweep(function, samples, may_be_rough=True), list[Callable[[], None]]()
         results = (result for op in function.body.block.ops for result in op.results)
         branches = filter(None, map(Branch.ending_in, results if self.prescribe else ()))
         in_branches = {value for branch in branches for value in branch.values[:-1]}
@@ -81,6 +82,7 @@ class SmoothOutliers(SamplingPass):
             if is_only_returned(op) and not serves:
                 continue
             levelling = run_and_level(op, sweep)
+            reach_rare_experts(op, sweep)
             edits += [] if keeps_cache else levelling
             for result in op.results:
                 if result in in_branches:

@@ -16,6 +16,7 @@ from npuc.ir.locations import module_path
 from npuc.ir.remarks import remark
 from npuc.ir.sizes import parse_size, size_text
 from npuc.ir.tensors import shape_of
+from npuc.passes.quant.couplings import note_couplings
 from npuc.passes.quant.gradients import backward
 from npuc.passes.quant.grids import Grid, npu_grid, table_grid
 from npuc.passes.quant.precision import (
@@ -25,10 +26,11 @@ from npuc.passes.quant.precision import (
     precision_of,
 )
 from npuc.passes.quant.recipes import matches
+from npuc.passes.quant.repairs import is_helper
 from npuc.passes.quant.rescore_head import is_rescored
 from npuc.passes.quant.rounding import round_to_nearest
 from npuc.passes.quant.samples import Sample, SamplingPass
-from npuc.passes.quant.scope import npu_functions
+from npuc.passes.quant.scope import is_tower, npu_functions
 from npuc.passes.quant.statistics import as_rows, typical_rows
 
 _LEFT_BY_RESCORING = 0.2
@@ -50,6 +52,8 @@ class SpendBudget(SamplingPass):
     It back-propagates through the model to estimate the KL that rounding each weight to each of
     `precisions` would cause, then buys the upgrades that save the most KL for each byte. `size` is
     by default so many `bits` a weight. Modules that match a pattern in `keep` stay as they are.
+    Where a projection's outputs can make up for each other's errors, as queries and keys can, it
+    notes their `couplings` for `compensate-weights`.
 
     With `time`, it spends cycles instead: a token waits for the weights that share of the time that
     it would at 8 bits. An embedding then costs nothing, since a token reads only its own row.
@@ -62,7 +66,7 @@ class SpendBudget(SamplingPass):
     """
 
     name = "spend-budget"
-    tokens: int = 1024
+    tokens: int = 2048
     size: str | None = None
     precisions: tuple[str, ...] = ("w4a16-pc", "w4a16-b64", "w4a16-b32", "w4a16-b16", "w8a16")
     keep: tuple[str, ...] = ()
@@ -83,7 +87,7 @@ class SpendBudget(SamplingPass):
             menus = {
                 each: self._menu(each) for each in function.walk() if isinstance(each, HasMatrix)
             }
-            if not menus:
+            if not menus or is_tower(function):
                 continue
             # Probes are rare in real text, and their huge gradients would draw the whole budget.
             budget, samples = self._budget(menus), self.samples(op, function, probed=False)
@@ -101,6 +105,8 @@ class SpendBudget(SamplingPass):
 
     def _menu(self, op: HasMatrix) -> list[_Choice]:
         is_kept = any(matches(module_path(op) or "", pattern) for pattern in self.keep)
+        # A repair's side branch is tiny, and carries the values that can least bear rounding.
+        is_kept |= is_helper(op)
         offered = [precision_of(op)] if is_kept else map(precision_named, self.precisions)
         shape = shape_of(op.matrix)
         if isinstance(op, Lookup):
@@ -134,7 +140,7 @@ def _estimator(
     op: HasMatrix, inputs: Sequence[Sample], gradients: Sequence[Array]
 ) -> Callable[[Precision], float]:
     """The KL, summed over the tokens, of rounding the op's matrix to a precision."""
-    squares = np.square(as_rows(gradients))
+    squares = np.square(arriving := as_rows(gradients))
     make_grid: Callable[[Precision, Array], Grid] = npu_grid
     if isinstance(op, Lookup):
         weight = as_rows([table[tokens] for table, tokens in inputs])
@@ -143,7 +149,7 @@ def _estimator(
     else:
         weight, x = inputs[0][1], np.square(_uncompensated(as_rows([each[0] for each in inputs])))
         harm, energy = x.sum(axis=1) @ squares, squares.sum(axis=1) @ x
-        harm *= _LEFT_BY_RESCORING if is_rescored(op) else 1
+        harm *= _LEFT_BY_RESCORING if is_rescored(op) else note_couplings(op, weight, arriving)
     energy = energy / max(energy.sum(), 1e-30)
     judged = weight[:: max(1, len(weight) // _ROWS_JUDGED)]
     total = harm @ np.einsum("ij,ij->i", weight, weight) / 2

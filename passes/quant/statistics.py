@@ -11,8 +11,12 @@ PEAK_OF_ROTATED = 2.5
 _LONGEST_ROW = 4.0  # times the median
 
 
+def rows_of(array: Array) -> Array:
+    return array.reshape(-1, array.shape[-1])
+
+
 def as_rows(arrays: Sequence[Array]) -> Array:
-    return np.concatenate([array.reshape(-1, array.shape[-1]) for array in arrays])
+    return np.concatenate([*map(rows_of, arrays)])
 
 
 def row_energies(rows: Array) -> Array:

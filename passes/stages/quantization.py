@@ -8,6 +8,7 @@ import attrs
 from npuc.ir.diagnostics import InputError
 from npuc.ir.options import as_text, option
 from npuc.ir.pipeline import pass_text
+from npuc.passes.quant.compensate_weights import TOKENS_AN_INPUT
 from npuc.passes.quant.precision import DEFAULT
 from npuc.passes.quant.recipes import AUTO, FAST, NAMES, Recipe, find_recipe
 from npuc.passes.quant.samples import USUAL_CONTEXT
@@ -39,7 +40,7 @@ class QuantizationOptions:
     )
     calibration_tokens: int | None = option(
         None,
-        "tokens to calibrate on (default 1024; 4096 of a FILE or for w8a8; 8192 to compensate)",
+        "tokens to calibrate on (default 1024; 4096 of a FILE or for w8a8; 20480 to compensate)",
         metavar="N",
         least=1,
     )
@@ -183,12 +184,13 @@ def _compensation(options: QuantizationOptions, context: int) -> list[str]:
     if options.rounding == "nearest":
         return []
     settings: dict[str, Any] = {"calibrate": True}
-    if not options.compensates:
+    if options.compensates:
+        settings |= _enough_text(options)
+    else:
         # Taking only the few weights that matter most keeps an 8-bit compile quick.
         least = _LEAST_RATIO if options.repair else None
         settings |= {
             "usually": _usual_tokens(options),
-            "refinements": 0,
             "values_only": True,
             "keys_too": True,
             "least_ratio": least,
@@ -201,7 +203,11 @@ def cpu_compensation(options: QuantizationOptions, format: str) -> list[str]:
     by_default = "compensated" if format == "q4_0" else "nearest"
     if (options.rounding or by_default) == "nearest":
         return []
-    return [_sampling("compensate-weights", options, 0, blocks=format)]
+    return [_sampling("compensate-weights", options, 0, blocks=format, **_enough_text(options))]
+
+
+def _enough_text(options: QuantizationOptions) -> dict[str, Any]:
+    return {} if options.calibration_tokens else {"tokens_an_input": TOKENS_AN_INPUT}
 
 
 def _sampling(

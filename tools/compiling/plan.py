@@ -29,6 +29,7 @@ from npuc.ir.sizes import size_text
 from npuc.ir.tensors import shape_of
 from npuc.passes.htp.set_target import shares_weights
 from npuc.passes.options import CompileOptions
+from npuc.passes.quant.compensate_weights import compensation_memory
 from npuc.passes.quant.recipes import FAST
 from npuc.passes.steps.bind_kv_cache import check_context
 from npuc.passes.steps.shard_cuts import Run, cut
@@ -45,7 +46,7 @@ _BINARY_BYTES_A_NODE = 700
 _BUNDLE_BYTES_A_NODE = 1300
 _STARTING_SECONDS = 5
 _OUR_SECONDS_A_WEIGHT = 2.5e-7  # about half of it in the gate and the emulator's check
-_COMPENSATION_SECONDS_A_WEIGHT = 8e-7
+_COMPENSATION_SECONDS_A_WEIGHT = 4e-7
 _CPU_SECONDS_A_WEIGHT = 8e-8
 _VENDOR_SECONDS_A_WEIGHT = 2e-8
 _VENDOR_SECONDS_A_SCORE = 5.5e-7
@@ -116,6 +117,9 @@ def make_plan(config: ModelConfig, options: CompileOptions) -> Plan:
     kv_cache += sum(map(_numbers_kept, others)) * options.prefiller.cache_bits // 8
     largest = 4 * max(map(math.prod, config.tensor_shapes().values()))
     pass_memory = _OWN_MEMORY + _OWN_COPIES_OF_A_TENSOR * largest
+    if compensates:
+        tokens = options.quantization.calibration_tokens
+        pass_memory = max(pass_memory, _OWN_MEMORY + compensation_memory(function, tokens))
     seconds = (
         _STARTING_SECONDS
         + handed * (_OUR_SECONDS_A_WEIGHT + graphs * _VENDOR_SECONDS_A_WEIGHT)
@@ -289,6 +293,8 @@ def _too_much_memory(plan: Plan, options: CompileOptions, host: JobOptions) -> I
         weights = most_weights(worst.host_memory, graphs, 0)
         if graphs > 2 and is_held and _OWN_MEMORY + finalize_memory(weights, 2, 0) <= limit:
             remedies.append("build fewer graphs: --no-extra-graphs")
+    if plan.pass_memory > limit and any(target.compensates for target in options.targets):
+        remedies.append("round the weights by less text: --calibration-tokens 4096")
     if host.max_memory:
         remedies.append(f"allow it: --max-memory {_megabytes(plan.host_memory + 1e6)}")
     yield Diagnostic(

@@ -137,7 +137,9 @@ def test_compensation_beats_plain_rounding_on_the_grid_that_is_stored(rng, name)
     weight[3] = 0
     make_grid = partial(npu_grid, PRECISIONS[name])
     plain = round_to_nearest(weight, make_grid, with_values=True)
-    compensated = Compensator(x.T @ x, PRECISIONS[name].block, 0.05).round(weight, make_grid, 1)
+    compensated = Compensator(x.T @ x, 500, PRECISIONS[name].block, 0.005, 1).round(
+        weight, make_grid
+    )
     errors = []
     for rounded in (plain, compensated):
         np.testing.assert_allclose(real_values(rounded), rounded.values, atol=1e-5)
@@ -152,7 +154,7 @@ def test_compensation_beats_plain_rounding_on_the_grid_that_is_stored(rng, name)
 def test_compensated_q4_0_is_read_by_gguf_and_beats_its_rounding():
     rng = np.random.default_rng(0)
     x, weight = correlated_inputs(rng), rng.normal(size=(24, 64)).astype(np.float32)
-    ours = Compensator(x.T @ x, 32, 0.05).round(weight, partial(GgufGrid, format="q4_0"), 1)
+    ours = Compensator(x.T @ x, 500, 32, 0.005).round(weight, partial(GgufGrid, format="q4_0"))
     kind, packed = gguf.GGMLQuantizationType.Q4_0, ours.stored()[0].arguments[0].read()
     np.testing.assert_allclose(gguf.dequantize(packed, kind), ours.values, atol=1e-5)
     theirs = gguf.dequantize(gguf.quantize(weight, kind), kind)
