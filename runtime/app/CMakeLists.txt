@@ -39,6 +39,18 @@ if(NOT WIN32)
   target_link_libraries(npuc PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
 endif()
 
+# The library loads llguidance, if it is there, to keep a reply to a schema. On Android it is in jniLibs.
+set(engine "${CMAKE_CURRENT_LIST_DIR}/llguidance/${CMAKE_SYSTEM_NAME}-${CMAKE_SYSTEM_PROCESSOR}/libllguidance.so")
+if(NOT EXISTS "${engine}")
+  set(engine OFF)
+endif()
+set(NPUC_LLGUIDANCE "${engine}" CACHE FILEPATH "llguidance's shared library, to put beside libnpuc; or OFF")
+if(NPUC_LLGUIDANCE)
+  set_target_properties(npuc PROPERTIES BUILD_RPATH "$ORIGIN" INSTALL_RPATH "$ORIGIN")
+  add_custom_command(TARGET npuc POST_BUILD VERBATIM
+    COMMAND "${CMAKE_COMMAND}" -E copy_if_different "${NPUC_LLGUIDANCE}" "$<TARGET_FILE_DIR:npuc>")
+endif()
+
 add_executable(npuc-chat chat.c)
 target_link_libraries(npuc-chat PRIVATE npuc)
 

@@ -10,7 +10,10 @@
 static const char USAGE[] =
     "usage: npuc-chat BUNDLE [--system TEXT] [--cache FILE] [--drop-turns] [--stop TEXT]...\n"
     "  [--template-vars JSON] [--speculate none|lookahead|retrieval] [--threads N] [--soc NAME]\n"
-    "  [--image FILE.ppm]... [--seed N] [--SETTING NUMBER]...";
+    "  [--image FILE.ppm]... [--json-schema FILE|JSON] [--tools FILE|JSON] [--tool-choice NAME]\n"
+    "  [--no-parallel-tool-calls] [--seed N] [--SETTING NUMBER]...";
+
+enum { LONGEST_FILE = 1 << 20 };
 
 typedef struct {
     char *bytes;
@@ -25,6 +28,7 @@ static FILE *replies;
 static npuc_model *model;
 static npuc_message *messages;
 static int message_count;
+static bool awaits_result; /* of a tool, which the next line is */
 static npuc_image *images;
 static Text text; /* the line or the reply in hand */
 
@@ -54,7 +58,7 @@ static void finish(int status) {
     drop_messages(0, message_count);
     drop_images(0, 1); /* those that wait for a message */
     free(messages), free(images);
-    free(text.bytes);
+    free(text.bytes), free((void *)settings.json_schema), free((void *)settings.tools);
     free(stops), free(files);
     npuc_close(model);
     exit(status);
@@ -67,6 +71,7 @@ static void require(bool holds, const char *message, const char *more) {
 }
 
 static void check(npuc_result result) {
+    if (result == NPUC_ERROR_SCHEMA) fprintf(stderr, "error: %s\n", npuc_error()), finish(1);
     require(!result, npuc_error(), result == NPUC_ERROR_CONTEXT ? "; try --drop-turns" : "");
 }
 
@@ -143,20 +148,41 @@ static bool read_line(void) {
     return character != EOF || text.length;
 }
 
-static void take_turn(void) {
-    add_message("user");
-    check(npuc_chat(model, messages, message_count, &settings));
-    drop_messages(system_text != NULL, npuc_count(model).dropped_messages);
-    npuc_piece piece;
-    do {
+/* The reasoning goes to standard error, so that standard output holds only the answer. */
+static npuc_piece show_reply(void) {
+    npuc_piece piece = {0};
+    const npuc_reply *reply = npuc_reply_of(model);
+    for (size_t reasoned = 0; !piece.ending; reasoned = reply->reasoning_length) {
         check(npuc_next(model, &piece));
+        reply = npuc_reply_of(model);
+        fwrite(reply->reasoning + reasoned, 1, reply->reasoning_length - reasoned, stderr);
+        if (reply->reasoning_length && reply->length == piece.length && (piece.length || piece.ending))
+            fputc('\n', stderr);
         fwrite(piece.text, 1, piece.length, replies);
         fflush(replies);
-        append(piece.text, piece.length);
-    } while (!piece.ending);
-    fputc('\n', replies);
+    }
+    if (reply->length || !reply->call_count) fputc('\n', replies);
+    for (int at = 0; at < reply->call_count; at++)
+        fprintf(replies, "{\"id\": \"%s\", \"name\": \"%s\", \"arguments\": %s}\n",
+                reply->calls[at].id, reply->calls[at].name, reply->calls[at].arguments);
     fflush(replies);
-    add_message("assistant");
+    return piece;
+}
+
+static void take_turn(void) {
+    add_message(awaits_result ? "tool" : "user");
+    check(npuc_chat(model, messages, message_count, &settings));
+    drop_messages(system_text != NULL, npuc_count(model).dropped_messages);
+    npuc_piece piece = show_reply();
+    const npuc_reply *reply = npuc_reply_of(model);
+    if (reply->fault) {
+        fprintf(stderr, "error: the reply was cut short %s, so it does not fit its schema\n",
+                piece.ending == NPUC_MAX_TOKENS ? "at its limit of tokens" : "by a full context");
+        finish(1);
+    }
+    append(reply->message.content, reply->message.length);
+    add_message(reply->message.role);
+    awaits_result = reply->call_count;
     if (piece.ending != NPUC_CONTEXT_FULL) return;
     const char *cut = "the context is full, so that reply was cut short";
     require(settings.drop_turns, cut, "; try --drop-turns");
@@ -211,6 +237,23 @@ static void read_setting(const char *flag, const char *word) {
     check(npuc_set(&settings, name, number(flag, word)));
 }
 
+/* The word itself if it is JSON, or else the file that it names. The library refuses a long one. */
+static void read_json(const char *word, const char **setting) {
+    bool is_inline = strchr("{[", word[strspn(word, " \t\r\n")]);
+    FILE *file = is_inline ? NULL : fopen(word, "rb");
+    require(file || is_inline, "cannot open ", word);
+    char *bytes = resized(NULL, LONGEST_FILE);
+    size_t size = file ? fread(bytes, 1, LONGEST_FILE, file) : 0;
+    bool is_read = !file || !ferror(file);
+    append(file ? bytes : word, file ? size : strlen(word));
+    if (file) fclose(file);
+    free(bytes), free((void *)*setting), *setting = NULL;
+    require(is_read, "cannot read ", word);
+    require(strlen(text.bytes) == text.length, word,
+            " is not UTF-8 text: it holds NUL bytes, as UTF-16 does");
+    *setting = text.bytes, text = (Text){0};
+}
+
 static void read_flag(const char *flag, const char *word) {
 #define IS(name) (strcmp(flag, name) == 0)
     if (IS("--system")) system_text = word;
@@ -220,6 +263,9 @@ static void read_flag(const char *flag, const char *word) {
     else if (IS("--threads")) options.threads = whole(flag, word, INT32_MAX);
     else if (IS("--seed")) settings.has_seed = true, settings.seed = whole(flag, word, UINT64_MAX);
     else if (IS("--stop")) stops[settings.stop_count++] = word;
+    else if (IS("--json-schema")) read_json(word, &settings.json_schema);
+    else if (IS("--tools")) read_json(word, &settings.tools);
+    else if (IS("--tool-choice")) settings.tool_choice = word;
     else if (IS("--template-vars")) settings.template_variables = word;
     else if (!IS("--speculate")) read_setting(flag, word);
     else if (strcmp(word, "none") == 0) settings.drafter = NPUC_DRAFTER_NONE;
@@ -242,6 +288,7 @@ int main(int count, char **words) {
         require(*word == '-' || !bundle, "unexpected argument ", word);
         if (*word != '-') bundle = word;
         else if (strcmp(word, "--drop-turns") == 0) settings.drop_turns = true;
+        else if (strcmp(word, "--no-parallel-tool-calls") == 0) settings.single_call = true;
         else
             require(++at < count, word, " is unknown, or lacks its value"),
                 read_flag(word, words[at]);
@@ -258,7 +305,8 @@ int main(int count, char **words) {
     for (int at = 0; at < file_count; at++) add_image(files[at]);
     for (int opening = message_count; read_line();) {
         if (strcmp(text.bytes, "/clear") == 0)
-            drop_images(message_count, 1), drop_messages(opening, message_count - opening);
+            drop_images(message_count, 1), drop_messages(opening, message_count - opening),
+                awaits_result = false;
         else if (npuc_takes_images(model) && strncmp(text.bytes, "/image ", 7) == 0)
             add_image(text.bytes + 7);
         else if (text.length) take_turn();

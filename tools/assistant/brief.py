@@ -8,12 +8,12 @@ import json
 import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_char_p, c_void_p
-from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from npuc.importers.tokenizers.chat import Message
 from npuc.ir.diagnostics import InputError
 from npuc.runtime.binding import last_error, native
+from npuc.runtime.device.engine import engine_path
 
 
 class SchemaError(InputError):
@@ -41,13 +41,6 @@ class News(NamedTuple):
     text: str
     fault: str | None = None
     calls: Sequence[ToolCall] = ()
-
-
-def engine_path() -> Path:
-    """llguidance's extension module, which has its C API too."""
-    from llguidance import _lib
-
-    return Path(_lib.__file__)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from npuc.importers.tokenizers.tokenizer import FILES as TOKENIZER_FILES
 from npuc.ir import progress, remarks
 from npuc.ir.diagnostics import InputError, RefusalError
 from npuc.ir.sizes import size_text
-from npuc.runtime.device import build, maven
+from npuc.runtime.device import build, engine, maven
 from npuc.runtime.device.layout import Layout
 from npuc.runtime.library import Library
 from npuc.targets.bundle.folder import add_files
@@ -174,6 +174,7 @@ def _project(app: App) -> _Files:
             yield path.relative_to(PROJECT).as_posix(), path
     for name, path in build.library_sources(with_host=False).items():
         yield f"{'include' if name == _HEADER else 'src'}/{name}", path
+    yield from engine.engine_files()
     gradle = (PROJECT / _GRADLE).read_text(encoding="utf-8")
     if app.qnn_runtime is None:
         gradle = gradle.partition("\n// Qualcomm's runtime")[0]

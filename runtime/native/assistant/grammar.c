@@ -62,7 +62,8 @@ static const char *define(Grammar *grammar, const char *kind, const char *body) 
 }
 
 static const char *either(Grammar *grammar, const char *first, const char *second) {
-    return define(grammar, "rule", first && second ? formatted("%s | %s", first, second) : first ?: second);
+    const char *both = first && second ? formatted("%s | %s", first, second) : NULL;
+    return define(grammar, "rule", both ?: first ?: second);
 }
 
 static const struct Tag *tag_at(const Grammar *grammar, const char *text) {

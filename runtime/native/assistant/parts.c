@@ -173,7 +173,8 @@ static void hand_over(Parts *parts, Calls calls) {
         json_add(&message, "reasoning_content",
                  json_of_bytes(parts->reasoning.items, parts->reasoning.count));
     if (calls.count) json_add(&message, "tool_calls", listed);
-    parts->reply.message = (npuc_message){NPUC_JSON_ROLE, json_written(&message), 0};
+    const char *written = json_written(&message);
+    parts->reply.message = (npuc_message){NPUC_JSON_ROLE, written, strlen(written)};
 }
 
 void parts_finish(Parts *parts) {

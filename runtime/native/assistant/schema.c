@@ -203,7 +203,8 @@ static Json copy(Linker *linker, const Json *schema, const char *base, int depth
         else if (keyword->form == NAMED_SCHEMAS && item->type == JSON_OBJECT) {
             check_limit(item->count, MOST_PROPERTIES, "properties in one object");
             kept = (Json){.type = JSON_OBJECT};
-            for EACH_ITEM(named, item) json_add(&kept, named->key, copy(linker, named, base, depth + 1));
+            for EACH_ITEM(named, item)
+                json_add(&kept, named->key, copy(linker, named, base, depth + 1));
         }
         json_add(&made, item->key, kept);
     }
@@ -271,7 +272,8 @@ const Json *both_of(const Json *first, const Json *second) {
 
 /* Older drafts list the first items under "items". */
 static const Json *prefix_of(const Json *part) {
-    return json_typed(part, "items", JSON_LIST) ?: json_typed(part, "prefixItems", JSON_LIST) ?: &NO_ITEMS;
+    const Json *older = json_typed(part, "items", JSON_LIST);
+    return older ?: json_typed(part, "prefixItems", JSON_LIST) ?: &NO_ITEMS;
 }
 
 int prefix_count(const Json *part) { return prefix_of(part)->count; }
@@ -427,6 +429,7 @@ Bounds case_bounds(const Case *self, const char *counted) {
     Json least = case_each(self, formatted("min%s", counted));
     Json most = case_each(self, formatted("max%s", counted));
     for EACH_ITEM(each, &least) bounds.least = MIN(MAX(each->number, bounds.least), 1e9);
-    for EACH_ITEM(each, &most) bounds.most = MAX(MIN(each->number, bounds.most < 0 ? 1e9 : bounds.most), 0);
+    for EACH_ITEM(each, &most)
+        bounds.most = MAX(MIN(each->number, bounds.most < 0 ? 1e9 : bounds.most), 0);
     return bounds;
 }

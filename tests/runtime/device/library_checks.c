@@ -217,6 +217,33 @@ static void refuses(void) {
     CHECK(count == 3 && *npuc_spelling(model, tokens[1], NULL) == 'b');
 }
 
+static void calls_tools(void) {
+    npuc_settings settings = npuc_default_settings();
+    settings.tools = "[{\"name\": \"f\", \"strict\": true, \"parameters\": {\"oneOf\": ["
+                     "{\"required\": [\"a\"]}, {\"required\": [\"b\"]}], \"properties\": "
+                     "{\"a\": {\"pattern\": \"é\"}, \"b\": {}}}}]";
+    settings.mask = dictate;
+    settings.user = "Hm.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"\\\"é\"}}\n</tool_call>";
+    settings.max_tokens = strlen(settings.user);
+    npuc_message longer[4] = {chat[0], chat[1], chat[1], {"tool", "done"}};
+    for (long nth = 0, has_failed = true; has_failed; nth += 1 + nth / 4) {
+        npuc_piece piece = {0};
+        until_failure = nth;
+        npuc_result result = npuc_chat(model, chat, 2, &settings);
+        while (!result && !piece.ending) result = npuc_next(model, &piece);
+        has_failed = until_failure < 0, until_failure = -1;
+        CHECK(!result || (has_failed && result == NPUC_ERROR_MEMORY));
+    }
+    const npuc_reply *reply = npuc_reply_of(model);
+    CHECK(!strcmp(reply->text, "Hm.") && !reply->fault && reply->call_count == 1);
+    CHECK(!strcmp(reply->calls->keys[0], "a") && !strcmp(reply->calls->values[0], "\"é"));
+    longer[2] = reply->message;
+    OK(npuc_chat(model, longer, 4, &settings));
+    longer[2] = (npuc_message){NPUC_JSON_ROLE, "{\"role\": \"assistant\", \"tool_calls\": [1]}"};
+    FAILS(npuc_chat(model, longer, 4, &settings), REQUEST, "must have a name");
+    FAILS(npuc_complete(model, "a", 0, &settings), REQUEST, "go through the chat template");
+}
+
 /* Whichever allocation fails, the call says so, nothing leaks, and the model goes on. */
 static void runs_out_of_memory(Reply expected) {
     npuc_settings settings = brief();
@@ -255,6 +282,7 @@ int main(int count, char **words) {
     drops_turns();
     saves_and_restores(expected);
     refuses();
+    calls_tools();
     runs_out_of_memory(expected);
     npuc_close(model);
     for (int at = 0; at < expected.count; at++) printf("%d ", expected.tokens[at]);

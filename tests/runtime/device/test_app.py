@@ -17,7 +17,7 @@ from npuc.runtime.device.maven import maven_version
 from npuc.targets.cpu.build import Compiler
 from npuc.targets.htp.library import find_libraries
 from npuc.tools.device.app import PROJECT
-from tests.assistants import write_assistant
+from tests.assistants import WEATHER, write_assistant
 from tests.checkpoints import write_checkpoint
 from tests.commands import files_of, refusal, succeeds
 from tests.commands import npuc as command
@@ -29,13 +29,14 @@ HERE = Path(__file__).parent
 TURNS = "\ufeffHello\r\n\n  Où? 😀 <|end|>\xa0\n/clear\n" + "Tell me more\n" * 9
 
 
-def run(*words, stdin="", status=0):
+def run(*words, stdin="", status=0, libraries=()):
     with stdin.open() if isinstance(stdin, Path) else nullcontext() as file:
         done = subprocess.run(
             [*map(str, words)],
             **({"stdin": file} if file else {"input": stdin.encode()}),
             capture_output=True,
-            env=os.environ | {"LD_LIBRARY_PATH": str(find_libraries())},
+            env=os.environ
+            | {"LD_LIBRARY_PATH": os.pathsep.join(map(str, [find_libraries(), *libraries]))},
         )
     assert done.returncode == status, (done.stdout + done.stderr).decode(errors="replace")
     return (done.stderr if status else done.stdout).decode()
@@ -174,10 +175,26 @@ def test_the_whole_header_is_clean_under_the_sanitizers(app, model, tmp_path):
         {"role": "system", "content": "You answer in few words, and never in verse."},
         {"role": "user", "content": "Où? 😀"},
     ]
-    tokens = run(program, app / "bundle", tmp_path).split()
+    tokens = run(program, app / "bundle", tmp_path, libraries=app.glob("llguidance/*")).split()
     assert [*map(int, tokens)] == model.generate(chat, max_tokens=12).tokens
     flags = ("--system", "Hm.", "--cache", tmp_path / "cache", "--drop-turns", "--threads", "2")
     assert run(chat_program(SANITIZED), app / "bundle", *flags, stdin=TURNS)
+
+
+def assisted(model, embedder, whisper):
+    """What AssistantChecks.kt does."""
+    notes = ["Ana lives in Oslo.", "The key is under the mat.", "Où? 😀"]
+    with npuc.load(whisper) as hears, npuc.load(embedder) as embeds:
+        question = hears.transcribe(SPEECH, language="de").text[:20]
+        vectors = embeds.embed([*notes, question], truncate=True)
+    best = int(np.argmax(vectors[:-1] @ vectors[-1]))
+    chat = [{"role": "system", "content": notes[best]}, {"role": "user", "content": question}]
+    city = WEATHER | {"properties": {"city": WEATHER["properties"]["city"]}, "required": ["city"]}
+    tools = [{"name": "weather", "parameters": city}, {"name": "time"}]
+    asked = model.generate(chat, tools=tools, tool_choice="weather")
+    chat += [asked.message, {"role": "tool", "content": "dry"}]
+    answer = model.generate(chat, tools=tools, max_tokens=8)
+    return [best, asked.tool_calls[0]["arguments"], answer.tokens]
 
 
 @pytest.mark.extended
@@ -219,6 +236,9 @@ def test_kotlin_streams_cancels_and_restores(app, model, bundles, embedder, rera
     )
     with npuc.load(whisper.path) as third:
         assert heard.strip() == third.transcribe(SPEECH, language="de", prompt="ab").text
+    succeeds("deploy", model.bundle.path, embedder, whisper.path, "--app", tmp_path / "three")
+    told = run(*checks[:-1], "AssistantChecksKt", tmp_path / "three/bundles", sound)
+    assert json.loads(told) == assisted(model, embedder, whisper.path)
     npu = written(bundles("hybrid").path, tmp_path / "npu") / "bundle"
     on_npu = run(*checks, npu, tmp_path / "npu.cache", tmp_path / "cpu.cache")
     with npuc.Model(bundles("hybrid"), "emulator") as emulated:

@@ -25,7 +25,7 @@ def native_text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "text.so"
     sources = [
         *SOURCES.glob("text/*.c"),
-        *(SOURCES / f"system/{n}.c" for n in ("json", "heap", "report", "turns")),
+        *SOURCES.glob("system/*.c"),
     ]
     includes = [f"-I{folder}" for folder in INCLUDED_FOLDERS]
     driver = Path(__file__).with_name("driver.c")

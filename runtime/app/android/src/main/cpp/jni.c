@@ -15,7 +15,9 @@
 /* The Kotlin has these in the same order. */
 enum { CHAT, COMPLETE, CONTINUE, PREPARE, COUNT };
 enum { THREADS, EMULATES, NPU_MEMORY, IS_IN_FILE, DESCRIPTOR, OFFSET, LENGTH, OPENING_NUMBERS };
-enum { HAS_SEED, DROP_TURNS, DRAFTER, STOP_COUNT, CHOICES };
+enum { HAS_SEED, DROP_TURNS, DRAFTER, SINGLE_CALL, STOP_COUNT, CHOICES };
+enum { VARIABLES, SCHEMA, TOOLS, TOOL_CHOICE, SETTING_TEXTS };
+enum { NEXT_TEXT = 0xFF, NEXT_CALL = 0xFE }; /* which UTF-8 never has */
 enum { HAS_PROMPT_NAME, HAS_PROMPT, RERANKS, TRUNCATES, READING_FLAGS };
 
 enum { MOST_MARKS = 8 }; /* that a tokenizer puts around a text */
@@ -117,14 +119,14 @@ static jint start(npuc_model *model, int kind, const char **texts, const jint *s
     return result ? result : -counted;
 }
 
-/* The texts are the name of each of the `numbers`, the template's variables, the stop strings, and
+/* The texts are the name of each of the `numbers`, the SETTING_TEXTS, the stop strings, and
  * then each message's role and content, or the one text. A count comes back negated. */
 NATIVE(jint, start, jlong handle, jint kind, jbyteArray packed, jintArray places, jintArray ids,
        jdoubleArray numbers, jintArray chosen, jlong seed) {
     jint choices[CHOICES];
     (*env)->GetIntArrayRegion(env, chosen, 0, CHOICES, choices);
     int text_count = (*env)->GetArrayLength(env, places) - 1;
-    int named = (*env)->GetArrayLength(env, numbers), first = named + 1 + choices[STOP_COUNT];
+    int named = (*env)->GetArrayLength(env, numbers), first = named + SETTING_TEXTS + choices[STOP_COUNT];
     jbyte *texts = COPY(Byte, jbyte, packed);
     jint *starts = COPY(Int, jint, places), *tokens = COPY(Int, jint, ids),
          result = NPUC_ERROR_MEMORY;
@@ -136,8 +138,11 @@ NATIVE(jint, start, jlong handle, jint kind, jbyteArray packed, jintArray places
         npuc_settings settings = npuc_default_settings();
         settings.has_seed = choices[HAS_SEED], settings.seed = seed;
         settings.drop_turns = choices[DROP_TURNS], settings.drafter = choices[DRAFTER];
-        settings.template_variables = each[named];
-        settings.stop = each + named + 1, settings.stop_count = choices[STOP_COUNT];
+        settings.template_variables = each[named + VARIABLES];
+        settings.json_schema = text_or_null(texts, starts, named + SCHEMA);
+        settings.tools = each[named + TOOLS], settings.tool_choice = each[named + TOOL_CHOICE];
+        settings.single_call = choices[SINGLE_CALL];
+        settings.stop = each + named + SETTING_TEXTS, settings.stop_count = choices[STOP_COUNT];
         result = NPUC_SUCCESS;
         for (int at = 0; at < named && !result; at++)
             result = npuc_set(&settings, each[at], values[at]);
@@ -149,15 +154,45 @@ NATIVE(jint, start, jlong handle, jint kind, jbyteArray packed, jintArray places
     return result;
 }
 
-/* Returns the piece's text, and fills `facts` as `Native.next` says. */
+static void put(FILE *texts, const char *text, size_t length) {
+    fwrite(text, 1, length ? length : strlen(text), texts);
+    fputc(NEXT_TEXT, texts);
+}
+
+static void put_ending(FILE *texts, const npuc_reply *reply) {
+    put(texts, reply->text, reply->length), put(texts, reply->reasoning, reply->reasoning_length);
+    put(texts, reply->fault ? reply->fault : "", 0);
+    put(texts, reply->message.role, 0), put(texts, reply->message.content, reply->message.length);
+    for (int at = 0; at < reply->call_count; at++) {
+        npuc_call call = reply->calls[at];
+        fputc(NEXT_CALL, texts);
+        put(texts, call.id, 0), put(texts, call.name, 0), put(texts, call.arguments, 0);
+        for (int each = 0; each < call.count; each++)
+            put(texts, call.keys[each], 0), put(texts, call.values[each], 0);
+    }
+}
+
+/* Returns the texts that `Native.pieceOf` reads, and fills `facts` as `Native.next` says. */
 NATIVE(jbyteArray, next, jlong handle, jintArray facts) {
     npuc_piece piece = {.text = ""};
-    npuc_result result = npuc_next(MODEL, &piece);
+    char *bytes = NULL;
+    size_t size = 0, reasoned = npuc_reply_of(MODEL)->reasoning_length;
+    FILE *texts = open_memstream(&bytes, &size);
+    npuc_result result = texts ? npuc_next(MODEL, &piece) : NPUC_ERROR_MEMORY;
+    if (!result) {
+        const npuc_reply *reply = npuc_reply_of(MODEL);
+        put(texts, piece.text, piece.length);
+        put(texts, reply->reasoning + reasoned, reply->reasoning_length - reasoned);
+        if (piece.ending) put_ending(texts, reply);
+    }
+    if (texts && fclose(texts)) result = NPUC_ERROR_MEMORY;
     npuc_counts counts = npuc_count(MODEL);
     (*env)->SetIntArrayRegion(env, facts, 0, 6,
                               (jint[]){result, piece.token, piece.ending, counts.prompt_tokens,
                                        counts.reused_tokens, counts.dropped_messages});
-    return to_java(env, piece.text, piece.length);
+    jbyteArray array = to_java(env, result ? "" : bytes, result ? 0 : size);
+    free(bytes);
+    return array;
 }
 
 NATIVE(jint, transfer, jlong handle, jbyteArray file, jboolean saves) {

@@ -124,7 +124,7 @@ class Model private constructor(private var handle: Long, val contextSize: Int, 
     private fun start(turn: Any?, kind: Int, prompt: List<String>, settings: Settings, tokens: IntArray): Int {
         check(handle != 0L) { "the model is closed" }
         val numbers = settings.numbers()
-        val (texts, starts) = Native.pack(numbers.keys.toList() + Native.jsonOf(settings.templateVariables) + settings.stop + prompt)
+        val (texts, starts) = Native.pack(numbers.keys.toList() + Native.textsOf(settings) + settings.stop + prompt)
         val values = numbers.values.map { it.toDouble() }.toDoubleArray()
         current = turn
         return Native.start(handle, kind, texts, starts, tokens, values, Native.choicesOf(settings), settings.seed ?: 0)
@@ -149,12 +149,11 @@ class Model private constructor(private var handle: Long, val contextSize: Int, 
     private fun next(turn: Any): Piece {
         if (current !== turn) return Piece(null, "", Ending.CANCELLED, Counts(0, 0, 0))
         val facts = IntArray(6)
-        val text = Native.next(handle, facts).decodeToString()
-        val (result, token, ending) = facts
+        val texts = Native.next(handle, facts)
+        val (result, _, ending) = facts
         if (result != 0 || ending != 0) current = null
         Native.check(result)
-        val counts = Counts(facts[3], facts[4], facts[5])
-        return Piece(token.takeIf { it >= 0 }, text, Ending.entries.getOrNull(ending - 1), counts)
+        return Native.pieceOf(texts, facts)
     }
 
     private fun reply(kind: Int, prompt: List<String>, settings: Settings, tokens: IntArray = IntArray(0)) = flow {

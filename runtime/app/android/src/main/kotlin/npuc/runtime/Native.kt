@@ -55,7 +55,25 @@ internal object Native {
     }
 
     fun choicesOf(settings: Settings): IntArray = with(settings) {
-        intArrayOf(if (seed != null) 1 else 0, if (dropTurns) 1 else 0, drafter.ordinal, stop.size)
+        intArrayOf(if (seed != null) 1 else 0, if (dropTurns) 1 else 0, drafter.ordinal, if (parallelToolCalls) 0 else 1, stop.size)
+    }
+
+    fun textsOf(settings: Settings): List<String> = with(settings) {
+        val functions = tools.joinToString(",", "[", "]") {
+            val named = mapOf("name" to it.name, "description" to it.description, "strict" to it.strict)
+            """${jsonOf(named).dropLast(1)},"parameters":${it.parameters}}"""
+        }
+        listOf(jsonOf(templateVariables), jsonSchema?.ifEmpty { " " } ?: "", functions, toolChoice)
+    }
+
+    fun pieceOf(texts: ByteArray, facts: IntArray): Piece {
+        val groups = String(texts, Charsets.ISO_8859_1).split('\u00FE').map { group ->
+            group.split('\u00FF').dropLast(1).map { it.toByteArray(Charsets.ISO_8859_1).decodeToString() }
+        }
+        val calls = groups.drop(1).map { ToolCall(it[0], it[1], it[2], it.drop(3).chunked(2).associate { (k, v) -> k to v }) }
+        val (own, ending) = groups[0] to Ending.entries.getOrNull(facts[2] - 1)
+        val reply = ending?.let { Reply(own[2], own[3], calls, own[4].ifEmpty { null }, Message(own[5], own[6])) }
+        return Piece(facts[1].takeIf { it >= 0 }, own[0], ending, Counts(facts[3], facts[4], facts[5]), own[1], reply)
     }
 
     fun jsonOf(value: Any?): String = when (value) {

@@ -6,14 +6,35 @@ data class Message(val role: String, val content: String) {
         fun system(content: String) = Message("system", content)
         fun user(content: String) = Message("user", content)
         fun assistant(content: String) = Message("assistant", content)
+
+        /** The result of a call. Those of a [Reply] are answered in their order, after its message. */
+        fun tool(content: String) = Message("tool", content)
     }
 }
+
+/** A function that the model may ask for. `parameters` is a JSON Schema, and `strict` keeps calls to it. */
+data class Tool(val name: String, val description: String = "", val parameters: String = "null", val strict: Boolean = false)
+
+/** `arguments` is a JSON object. In `values`, a string stands as its text, and any other value as JSON. */
+data class ToolCall(val id: String, val name: String, val arguments: String, val values: Map<String, String>)
+
+/** A reply that has ended. */
+data class Reply(
+    val text: String,
+    val reasoning: String,
+    val toolCalls: List<ToolCall>,
+    /** Why it does not fit its schema, if it was cut short. Otherwise that is [NpucException.Kind.SCHEMA]. */
+    val fault: String?,
+    /** The chat's next message. */
+    val message: Message,
+)
 
 enum class Drafter { DEFAULT, NONE, LOOKAHEAD, RETRIEVAL }
 
 /** These mean what `npuc run`'s flags do, and have its defaults. */
 data class Settings(
-    val maxTokens: Int = 256,
+    /** Usually 256, or the rest of the context for a reply that is kept to a schema. */
+    val maxTokens: Int = USUAL_TOKENS,
     val temperature: Double = 0.0,
     val topK: Int = 0,
     val topP: Double = 1.0,
@@ -28,9 +49,15 @@ data class Settings(
     /** If the context is nearly full, leave out the oldest turns. See [Counts.droppedMessages]. */
     val dropTurns: Boolean = false,
     val drafter: Drafter = Drafter.DEFAULT,
+    /** A JSON Schema. This needs llguidance in the app, as do a required tool and a strict one. */
+    val jsonSchema: String? = null,
+    val tools: List<Tool> = emptyList(),
+    /** Or "none", "required", or a tool's name. */
+    val toolChoice: String = "auto",
+    val parallelToolCalls: Boolean = true,
 ) {
     /** By their names in npuc.h. */
-    internal fun numbers(): Map<String, Number> = mapOf(
+    internal fun numbers(): Map<String, Number> = mapOf<String, Number>(
         "max_tokens" to maxTokens,
         "temperature" to temperature,
         "top_k" to topK,
@@ -39,7 +66,11 @@ data class Settings(
         "repetition_penalty" to repetitionPenalty,
         "presence_penalty" to presencePenalty,
         "frequency_penalty" to frequencyPenalty,
-    )
+    ).filterNot { it.key == "max_tokens" && maxTokens == USUAL_TOKENS }
+
+    companion object {
+        const val USUAL_TOKENS = Int.MIN_VALUE
+    }
 }
 
 /** These mean what `npuc embed`'s flags do. */
@@ -80,12 +111,19 @@ data class Counts(
     val droppedMessages: Int,
 )
 
-/** A token, and the whole characters that it completes. The last piece has an [ending]. */
-data class Piece(val token: Int?, val text: String, val ending: Ending?, val counts: Counts)
+/** A token, and what it adds to the answer or to the reasoning. The last has an [ending], and the whole [reply]. */
+data class Piece(
+    val token: Int?,
+    val text: String,
+    val ending: Ending?,
+    val counts: Counts,
+    val reasoning: String = "",
+    val reply: Reply? = null,
+)
 
 /** The model can still be used after one. npuc.h describes each kind. */
 class NpucException(val kind: Kind, message: String) : Exception(message) {
-    enum class Kind { REQUEST, CONTEXT, DAMAGED, VERSION, CHIP, LIBRARY, QNN, MEMORY, LOGITS, STATE }
+    enum class Kind { REQUEST, CONTEXT, DAMAGED, VERSION, CHIP, LIBRARY, QNN, MEMORY, LOGITS, STATE, SCHEMA }
 }
 
 /** A zip or an APK that is part of an open file, as an `AssetFileDescriptor` is. It may be closed after [Model.open]. */
