@@ -13,7 +13,6 @@
 
 #include "core/planning.h"
 #include "system/report.h"
-#include "tasks/speculation.h"
 
 enum { MOST_NODES = 64, NO_NODE = -1 };
 /* The draft's reading of a prompt must pay within so many steps. */
@@ -25,12 +24,12 @@ static const double GREEDY_SPREAD = 0.8, SPREAD_A_DEGREE = 0.75, TRUST = 0.95;
 static const double GAIN = 1.2;
 /* The record starts as if from so many first choices, which were this often right. */
 static const double PRIOR_TRIES = 3, PRIOR_CHANCE = 0.7, PRIOR_HONESTY = 4;
-/* How much of it is kept at each try, and at each step without one, so that a draft is tried again. */
+/* How much of it is kept at each try, and at each step without one, so that tries come again. */
 static const double MEMORY = 0.97, MEMORY_AT_REST = 0.99;
 
 struct DraftModel {
     Stepper stepper, *model;
-    const atomic_bool *is_cancelled;
+    const Decoder *decoder;
     int vocabulary; /* that it takes */
     int width;      /* of a head's hidden rows, or 0 */
     int32_t *text;  /* its cache holds the first `stepper.cached` of these */
@@ -77,8 +76,9 @@ static const Cache *hidden_cache(const Bundle *bundle) {
 
 static int hidden_width(const Bundle *bundle) {
     const Cache *cache = hidden_cache(bundle);
-    bool is_rows = cache && cache->token_axis == 1 && !cache->forgets && cache->buffer.shape[0] == 1;
-    return is_rows && buffer_holds_reals(&cache->buffer) ? cache->buffer.shape[2] : 0;
+    if (!cache || cache->token_axis != 1 || cache->forgets) return 0;
+    const Buffer *rows = &cache->buffer;
+    return rows->shape[0] == 1 && buffer_holds_reals(rows) ? rows->shape[2] : 0;
 }
 
 /* What the last step proposed for that cache. */
@@ -102,13 +102,13 @@ void draft_model_check(const Bundle *draft, const Bundle *model) {
                   "the prediction head does not take the model's hidden rows");
 }
 
-DraftModel *draft_model_open(Bundle *draft, Stepper *model, const atomic_bool *is_cancelled) {
+DraftModel *draft_model_open(Bundle *draft, Decoder *decoder) {
     const Entry *entry = bundle_entry(draft, GIVES_LOGITS);
     int most = 0, width = entry->parts ? entry->part_width : 0;
     for EACH_PROGRAM(program, draft) most = MAX(most, program->rows);
     DraftModel *self = NEW(DraftModel, 1);
     *self = (DraftModel){
-        stepper_open(draft), model, is_cancelled, entry->vocabulary, width,
+        stepper_open(draft), &decoder->stepper, decoder, entry->vocabulary, width,
         .text = NEW(int32_t, draft->context),
         .tokens = NEW(int32_t, most),
         .positions = NEW(int32_t, most),
@@ -156,7 +156,8 @@ static void put_text(const ModelDrafter *self, Text text, int count) {
 }
 
 /* The first `certain` rows stay in its cache. */
-static void run(DraftModel *model, const Program *program, int count, int certain, int first_wanted) {
+static void run(DraftModel *model, const Program *program, int count, int certain,
+                int first_wanted) {
     Rows rows = {count, first_wanted, model->tokens, model->positions, model->parents, certain,
                  .features = model->features};
     stepper_step(&model->stepper, program, &rows);
@@ -177,7 +178,7 @@ static bool read_text(const ModelDrafter *self, Text text) {
     Stepper *stepper = &self->model->stepper;
     int kept = stepper->cached, end = text.count - 1, settled = end - USUAL_EDIT;
     Move *moves = plan_prefill(stepper->bundle, kept, end - kept);
-    while (stepper->cached < end && !atomic_load(self->model->is_cancelled)) {
+    while (stepper->cached < end && !atomic_load(self->model->decoder->is_cancelled)) {
         Move move = moves[stepper->cached - kept];
         if (stepper->cached <= settled && settled < stepper->cached + move.rows)
             stepper_take_snapshot(stepper);
@@ -232,8 +233,8 @@ static void add_node(ModelDrafter *self, int token, int parent, int row, int fir
 /* Scores the predictions that the text has now gone through. */
 static void move_on(ModelDrafter *self, Text text) {
     int node = self->node_count ? 0 : NO_NODE;
-    if (node == NO_NODE)
-        self->tries *= MEMORY_AT_REST, self->right *= MEMORY_AT_REST, self->claimed *= MEMORY_AT_REST;
+    double kept = self->node_count ? 1 : MEMORY_AT_REST;
+    self->tries *= kept, self->right *= kept, self->claimed *= kept;
     for (int at = self->known; node != NO_NODE && at < text.count; at++) {
         const Node *made = &self->nodes[node];
         self->tries = MEMORY * self->tries + 1;
@@ -306,11 +307,12 @@ static void run_pass(ModelDrafter *self, Text text, const Draft *draft, const Pa
     put_text(self, text, lag);
     for (int at = 0; at < sorted.count; at++) {
         int row = sorted.path[at], parent = draft->parents[row];
-        const float *hidden = model->width ? self->nodes[node_of(self, draft, parent)].hidden : NULL;
+        float *hidden = model->width ? self->nodes[node_of(self, draft, parent)].hidden : NULL;
         put_row(model, lag + at, draft->tokens[row], lag + place_in(&sorted, parent), hidden);
     }
     int count = lag + sorted.count;
-    run(model, cheapest(model->stepper.bundle, model->stepper.cached, count), count, lag, first_wanted);
+    const Program *program = cheapest(model->stepper.bundle, model->stepper.cached, count);
+    run(model, program, count, lag, first_wanted);
     if (lag) add_node(self, draft->tokens[0], NO_NODE, first_wanted, first_wanted);
     for (int at = old; at < sorted.count; at++) {
         int row = sorted.path[at], parent = node_of(self, draft, draft->parents[row]);
@@ -349,6 +351,10 @@ static double improve(Drafter *drafter, Text text, const Draft *draft, Outlook o
 
 static void propose(Drafter *drafter, Text text, int rows, Draft *draft) {
     ModelDrafter *self = (ModelDrafter *)drafter;
+    /* It keeps no more of an earlier reply than the large model did, which knows what else its
+     * cache was made under, and how much of another's prompt may show in the time. */
+    int reused = self->model->decoder->reused - (self->model->width > 0);
+    if (!self->known) stepper_rewind(&self->model->stepper, MAX(reused, 0));
     if (text.count != self->known) move_on(self, text);
     self->first_guess = text.count - self->model->model->cached;
     retrieval_grow(self->retrieval, text, rows, draft, prediction_after, drafter);
@@ -374,6 +380,7 @@ Drafter *draft_model_drafter(DraftModel *model, double temperature) {
     for EACH_PROGRAM(program, model->model->bundle)
         if (program->kind == VERIFY) most = MAX(most, program->rows);
     self->waiting = NEW(float, (size_t)most * model->width);
-    for (int node = 0; node < MOST_NODES; node++) self->nodes[node].hidden = NEW(float, model->width);
+    for (int node = 0; node < MOST_NODES; node++)
+        self->nodes[node].hidden = NEW(float, model->width);
     return &self->drafter;
 }

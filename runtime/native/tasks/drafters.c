@@ -46,7 +46,8 @@ Drafter *drafter_for(const Bundle *bundle, DraftModel *draft_model, const npuc_s
         report("warning nothing is drafted: compile the bundle with --verify-rows 16");
         return NULL;
     }
-    if (choice == NPUC_DRAFTER_MODEL) return draft_model_drafter(draft_model, settings->temperature);
+    if (choice == NPUC_DRAFTER_MODEL)
+        return draft_model_drafter(draft_model, settings->temperature);
     if (choice == NPUC_DRAFTER_RETRIEVAL) return retrieval_create();
     return lookahead_for(bundle, verifier, settings);
 }

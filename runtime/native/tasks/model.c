@@ -140,8 +140,7 @@ static void converse(npuc_model *model) {
     model->bundle = model->loaded->bundle;
     model->decoder = decoder_open(model->bundle, &model->is_cancelled);
     Bundle *draft = model->bundle->draft;
-    if (draft)
-        model->draft_model = draft_model_open(draft, &model->decoder.stepper, &model->is_cancelled);
+    if (draft) model->draft_model = draft_model_open(draft, &model->decoder);
 }
 
 static void load_from(npuc_model *model, const char *folder, const npuc_options *options,

@@ -8,7 +8,7 @@
 
 /* How much of the record of past drafts is kept at each step. */
 static const double MEMORY = 0.9, MEMORY_OF_RATE = 0.95;
-/* The rate is reckoned as if so many plain steps came first, so that one lucky step moves it little. */
+/* The rate is reckoned as if so many plain steps came first, so that luck moves it little. */
 static const double PLAIN_STEPS = 4;
 
 Speculator speculator_open(Drafter *drafter, Stepper *stepper) {
@@ -35,7 +35,7 @@ double step_cost(const Stepper *stepper, int rows) {
     return program ? program_cost(program, rows) : INFINITY;
 }
 
-/* A reply is quickest if each step gains the most over what its time gives at the reply's own rate. */
+/* A reply is quickest if each step gains the most over what its time is worth at that `rate`. */
 static int rows_that_pay(const Speculator *speculator, int lag, double rate) {
     double honesty = speculator->delivered / MAX(speculator->promised, 1e-6), gain = 0;
     double highest = -INFINITY;
