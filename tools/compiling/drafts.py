@@ -154,7 +154,8 @@ class DraftOptions:
     def plan_for(
         self, draft: ModelConfig, config: ModelConfig, options: CompileOptions, host: JobOptions
     ) -> Plan:
-        return make_plan(draft, self.options_for(draft, config, options, host))
+        drafts.trim_head(function := draft.function(), self.tokens_of(draft))
+        return make_plan(draft, self.options_for(draft, config, options, host), function)
 
     def module_of(self, draft: Checkpoint | ModuleOp, model: ModuleOp) -> ModuleOp:
         """The draft as IR, cut to the tokens that it guesses. For a head, both keep hidden rows."""

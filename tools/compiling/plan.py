@@ -93,8 +93,8 @@ class Plan:
     seconds: int
 
 
-def make_plan(config: ModelConfig, options: CompileOptions) -> Plan:
-    function = config.function()
+def make_plan(config: ModelConfig, options: CompileOptions, function: FuncOp | None = None) -> Plan:
+    function = function or config.function()
     with remarks.receiving(lambda _: None):
         check_context(options.context, ModelInfo(sliding_window=config.unbuilt_window(function)))
         runs = cut_of(function, options) if options.prefiller.has_fixed_shapes else []
@@ -160,6 +160,8 @@ def check_plan(plan: Plan, options: CompileOptions, host: JobOptions, output: Pa
 def _ways_to_shrink(plan: Plan, options: CompileOptions) -> Iterator[str]:
     if any(shard.binary > 1.9 * shard.weights for shard in plan.shards):
         yield "hold the weights once: --one-graph"
+    if options.has_draft_model:
+        yield "leave out --draft"
     if not options.quantization.recipe.has_4_bit_weights:
         yield "halve the weights: --quant w4a16"
     yield "use a smaller --context, or a smaller model"
