@@ -39,6 +39,7 @@ from npuc.targets.bundle.folder import check_destination, replacing_folder
 from npuc.targets.bundle.manifest import Bundle, is_bundle
 from npuc.targets.bundle.settings import TARGET, Target, read_setting
 from npuc.targets.cpu.build import Compiler
+from npuc.targets.modes import mode_in
 from npuc.targets.socs import CPU_ONLY, bundle_name, find_soc
 from npuc.tools.compiling import fallback
 from npuc.tools.compiling.drafts import DraftOptions, as_draft, both_plans, report_on_draft
@@ -105,8 +106,8 @@ class Request:
     @staticmethod
     def from_flags(**flags: Any) -> Request:
         if isinstance(soc := flags.get("soc"), str) and bundle_name(soc) == CPU_ONLY:
-            if (mode := flags.get("mode") or "cpu") != "cpu":
-                raise InputError(f"--soc cpu contradicts --mode {mode}")
+            if flags.get("mode") and "npu" in mode_in(flags).targets:
+                raise InputError(f"--soc cpu contradicts --mode {flags['mode']}")
             flags |= {"soc": None, "mode": "cpu"}
         own = (PipelineOptions, GateOptions, JobOptions, SourceOptions, DraftOptions)
         given = sort_options(flags, "compile option", *own, *OPTION_CLASSES)

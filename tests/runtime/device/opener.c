@@ -24,13 +24,22 @@ static void check(npuc_result result) {
     if (result) finish(result);
 }
 
+/* Another conversation takes a step before each. */
 static void write_tokens(npuc_model *model) {
     npuc_settings settings = npuc_default_settings();
     npuc_piece piece = {0};
+    npuc_model *other;
     char line[64] = "tokens";
     settings.max_tokens = 3;
     check(npuc_continue(model, (int32_t[]){72, 105}, 2, &settings));
-    while (!piece.ending) check(npuc_next(model, &piece)), sprintf(line + strlen(line), " %d", piece.token);
+    check(npuc_open_conversation(model, NULL, &other));
+    while (!piece.ending) {
+        check(npuc_continue(other, (int32_t[]){33, 98, 121, 101}, 4, &settings));
+        check(npuc_next(other, &piece));
+        check(npuc_next(model, &piece));
+        sprintf(line + strlen(line), " %d", piece.token);
+    }
+    npuc_close(other);
     puts(line);
 }
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import npuc
-from npuc.runtime.device.build import SOURCES, build_runner
+from npuc.runtime.device.build import SOURCES, build_program, build_runner
 from npuc.targets.cpu.build import Compiler
 from npuc.targets.htp.library import require_libraries
 from npuc.tools.running.model import Model
@@ -102,6 +102,19 @@ def test_shards_share_one_spill_fill_buffer(bundles, shim, tmp_path):
     done = run(bundle, shim, request="")
     assert len(re.findall(r"spill-fill [1-9]\d+, shared", done.stderr)) == 2
     assert "shim: broken" not in done.stderr
+
+
+def test_conversations_take_turns_at_registered_memory(bundles, shim):
+    done = subprocess.run(
+        [build_program(Compiler.of_host(), HERE / "opener.c", "opener"), bundles("sharded").path],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"LD_LIBRARY_PATH": f"{shim}:{require_libraries()}"},
+    )
+    assert "shim: broken" not in done.stderr
+    with Model(bundles("sharded"), "emulator") as alone:
+        expected = " ".join(map(str, alone.generate([72, 105], max_tokens=3).tokens))
+    assert f"tokens {expected}" in done.stdout.splitlines()
 
 
 def test_ordinary_buffers_serve_if_qnn_takes_no_shared_ones(bundles, shim):
