@@ -104,6 +104,7 @@ def test_shards_share_one_spill_fill_buffer(bundles, shim, tmp_path):
     assert "shim: broken" not in done.stderr
 
 
+@pytest.mark.extended
 def test_conversations_take_turns_at_registered_memory(bundles, shim):
     done = subprocess.run(
         [build_program(Compiler.of_host(), HERE / "opener.c", "opener"), bundles("sharded").path],

@@ -48,6 +48,7 @@ def tokens_of(bundle, on="twin"):
         return " ".join(map(str, model.generate([72, 105], max_tokens=3).tokens))
 
 
+@pytest.mark.extended
 def test_several_models_share_one_budget(bundles, embedder, tmp_path):
     sources = [bundles("hybrid").path, bundles("sharded").path, embedder]
     facts = succeeds("deploy", *sources, "--app", app := tmp_path / "app", "--format", "json").json
