@@ -11,7 +11,7 @@ static const char USAGE[] =
     "usage: npuc-chat BUNDLE [--system TEXT] [--cache FILE] [--drop-turns] [--stop TEXT]...\n"
     "  [--template-vars JSON] [--speculate none|lookahead|retrieval] [--threads N] [--soc NAME]\n"
     "  [--image FILE.ppm]... [--json-schema FILE|JSON] [--tools FILE|JSON] [--tool-choice NAME]\n"
-    "  [--no-parallel-tool-calls] [--seed N] [--SETTING NUMBER]...";
+    "  [--no-parallel-tool-calls] [--adapter NAME|FILE] [--seed N] [--SETTING NUMBER]...";
 
 enum { LONGEST_FILE = 1 << 20 };
 
@@ -259,6 +259,7 @@ static void read_flag(const char *flag, const char *word) {
     if (IS("--system")) system_text = word;
     else if (IS("--cache")) cache = word;
     else if (IS("--image")) files[file_count++] = word;
+    else if (IS("--adapter")) settings.adapter = word;
     else if (IS("--soc")) options.soc = word;
     else if (IS("--threads")) options.threads = whole(flag, word, INT32_MAX);
     else if (IS("--seed")) settings.has_seed = true, settings.seed = whole(flag, word, UINT64_MAX);

@@ -109,7 +109,7 @@ def _write_app(args: argparse.Namespace) -> int:
         )
     output, sources = args.app.expanduser(), [each.expanduser() for each in args.bundles]
     budget = None if args.npu_memory is None else parse_size(args.npu_memory, "--npu-memory")
-    app = write_app(sources, output, args.ids_only, budget)
+    app = write_app(sources, output, args.ids_only, budget, args.adapters)
     socs = [soc.name for soc in app.socs]
     folder, build = (shlex.quote(str(path)) for path in (output, output / "build"))
     lines = [

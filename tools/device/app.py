@@ -25,6 +25,7 @@ from npuc.targets.htp.limits import SESSION_BYTES
 from npuc.targets.socs import Soc, find_soc
 from npuc.targets.text.tables import TEXT_TABLES, text_tables
 from npuc.targets.text.words import NotReproducibleError
+from npuc.tools.adapting.files import carried_by
 from npuc.tools.running.prompts import load_tokenizer
 
 PROJECT = build.SOURCES.with_name("app")
@@ -94,18 +95,24 @@ class App:
 
 
 def write_app(
-    sources: Sequence[Path], output: Path, ids_only: bool = False, budget: int | None = None
+    sources: Sequence[Path],
+    output: Path,
+    ids_only: bool = False,
+    budget: int | None = None,
+    adapters: Sequence[tuple[str, str]] = (),
 ) -> App:
     """Others' files in `output` stay. Several models get one session of the NPU to share."""
     models = [*map(Shipped.of, sources, _folders_for(sources))]
     app = App(models, budget or (SESSION_BYTES if len(models) > 1 else None))
     _check_output(sources, output)
+    carried = carried_by([each for model in models for each in model.bundles.values()], adapters)
     with progress.stage("write the app"):
         files = dict(_project(app))
         for model in models:
             for place, bundle in model.bundles.items():
                 within = Path(model.folder, place).as_posix()
-                files |= {f"{within}/{n}": each for n, each in _device_files(bundle, ids_only)}
+                own = _device_files(bundle, ids_only, carried[bundle.path])
+                files |= {f"{within}/{name}": each for name, each in own}
             if model.on_npu:
                 files[f"{model.folder}/chips.json"] = _chips(model, app.budget)
         _check_chips(app)
@@ -182,8 +189,8 @@ def _project(app: App) -> _Files:
     yield _GRADLE, gradle.replace("@QNN_VERSION@", str(app.qnn_runtime)).encode()
 
 
-def _device_files(bundle: Bundle, ids_only: bool) -> _Files:
-    layout = Layout.of(bundle)
+def _device_files(bundle: Bundle, ids_only: bool, adapters: Mapping[str, Path]) -> _Files:
+    layout = Layout.of(bundle, adapters)
     if layout.uses_genie or not bundle.manifest.steps:
         cause = "is for Genie" if layout.uses_genie else "holds no language model"
         raise InputError(
@@ -191,7 +198,7 @@ def _device_files(bundle: Bundle, ids_only: bool) -> _Files:
         )
     bundle.check(layout.listed_files)
     yield from ((name, bundle.path / name) for name in layout.listed_files)
-    yield from (dict(layout.upgraded) | {MANIFEST: shipped_manifest(bundle)}).items()
+    yield from (dict(layout.upgraded) | {MANIFEST: shipped_manifest(bundle, adapters)}).items()
     if (tokenizer := load_tokenizer(bundle)) is None:
         if not ids_only:
             remarks.warn("the model has no tokenizer, so the app takes only token ids")

@@ -16,7 +16,7 @@
 enum { CHAT, COMPLETE, CONTINUE, PREPARE, COUNT };
 enum { THREADS, EMULATES, NPU_MEMORY, IS_IN_FILE, DESCRIPTOR, OFFSET, LENGTH, OPENING_NUMBERS };
 enum { HAS_SEED, DROP_TURNS, DRAFTER, SINGLE_CALL, STOP_COUNT, CHOICES };
-enum { VARIABLES, SCHEMA, TOOLS, TOOL_CHOICE, SETTING_TEXTS };
+enum { VARIABLES, SCHEMA, TOOLS, TOOL_CHOICE, ADAPTER, SETTING_TEXTS };
 enum { NEXT_TEXT = 0xFF, NEXT_CALL = 0xFE }; /* which UTF-8 never has */
 enum { HAS_PROMPT_NAME, HAS_PROMPT, RERANKS, TRUNCATES, READING_FLAGS };
 
@@ -141,6 +141,7 @@ NATIVE(jint, start, jlong handle, jint kind, jbyteArray packed, jintArray places
         settings.template_variables = each[named + VARIABLES];
         settings.json_schema = text_or_null(texts, starts, named + SCHEMA);
         settings.tools = each[named + TOOLS], settings.tool_choice = each[named + TOOL_CHOICE];
+        settings.adapter = text_or_null(texts, starts, named + ADAPTER);
         settings.single_call = choices[SINGLE_CALL];
         settings.stop = each + named + SETTING_TEXTS, settings.stop_count = choices[STOP_COUNT];
         result = NPUC_SUCCESS;

@@ -63,7 +63,9 @@ internal object Native {
             val named = mapOf("name" to it.name, "description" to it.description, "strict" to it.strict)
             """${jsonOf(named).dropLast(1)},"parameters":${it.parameters}}"""
         }
-        listOf(jsonOf(templateVariables), jsonSchema?.ifEmpty { " " } ?: "", functions, toolChoice)
+        // An empty text stands for null, so one that really is empty must fail as a space does.
+        val (schema, adapter) = listOf(jsonSchema, adapter).map { it?.ifEmpty { " " } ?: "" }
+        listOf(jsonOf(templateVariables), schema, functions, toolChoice, adapter)
     }
 
     fun pieceOf(texts: ByteArray, facts: IntArray): Piece {

@@ -55,6 +55,9 @@ data class Settings(
     /** Or "none", "required", or a tool's name. */
     val toolChoice: String = "auto",
     val parallelToolCalls: Boolean = true,
+    /** The name of one that `npuc deploy --adapter` put in the bundle, or the path of its file. */
+    val adapter: String? = null,
+    val adapterStrength: Double = 1.0,
 ) {
     /** By their names in npuc.h. */
     internal fun numbers(): Map<String, Number> = mapOf<String, Number>(
@@ -66,6 +69,7 @@ data class Settings(
         "repetition_penalty" to repetitionPenalty,
         "presence_penalty" to presencePenalty,
         "frequency_penalty" to frequencyPenalty,
+        "adapter_strength" to adapterStrength,
     ).filterNot { it.key == "max_tokens" && maxTokens == USUAL_TOKENS }
 
     companion object {
