@@ -17,6 +17,7 @@ from npuc.runtime.device.maven import maven_version
 from npuc.targets.cpu.build import Compiler
 from npuc.targets.htp.library import find_libraries
 from npuc.tools.device.app import PROJECT
+from tests.adapters import write_lora
 from tests.assistants import WEATHER, write_assistant
 from tests.checkpoints import write_checkpoint
 from tests.commands import files_of, refusal, succeeds
@@ -239,6 +240,14 @@ def test_kotlin_streams_cancels_and_restores(app, model, bundles, embedder, rera
     succeeds("deploy", model.bundle.path, embedder, whisper.path, "--app", tmp_path / "three")
     told = run(*checks[:-1], "AssistantChecksKt", tmp_path / "three/bundles", sound)
     assert json.loads(told) == assisted(model, embedder, whisper.path)
+    roomy = npuc.compile(bundles.model, tmp_path / "roomy", mode="cpu", context=64, adapter_rank=4)
+    file = tmp_path / "a.adapter"
+    npuc.adapt(roomy, write_lora(tmp_path / "lora", bundles.model), file, gate=False)
+    carrying = written(roomy.path, tmp_path / "carrying", "--adapter", file) / "bundle"
+    with npuc.load(roomy.path) as fourth:
+        each = ({}, {"adapter": file}, {"adapter": file, "adapter_strength": 0.5})
+        adapted = [fourth.generate("Hi", max_tokens=8, **chosen).tokens for chosen in each]
+    assert json.loads(run(*checks[:-1], "AdapterChecksKt", carrying, file)) == adapted
     npu = written(bundles("hybrid").path, tmp_path / "npu") / "bundle"
     on_npu = run(*checks, npu, tmp_path / "npu.cache", tmp_path / "cpu.cache")
     with npuc.Model(bundles("hybrid"), "emulator") as emulated:
