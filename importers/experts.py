@@ -36,7 +36,7 @@ class Experts:
     shared_width: int = 0
     """Of one more expert that every token takes, through a gate of its own."""
     shared_gate_rows: tuple[int, ...] = (1,)
-    """The axes of that gate's weight before its last. GGUF has none."""
+    """The axes of that gate's weight before its last. Some GGUF files have none."""
     scores: Literal["softmax", "sigmoid"] = "softmax"
     normalize: bool = True
     """Whether the chosen experts' scores are divided by their sum, to give their shares."""

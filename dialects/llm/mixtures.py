@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import attrs
@@ -50,6 +51,11 @@ class Mixture:
         """How many experts so many rows can choose between them."""
         return min(self.count, rows * shape_of(self.indices)[1])
 
+    def weights_of(self, experts: int) -> int:
+        """How many so many experts have."""
+        every = sum(math.prod(shape_of(op.weight)) for op in self.projections)
+        return every * experts // self.count
+
     @staticmethod
     def ending_in(mix: Mixes) -> Mixture | None:
         found: dict[TensorOp, None] = {}
@@ -81,6 +87,11 @@ class Mixture:
 
 def mixtures_in(ops: Iterable[Operation]) -> list[Mixture]:
     return [found for op in ops if isinstance(op, Mixes) and (found := Mixture.ending_in(op))]
+
+
+def idle_weights(ops: Iterable[Operation]) -> int:
+    """How many belong to the experts that a token does not choose."""
+    return sum(each.weights_of(each.count - each.most_chosen(1)) for each in mixtures_in(ops))
 
 
 def _by_slot(op: TensorOp) -> list[SSAValue] | None:

@@ -8,6 +8,12 @@ from npuc.dialects.qnn.graph import Node
 MUX = "ElementWiseMux"
 SLOT = ".slot"
 """In the name of a tensor that one expert computes for all rows, even those that chose others."""
+WANTED = ".slots"
+"""Ends the name of the TopK that lists the experts which any row chose."""
+
+
+def is_router(node: Node) -> bool:
+    return node.type == "TopK" and not node.outputs[0].name.endswith(WANTED)
 
 
 def within_slots(nodes: Sequence[Node]) -> set[str]:

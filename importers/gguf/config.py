@@ -147,12 +147,13 @@ def experts(contents: Contents, **others: Any) -> Experts:
     count, width = settings.count(key("expert_count"), MOST_EXPERTS), "feed_forward_length"
     width = f"expert_{width}" if settings.get(key(f"expert_{width}")) else width
     is_joined = any(".ffn_gate_up_exps." in name for name in contents.tensors)
+    gates = (x.shape for name, (_, x) in contents.tensors.items() if "_inp_shexp." in name)
     return Experts(
         count=count,
         chosen=chosen_count(settings, key("expert_used_count"), count),
         width=settings.count(key(width), config.WIDEST_MLP),
         stored="joined" if is_joined else "stacked",
-        shared_gate_rows=(),
+        shared_gate_rows=(1,) * (len(next(gates, ())) == 2),
         **others,
     )
 

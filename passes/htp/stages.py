@@ -117,8 +117,10 @@ class Stages(TargetStages):
 
     def lowering(self) -> list[str]:
         options, soc = self.options, self.options.chip
+        decodes = not (options.phases.is_split or options.reads_whole_texts or options.one_graph)
+        shares = decodes and shares_weights(options.share_weights, WORTH_SHARING + 1, soc)
         return [
-            *lowering_passes(options.lowering, soc, options.reads_whole_texts),
+            *lowering_passes(options.lowering, soc, options.reads_whole_texts, shares),
             pass_text("legalize", soc=soc.name, vtcm=options.vtcm),
             pass_text(
                 "set-target",

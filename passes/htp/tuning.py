@@ -41,6 +41,7 @@ _BY_HAND = Choices(
     norm_pieces=1,
     logit_pieces=1,
     height=1,
+    experts="all",
 )
 BASELINE = Tuning(_BY_HAND, _BY_HAND, _BY_HAND)
 """The usual lowering by hand, which is ExecuTorch's."""
@@ -69,6 +70,11 @@ def default_tuning(
     return Tuning(*(replace(each, wide_products=False) for each in attrs.astuple(tuning)))
 
 
-def lowering_passes(options: LoweringOptions, soc: Soc, whole_texts: bool) -> list[str]:
+def lowering_passes(
+    options: LoweringOptions, soc: Soc, whole_texts: bool, shares_with_decode: bool = True
+) -> list[str]:
+    """A slot for every expert gains nothing, but for sharing their weights with a decode graph."""
     lowerings = default_tuning(options, soc, whole_texts).passes()
+    if not shares_with_decode:
+        lowerings = [replace(x, experts="fewer") if x.experts == "slots" else x for x in lowerings]
     return ["split-heads", *(pipeline_text([each]) for each in lowerings)]

@@ -37,6 +37,13 @@ class Rounded:
     """The real values of the codes, if they were asked for."""
     places: Places = attrs.field(factory=lambda: slice(None))
 
+    @staticmethod
+    def stacked(parts: list[Rounded]) -> Rounded:
+        """One's rows after another's."""
+        values = np.concatenate([each.values for each in parts if each.values is not None])
+        codes = np.concatenate([each.codes for each in parts])
+        return Rounded([grid for each in parts for grid in each.grids], codes, values)
+
     def stored(self) -> tuple[Weight, Attribute]:
         return self.grids[0].stored(self.grids, self.codes, self.places)
 

@@ -21,6 +21,7 @@ from npuc.ir.diagnostics import InputError
 from npuc.ir.locations import at_op
 from npuc.targets.bundle.settings import DRAFT
 from npuc.targets.bundle.step_costs import step_costs
+from npuc.targets.bundle.unread import unread_bytes
 
 
 def step_programs(module: ModuleOp) -> tuple[Program, ...]:
@@ -37,10 +38,14 @@ def _programs_of(entry: Entry, functions: list[FuncOp], module: ModuleOp) -> tup
     # A target's steps differ only in their shapes, so one figure for its weights prices them all.
     weights = {program.target: _weight_bytes(function) for function, program in steps.items()}
     is_draft = DRAFT in module.attributes
-    return tuple(
-        attrs.evolve(each, costs=step_costs(each, buffers, weights[each.target], is_draft))
-        for each in steps.values()
-    )
+
+    def priced(function: FuncOp, program: Program) -> Program:
+        graphs = (op.graph for op in function.body.ops if isinstance(op, step.CallOp))
+        unread = unread_bytes([op for graph in graphs for op in graph.body.ops], program.rows)
+        costs = step_costs(program, buffers, weights[program.target], is_draft, unread)
+        return attrs.evolve(program, costs=costs)
+
+    return tuple(map(priced, steps, steps.values()))
 
 
 def _weight_bytes(function: FuncOp) -> int:

@@ -1,7 +1,7 @@
 """Rough times of steps, in microseconds, which the manifest carries for every runtime's planner."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from npuc.dialects.step.program import CacheBuffer, Program
 from npuc.targets.costs import costs_of
@@ -19,16 +19,25 @@ _A_TOKEN_DRAFTED_FROM = 3e-3
 
 
 def step_costs(
-    step: Program, caches: Iterable[CacheBuffer], weight_bytes: int, is_draft: bool = False
+    step: Program,
+    caches: Iterable[CacheBuffer],
+    weight_bytes: int,
+    is_draft: bool = False,
+    unread: Sequence[float] = (),
 ) -> tuple[int, ...]:
-    """The step's time with 1, 2, ... rows in use, the host's share included."""
-    costs, caches = costs_of(step.target), [*caches]
-    streaming = weight_bytes / costs.WEIGHT_RATE
+    """The step's time with 1, 2, ... rows in use, the host's share included.
+
+    `unread` is, for each of those, how many of the bytes are of experts that no row chose.
+    """
+    costs, caches, unread = costs_of(step.target), [*caches], unread or [0] * step.rows
+    streaming = (weight_bytes - unread[0]) / costs.WEIGHT_RATE
     one_pass = streaming + A_CALL if is_draft else max(streaming, _LEAST_PASS)
-    return tuple(
-        round(costs.step_time(step, caches, one_pass, rows) + host_microseconds(step, caches, rows))
-        for rows in range(1, step.rows + 1)
-    )
+
+    def time(rows: int) -> float:
+        own = costs.step_time(step, caches, one_pass, rows) + host_microseconds(step, caches, rows)
+        return own + (unread[0] - unread[rows - 1]) / costs.WEIGHT_RATE
+
+    return tuple(round(time(rows)) for rows in range(1, step.rows + 1))
 
 
 def host_microseconds(

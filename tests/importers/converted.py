@@ -1,4 +1,4 @@
-"""Each family as llama.cpp's own converter writes it. To record those files again:
+"""Each family as llama.cpp's own converter writes it. To record those that the archive lacks:
 
 python -m tests.importers.converted LLAMA_CPP_SOURCE
 """
@@ -8,6 +8,8 @@ import sys
 import tempfile
 import zipfile
 from pathlib import Path
+
+from safetensors.numpy import load_file, save_file
 
 ARCHIVE = Path(__file__).with_name("recorded") / "converted.zip"
 # Narrow, to keep the files small. GGUF has no place for the settings that are changed back.
@@ -23,13 +25,28 @@ CHANGES = {
     "smollm3": {"no_rope_layers": [1, 0, 1, 1]},
     "granite": {},
     "qwen3-yarn": {"head_dim": 16},
+    **{name: {"num_hidden_layers": 1} for name in ("granitemoe", "mixtral", "olmoe", "qwen3_moe")},
+    "qwen3_5_moe": {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 16},
+    "lfm2_moe": {"moe_intermediate_size": 8, "rms_norm_eps": 1e-4},
+}
+# The converter knows these tensors only by the names in their makers' own checkpoints.
+_PUBLISHED = {
+    "granitemoe": {
+        "experts.gate_up_proj": "input_linear.weight",
+        "experts.down_proj": "output_linear.weight",
+        "router.weight": "router.layer.weight",
+    },
+    "mixtral": {".mlp.": ".block_sparse_moe."},
 }
 
 
 def write_narrow(folder, name):
     from tests.importers.families import write_case
 
-    return write_case(folder, name, **_NARROW | CHANGES[name])
+    path = write_case(folder, name, **_NARROW | CHANGES[name]) / "model.safetensors"
+    for new, old in _PUBLISHED.get(name, {}).items():
+        save_file({key.replace(new, old): x.copy() for key, x in load_file(path).items()}, path)
+    return folder
 
 
 def convert(folder, path):
@@ -56,7 +73,7 @@ def convert(folder, path):
 
 if __name__ == "__main__":
     sys.path[:0] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]  # before anything imports gguf
-    with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(ARCHIVE, "w") as archive:
-        for name in CHANGES:
+    with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(ARCHIVE, "a") as archive:
+        for name in (name for name in CHANGES if f"{name}.gguf" not in archive.namelist()):
             path = convert(write_narrow(Path(scratch, name), name), Path(scratch, f"{name}.gguf"))
             archive.write(path, path.name, zipfile.ZIP_LZMA)

@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Dialect
 from xdsl.irdl import irdl_op_definition, operand_def
 
+from npuc.ir.weights import Weight
 from npuc.passes.quant.channels import change
 from npuc.passes.quant.constants import set_constant
 from npuc.passes.quant.ranges import FULL, Range
@@ -35,6 +36,17 @@ class ClippedRange(ModulePass):
     def apply(self, ctx, module):
         op = projection(module, "model.layers.0.self_attn.v_proj")
         Range.taken_from(op, FULL).widened(1 / 20).record(op, FULL)
+
+
+class SwapExperts(ModulePass):
+    """A router gives two experts each other's scores."""
+
+    name = "swap-experts"
+
+    def apply(self, ctx, module):
+        op = projection(module, "model.layers.1.block_sparse_moe.router")
+        swapped = Weight("take", (llm.weight_of(op.weight), 0, (2, 1, 0, *range(3, 8))))
+        set_constant(op, 1, swapped, element_of(op.weight))
 
 
 class WrongRewrite(ModulePass):

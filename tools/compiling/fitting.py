@@ -4,6 +4,7 @@ import bisect
 
 import attrs
 
+from npuc.dialects.llm.mixtures import idle_weights, mixtures_in
 from npuc.importers.config import ModelConfig
 from npuc.importers.decoder import DecoderConfig
 from npuc.importers.media import audio
@@ -29,6 +30,10 @@ def fitted(config: ModelConfig, options: CompileOptions, host: JobOptions) -> Co
         return _with_images(config, config.tower, options, host)
     if audio.port_in(config.other_entries()):
         options = options.for_speech(config.longest_context)
+    if mixtures_in(config.function().body.ops):
+        # A graph of many rows reads every expert, and takes long to build.
+        extra_graphs, one_graph = bool(options.extra_graphs), bool(options.one_graph)
+        options = attrs.evolve(options, extra_graphs=extra_graphs, one_graph=one_graph)
     options = options.for_model(config.parameters)
     if not options.prefiller.has_fixed_shapes:
         return options
@@ -91,7 +96,8 @@ def _ladders(config: ModelConfig, options: CompileOptions) -> list[tuple[int, ..
     if not options.wants_rungs:
         return []
     ops = list(config.function().body.ops)
-    weights = config.parameters // (2 if options.quantization.recipe.has_4_bit_weights else 1)
+    active = config.parameters - idle_weights(ops)
+    weights = active // (2 if options.quantization.recipe.has_4_bit_weights else 1)
     found = options.prefiller.ladders(weights, lambda tokens: cache_of(ops, options, tokens))
     found = [rungs for rungs in found if rungs[0] > options.rows_at_every_rung]
     if not options.one_graph:

@@ -16,6 +16,7 @@ from xdsl.ir import Operation
 
 from npuc.dialects import llm
 from npuc.dialects.interfaces.state import Appended, Appending, Recurrent
+from npuc.dialects.llm.mixtures import Mixture, idle_weights, mixtures_in
 from npuc.dialects.llm.model import ModelInfo
 from npuc.dialects.model.entries import entry_of, generates
 from npuc.importers.config import ModelConfig
@@ -51,6 +52,8 @@ _CPU_SECONDS_A_WEIGHT = 8e-8
 _VENDOR_SECONDS_A_WEIGHT = 2e-8
 _VENDOR_SECONDS_A_SCORE = 5.5e-7
 _SECONDS_A_NODE = 2.5e-3
+_NODES_A_SLOT = 14
+_SECONDS_A_CHOICE = 5e-9  # for each weight that a slot could choose
 
 
 @attrs.frozen
@@ -80,6 +83,8 @@ class Plan:
     """Every figure is an estimate. Sizes are in bytes."""
 
     parameters: int
+    active: int
+    """Those that one token reads: fewer, in a mixture of experts."""
     shards: tuple[Shard, ...]
     bundle: int
     kv_cache: int
@@ -109,6 +114,8 @@ def make_plan(config: ModelConfig, options: CompileOptions, function: FuncOp | N
     shards = tuple(functools.reduce(Shard.beside, filter(None, each)) for each in joined)
     handed = sum(run.size.handed for run in (*runs, *once))
     nodes = graphs * sum(map(_nodes, runs)) + sum(map(_nodes, once))
+    slots = [pair for run in runs for pair in _slots(run, options)]
+    nodes += sum(count * _NODES_A_SLOT for _, count in slots)
     binaries = sum(shard.binary for shard in shards)
     on_cpu = sum(target.unsharded_bytes(config) for target in options.targets)
     compensates = any(target.compensates for target in options.targets)
@@ -124,12 +131,14 @@ def make_plan(config: ModelConfig, options: CompileOptions, function: FuncOp | N
         _STARTING_SECONDS
         + handed * (_OUR_SECONDS_A_WEIGHT + graphs * _VENDOR_SECONDS_A_WEIGHT)
         + nodes * _SECONDS_A_NODE
+        + sum(count * each.weights_of(each.count) for each, count in slots) * _SECONDS_A_CHOICE
         + sum(_scores(run, options) for run in runs) * _VENDOR_SECONDS_A_SCORE
         + config.parameters * (_CPU_SECONDS_A_WEIGHT if on_cpu else 0)
         + config.parameters * (_COMPENSATION_SECONDS_A_WEIGHT if compensates else 0)
     )
     return Plan(
         parameters=config.parameters,
+        active=config.parameters - idle_weights(function.body.ops),
         shards=shards,
         bundle=bundle,
         kv_cache=kv_cache,
@@ -178,6 +187,9 @@ def cut_of(function: FuncOp, options: CompileOptions) -> list[Run]:
             has_errors = recipe.base == FAST and shape[0] == vocabulary and generates(function)
             errors = math.prod(shape) * has_errors
             return Size(precision.size_in_bytes(shape) + errors, math.prod(shape) + errors)
+        if isinstance(user, llm.IndexedLinearOp):
+            precision = recipe.precision_at(module_path(user) or "").for_experts()
+            return Size(precision.size_in_bytes(shape), math.prod(shape))
         if isinstance(user, llm.EmbeddingOp):
             size = recipe.embedding_bytes((shape[0], shape[1]))
         else:
@@ -198,6 +210,12 @@ def _nodes(run: Run) -> int:
     return 5 + sum(30 + 8 * queries + 6 * keys for queries, keys in heads)
 
 
+def _slots(run: Run, options: CompileOptions) -> list[tuple[Mixture, int]]:
+    """For each mixture of experts in each graph, how many of them it computes."""
+    rows = [int(shape.partition("x")[0]) for shape in options.npu_shapes]
+    return [(each, each.most_chosen(count)) for each in mixtures_in(run.ops) for count in rows]
+
+
 def _scores(run: Run, options: CompileOptions) -> int:
     """Attention's scores in all the graphs. The vendor's compiler cuts them into tiles."""
     shapes = [shape.partition("x") for shape in options.npu_shapes]
@@ -211,7 +229,7 @@ def _scores(run: Run, options: CompileOptions) -> int:
 
 
 def _shard(run: Run, config: ModelConfig, options: CompileOptions, graphs: int) -> Shard:
-    nodes = _nodes(run)
+    nodes = _nodes(run) + _NODES_A_SLOT * sum(count for _, count in _slots(run, options)) // graphs
     copies = 1 if shares_weights(options.share_weights, run.size.handed, options.chip) else graphs
     cache, states = cache_of(run.ops, options), cache_of(run.ops, options, tokens=0)
     a_row = cache_of(run.ops, options, tokens=1) - states + 4 * config.width

@@ -14,6 +14,7 @@ from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects.interfaces.quantization import Attends
 from npuc.dialects.interfaces.state import Appending
+from npuc.dialects.interfaces.structure import Chooses
 from npuc.dialects.model.entries import entries
 from npuc.dialects.model.ports import Added, Output, State, Text
 from npuc.dialects.qnn.graph import Node
@@ -32,6 +33,7 @@ from npuc.passes.quant.sweep import Sweep
 from npuc.runtime.saturation import clipped_values
 from npuc.runtime.stepper import Stepper
 from npuc.targets.bundle.manifest import Bundle
+from npuc.tools.diff.choices import Following
 from npuc.tools.diff.findings import (
     FLOOR,
     FLOOR_OF_ATTENTION,
@@ -120,12 +122,13 @@ def compare_with_float(
     on: str,
     text: Text,
     visits: Sequence[Visit],
-    sources: Sequence[Source] = (),
+    sources: Sequence[Source],
+    ties: Following,
 ) -> tuple[list[Divergence], Array, Array]:
     """A finding for each op whose result the bundle also holds, then both sides' outputs.
 
-    The float model runs twice, side by side. One run is left alone. The other has each such result
-    replaced by the bundle's, so that the next op's error is that op's own.
+    The float model runs twice, side by side. One run is left alone, but for near ties. The other
+    has each such result replaced by the bundle's, so that the next op's error is that op's own.
     """
     by_name = {entry.name: (entry, each[0]) for entry, each in entries(model).items()}
     recorder, findings = _Recorder(model), list[Divergence]()
@@ -140,7 +143,7 @@ def compare_with_float(
             pairs = zip(sides, states, strict=True)
             sweep = Sweep(function, [entry.arguments(attrs.evolve(x, state=s)) for x, s in pairs])
             outputs = dict(zip(returned(function).operands, entry.outputs, strict=True))
-            findings += _findings(sweep, outputs, recorder, own, steps, logits)
+            findings += _findings(sweep, outputs, recorder, own, steps, logits, ties)
             if entry.gives_rows:
                 added = [*map(np.hstack, zip(*(sweep[value] for value in outputs), strict=True))]
             for value, port in outputs.items():
@@ -156,10 +159,13 @@ def _findings(
     text: Text,
     visits: Sequence[Visit],
     logits: Array,
+    ties: Following,
 ) -> Iterator[Divergence]:
     floors = dict[SSAValue, float]()
     for op in sweep.ops():
         sweep.run(op)
+        if isinstance(op, Chooses):
+            ties.follow(op, sweep, [sweep[op.results[1]][_FORCED]] * 2)
         floor = min(_floors(op, floors))
         for result in op.results:
             name, both, port = str(result.name_hint), sweep[result], outputs.get(result)

@@ -13,6 +13,7 @@ from npuc.runtime.scoring import Score
 from npuc.targets.bundle.manifest import Bundle
 from npuc.tools.diff.against_emulator import compare_with_emulator
 from npuc.tools.diff.against_float import compare_with_float
+from npuc.tools.diff.choices import Following
 from npuc.tools.diff.findings import Comparison
 from npuc.tools.diff.measures import measure_of
 from npuc.tools.diff.tracing import Source, shown
@@ -69,7 +70,7 @@ def compare(
         )
     else:
         findings, expected, found = compare_with_float(
-            reference, bundle, second, text, visits, sources
+            reference, bundle, second, text, visits, sources, Following(kl_limit(bundle, reference))
         )
     if entry.generates:
         ends = (port.end_in(text.tokens) for each in given if (port := each.port(Pixels)))

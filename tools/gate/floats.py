@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from npuc.dialects import llm
 from npuc.dialects.interfaces.quantization import Projection, RelativePositions
 from npuc.dialects.interfaces.state import Appending
+from npuc.dialects.interfaces.structure import Chooses
 from npuc.dialects.llm.model import ModelInfo
 from npuc.dialects.model import ports
 from npuc.dialects.model.entries import entry_of
@@ -122,7 +123,11 @@ def needs_unbroken_texts(model: ModuleOp, length: int) -> bool:
     return has_ring and any(isinstance(op, RelativePositions) for op in ops)
 
 
-def float_logits(model: ModuleOp, texts: Sequence[Text]) -> list[Array]:
+def float_logits(
+    model: ModuleOp,
+    texts: Sequence[Text],
+    after_router: Callable[[Chooses, Sweep], None] | None = None,
+) -> list[Array]:
     """Each text's logits. They go through the model together, so each weight is read once."""
     if not _sees_whole_texts(model):
         return [logits_of(model, text.tokens)[text.first :] for text in texts]
@@ -140,6 +145,8 @@ def float_logits(model: ModuleOp, texts: Sequence[Text]) -> list[Array]:
             sweep[op.result] = sweep.threads.map(lambda call: attend(*call), calls)  # noqa: B023
         else:
             sweep.run(op)
+        if after_router and isinstance(op, Chooses):
+            after_router(op, sweep)
         if (logits := returned(function).operands[0]) in op.results:
             found = sweep[logits]
     return [x[t.first - len(t.tokens) :] for x, t in zip(found, texts, strict=True)]

@@ -162,6 +162,9 @@ def gate_lines(report: Mapping[str, Any]) -> list[str]:
         "by step:": [f"{name} {each.get('kl', each.get('distance')):.4f}" for name, each in steps],
         "by position:": [f"{each['first']}-{each['last']} {each['kl']:.4f}" for each in stretches],
     }
+    if ties := report.get("near_ties"):
+        title = f"judged with near ties broken alike, in {ties['share']:.1%} of routers' choices:"
+        details[title] = [f"KL {ties['kl']:.4f}"]
     if "examples" in report:
         details["held-out examples:"] = [ExampleScores(**report["examples"]).summary()]
     lines = (f"{title} {', '.join(items)}" for title, items in details.items() if items)

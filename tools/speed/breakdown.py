@@ -10,6 +10,7 @@ from typing import Any
 
 from npuc.dialects.encodings import Blockwise, PerAxis
 from npuc.dialects.qnn.graph import Graph, Node, Role, Tensor
+from npuc.dialects.qnn.slots import MUX
 from npuc.dialects.qnn.subgraphs import subgraph
 from npuc.ir import progress
 from npuc.ir.sizes import size_text
@@ -42,6 +43,9 @@ def _traffic(nodes: Iterable[Node], counted: set[str]) -> tuple[int, int]:
     """The bytes of weights, and of inputs and outputs, that no earlier part has `counted`."""
     weights = outside = 0
     for node in nodes:
+        if node.type == MUX:
+            weights += _stored_bytes(node.inputs[1])
+            continue
         for tensor in (*node.inputs, *node.outputs):
             if tensor.name in counted or tensor.role is Role.INNER:
                 continue

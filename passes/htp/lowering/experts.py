@@ -16,7 +16,7 @@ from npuc.dialects.encodings import Blockwise, PerAxis, PerTensor
 from npuc.dialects.llm.mixtures import Mixture
 from npuc.dialects.qnn.elements import CannotLowerError, Element
 from npuc.dialects.qnn.graph import DataType, Tensor
-from npuc.dialects.qnn.slots import MUX, SLOT
+from npuc.dialects.qnn.slots import MUX, SLOT, WANTED
 from npuc.ir.tensors import shape_of
 from npuc.passes.htp.lowering.projections import Projection, projection
 from npuc.passes.htp.lowering.rewriter import QnnRewriter, element
@@ -105,7 +105,7 @@ def _slots(to: QnnRewriter, mixture: Mixture) -> tuple[list[Tensor | int], Tenso
             return [*range(count)], shares
         wanted = to.compute("ReduceMax", [marks], f"{name}.wanted", axes=[1, 2], keep_dims=True)
         elements = [Element.of(wanted), _INDICES]
-        indices = to.compute_all("TopK", [wanted], f"{name}.slots", elements, k=slots)[1]
+        indices = to.compute_all("TopK", [wanted], f"{name}{WANTED}", elements, k=slots)[1]
         operands = [shares, to.reshape(indices, [slots])]
         shares = to.compute("Gather", operands, f"{name}.shares", axis=3)
     listed = to.reshape(indices, [slots])

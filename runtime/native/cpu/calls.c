@@ -68,11 +68,14 @@ RUN(low_rank) {
 
 /* ---- Experts ---- */
 
+_Thread_local RouterWatcher *router_watcher;
+
 READ(top_k) { return integer_or(options, "k", 1, 0) == N(k) && N(k) <= N(w); }
 
 RUN(top_k) {
     (void)context;
     npuc_top_k(at[0], at[1], at[2], rows, N(w), N(k));
+    if (router_watcher) router_watcher(at[1], rows, N(k));
 }
 RUN(pick) { npuc_pick(context, at[0], at[1], at[2], rows, N(w), N(k)); }
 RUN(mix) { npuc_mix(context, at[0], at[1], at[2], rows, N(k), N(w)); }

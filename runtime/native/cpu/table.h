@@ -50,6 +50,9 @@ typedef struct {
 /* Ends with a NULL name. Of several with one name, a call takes the first that it fits. */
 extern const Kernel KERNELS[];
 
+typedef void RouterWatcher(const int32_t *indices, int rows, int slots);
+extern _Thread_local RouterWatcher *router_watcher;
+
 struct Call {
     const Kernel *kernel;
     const Tensor *tensors[MOST_OPERANDS]; /* in the signature's order */

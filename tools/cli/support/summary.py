@@ -99,10 +99,9 @@ def print_plan(plan: Plan, output_format: str, refusal: NpucError | None) -> Non
                 f"roughly {time} on one core",
             ],
         }
-        print(
-            titled_rows(f"Estimates for {plan.parameters / 1e6:,.1f}M parameters:", rows),
-            flush=True,
-        )
+        active = f", {plan.active / 1e6:,.1f}M of them active" * (plan.active < plan.parameters)
+        heading = f"Estimates for {plan.parameters / 1e6:,.1f}M parameters{active}:"
+        print(titled_rows(heading, rows), flush=True)
     if refusal:
         print(refusal, file=sys.stderr)
 
