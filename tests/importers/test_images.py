@@ -177,6 +177,16 @@ def test_a_setting_that_npuc_does_not_follow_is_refused_by_name(name, setting, v
         with_tiling(tmp_path, name, **{setting: value})
 
 
+def test_a_template_that_reads_only_parts_still_gets_a_string(tmp_path):
+    template = (
+        "{% for m in messages %}{{ m['content'][0]['type'] }}:"
+        "{% for part in m['content'] %}{{ part['text'] }}{% endfor %}{% endfor %}"
+    )
+    (write_processor(tmp_path, CASES["smolvlm"]) / "chat_template.jinja").write_text(template)
+    chat = [{"role": "user", "content": "Hi"}, *processors.CHAT]
+    assert read_tokenizer(tmp_path).render_chats([chat]) == ["text:Hiimage:\nWhat?"]
+
+
 def test_settings_within_the_outer_file_come_first(tmp_path):
     port = with_tiling(tmp_path, "lfm2_vl")
     own = {"image_processor_type": "Lfm2VlImageProcessorFast", "tile_size": 256}

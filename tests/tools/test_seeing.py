@@ -17,8 +17,8 @@ from npuc.importers.model import import_model
 from npuc.runtime.device.build import build_program
 from npuc.tools.running.settings import Settings
 from tests import seers
+from tests.commands import SMALL, refusal, succeeds
 from tests.commands import npuc as command
-from tests.commands import refusal, succeeds
 from tests.importers.processors import picture
 from tests.importers.test_images import claiming, saved
 from tests.runtime.device.test_app import chat_program, run, written
@@ -182,6 +182,19 @@ def test_a_c_program_gives_pythons_answer_under_the_sanitizers(model, tmp_path):
     said = subprocess.run(words, input=lines, stdout=subprocess.PIPE, check=True).stdout
     expected = model.generate([user("Où:", FIRST, " <image> this?")], max_tokens=6).tokens
     assert [[*map(int, line.split())] for line in said.splitlines()] == [expected] * 3
+
+
+def test_on_the_npu_with_a_draft_model_an_app_gives_pythons_answer(tmp_path):
+    source, file = write_seer(tmp_path / "model", "qwen3_vl"), tmp_path / "a.ppm"
+    flags = ("--draft", source, "--no-gate", "--no-share-weights", "--calibration-tokens", "128")
+    succeeds("compile", source, *SMALL, *flags, "-o", tmp_path / "b")
+    Image.fromarray(FIRST).save(file)
+    with npuc.load(tmp_path / "b", on="emulator") as model:
+        expected = model.generate("Hm?", images=[FIRST], max_tokens=12, speculate="none").text
+        assert model.generate("Hm?", images=[SECOND], max_tokens=12).text != expected
+    app = written(tmp_path / "b", tmp_path / "app") / "bundle"
+    said = run(chat_program(), app, "--image", file, "--max-tokens", "12", stdin="Hm?")
+    assert said == f"{expected}\n"
 
 
 def test_the_server_takes_data_urls_and_nothing_else(model, tmp_path):
