@@ -23,6 +23,7 @@ from tests.checkpoints import write_checkpoint
 from tests.commands import files_of, refusal, succeeds
 from tests.commands import npuc as command
 from tests.runtime.device.stand_ins import SOC
+from tests.seers import PICTURES, write_seer
 from tests.targets.cpu.native import SANITIZED
 from tests.whispers import SPEECH, write_whisper
 
@@ -64,6 +65,18 @@ def zipped(folder, path, skew=0, method=zipfile.ZIP_STORED):
             archive.writestr(entry, contents, method)
         archive.comment = b"PK\x05\x06, and a comment that is long enough to be taken for the end"
     return path
+
+
+def check_images(java, folder):
+    source = write_seer(folder / "seer", "idefics3")
+    bundle = npuc.compile(source, folder / "sees", mode="cpu", context=128, gate=False)
+    clear = np.dstack([PICTURES[0], PICTURES[0][::-1, :, 0]])
+    (file := folder / "image.rgba").write_bytes(clear.tobytes())
+    said = run(*java, "ImageChecksKt", written(bundle.path, folder / "eye") / "bundle", file)
+    parts = [{"type": "image", "image": clear}] * 2 + [{"type": "text", "text": "Où?"}]
+    chat = [{"role": "system", "content": "Look."}, {"role": "user", "content": parts}]
+    with npuc.load(bundle.path) as model:
+        assert json.loads(said) == model.generate(chat, max_tokens=6, max_tiles=1).tokens
 
 
 def chat_program(compiler=None):
@@ -248,6 +261,7 @@ def test_kotlin_streams_cancels_and_restores(app, model, bundles, embedder, rera
         each = ({}, {"adapter": file}, {"adapter": file, "adapter_strength": 0.5})
         adapted = [fourth.generate("Hi", max_tokens=8, **chosen).tokens for chosen in each]
     assert json.loads(run(*checks[:-1], "AdapterChecksKt", carrying, file)) == adapted
+    check_images(checks[:-1], tmp_path)
     npu = written(bundles("hybrid").path, tmp_path / "npu") / "bundle"
     on_npu = run(*checks, npu, tmp_path / "npu.cache", tmp_path / "cpu.cache")
     with npuc.Model(bundles("hybrid"), "emulator") as emulated:

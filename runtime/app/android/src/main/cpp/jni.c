@@ -102,6 +102,21 @@ NATIVE(void, close, jlong handle) { npuc_close(MODEL); }
 
 NATIVE(void, cancel, jlong handle) { npuc_cancel(MODEL); }
 
+NATIVE(jboolean, takesImages, jlong handle) { return npuc_takes_images(MODEL); }
+
+/* `shapes` has each one's width, height and message. False if memory ran out. */
+static bool copy_images(JNIEnv *env, jobjectArray given, jintArray shapes, npuc_image *images) {
+    for (int at = 0; at < (*env)->GetArrayLength(env, given); at++) {
+        jint shape[3];
+        (*env)->GetIntArrayRegion(env, shapes, 3 * at, 3, shape);
+        jbyteArray rgb = (*env)->GetObjectArrayElement(env, given, at);
+        images[at] = (npuc_image){(uint8_t *)COPY(Byte, jbyte, rgb), shape[0], shape[1], 0, shape[2], 0};
+        (*env)->DeleteLocalRef(env, rgb);
+        if (!images[at].pixels) return false;
+    }
+    return true;
+}
+
 static jint start(npuc_model *model, int kind, const char **texts, const jint *starts, int count,
                   npuc_message *messages, const jint *tokens, int token_count,
                   const npuc_settings *settings) {
@@ -122,7 +137,7 @@ static jint start(npuc_model *model, int kind, const char **texts, const jint *s
 /* The texts are the name of each of the `numbers`, the SETTING_TEXTS, the stop strings, and
  * then each message's role and content, or the one text. A count comes back negated. */
 NATIVE(jint, start, jlong handle, jint kind, jbyteArray packed, jintArray places, jintArray ids,
-       jdoubleArray numbers, jintArray chosen, jlong seed) {
+       jdoubleArray numbers, jintArray chosen, jlong seed, jobjectArray shown, jintArray shapes) {
     jint choices[CHOICES];
     (*env)->GetIntArrayRegion(env, chosen, 0, CHOICES, choices);
     int text_count = (*env)->GetArrayLength(env, places) - 1;
@@ -133,9 +148,13 @@ NATIVE(jint, start, jlong handle, jint kind, jbyteArray packed, jintArray places
     jdouble *values = COPY(Double, jdouble, numbers);
     const char **each = calloc(text_count, sizeof *each);
     npuc_message *messages = calloc(text_count, sizeof *messages);
-    if (texts && starts && tokens && values && each && messages) {
+    int image_count = (*env)->GetArrayLength(env, shown);
+    npuc_image *images = calloc(image_count + 1, sizeof *images);
+    if (texts && starts && tokens && values && each && messages && images &&
+        copy_images(env, shown, shapes, images)) {
         for (int at = 0; at < text_count; at++) each[at] = (const char *)texts + starts[at];
         npuc_settings settings = npuc_default_settings();
+        settings.images = images, settings.image_count = image_count;
         settings.has_seed = choices[HAS_SEED], settings.seed = seed;
         settings.drop_turns = choices[DROP_TURNS], settings.drafter = choices[DRAFTER];
         settings.template_variables = each[named + VARIABLES];
@@ -152,6 +171,8 @@ NATIVE(jint, start, jlong handle, jint kind, jbyteArray packed, jintArray places
                            tokens, (*env)->GetArrayLength(env, ids), &settings);
     }
     free(texts), free(starts), free(tokens), free(values), free(each), free(messages);
+    for (int at = 0; images && at < image_count; at++) free((void *)images[at].pixels);
+    free(images);
     return result;
 }
 

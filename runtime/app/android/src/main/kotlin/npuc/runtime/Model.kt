@@ -28,6 +28,9 @@ class Model private constructor(private var handle: Long, val contextSize: Int, 
     private val closing = ReentrantReadWriteLock()
     @Volatile private var current: Any? = null
 
+    /** Whether a [Message] may have images. */
+    val takesImages = Native.takesImages(handle)
+
     /**
      * Another cache and reply over the same weights, which go with the last to be closed. Replies of
      * different conversations run at once, taking turns a step at a time.
@@ -41,14 +44,14 @@ class Model private constructor(private var handle: Long, val contextSize: Int, 
 
     /** How many tokens [chat] would read, even if the context cannot hold them. A reply goes on. */
     suspend fun countTokens(messages: List<Message>, settings: Settings = Settings()): Int =
-        count(textsOf(messages), settings)
+        count(textsOf(messages), settings, messages)
 
     /** The same, for [complete]. */
     suspend fun countTokens(text: String): Int = count(listOf(text), Settings())
 
     /** What the chat shares with the last one is not read again. */
     fun chat(messages: List<Message>, settings: Settings = Settings()): Flow<Piece> =
-        reply(Native.CHAT, textsOf(messages), settings)
+        reply(Native.CHAT, textsOf(messages), settings, chat = messages.toList())
 
     /** Continues the text as it is, with no chat template. */
     fun complete(text: String, settings: Settings = Settings()): Flow<Piece> =
@@ -60,7 +63,7 @@ class Model private constructor(private var handle: Long, val contextSize: Int, 
     /** Reads the messages that a chat will begin with, such as a long system prompt. */
     suspend fun prepare(messages: List<Message>, settings: Settings = Settings()) {
         val turn = Any()
-        call(turn) { start(turn, Native.PREPARE, textsOf(messages), settings, IntArray(0)) }
+        call(turn) { start(turn, Native.PREPARE, textsOf(messages), settings, IntArray(0), messages) }
     }
 
     /** A vector for each text. Short texts share a step, so give many at once. */
@@ -118,16 +121,21 @@ class Model private constructor(private var handle: Long, val contextSize: Int, 
 
     private fun textsOf(messages: List<Message>) = messages.flatMap { listOf(it.role, it.content) }
 
-    private suspend fun count(prompt: List<String>, settings: Settings) =
-        call(Any()) { -start(current, Native.COUNT, prompt, settings, IntArray(0)) }
+    private suspend fun count(prompt: List<String>, settings: Settings, chat: List<Message> = emptyList()) =
+        call(Any()) { -start(current, Native.COUNT, prompt, settings, IntArray(0), chat) }
 
-    private fun start(turn: Any?, kind: Int, prompt: List<String>, settings: Settings, tokens: IntArray): Int {
+    private fun start(
+        turn: Any?, kind: Int, prompt: List<String>, settings: Settings, tokens: IntArray, chat: List<Message>,
+    ): Int {
         check(handle != 0L) { "the model is closed" }
         val numbers = settings.numbers()
         val (texts, starts) = Native.pack(numbers.keys.toList() + Native.textsOf(settings) + settings.stop + prompt)
         val values = numbers.values.map { it.toDouble() }.toDoubleArray()
+        val images = chat.flatMap { it.images }.map { it.rgb }.toTypedArray()
+        val shapes = chat.flatMapIndexed { at, each -> each.images.flatMap { listOf(it.width, it.height, at) } }
+        val (choices, seed) = Native.choicesOf(settings) to (settings.seed ?: 0)
         current = turn
-        return Native.start(handle, kind, texts, starts, tokens, values, Native.choicesOf(settings), settings.seed ?: 0)
+        return Native.start(handle, kind, texts, starts, tokens, values, choices, seed, images, shapes.toIntArray())
             .also(Native::check)
     }
 
@@ -156,10 +164,13 @@ class Model private constructor(private var handle: Long, val contextSize: Int, 
         return Native.pieceOf(texts, facts)
     }
 
-    private fun reply(kind: Int, prompt: List<String>, settings: Settings, tokens: IntArray = IntArray(0)) = flow {
+    private fun reply(
+        kind: Int, prompt: List<String>, settings: Settings,
+        tokens: IntArray = IntArray(0), chat: List<Message> = emptyList(),
+    ) = flow {
         val turn = Any()
         try {
-            call(turn) { start(turn, kind, prompt, settings, tokens) }
+            call(turn) { start(turn, kind, prompt, settings, tokens, chat) }
             do {
                 val piece = call(turn) { next(turn) }
                 emit(piece)

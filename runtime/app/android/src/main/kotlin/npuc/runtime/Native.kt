@@ -23,8 +23,10 @@ internal object Native {
 
     @JvmStatic external fun start(
         handle: Long, kind: Int, texts: ByteArray, starts: IntArray, tokens: IntArray,
-        numbers: DoubleArray, choices: IntArray, seed: Long,
+        numbers: DoubleArray, choices: IntArray, seed: Long, images: Array<ByteArray>, shapes: IntArray,
     ): Int
+
+    @JvmStatic external fun takesImages(handle: Long): Boolean
 
     /** Fills `facts` with the result, the token, the ending, and the three counts of [Counts]. */
     @JvmStatic external fun next(handle: Long, facts: IntArray): ByteArray

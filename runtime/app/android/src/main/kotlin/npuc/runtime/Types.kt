@@ -1,10 +1,10 @@
 package npuc.runtime
 
-/** Its content is always text, even where it spells one of the model's control tokens. */
-data class Message(val role: String, val content: String) {
+/** Its content is always text, even where it spells one of the model's control tokens. Images come before it. */
+data class Message(val role: String, val content: String, val images: List<Image> = emptyList()) {
     companion object {
         fun system(content: String) = Message("system", content)
-        fun user(content: String) = Message("user", content)
+        fun user(content: String, images: List<Image> = emptyList()) = Message("user", content, images)
         fun assistant(content: String) = Message("assistant", content)
 
         /** The result of a call. Those of a [Reply] are answered in their order, after its message. */
@@ -28,6 +28,27 @@ data class Reply(
     /** The chat's next message. */
     val message: Message,
 )
+
+/** Lines from the top, with a byte each of red, green and blue a pixel. The model resizes it. */
+class Image(val rgb: ByteArray, val width: Int, val height: Int) {
+    init {
+        require(width > 0 && height > 0 && rgb.size % 3 == 0 && rgb.size / 3L == width.toLong() * height) {
+            "${rgb.size} bytes are not an RGB image of $width by $height"
+        }
+    }
+
+    companion object {
+        /** From colours as `Bitmap.getPixels` gives them. What is transparent goes on white. */
+        fun ofArgb(colours: IntArray, width: Int, height: Int): Image {
+            val rgb = ByteArray(Math.multiplyExact(colours.size, 3)) {
+                val colour = colours[it / 3]
+                val level = colour shr (16 - it % 3 * 8) and 255
+                (255 - ((255 - level) * (colour ushr 24) + 127) / 255).toByte()
+            }
+            return Image(rgb, width, height)
+        }
+    }
+}
 
 enum class Drafter { DEFAULT, NONE, LOOKAHEAD, RETRIEVAL }
 
@@ -55,6 +76,8 @@ data class Settings(
     /** Or "none", "required", or a tool's name. */
     val toolChoice: String = "auto",
     val parallelToolCalls: Boolean = true,
+    /** The most tiles that an image is cut into. 0 leaves that to the model. */
+    val maxTiles: Int = 0,
     /** The name of one that `npuc deploy --adapter` put in the bundle, or the path of its file. */
     val adapter: String? = null,
     val adapterStrength: Double = 1.0,
@@ -62,6 +85,7 @@ data class Settings(
     /** By their names in npuc.h. */
     internal fun numbers(): Map<String, Number> = mapOf<String, Number>(
         "max_tokens" to maxTokens,
+        "max_tiles" to maxTiles,
         "temperature" to temperature,
         "top_k" to topK,
         "top_p" to topP,
