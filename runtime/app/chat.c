@@ -9,7 +9,8 @@
 
 static const char USAGE[] =
     "usage: npuc-chat BUNDLE [--system TEXT] [--cache FILE] [--drop-turns] [--stop TEXT]...\n"
-    "  [--template-vars JSON] [--speculate none|lookahead|retrieval] [--threads N] [--soc NAME]\n"
+    "  [--template-vars JSON] [--speculate none|model|retrieval|lookahead]\n"
+    "  [--threads N] [--soc NAME]\n"
     "  [--image FILE.ppm]... [--json-schema FILE|JSON] [--tools FILE|JSON] [--tool-choice NAME]\n"
     "  [--no-parallel-tool-calls] [--adapter NAME|FILE] [--seed N] [--SETTING NUMBER]...";
 
@@ -271,6 +272,7 @@ static void read_flag(const char *flag, const char *word) {
     else if (!IS("--speculate")) read_setting(flag, word);
     else if (strcmp(word, "none") == 0) settings.drafter = NPUC_DRAFTER_NONE;
     else if (strcmp(word, "lookahead") == 0) settings.drafter = NPUC_DRAFTER_LOOKAHEAD;
+    else if (strcmp(word, "model") == 0) settings.drafter = NPUC_DRAFTER_MODEL;
     else if (strcmp(word, "retrieval") == 0) settings.drafter = NPUC_DRAFTER_RETRIEVAL;
     else require(false, "unknown drafter ", word);
 }

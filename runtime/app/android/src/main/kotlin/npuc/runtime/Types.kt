@@ -50,7 +50,7 @@ class Image(val rgb: ByteArray, val width: Int, val height: Int) {
     }
 }
 
-enum class Drafter { DEFAULT, NONE, LOOKAHEAD, RETRIEVAL }
+enum class Drafter { DEFAULT, NONE, LOOKAHEAD, RETRIEVAL, MODEL }
 
 /** These mean what `npuc run`'s flags do, and have its defaults. */
 data class Settings(
