@@ -127,7 +127,7 @@ def reasoning_marks(tokenizer: Tokenizer) -> tuple[str, str] | None:
     """What opens a reply's reasoning, and what closes it."""
     template = tokenizer.chat_template or ""
     for marks in _USUAL_MARKS:
-        if marks[1] in template or tokenizer.token_id(marks[1]) is not None:
+        if any(map(template.__contains__, marks)) or tokenizer.token_id(marks[1]) is not None:
             return marks
     return _Probe(tokenizer).marks() if any(key in template for key in _REASONING_KEYS) else None
 

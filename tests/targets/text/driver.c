@@ -34,7 +34,7 @@ const char *decode(const uint8_t *data, int size, const int *tokens, int count, 
 /* `given` is a JSON object of the template's variables, its messages among them. */
 static Chars rendered(const char *given) {
     static const JsonSource SOURCE = {"request", "the variables"};
-    Json document = json_parse(given, strlen(given), &SOURCE);
+    Json document = json_parse_exactly(given, strlen(given), &SOURCE);
     Value variables = value_from_json(json_object(&tables.header, "variables"), 0);
     for (const Json *item = document.items; item < document.items + document.count; item++)
         map_name(variables, item->key, value_from_json(item, QUOTED));

@@ -13,10 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npuc.importers.checkpoint import open_checkpoint
+from npuc.importers.tokenizers.formats import format_of
 from npuc.ir.diagnostics import InputError
 from npuc.targets.text.template import template_tree
 from npuc.targets.text.words import NotReproducibleError
-from tests.assistants import TEMPLATES
+from npuc.tools.running.settings import Settings
+from tests.assistants import QUESTION, TEMPLATES, TOOLS
 from tests.checkpoints import CHAT_TEMPLATE
 
 REASONING = """
@@ -77,6 +79,8 @@ dict(a=1) == {'a': true}
 missing.deeper
 text + 1
 1 if false
+data ~ [text, 'a\\'', none, true]
+numbers | tojson ~ numbers[0] is float ~ (1 if numbers[1] else numbers)
 data.B is integer and data.none is defined
 """
 STATEMENTS = [
@@ -153,6 +157,23 @@ if REAL:
         except NotReproducibleError as refusal:
             pytest.skip(str(refusal))
 
+    @pytest.mark.parametrize("path", REAL, ids=lambda path: path.stem)
+    def test_and_with_their_tools_calls_and_results(native_text, tokenizer, path):
+        tokenizer = attrs.evolve(tokenizer, chat_template=path.read_text())
+        share = {"type": "number", "description": 'It\'s "é".', "maximum": 0.5}
+        tools = [*TOOLS, {"name": "f", "parameters": {"properties": {"share": share}}}]
+        arguments = {"city": "<|end|>", "days": 2, "hourly": [True, None, 0.5]}
+        call = {"id": "abcdefghi", "function": {"name": "weather", "arguments": arguments}}
+        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+        chat = [QUESTION, answer, {"role": "tool", "content": "dry"}]
+        variables = Settings(tools=tools).brief(format_of(tokenizer)).arranged(chat)
+        chat = variables.pop("messages")
+        try:
+            got = native_text(tokenizer).render(chat, **variables)[1]
+        except NotReproducibleError as refusal:
+            pytest.skip(str(refusal))
+        assert got == tokenizer.encode_chat(chat, variables=variables)
+
 
 @pytest.mark.parametrize(
     "template", [*(f"{{{{ {e} }}}}" for e in EXPRESSIONS.splitlines()), *STATEMENTS]
@@ -163,6 +184,7 @@ def test_each_construct_does_as_in_jinja(native_text, tokenizer, template):
     for text in ("", "a", ' the\x1fé😀 "e"\n e'):
         messages = [{"role": "user", "content": text}, {"role": "assistant", "content": "ok"}]
         variables = {"text": text, "data": {"list": [1, {"x": "y"}, {}], "B": 2, "none": None}}
+        variables["numbers"] = [-2.5e-7, 0.0, 10**20]
         expected = outcome(tokenizer._render, [{"messages": messages, **variables}], True)
         assert outcome(native.render, messages, **variables)[0] == expected[0]
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import npuc
 from npuc.tools.assistant import constraints
+from npuc.tools.assistant.brief import Brief, Terms
 from npuc.tools.running.prompts import encode_prompt
 from npuc.tools.running.settings import Settings
 from tests.assistants import TEMPLATES, reply_of, speaking, written
@@ -152,6 +153,34 @@ VALUES = st.recursive(
     ),
     max_leaves=3,
 )
+
+
+NUMBERS = st.sampled_from([0, -1, 1, 1.0, 2.5, 10, 120, -0.25, BIG, BIG - 1])
+DOCUMENTS = st.recursive(
+    NUMBERS | st.sampled_from([None, True, False, "", "1", "é\0", "ab1😀"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("abc"), inner),
+    max_leaves=4,
+)
+RULES = st.recursive(
+    st.sampled_from([*ROOTS, SHORT, DIGIT, {"pattern": r"b\d"}, {"minItems": 2}, False])
+    | st.dictionaries(st.sampled_from(["minimum", "exclusiveMaximum", "const"]), NUMBERS)
+    | st.builds(lambda values: {"enum": values}, st.lists(DOCUMENTS, max_size=3)),
+    lambda inner: (
+        st.dictionaries(st.sampled_from(["not", "items", "additionalProperties"]), inner)
+        | st.dictionaries(
+            st.sampled_from(["anyOf", "oneOf", "prefixItems"]), st.lists(inner, min_size=1)
+        )
+    ),
+    max_leaves=4,
+)
+
+
+@given(RULES.filter(lambda rule: "$ref" not in str(rule)), st.lists(DOCUMENTS, max_size=5))
+def test_the_library_judges_a_reply_as_jsonschema_does(schema, documents):
+    for document in documents:
+        (brief := Brief(Terms(json_schema=json.dumps(schema)))).hear(json.dumps(document))
+        is_valid = jsonschema.Draft202012Validator(schema).is_valid(document)
+        assert (brief.hear(None).fault is None) == is_valid
 
 
 @pytest.mark.extended
