@@ -32,6 +32,8 @@ _DAMAGED, _LOGITS = 3, 9
 class Library:
     """An open bundle. The library runs its CPU graphs, and hands its NPU graphs to `npu`."""
 
+    _open: tuple[Lender, Any] | None
+
     def __init__(
         self,
         bundle: Bundle,
@@ -130,7 +132,7 @@ class Library:
         self._failures: list[BaseException] = []
         lender = Lender((self.manifest, self.npu), *self._drafts)
         lent = lender, Serve(serving(lender.run, self._failures))
-        self._open: tuple[Lender, Any] | None = lent
+        self._open = lent
         return lent
 
     def _number_of(self, program: Program | None) -> int:
