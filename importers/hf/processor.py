@@ -20,12 +20,12 @@ _MOST_TILES = 64
 _FILTERS: dict[int, Any] = {1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 _CLIP_DEVIATION = (0.26862954, 0.26130258, 0.27577711)
-_READ_FOR_ALL = ("image_processor_type", "resample", "image_mean", "image_std", "do_normalize")
-_READ_FOR_ALL += ("do_rescale", "rescale_factor", "size")
+_READ_FOR_ALL = ["image_processor_type", "resample", "image_mean", "image_std", "do_normalize"]
+_READ_FOR_ALL += ["do_rescale", "rescale_factor", "size"]
 # They choose the form of transformers' results, or concern video.
-_HARMLESS = ("processor_class", "_processor_class", "do_convert_rgb", "do_pad", "device")
-_HARMLESS += ("*data_format", "default_to_square", "disable_grouping", "return_*", "video_*")
-_HARMLESS += ("chat_template", "transformers_version")
+_HARMLESS = ["processor_class", "_processor_class", "do_convert_rgb", "do_pad", "device"]
+_HARMLESS += ["*data_format", "default_to_square", "disable_grouping", "return_*", "video_*"]
+_HARMLESS += ["chat_template", "transformers_version"]
 
 _Marks = Callable[[str, str], str]
 """Gives a token that the tokenizer's settings may rename, by its role and its usual text."""
@@ -153,8 +153,8 @@ def _qwen2_vl(settings: Settings, port: Pixels, marks: _Marks) -> Tiling:
 
 
 def _lfm2_vl(settings: Settings, port: Pixels, marks: _Marks) -> Tiling:
-    known = ("do_image_splitting", "m??_tiles", "m??_image_tokens", "tile_size", "use_thumbnail")
-    known += ("max_pixels_tolerance", "max_num_patches", "use_image_special_tokens")
+    known = ["do_image_splitting", "m??_tiles", "m??_image_tokens", "tile_size", "use_thumbnail"]
+    known += ["max_pixels_tolerance", "max_num_patches", "use_image_special_tokens"]
     _only(settings, *known, encoder_patch_size=port.patch, downsample_factor=port.merge)
     fewest = settings.count("min_tiles", _MOST_TILES, 2)
     most = settings.count("max_tiles", _MOST_TILES, 10)

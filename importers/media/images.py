@@ -8,6 +8,7 @@ from __future__ import annotations
 import io
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -31,7 +32,7 @@ _SHRINK = "scale it down: the model sees no more than a few million pixels of it
 
 def read_image(source: Picture, name: str | None = None) -> Array:
     """`[height, width, 3]` bytes, upright and on white. Of an animation, the first frame."""
-    from PIL import Image  # a model of text does without it
+    from PIL import Image, UnidentifiedImageError  # a model of text does without it
 
     name = name or (str(source) if isinstance(source, str | Path) else "the image")
     if isinstance(source, np.ndarray):
@@ -50,7 +51,7 @@ def read_image(source: Picture, name: str | None = None) -> Array:
     except Image.DecompressionBombError:
         limit = f"npuc's limit of {MOST_PIXELS:,} pixels"
         raise InputError(f"{name} is far past {limit}", help=_SHRINK) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         remedy = f"npuc reads {', '.join(_FORMATS)}; save it as one of those"
         raise InputError(
             f"cannot read {name}: it is no image of a known kind", help=remedy
@@ -95,10 +96,9 @@ def _as_seen(image: Image, name: str) -> Array:
         grey[levels == image.info.get("transparency", np.nan)] = 255
         image = Image.fromarray(grey)
     elif image.mode == "CMYK" and (inks := image.info.get("icc_profile")):
-        screen = ImageCms.createProfile("sRGB")
-        image = (
-            ImageCms.profileToProfile(image, io.BytesIO(inks), screen, outputMode="RGB") or image
-        )
+        screen, profile = ImageCms.createProfile("sRGB"), io.BytesIO(inks)
+        with suppress(ImageCms.PyCMSError):  # viewers, too, pass over one that is not for inks
+            image = ImageCms.profileToProfile(image, profile, screen, outputMode="RGB") or image
     elif image.has_transparency_data:
         white_page = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white_page, image.convert("RGBA"))

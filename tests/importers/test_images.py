@@ -53,6 +53,7 @@ def test_each_way_of_storing_a_picture_looks_the_same():
         "clear": saved(Image.fromarray(clear), "PNG"),
         "palette": saved(palette, "GIF", transparency=0),
         "cmyk": saved(image.convert("CMYK"), "JPEG", quality=95),
+        "cmyk, wrong profile": saved(image.convert("CMYK"), "TIFF", icc_profile=b"none"),
         "webp": saved(image, "WEBP", lossless=True),
         "array": clear,
         "pillow": image,
