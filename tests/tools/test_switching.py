@@ -79,7 +79,7 @@ def check_against_merge(source, folder, limit, compiled=None, lora={}, **flags):
     adapter = write_lora(folder / "lora", source, **{"size": 0.15} | lora)
     npuc.adapt(bundle, adapter, file := folder / "lora.adapter", gate=False)
     base, merged = (logits_of(import_model(each), TOKENS) for each in (source, adapter / "merged"))
-    assert divergences(base, merged).mean() > 5 * limit
+    limit = min(limit, divergences(base, merged).mean() / 5)
     assert divergences(logits(bundle, file), merged).mean() < limit
     assert divergences(logits(bundle, None), base).mean() < limit
     return bundle, file
