@@ -53,6 +53,14 @@ def thin_bundle(folder: Path, context: int) -> Bundle:
     return Bundle.open(path)
 
 
+def write_stub(folder: Path, compiler: Compiler) -> None:
+    compiler.write(
+        folder / "libQnnHtp.so",
+        *("-O2", "-shared", "-fPIC", "-I", SOURCES, Path(__file__).with_name("npu_stub.c")),
+        *(f'-DREAL_BACKEND="{require_libraries()}/libQnnHtp.so"', "-lm"),
+    )
+
+
 def step_times(
     runner: Path, bundle: Bundle, stub: Path, settings: dict[str, Any], lead: float
 ) -> dict[int, list[float]]:
@@ -106,11 +114,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         stub, compiler = Path(scratch), Compiler.of_host()
         bundle = thin_bundle(args.keep or stub, args.context)
-        compiler.write(
-            stub / "libQnnHtp.so",
-            *("-O2", "-shared", "-fPIC", "-I", SOURCES, Path(__file__).with_name("npu_stub.c")),
-            *(f'-DREAL_BACKEND="{require_libraries()}/libQnnHtp.so"', "-lm"),
-        )
+        write_stub(stub, compiler)
         runners = [build_runner(compiler), *([args.peer] if args.peer else [])]
         print("Mean ms of host time a step, with the NPU stubbed out; any peer's in brackets.\n")
         print("| sampler | decode, peaked | decode, flat | verify, peaked | verify, flat |")

@@ -24,7 +24,7 @@ from tests import seers
 from tests.checkpoints import write_json
 from tests.commands import files_of, npuc, refusal, succeeds
 from tests.passes.quant.test_repairs import remedies_in
-from tests.seers import write_seer
+from tests.seers import CASES, write_seer
 
 QUICK = ("--context", "128", "--chunk", "32", "--no-extra-graphs", "--gate-tokens", "128")
 QUICK += ("--calibration-tokens", "256", "--format", "json")
@@ -32,14 +32,16 @@ LAYER = "model.vision_model.encoder.layers.0"
 extended, exhaustive = pytest.mark.extended, pytest.mark.exhaustive
 
 
-@pytest.mark.parametrize("name", seers.CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in ("gemma3", "qwen3_vl") else extended) for x in CASES]
+)
 def test_the_import_is_transformers(tmp_path, name):
     found = seers.ours(folder := write_seer(tmp_path, name), import_model(folder))
     np.testing.assert_allclose(seers.some(found), np.load(seers.RECORDED)[name], atol=1e-4)
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("name", seers.CASES)
+@pytest.mark.parametrize("name", CASES)
 def test_so_is_that_of_a_checkpoint_that_transformers_makes(tmp_path, name):
     import torch
     import transformers
@@ -136,13 +138,10 @@ def key_bias(tensors):
     tensors[f"{LAYER}.self_attn.k_proj.bias"][3::8] = 900
 
 
+@extended
 @pytest.mark.parametrize(
     ("plant", "remedy"),
-    [
-        (huge_channel, "split_channels"),
-        pytest.param(huge_residual, "shrink_rows", marks=extended),
-        pytest.param(key_bias, "centre_keys", marks=extended),
-    ],
+    [(huge_channel, "split_channels"), (huge_residual, "shrink_rows"), (key_bias, "centre_keys")],
 )
 def test_an_outlier_in_an_encoder_is_mended(tmp_path, plant, remedy):
     folder, ratios = write_seer(tmp_path, "idefics3", plant), []
@@ -178,6 +177,7 @@ def test_the_users_own_pictures_are_calibrated_on(tmp_path):
     assert "notes.txt" in refusal("compile", model, *flags, "--calibration-media", own)
 
 
+@extended
 def test_text_only_gives_the_text_models_own_bundle(tmp_path):
     model = write_seer(tmp_path / "model", "qwen3_5")
     flags = ("--mode", "cpu", "--no-gate", "--context", "32", "--verify-rows", "0")
