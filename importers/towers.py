@@ -113,7 +113,8 @@ class Tower(ABC):
         return self.width, _COLOURS * self.pixels.patch**2
 
     def _embedded(self, net: Blocks, path: str, filters: Weight, table: str) -> SSAValue:
-        port, x, (_, size) = self.pixels, net.features, self._stem
+        port, (_, size) = self.pixels, self._stem
+        x: SSAValue = net.features
         if port.is_fixed:
             side = math.isqrt(port.longest) // port.merge
             learned = net.weight(f"{table}.weight", port.longest, self.width)
@@ -160,7 +161,7 @@ class SmolVlmTower(Tower):
     @classmethod
     def read(cls, saved: Settings, text: Settings) -> Self:
         usual = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
-        vision = _vision(saved, **usual)
+        vision = _vision(saved, None, **usual)
         token = saved.count("image_token_id", config.LARGEST_VOCABULARY, 128257)
         merge = saved.count("scale_factor", _LARGEST_MERGE, 2)
         return cls(pixels=_square(vision, merge, token), **_layers(vision))
@@ -288,7 +289,7 @@ class QwenTower(Tower):
     def read(cls, saved: Settings, text: Settings) -> Self:
         is_deep = saved.text("model_type") == "qwen3_vl"
         usual = {"hidden_size": 1152, "intermediate_size": 4304, "num_position_embeddings": 2304}
-        vision = _vision(saved, **usual)
+        vision = _vision(saved, None, **usual)
         vision = vision.changed(
             num_hidden_layers=vision.get("depth", 27),
             num_attention_heads=vision.get("num_heads", 16),
@@ -316,7 +317,7 @@ class QwenTower(Tower):
         )
 
 
-def _vision(saved: Settings, kind: str | None = None, **usual: int) -> Settings:
+def _vision(saved: Settings, kind: str | None, **usual: int) -> Settings:
     """With SigLIP's defaults, but for those that are `usual` in this model."""
     vision = saved.section("vision_config")
     if kind and vision.text("model_type", kind) != kind:

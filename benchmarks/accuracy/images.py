@@ -38,8 +38,8 @@ _QUESTIONS = (
     "What can you see here, and what colours does it have?",
     "Can you tell me what this picture shows, and where it may have been taken?",
 )
-_TILES_A_SIDE = {"motorcycle_left.png": 4, "page.png": 2}
-_LONGEST_ANSWER = 40
+_TILES_A_SIDE = {"motorcycle_left.png": 2, "page.png": 2}
+_LONGEST_ANSWER = 32
 
 
 @attrs.frozen

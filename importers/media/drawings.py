@@ -46,7 +46,7 @@ class Drawing:
         if not self.grain:
             return np.asarray(image)
         soft = np.asarray(image.filter(ImageFilter.GaussianBlur(1)))
-        return np.clip(soft + self.grain * _texture(soft.shape, random), 0, 255).astype(np.uint8)
+        return np.asarray(np.clip(soft + self.grain * _texture(soft.shape, random), 0, 255), "u1")
 
 
 def _texture(shape: tuple[int, ...], random: RandomState) -> Array:

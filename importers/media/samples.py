@@ -43,8 +43,8 @@ class Showing:
             message, mark = {"role": "user", "content": parts}, images.tiling_of(self.port).mark
             asked = tokenizer.encode_chat([message], date=DATE, images=[self.text], mark=mark)
         if most and (end := self.port.end_in(asked)) >= most:
-            message = f"a picture ends at token {end}, so a context of {most} has no room after it"
-            raise InputError(message, help="use a longer --context, or --text-only")
+            fault = f"a picture ends at token {end}, so a context of {most} has no room after it"
+            raise InputError(fault, help="use a longer --context, or --text-only")
         space = " " * (bool(self.answer) and not tokenizer.decode(asked[-1:]).isspace())
         return [*asked, *tokenizer.encode(space + self.answer, add_special_tokens=False)][:most]
 

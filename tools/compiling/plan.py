@@ -31,7 +31,9 @@ from npuc.ir.tensors import shape_of
 from npuc.passes.htp.set_target import shares_weights
 from npuc.passes.options import CompileOptions
 from npuc.passes.quant.compensate_weights import compensation_memory
+from npuc.passes.quant.precision import DEFAULT
 from npuc.passes.quant.recipes import FAST
+from npuc.passes.quant.scope import is_tower
 from npuc.passes.steps.bind_kv_cache import check_context
 from npuc.passes.steps.shard_cuts import Run, cut
 from npuc.passes.steps.shard_sizes import Size, shard_limit
@@ -184,6 +186,7 @@ def cut_of(function: FuncOp, options: CompileOptions) -> list[Run]:
         shape, user = shape_of(weight.result), next(users(weight.result))
         if isinstance(user, llm.LinearOp) and len(shape) == 2:
             precision = recipe.precision_at(module_path(user) or "").fitting(shape[1])
+            precision = DEFAULT if is_tower(function) else precision
             has_errors = recipe.base == FAST and shape[0] == vocabulary and generates(function)
             errors = math.prod(shape) * has_errors
             return Size(precision.size_in_bytes(shape) + errors, math.prod(shape) + errors)
