@@ -57,8 +57,8 @@ def record(module: ModuleOp, added: Sequence[Room]) -> None:
 def rooms_of(source: ModuleOp | Bundle) -> list[Room]:
     kept = kept_in(source, _ROOMS) if isinstance(source, Bundle) else kept_by(source, _ROOMS)
     return [
-        Room(**{k: v.data if isinstance(v, WeightAttr) else v for k, v in fields.items()})
-        for fields in (to_python(kept.attributes[_LIST]) if kept else ())
+        Room(each["name"], each["target"], *(each[k].data for k in ("weight", "bias") if k in each))
+        for each in (to_python(kept.attributes[_LIST]) if kept else ())
     ]
 
 

@@ -175,7 +175,7 @@ def _reference(bundle: Bundle, reference: str | Path | None) -> ModuleOp:
 
 def _adapt(stepper: Stepper, folder: str | Path, base: str | Path | None) -> ModuleOp:
     """Put the stepper under the adapter, and give the float merge."""
-    adapter = open_adapter(stepper.bundle, folder, base and str(base))
+    adapter = open_adapter(stepper.bundle, folder, str(base) if base else None)
     with TemporaryDirectory() as scratch:
         write_adapter(stepper.bundle, adapter, file := Path(scratch, "adapter"))
         stepper.adapt(file)

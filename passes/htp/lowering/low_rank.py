@@ -33,8 +33,8 @@ def lower_low_rank(to: QnnRewriter, op: llm.LowRankOp) -> Tensor:
         if op.middle is None:
             raise CannotLowerError("it is quantized, but has no `middle` type", "run `quantize`")
         limits = np.iinfo(op.middle.storage)
-        ends = op.middle.to_real(np.array([limits.min, limits.max])).tolist()
-        middle = result.spanning(*ends, centred=True)
+        least, most = op.middle.to_real(np.array([limits.min, limits.max])).tolist()
+        middle = result.spanning(least, most, centred=True)
     # It takes one value of the result's range to another.
     changes = result.spanning(low - high, high - low, centred=True)
     thin = _product(to, x, to.shaped(op.down, 4), f"{name}.middle", middle)
