@@ -9,7 +9,7 @@
 
 enum { LONGEST_CAUSE = 300, MOST_STEP_ITEMS = 500000, SPECIAL = 0xFF };
 
-/* The layouts of llguidance 1.7's LlgTokenizerInitV2, and of the start of its LlgConstraintInit. */
+/* The layouts of llguidance 1.8's LlgTokenizerInitV2, and of the start of its LlgConstraintInit. */
 typedef struct {
     size_t size;
     uint32_t token_count, stop_token;
@@ -77,7 +77,7 @@ static Functions load(void *library) {
     Functions llg;
 #define FIND(result, name, ...)                                            \
     require((llg.name = library_symbol(library, "llg_" #name)), "library", \
-            "this llguidance is older than 1.7: %s", REMEDY);
+            "this llguidance is older than 1.8: %s", REMEDY);
     FUNCTIONS(FIND)
     require(strstr(llg.get_version(), "llguidance@1."), "library",
             "npuc needs llguidance 1, not %s", llg.get_version());
