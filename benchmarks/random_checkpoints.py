@@ -35,6 +35,8 @@ SHAPES = {
     "qwen3.5-0.8b": _shape(
         "qwen3_5_text", 1024, 3584, 24, 8, 2, 248320, 262144, linear_num_value_heads=16, **_TIED
     ),
+    "granite-1b-a400m": _shape("granitemoe", 1024, 512, 24, 16, 8, 49155, 131072, **_TIED)
+    | {"num_local_experts": 32, "num_experts_per_tok": 8},
     "lfm2-350m": _shape(
         "lfm2", 1024, 6656, 16, 16, 8, 65536, 128000, full_attn_idxs=[2, 5, 8, 10, 12, 14], **_TIED
     ),

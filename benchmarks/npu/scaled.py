@@ -1,11 +1,13 @@
 """A model's estimated times, scaled up from a few of its layers and a part of its vocabulary."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import attrs
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
 
 from benchmarks.random_checkpoints import SHAPES, config_of, write_random_checkpoint
 from npuc.dialects.qnn.convert import graph_of
@@ -26,7 +28,15 @@ _FEWEST_WEIGHTS = 10 * 10**6  # fewer would overlap with the start of the graph
 class Scaled:
     """The graphs are lowered without data, with the options that the whole model would get."""
 
-    def __init__(self, shape: str, folder: Path, estimator: Estimator, **flags: Any) -> None:
+    def __init__(
+        self,
+        shape: str,
+        folder: Path,
+        estimator: Estimator,
+        changed: Callable[[ModulePass], ModulePass] = lambda step: step,
+        **flags: Any,
+    ) -> None:
+        self._changed = changed
         self._shape, self._folder, self._estimator = shape, folder, estimator
         self.config = config_of(shape)
         request = Request.from_flags(soc=estimator.target.name, **flags)
@@ -46,7 +56,9 @@ class Scaled:
         if not (model := self._folder / f"{self._shape}-{layers}-{vocabulary}").exists():
             write_random_checkpoint(model, self._shape, layers, vocab_size=vocabulary)
         with remarks.receiving(lambda _: None):
-            sketch(module := import_model(model), self.options, legalize=True)
+            sketch(
+                module := import_model(model), self.options, legalize=True, changed=self._changed
+            )
         return module
 
     def npu(self, step: Program, with_logits: bool) -> Cost:

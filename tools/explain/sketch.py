@@ -6,7 +6,7 @@ that a compile would give, but for the few ops that it adds where calibration fi
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -42,6 +42,7 @@ from npuc.passes.quant.scope import npu_functions
 # Off centre, as most calibrated ranges are.
 _ASSUMED_RANGE = Range(-7.0, 9.0)
 _ASSUMED_SCALE = 1e-3
+_ROUNDED = (llm.LinearOp, llm.IndexedLinearOp, llm.EmbeddingOp)
 _AFTER_LOWERING = ("legalize", "set-target")
 _READ_WEIGHTS = (
     "choose-probes",
@@ -82,10 +83,10 @@ def _assume_calibrated(function: FuncOp) -> None:
         for name in inner_tensors(op):
             if name not in op.attributes:
                 _ASSUMED_RANGE.record(op, ranges.inner_key(name))
-        if isinstance(op, llm.LinearOp | llm.EmbeddingOp) and not keeps_16_bits(op):
-            matrix = op.weight if isinstance(op, llm.LinearOp) else op.table
-            if is_float(matrix) and llm.weight_of(matrix):
-                _assume_rounded(op, list(op.operands).index(matrix), number)
+        if not isinstance(op, _ROUNDED) or keeps_16_bits(op):
+            continue
+        if is_float(op.matrix) and llm.weight_of(op.matrix):
+            _assume_rounded(op, op.MATRIX, number)
 
 
 def is_model(module: ModuleOp) -> bool:
@@ -117,7 +118,12 @@ def _passes_left(module: ModuleOp, options: CompileOptions) -> list[ModulePass]:
     return passes[names.index(start) if start in names else 0 :]
 
 
-def sketch(module: ModuleOp, options: CompileOptions, legalize: bool = False) -> bool:
+def sketch(
+    module: ModuleOp,
+    options: CompileOptions,
+    legalize: bool = False,
+    changed: Callable[[ModulePass], ModulePass] = lambda step: step,
+) -> bool:
     """Take a model, at any stage, as far as `qnn` ops. Returns whether any data was made up."""
     is_made_up = False
     for each in progress.track(_passes_left(module, options)):
@@ -128,7 +134,7 @@ def sketch(module: ModuleOp, options: CompileOptions, legalize: bool = False) ->
         is_wanted = each.name not in _AFTER_LOWERING or (legalize and each.name == "legalize")
         is_cheap = not isinstance(each, SamplingPass) and each.name not in _READ_WEIGHTS
         if is_wanted and is_cheap:
-            run_pipeline(module, [each])
+            run_pipeline(module, [changed(each)])
         is_made_up |= not is_cheap
     return is_made_up
 
