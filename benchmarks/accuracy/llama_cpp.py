@@ -1,60 +1,76 @@
-"""llama.cpp's own quantizer and kernels, scored on our windows against our float logits."""
+"""llama.cpp's own quantizer and kernels, through llama-cpp-python, on our windows."""
 
+import ctypes
+import json
 import re
-import struct
-import subprocess
 from pathlib import Path
 
+import gguf
 import numpy as np
 
-from npuc.runtime.scoring import log_softmax
-from tests.importers.gguf_files import write_gguf
+from benchmarks.cpu.engines import LlamaCpp
+from npuc.importers.stored import places_in
+from npuc.ir.arrays import Array
 
 FORMATS = ("Q8_0", "Q4_K_M", "Q4_0")
-_LOG_RANGE = 16
+_FAMILIES = {"llama": gguf.MODEL_ARCH.LLAMA, "olmo2": gguf.MODEL_ARCH.OLMO2}
 
 
-def quantized(programs: Path, model: str, name: str, work: Path) -> Path:
-    """The model as `llama-quantize` writes it. Its tokenizer is never used."""
+def quantized(checkpoint: Path, name: str, work: Path) -> Path:
+    """The model as `llama-quantize` writes it."""
+    import llama_cpp as api
+
     whole, rounded = work / "F16.gguf", work / f"{name}.gguf"
-    if not whole.exists():
-        write_gguf(whole, model, "F16")
     if not rounded.exists():
-        _run(programs / "llama-quantize", whole, rounded, name)
+        if not whole.exists():
+            _convert(checkpoint, whole)
+        settings = api.llama_model_quantize_default_params()
+        settings.ftype, settings.nthread = getattr(api, f"LLAMA_FTYPE_MOSTLY_{name}"), 1
+        if api.llama_model_quantize(bytes(whole), bytes(rounded), ctypes.byref(settings)):
+            raise RuntimeError(f"llama.cpp could not make {rounded}")
     return rounded
 
 
-def score(
-    programs: Path, model: Path, windows: list[list[int]], expected: list[Path]
-) -> tuple[float, float]:
-    """The KL and the perplexity that `llama-perplexity` finds."""
-    base = model.with_suffix(".kld")
-    _write_base(base, windows, expected)
-    size = str(len(windows[0]))
-    flags = ("-t", "1", "-c", size, "-b", size, "--kl-divergence-base", base, "--kl-divergence")
-    report = _run(programs / "llama-perplexity", "-m", model, *flags)
-    base.unlink()
-    kl, perplexity = (
-        float(re.findall(rf"Mean +{name} *: *([-\d.]+)", report)[0])
-        for name in ("KLD", r"PPL\(Q\)")
-    )
-    return kl, perplexity
+def logits(model: Path, texts: dict[str, list[list[int]]]) -> dict[str, list[Array]]:
+    """For the second half of each window."""
+    engine = LlamaCpp(str(model), threads=1, flash_attention=False)
+
+    def of_window(tokens: list[int]) -> Array:
+        engine.rewind(0)
+        return np.array(engine.prefill(tokens[:-1], len(tokens) // 2))
+
+    return {name: [*map(of_window, windows)] for name, windows in texts.items()}
 
 
-def _write_base(path: Path, windows: list[list[int]], expected: list[Path]) -> None:
-    """The tokens, then each scored row's log-probabilities as a scale, a least value and codes."""
-    vocabulary = np.load(expected[0], mmap_mode="r").shape[1]
-    with path.open("wb") as file:
-        file.write(b"_logits_" + struct.pack("<3i", len(windows[0]), vocabulary, len(windows)))
-        file.write(np.array(windows, "<i4").tobytes())
-        for row in (row for each in expected for row in log_softmax(np.load(each))):
-            least = max(row.min(), row.max() - _LOG_RANGE)
-            scale = (row.max() - least) / 65535
-            codes = np.rint(np.maximum(row - least, 0) / scale).astype("<u2")
-            file.write(struct.pack("<2f", scale, least) + codes.tobytes())
-            file.write(bytes(2 * (vocabulary % 2)))
-
-
-def _run(*words: object) -> str:
-    done = subprocess.run([*map(str, words)], capture_output=True, errors="replace", check=True)
-    return done.stdout + done.stderr
+def _convert(checkpoint: Path, path: Path) -> None:
+    """It needs no tokenizer."""
+    config = json.loads((checkpoint / "config.json").read_text("utf-8"))
+    family, layers = config["model_type"], config["num_hidden_layers"]
+    if family not in _FAMILIES or config.get("rope_scaling"):
+        raise SystemExit(f"only {' and '.join(_FAMILIES)}, with plain RoPE, go to llama.cpp here")
+    writer = gguf.GGUFWriter(path, family, use_temp_file=True)
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_block_count(layers)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    names = gguf.get_tensor_name_map(_FAMILIES[family], layers)
+    half = config["hidden_size"] // config["num_attention_heads"] // 2
+    for place in (each for file in checkpoint.glob("*.safetensors") for each in places_in(file)):
+        values = place.floats.read()
+        if family == "llama" and re.search(r"\.[qk]_proj\.", place.name):
+            # Its RoPE turns neighbouring channels together.
+            values = (
+                values.reshape(-1, 2, half, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+            )
+        name = names.get_name(place.name, (".weight",))
+        writer.add_tensor(str(name), values.astype(np.float16) if values.ndim == 2 else values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

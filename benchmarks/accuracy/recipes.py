@@ -1,16 +1,15 @@
 """Each recipe's accuracy on the twin, its size and its time, beside llama.cpp.
 
-    python -m benchmarks.accuracy.recipes --text wiki.test.raw [--llama-cpp DIR] [RECIPE ...]
+    python -m benchmarks.accuracy.recipes --text wiki.test.raw [--llama-cpp] [RECIPE ...]
 
 A recipe is a name or a file for `--quant`, perhaps followed by `:kv16`; or one of llama.cpp's
-formats, which its own programs make and run on the same tokens.
+formats, which llama-cpp-python makes and runs on the same tokens.
 """
 
 import argparse
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +18,13 @@ from xdsl.dialects.builtin import ModuleOp
 from benchmarks.accuracy import building, llama_cpp
 from npuc.dialects import llm, qdq
 from npuc.dialects.encodings import Blockwise, PerTensor
-from npuc.dialects.step.simulate import logits_of
+from npuc.dialects.model.entries import entries
+from npuc.dialects.model.ports import Text
 from npuc.importers.checkpoint import open_checkpoint
 from npuc.importers.model import import_model
+from npuc.ir.rewriting import returned
 from npuc.ir.tensors import shape_of, size_in_bytes
+from npuc.passes.quant.sweep import Sweep
 from npuc.runtime.scoring import Score
 
 RECIPES = ("w8a16", "w8a16:kv16", "w8a8", "auto", "fast", "w4a16", "w4a16-pc")
@@ -41,12 +43,23 @@ def weight_bytes(module: ModuleOp) -> int:
     return total
 
 
-def float_logits(model: str, windows: list[list[int]], work: Path) -> Iterator[Path]:
-    """A file for each window's second half."""
-    for tokens in windows:
-        if not (path := work / f"{zlib.crc32(repr((model, tokens)).encode())}.npy").exists():
-            np.save(path, logits_of(import_model(model), tokens[:-1])[len(tokens) // 2 :])
-        yield path
+def float_logits(
+    model: str, texts: dict[str, list[list[int]]], work: Path
+) -> dict[str, list[Path]]:
+    """A file for each window's second half. The weights are read once for all of them."""
+
+    def path_of(tokens: list[int]) -> Path:
+        return work / f"{zlib.crc32(repr((model, tokens)).encode())}.npy"
+
+    if missing := [each for text in texts.values() for each in text if not path_of(each).exists()]:
+        found = entries(import_model(model))
+        function = found[entry := next(each for each in found if each.generates)][0]
+        sweep = Sweep(function, [entry.arguments(Text(tokens[:-1])) for tokens in missing])
+        for op in sweep.ops():
+            sweep.run(op)
+        for tokens, logits in zip(missing, sweep[returned(function).operands[0]], strict=True):
+            np.save(path_of(tokens), logits[len(tokens) // 2 :])
+    return {name: [*map(path_of, windows)] for name, windows in texts.items()}
 
 
 def main() -> None:
@@ -56,10 +69,10 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True, help="prose, such as WikiText-2")
     parser.add_argument("--windows", type=int, default=3, help="the most windows of each text")
     parser.add_argument("--soc", action="append", help="by default SM8650; it may be repeated")
-    parser.add_argument("--llama-cpp", type=Path, metavar="DIR", help="holds llama.cpp's programs")
+    parser.add_argument("--llama-cpp", action="store_true", help="add its formats to the usual")
     parser.add_argument("--work", type=Path, metavar="DIR", help="keeps one model's float logits")
     args = parser.parse_args()
-    tokenizer = open_checkpoint(args.model).require_tokenizer()
+    tokenizer = (checkpoint := open_checkpoint(args.model)).require_tokenizer()
     texts = building.texts(tokenizer, args.text.read_text("utf-8"))
     texts = {name: windows[: args.windows] for name, windows in texts.items()}
     columns = " | ".join(f"{name}: KL, perplexity" for name in texts)
@@ -77,15 +90,14 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         (work := args.work or Path(folder)).mkdir(exist_ok=True)
-        expected = {name: [*float_logits(args.model, each, work)] for name, each in texts.items()}
-        size = 4 * open_checkpoint(args.model).config.parameters
+        expected = float_logits(args.model, texts, work)
+        size = 4 * checkpoint.config.parameters
         row("float32", size, [scored([*map(np.load, expected[name])], name) for name in texts])
         for recipe in args.recipes or (*RECIPES, *(llama_cpp.FORMATS if args.llama_cpp else ())):
             if recipe in llama_cpp.FORMATS:
-                file = llama_cpp.quantized(args.llama_cpp, args.model, recipe, work)
-                scores = [
-                    llama_cpp.score(args.llama_cpp, file, texts[n], expected[n]) for n in texts
-                ]
+                file = llama_cpp.quantized(checkpoint.path, recipe, work)
+                found = llama_cpp.logits(file, texts)
+                scores = [scored(found[name], name) for name in texts]
                 row(f"llama.cpp's {recipe}", file.stat().st_size, scores)
                 continue
             quant, _, cache = recipe.partition(":kv")
