@@ -20,6 +20,7 @@ from npuc.dialects.interfaces.quantization import (
     OperandRole,
 )
 from npuc.dialects.interfaces.structure import Conversion, HeadWise, RowWise
+from npuc.dialects.llm.weight import weight_of
 from npuc.ir.arrays import Array
 from npuc.ir.ops import TensorOp, require
 from npuc.ir.tensors import OPEN, Shape, describe, is_quantized, shape_of
@@ -130,7 +131,7 @@ class AddOp(_SumOp):
 
 
 @irdl_op_definition
-class SubOp(_SumOp):
+class SubOp(_SumOp, HeadWise):
     """The difference, element by element, with NumPy's broadcasting.
 
     ```mlir
@@ -140,6 +141,10 @@ class SubOp(_SumOp):
 
     name = "llm.sub"
     FUNCTION: ClassVar = np.subtract
+
+    def works_by_head(self) -> bool:
+        """As when keys are centred: each head has its own row of a constant."""
+        return bool(weight_of(self.right)) and shape_of(self.right) == shape_of(self.left)[1:]
 
 
 @irdl_op_definition

@@ -80,8 +80,10 @@ class Stages(TargetStages):
         return ladders(self.options.context, weights, cache)
 
     def rewrites(self) -> list[str]:
-        options = self.options
-        return quantization.rewrites(options.quantization, options.context, self._runs_blocks)
+        options, adapted = self.options, bool(self.options.adapters.adapter_rank)
+        return quantization.rewrites(
+            options.quantization, options.context, self._runs_blocks, adapted
+        )
 
     def rounding(self) -> list[str]:
         options = self.options

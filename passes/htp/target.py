@@ -82,6 +82,7 @@ class Htp(Accelerator):
     def quicker_if_alike(self, op: Operation) -> Iterable[Sequence[Operation]]:
         """One convolution can then make attention's queries and keys together."""
         makers = [x.owner for x in op.operands[:2]] if isinstance(op, llm.AttentionOp) else []
+        makers = [each.left.owner if isinstance(each, llm.SubOp) else each for each in makers]
         if len(ropes := [each for each in makers if isinstance(each, llm.RopeOp)]) == 2:
             yield ropes
             splits = [rope.input.owner for rope in ropes]

@@ -31,8 +31,8 @@ from npuc.passes.quant.ranges import Range, is_float
 from npuc.passes.quant.rare_experts import reach_rare_experts
 from npuc.passes.quant.reference import keep_reference
 from npuc.passes.quant.samples import Sample, SamplingPass
-from npuc.passes.quant.scope import npu_functions
-from npuc.passes.quant.statistics import as_rows, typical_size
+from npuc.passes.quant.scope import by_size, npu_functions
+from npuc.passes.quant.statistics import as_rows, room_for_keys, typical_size
 from npuc.passes.quant.sweep import Sweep, is_only_returned
 
 _LEAST_HEADROOM, _MOST_HEADROOM = 1.35, 2.5
@@ -50,9 +50,10 @@ class Calibrate(SamplingPass):
 
     `range` is for 16 bits: the values seen, with 1.35 to 2.5 times as much room. A tensor that may
     be held in 8 bits also gets `range8`, the range with the least squared error, in which a clipped
-    value counts `clip-cost` times. Keys are clipped only over a long text, and never a sample's
-    first, which every query attends to. Attention gets `scores_range`, and a function `range.N` for
-    its float argument N. A function that takes no text is run on seeded random inputs.
+    value counts `clip-cost` times. Keys get a little more than a short text shows. Over a long one
+    a few are clipped, but never a sample's first, which every query attends to. Attention gets
+    `scores_range`, and a function `range.N` for its float argument N. A function that takes no text
+    is run on seeded random inputs.
 
     An expert that under eight rows chose is given the rows whose router came nearest to it.
 
@@ -74,7 +75,7 @@ class Calibrate(SamplingPass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         keep_reference(op)
-        for function in npu_functions(op):
+        for function in by_size(npu_functions(op)):
             seal = function.attributes.pop(_SEAL, None)
             if not (self.reuse and seal == _seal_of(function)):
                 samples = self.samples(op, function)
@@ -109,7 +110,7 @@ def measure(op: Operation, sweep: Sweep, clip_cost: float = _CLIP_COST) -> None:
     keys = (*map(ranges.result_key, floats), *map(ranges.inner_key, inner_tensors(op)))
     seen = {key: _Seen() for key in keys}
     narrowed = [result for result in floats if _may_be_narrowed(result)]
-    if _makes_logits(op) and floats and not narrowed:
+    if makes_logits(op) and floats and not narrowed:
         sweep.project_some(op, _ROWS_OF_LOGITS)
         seen[ranges.FULL].add(as_rows(sweep[op.result]))
     else:
@@ -136,9 +137,10 @@ def measure(op: Operation, sweep: Sweep, clip_cost: float = _CLIP_COST) -> None:
 
 
 def _range_of_keys(samples: list[Array], whole: Range) -> Range:
-    """All that was seen, unless the text is so long that its very largest keys are freaks."""
+    """More than was seen, unless the text is so long that its very largest keys are freaks."""
     if sum(map(len, samples)) <= _LONG_TEXT:
-        return whole
+        keys, room = np.concatenate(samples), room_for_keys(samples)
+        return whole.including(keys.min(axis=0) - room).including(keys.max(axis=0) + room)
     best = ranges.least_error_range(samples, whole, _KEYS_CLIP_COST)
     for keys in samples:
         best = best.including(keys[:_EARLY_KEYS])
@@ -165,7 +167,7 @@ class _Seen:
         return self.range.widened(min(max(affordable, _LEAST_HEADROOM), _MOST_HEADROOM))
 
 
-def _makes_logits(op: Operation) -> TypeGuard[Projection]:
+def makes_logits(op: Operation) -> TypeGuard[Projection]:
     """Logits are costly and have bits to spare, so few rows will do."""
     is_large = isinstance(op, Projection) and shape_of(op.weight)[0] >= _FEWEST_LOGITS
     return is_large and is_only_returned(op) and all(map(llm.weight_of, op.operands[1:]))

@@ -153,13 +153,17 @@ def rotate_outputs(op: Multiplies, size: int, seed: int) -> None:
         rotate(op, index, 0, size, seed)
 
 
+def give_bias(op: Projection, values: Weight) -> None:
+    name = op.result.name_hint and f"{op.result.name_hint}.bias"
+    bias = llm.constant(Build.before(op), values, shape_of(op.weight)[:1], name=name)
+    op.operands = [*op.operands, bias]
+
+
 def add_to_bias(op: Projection, shift: Weight) -> None:
     """Have the projection add what it would make of `shift`."""
     matrix = float_weight(op.weight)
     assert matrix is not None
     if op.bias is None:
-        name = op.result.name_hint and f"{op.result.name_hint}.bias"
-        bias = llm.constant(Build.before(op), matrix @ shift, shape_of(op.weight)[:1], name=name)
-        op.operands = [*op.operands, bias]
+        give_bias(op, matrix @ shift)
     else:
         change(op, 2, lambda bias: bias + matrix @ shift)

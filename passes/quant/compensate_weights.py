@@ -31,7 +31,7 @@ from npuc.passes.quant.reference import keep_reference
 from npuc.passes.quant.repairs import Repair, decibels
 from npuc.passes.quant.rounding import Compensator, GridMaker, round_to_nearest
 from npuc.passes.quant.samples import Sample, SamplingPass
-from npuc.passes.quant.scope import npu_functions
+from npuc.passes.quant.scope import by_size, npu_functions
 from npuc.passes.quant.statistics import (
     as_rows,
     noise_share,
@@ -63,8 +63,9 @@ class CompensateWeights(SamplingPass):
 
     `values_only` takes just the projections that make attention's values, and `keys-too` adds
     those that make its keys. They are the smallest, and at 8 bits their rounding does the most
-    harm. `least-ratio` adds any whose signal-to-noise ratio would be under so many decibels.
-    `calibrate` records ranges on the way, which saves that pass from running the model again.
+    harm. `head-too` adds a large LM head, and `least-ratio` any whose signal-to-noise ratio would
+    be under so many decibels. `calibrate` records ranges on the way, which saves that pass from
+    running the model again.
 
     With `blocks`, it rounds to that format of the CPU target instead, in the functions marked for
     the CPU, or in all if none is. Weights already in blocks, or tied to an embedding, are left.
@@ -83,6 +84,7 @@ class CompensateWeights(SamplingPass):
     refinements: int = 0
     values_only: bool = False
     keys_too: bool = False
+    head_too: bool = False
     least_ratio: float | None = None
     calibrate: bool = False
     aimed_tokens: int = 8192
@@ -101,7 +103,7 @@ class CompensateWeights(SamplingPass):
         if self.blocks:
             chosen = [function for function in functions(op) if function not in chosen] or chosen
         sized = replace(self, tokens=self.tokens_for(op))
-        for function in chosen:
+        for function in by_size(chosen):
             if (projections := self._projections(function)) or self.calibrate:
                 sized._compensate(function, projections, sized.samples(op, function))
 
@@ -131,6 +133,7 @@ class CompensateWeights(SamplingPass):
         floats = Follower(sweep, function, samples, max(1, step)) if is_aimed else None
         attentions = [op for op in function.body.block.ops if isinstance(op, Attends)]
         usual = {_source(x) for op in attentions for x in op.operands[2 - self.keys_too : 3]}
+        usual |= set(filter(calibrate.makes_logits, projections if self.head_too else ()))
 
         @functools.lru_cache(maxsize=1)  # projections of one input are neighbours
         def compensator(x: SSAValue, block: int | None) -> Compensator:

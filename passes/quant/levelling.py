@@ -15,11 +15,11 @@ from npuc.dialects.llm import WeightAttr
 from npuc.ir.arrays import Array
 from npuc.ir.remarks import remark
 from npuc.ir.tensors import shape_of
-from npuc.ir.weights import from_array
+from npuc.ir.weights import Weight, from_array
 from npuc.passes.quant import channels
 from npuc.passes.quant.channels import ScaleRoute
 from npuc.passes.quant.repairs import CENTRE, WIDEN, Repair
-from npuc.passes.quant.statistics import noise_share, relative
+from npuc.passes.quant.statistics import noise_share, relative, room_for_keys
 from npuc.passes.quant.sweep import Sweep, evaluate
 
 _Edit: TypeAlias = Callable[[], None]
@@ -29,6 +29,8 @@ _ROWS_JUDGED = 96
 _TURNS = 6
 _TOO_NOISY = 10**-1.8
 _LEAST_GAIN = 2.0  # a repair must at least halve the noise
+_AUDIBLE, _LEAST_FINE_GAIN = 1e-4, 1.25
+_ALIKE, _SMALL = 2e-4, 0.25  # of the usual values' energy
 
 
 @attrs.frozen
@@ -48,13 +50,20 @@ class _Keys:
     centre: Array | None = None
 
 
-def level(op: Attends, sweep: Sweep, positions: Positions, may_repair: bool) -> list[_Edit]:
-    """The edits that level the cache, and prescribe what it needs beyond that."""
-    by_value, edits = _level_values(op, sweep)
+def level(
+    op: Attends, sweep: Sweep, positions: Positions, may_repair: bool, finely: bool
+) -> list[_Edit]:
+    """The edits that level the cache, and prescribe what it needs beyond that.
+
+    `finely` says that the cache's rounding will be among the largest errors, as with 8-bit weights.
+    """
+    by_value, edits = _level_values(op, sweep, finely)
     query, key = map(ScaleRoute.to_private, op.operands[:2])
     if query is None or key is None:
         remark(op, "keys not smoothed: queries or keys come from no weight of their own")
     low, high = _extremes(op.operands[1], sweep, positions)
+    room = finely * room_for_keys(sweep[op.operands[1]])
+    low, high = low - room, high + room
     group = sweep[op.operands[0]][0].shape[1] // len(low)
 
     def levelled(widest: float, centre: Array | None = None) -> _Keys:
@@ -70,7 +79,7 @@ def level(op: Attends, sweep: Sweep, positions: Positions, may_repair: bool) -> 
     if may_repair:
         centre = (low + high) / 2 if op.ignores_shifts() else None
         dearer = [levelled(_WIDEST_RATIO), levelled(_WIDEST_RATIO, centre)]
-        chosen, repairs = _cheapest_cure(_Trial(op, sweep, by_value), chosen, dearer)
+        chosen, repairs = _cheapest_cure(_Trial(op, sweep, by_value), chosen, dearer, finely)
         edits += [partial(repair.prescribe, op) for repair in repairs]
     if query and key:
         by_query = np.repeat(chosen.factors, group, axis=0)
@@ -102,12 +111,17 @@ def _extremes(keys: SSAValue, sweep: Sweep, positions: Positions) -> tuple[Array
     return np.min(lows, axis=0), np.max(highs, axis=0)
 
 
-def _cheapest_cure(trial: _Trial, usual: _Keys, dearer: list[_Keys]) -> tuple[_Keys, list[Repair]]:
+def _cheapest_cure(
+    trial: _Trial, usual: _Keys, dearer: list[_Keys], finely: bool
+) -> tuple[_Keys, list[Repair]]:
     """Stronger levelling is free, centring costs an op, and 16 bits double the layer's cache."""
     chosen, repairs = usual, []
     before = least = trial.noise(usual, 8)
     for keys in dearer:
-        if least > _TOO_NOISY and (noise := trial.noise(keys, 8)) * _LEAST_GAIN < least:
+        is_noisy = least > _TOO_NOISY
+        gain = _LEAST_GAIN if is_noisy else _LEAST_FINE_GAIN
+        is_tried = is_noisy or (finely and keys.centre is not None and least > _AUDIBLE)
+        if is_tried and (noise := trial.noise(keys, 8)) * gain < least:
             chosen, least = keys, noise
     if chosen.centre is not None:
         centre = WeightAttr(from_array(np.asarray(chosen.centre / chosen.factors, np.float32)))
@@ -147,16 +161,17 @@ def _rounded(x: Array, factors: Array, bits: int, peak: float = 0) -> Array:
     return np.asarray(np.rint(x / step) * step, np.float32)
 
 
-def _level_values(op: Attends, sweep: Sweep) -> tuple[Array, list[_Edit]]:
+def _level_values(op: Attends, sweep: Sweep, finely: bool) -> tuple[Array, list[_Edit]]:
     """The values' divisors, and the edits that apply them."""
     values = np.concatenate(sweep[op.operands[2]])
+    centre = _centre_of_values(op, sweep, finely)
     route = ScaleRoute.to_private(op.operands[2])
     readers = channels.readers_of_heads(op.result, past_gate=True)
     if route is None or not readers:
         remark(op, "values not smoothed: they do not lie between two projections")
         return np.ones_like(values[0]), []
-    centring = _centre_values(op, mean := values.mean(axis=0))
-    values = values - mean if centring else values
+    centring = [] if centre is None else [partial(_centre_values, op, centre)]
+    values = values if centre is None else values - centre
     _, kv_heads, size = values.shape
     weights = (sweep[reader.weight][0] for reader in readers)
     read = np.sum([np.einsum("ij,ij->j", weight, weight) for weight in weights], axis=0)
@@ -173,18 +188,33 @@ def _level_values(op: Attends, sweep: Sweep) -> tuple[Array, list[_Edit]]:
     ]
 
 
-def _centre_values(op: Attends, mean: Array) -> list[_Edit]:
-    """Attention's weights sum to 1, so the values' mean can move into the next bias."""
+def _centre_of_values(op: Attends, sweep: Sweep, finely: bool) -> Array | None:
+    """What to take from every value, if anything. Both projections then have a bias.
+
+    A decoder's heads rest on a text's first token, whose value is small and the same in any text.
+    Its rounding error would reach every later row, unless it is made zero.
+    """
     writer, readers = channels.sole_writer(op.operands[2]), channels.readers_of_heads(op.result)
-    if not (op.option("bidirectional") and writer and readers):
-        return []
-    if any(each.bias is None for each in (writer, *readers)):
-        return []
-    by_query_head = np.repeat(mean, shape_of(op.result)[1] // len(mean), axis=0)
+    if not (writer and readers):
+        return None
+    values, lacking = sweep[op.operands[2]], [x for x in (writer, *readers) if x.bias is None]
+    if op.option("bidirectional"):
+        return None if lacking else np.asarray(np.concatenate(values).mean(axis=0))
+    firsts, usual = np.array([x[0] for x in values]), np.square(values[0]).mean()
+    centre: Array = np.median(firsts, axis=0)
+    spread = np.median(np.square(firsts - centre).mean(axis=(1, 2)))
+    if not (finely and spread < _ALIKE * usual and np.square(centre).mean() < _SMALL * usual):
+        return None
+    for each in lacking:
+        channels.give_bias(each, Weight("full", (shape_of(each.weight)[:1], 0.0)))
+    return centre
 
-    def edit() -> None:
-        channels.change(writer, 2, lambda bias: bias + from_array(-mean.reshape(-1)))
-        for reader in readers:
-            channels.add_to_bias(reader, from_array(by_query_head.reshape(-1)))
 
-    return [edit]
+def _centre_values(op: Attends, centre: Array) -> None:
+    """Attention's weights sum to 1, so what is taken from every value can go into the next bias."""
+    writer = channels.sole_writer(op.operands[2])
+    assert writer is not None
+    by_query_head = np.repeat(centre, shape_of(op.result)[1] // len(centre), axis=0)
+    channels.change(writer, 2, lambda bias: bias + from_array(-centre.reshape(-1)))
+    for reader in channels.readers_of_heads(op.result):
+        channels.add_to_bias(reader, from_array(by_query_head.reshape(-1)))

@@ -45,7 +45,7 @@ from npuc.passes.quant.ranges import Range, is_float
 from npuc.passes.quant.repairs import WIDEN, Repair
 from npuc.passes.quant.rescore_head import add_rescoring, is_rescored
 from npuc.passes.quant.rounding import round_to_nearest
-from npuc.passes.quant.scope import is_on_cpu, npu_functions
+from npuc.passes.quant.scope import by_size, is_on_cpu, npu_functions
 from npuc.targets.target import npu
 
 
@@ -73,7 +73,7 @@ class Quantize(ModulePass):
             raise ValueError("kv-bits must be 8 or 16")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in npu_functions(op):
+        for function in by_size(npu_functions(op)):
             _Quantizer(self).convert(function)
 
 

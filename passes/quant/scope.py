@@ -1,5 +1,8 @@
 """Which of a module's functions each kind of pass may change."""
 
+import math
+from collections.abc import Iterator, Sequence
+
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
@@ -7,7 +10,9 @@ from xdsl.ir import Operation
 from npuc.dialects import llm
 from npuc.dialects.blocks import blocks_of
 from npuc.dialects.model.entries import entry_of
+from npuc.ir import progress
 from npuc.ir.rewriting import functions
+from npuc.ir.tensors import shape_of
 
 
 def is_on_cpu(op: Operation) -> bool:
@@ -20,6 +25,16 @@ def is_tower(function: FuncOp) -> bool:
 
 def npu_functions(module: ModuleOp) -> list[FuncOp]:
     return [function for function in functions(module) if not is_on_cpu(function)]
+
+
+def by_size(chosen: Sequence[FuncOp]) -> Iterator[FuncOp]:
+    """Each has a share of the stage's progress, in proportion to its constants."""
+
+    def size(function: FuncOp) -> int:
+        constants = (op for op in function.walk() if isinstance(op, llm.WeightOp))
+        return sum(math.prod(shape_of(op.result)) for op in constants)
+
+    return progress.track(chosen, size)
 
 
 def rewritable_functions(module: ModuleOp) -> list[FuncOp]:

@@ -39,6 +39,9 @@ class SmoothOutliers(SamplingPass):
     With `prescribe`, it also estimates the noise that is left in each op. One that is too noisy is
     marked with the cheapest repair that mends it, for `repair-outliers` to make.
 
+    `finely` is for weights so precise that an 8-bit cache is the larger error. Keys are then
+    centred wherever that helps, and the first token's value, on which idle heads rest, is zeroed.
+
     ```mlir
     %up = llm.weight random(1, [4, 8]) : tensor<4x8xf32>
     %down = llm.weight random(2, [8, 4]) : tensor<8x4xf32>
@@ -51,6 +54,7 @@ class SmoothOutliers(SamplingPass):
     name = "smooth-outliers"
     tokens: int = 384
     prescribe: bool = False
+    finely: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in progress.track(rewritable_functions(op)):
@@ -73,7 +77,7 @@ class SmoothOutliers(SamplingPass):
         spreads, sizes = dict[SSAValue, Spread](), dict[SSAValue, RowSizes]()
         for op in sweep.ops():
             if isinstance(op, Attends) and not keeps_cache:
-                edits += level(op, sweep, positions, self.prescribe)
+                edits += level(op, sweep, positions, self.prescribe, self.finely)
             if isinstance(op, Lookup) and self.prescribe:
                 edits += centre_table.prescribe(op, sweep[op.table][0])
             if isinstance(op, Lookup) and _is_an_encoders_table(op, function):

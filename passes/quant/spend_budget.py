@@ -30,7 +30,7 @@ from npuc.passes.quant.repairs import is_helper
 from npuc.passes.quant.rescore_head import is_rescored
 from npuc.passes.quant.rounding import round_to_nearest
 from npuc.passes.quant.samples import Sample, SamplingPass
-from npuc.passes.quant.scope import is_tower, npu_functions
+from npuc.passes.quant.scope import by_size, is_tower, npu_functions
 from npuc.passes.quant.statistics import as_rows, typical_rows
 
 _LEFT_BY_RESCORING = 0.2
@@ -83,7 +83,7 @@ class SpendBudget(SamplingPass):
             raise ValueError("time must be above 0 and at most 1, and cannot go with size")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in npu_functions(op):
+        for function in by_size(npu_functions(op)):
             menus = {
                 each: self._menu(each) for each in function.walk() if isinstance(each, HasMatrix)
             }

@@ -8,6 +8,7 @@ from npuc.ir.arrays import Array
 
 PEAK_OF_ROTATED = 2.5
 """A rotated row's largest element, over its root mean square."""
+_ROOM = 0.85  # standard deviations
 _LONGEST_ROW = 4.0  # times the median
 
 
@@ -46,6 +47,11 @@ def typical_size(array: Array) -> float:
 def peaks_of(rows: Array) -> Array:
     """Each channel's largest magnitude."""
     return np.asarray(np.maximum(rows.max(axis=0), -rows.min(axis=0)))
+
+
+def room_for_keys(samples: Sequence[Array]) -> Array:
+    """How far beyond its extremes in a short text each channel goes in others."""
+    return np.asarray(_ROOM * np.concatenate(samples).std(axis=0))
 
 
 def some(rows: Array, count: int) -> Array:

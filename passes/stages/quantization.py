@@ -95,9 +95,15 @@ class QuantizationOptions:
         return self.rounding == "compensated" if self.rounding else self.recipe.has_4_bit_weights
 
 
-def rewrites(options: QuantizationOptions, context: int = 0, blocks: bool = True) -> list[str]:
-    """Passes that are exact in float. `blocks` says whether `auto` may choose LPBQ."""
+def rewrites(
+    options: QuantizationOptions, context: int = 0, blocks: bool = True, adapted: bool = False
+) -> list[str]:
+    """Passes that are exact in float. `blocks` says whether `auto` may choose LPBQ.
+
+    A model that will be `adapted` cannot count on its first token's keys and values.
+    """
     recipe = options.recipe
+    is_coarse = any(each.is_coarse for each in recipe.precisions)
     if options.size_budget and recipe.base != AUTO:
         raise InputError("--size-budget has no use without --quant auto")
     if options.speed_budget is not None and recipe.base != FAST:
@@ -107,6 +113,7 @@ def rewrites(options: QuantizationOptions, context: int = 0, blocks: bool = True
         "at_most": 4096,
         "usually": _usual_tokens(options),
         "prescribe": options.repair or None,
+        "finely": not (is_coarse or adapted or options.cache_bits > 8) or None,
     }
     return [
         # Smoothing weighs one rounding against another, so it needs the precisions.
@@ -193,6 +200,7 @@ def _compensation(options: QuantizationOptions, context: int) -> list[str]:
             "usually": _usual_tokens(options),
             "values_only": True,
             "keys_too": True,
+            "head_too": True,
             "least_ratio": least,
         }
     return [_sampling("compensate-weights", options, context, **settings)]

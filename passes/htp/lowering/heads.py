@@ -5,6 +5,7 @@ A head's nodes are added when a reader first asks for it, since the `order` choi
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from xdsl.ir import Operation, SSAValue
@@ -147,18 +148,49 @@ class Heads:
                 working, (low, high, *narrow) = to.unified(result, *halves, *tables)
                 cos, sin = (to.repeated(x, count) for x in narrow)
                 parts = turned(to, low, high, cos, sin, name, working)
-        for place, (member, index) in enumerate(heads):
-            with to.at(member.steps[0], f".h{index}") as name:
+        for member, run in itertools.groupby(enumerate(heads), key=lambda pair: pair[1][0]):
+            places = {index: place for place, (_, index) in run}
+            member._part_heads(parts, places, count)
+
+    def _part_heads(self, parts: Sequence[Tensor], places: dict[int, int], count: int) -> None:
+        """Take its heads from their `places` among the `count` that RoPE has turned."""
+        to, done, first = self.to, 1, min(places.values())
+        if len(places) == self.count and isinstance(op := [*self.steps, None][1], llm.SubOp):
+            # Keys are centred all at once, since an op for each head would slow a decode step.
+            with to.at(op) as name:
+                width, centre = self.size // len(parts), to.shaped(op.right, 4)
+                parts = [
+                    self._less(
+                        op,
+                        to.slice(part, 3, first * width, (first + self.count) * width, name),
+                        to.piece(centre, 3, half, len(parts), f"{name}.weight{half}"),
+                        f"{name}.half{half}",
+                    )
+                    for half, part in enumerate(parts)
+                ]
+            places, count, done = {index: index for index in places}, self.count, 2
+        for index, place in places.items():
+            with to.at(last := self.steps[done - 1], f".h{index}") as name:
                 pieces = [
                     to.piece(part, 3, place, count, f"{name}.half{half}" if parts[1:] else name)
                     for half, part in enumerate(parts)
                 ]
-                x = to.cast(to.concat(pieces, 3, name), result)
-            member._finish(index, x, member.steps[1:])
+                x = to.cast(to.concat(pieces, 3, name), element(last.result))
+            self._finish(index, x, self.steps[done:])
+
+    def _less(self, op: llm.SubOp, x: Tensor, constant: Tensor, name: str) -> Tensor:
+        row = self.to.reshape(constant, (1, 1, 1, x.dims[3]))
+        result, (x, row) = self.to.unified(element(op.result), x, row)
+        return self.to.cast(self.to.binary("Subtract", x, row, name, result), element(op.result))
 
     def _finish(self, index: int, x: Tensor, steps: Sequence[TensorOp]) -> None:
         to = self.to
         for op in steps:
+            if isinstance(op, llm.SubOp):
+                with to.at(op, f".h{index}") as name:
+                    own = to.piece(to.shaped(op.right, 4), 2, index, self.count, f"{name}.weight")
+                    x = self._less(op, x, own, name)
+                continue
             to.tensors[op.operands[0]] = x
             x = to.reshape(to.lower(op, f".h{index}"), x.dims)
             del to.tensors[op.operands[0]], to.tensors[op.result]

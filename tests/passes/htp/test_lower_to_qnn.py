@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from npuc.dialects import llm
 from npuc.dialects.qnn.convert import graph_of, is_lowered
 from npuc.dialects.step.simulate import logits_of
 from npuc.dialects.step.variants import graphs
@@ -29,6 +30,7 @@ from npuc.targets.htp.library import find_libraries
 from npuc.targets.socs import find_soc
 from npuc.tools.opt.testing import assert_same_results
 from tests.checkpoints import write_checkpoint
+from tests.passes.quant import planted
 
 needs_qnn = pytest.mark.skipif(find_libraries() is None, reason="needs Qualcomm's libraries")
 
@@ -105,6 +107,19 @@ def test_arranging_the_nodes_changes_no_code(model, family, choices):
         lowered(model(family), [LowerToQnnPass(**asdict(choices))]),
     )
     np.testing.assert_array_equal(logits_of(other, TOKENS), logits_of(usual, TOKENS))
+
+
+@pytest.mark.extended
+def test_centred_keys_stay_apart_by_head_however_they_are_made(tmp_path):
+    folder = planted.write_planted(tmp_path, planted.slight_key_bias)
+    repairing = "name-tensors,smooth-outliers{prescribe=true finely=true},repair-outliers"
+    run_pipeline(module := import_model(folder), f"{repairing},{QUANTIZE}{STEPS}")
+    assert any(isinstance(op, llm.SubOp) for op in module.walk())
+    assert not any(isinstance(op, llm.SplitHeadsOp) for op in lowered(module, "split-heads").walk())
+    expected = logits_of(module, TOKENS[:6], [4, 1, 1])
+    for choices in ({}, {"rope": "swap"}, {"rope": "halves"}, {"projections": "head"}):
+        found = logits_of(lowered(module, [LowerToQnnPass(**choices)]), TOKENS[:6], [4, 1, 1])
+        assert error(found, expected) < 1e-2, choices
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])

@@ -66,13 +66,18 @@ def constant_residual(tensors):
             tensors[name][3] = 0
 
 
-def _key_bias(tensors, within_head):
-    tensors[_layer(0, "self_attn.k_proj.bias")][within_head::16] = 600
+def _key_bias(tensors, within_head, size=600):
+    tensors[_layer(0, "self_attn.k_proj.bias")][within_head::16] = size
 
 
 def still_key_bias(tensors):
     """In channels that RoPE hardly turns, as Qwen2's are."""
     _key_bias(tensors, 7)
+
+
+def slight_key_bias(tensors):
+    """No fault, but enough that centring halves the cache's noise, as in SmolLM2."""
+    _key_bias(tensors, 7, 40)
 
 
 def turning_key_bias(tensors):

@@ -5,13 +5,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from npuc.dialects import llm
+from npuc.dialects.model.ports import GENERATE, Text
 from npuc.dialects.step.simulate import logits_of
+from npuc.importers.calibration import calibration_sequences
+from npuc.importers.checkpoint import open_checkpoint
 from npuc.importers.model import import_model
 from npuc.ir.diagnostics import InputError
+from npuc.ir.interpreter import Context, run_function
 from npuc.ir.pass_manager import run_pipeline
+from npuc.ir.rewriting import functions
 from npuc.ir.syntax import to_python
 from npuc.ir.text import parse_module, print_module
 from npuc.passes.quant.calibrate import Calibrate
+from npuc.passes.quant.precision import precision_of
+from npuc.passes.quant.repair_outliers import RepairOutliers
+from npuc.passes.quant.repairs import is_helper
+from npuc.passes.quant.smooth_outliers import SmoothOutliers
 from npuc.passes.stages.quantization import QuantizationOptions, rewrites, rounding
 from npuc.plugin import assert_same_results
 from npuc.runtime.scoring import Score
@@ -55,6 +65,39 @@ def test_a_planted_fault_is_mended_exactly(tmp_path, plant):
     unprobed = [step for step in rewrites(options) if step != "choose-probes"]
     run_pipeline(plain, ",".join([*unprobed, *rounding(options)]))
     assert kl_of(mended, exact) < 0.003 < 0.02 < kl_of(plain, exact)
+
+
+@pytest.mark.extended
+def test_a_small_first_value_becomes_zero_and_a_slight_key_bias_goes(tmp_path):
+    def plant(tensors):
+        layer, row = "model.layers.0.", tensors[planted.EMBEDDING][first]
+        row = row * tensors[layer + "input_layernorm.weight"]
+        values = tensors[layer + "self_attn.v_proj.weight"]
+        values -= 0.8 * np.outer(values @ row, row) / (row @ row)
+        tensors[layer + "self_attn.v_proj.bias"] *= 0
+        planted.slight_key_bias(tensors)
+
+    tokenizer = open_checkpoint(planted.write_planted(tmp_path / "plain", len)).tokenizer
+    ((first, *_),) = calibration_sequences(tokenizer, 96)
+    model = planted.write_planted(tmp_path / "planted", plant)
+    for finely in (False, True):
+        steps = [SmoothOutliers(tokens=96, prescribe=True, finely=finely), RepairOutliers()]
+        run_pipeline(module := import_model(model), steps)
+        assert ("centre_keys" in remedies_in(module)) == finely
+        attention = next(op for op in module.walk() if isinstance(op, llm.AttentionOp))
+        seen, arguments = {}, GENERATE.arguments(Text([first, *TOKENS]))
+        (logits,) = run_function(next(functions(module)), arguments, Context(seen.__setitem__))
+        assert (np.abs(seen[attention.value][0]).max() < 1e-4) == finely
+    np.testing.assert_allclose(logits, PlainModel(model).logits([first, *TOKENS]), atol=2e-3)
+
+
+@pytest.mark.extended
+def test_a_budget_leaves_a_side_branch_its_8_bits(tmp_path):
+    module = import_model(planted.write_planted(tmp_path, planted.huge_channel))
+    options = QuantizationOptions(quant="fast", speed_budget=0.5, calibration_tokens=384)
+    run_pipeline(module, ",".join(rewrites(options)))
+    linears = [op for op in module.walk() if isinstance(op, llm.LinearOp)]
+    assert {(is_helper(op), precision_of(op).weight_bits) for op in linears} == {(1, 8), (0, 4)}
 
 
 def test_a_shift_of_all_the_logits_does_not_hide_a_noisy_head(tmp_path):
