@@ -36,13 +36,15 @@ class Adapter:
     @staticmethod
     def open(name: str | Path, model: str | None, lora: Sequence[str] = ()) -> Adapter:
         """`lora` are the adapters that were merged into the model."""
-        with ImageOptions(text_only=True).applied():
+        # What there was to say of the model, the compile has said.
+        with ImageOptions(text_only=True).applied(), remarks.receiving(lambda _: None):
             base = open_model(model, lora) if model else None
         if not isinstance(base, Checkpoint):
             cause = f"{model} is IR" if model else "this model was not read from one"
             raise InputError(f"an adapter needs the model's checkpoint, and {cause}")
         rank = adapter.switchable_rank(base, folder := adapter_folder(name))
-        merged = with_adapters(base, [folder])
+        with remarks.receiving(lambda _: None):  # it reads the folder a second time
+            merged = with_adapters(base, [folder])
         _check_tokenizer(base, merged, folder)
         changed = [
             (before, after.weight)

@@ -18,10 +18,16 @@ from typing import Any
 
 import npuc
 from benchmarks.adapters.tasks import TASKS
-from benchmarks.npu.scaled import Scaled
+from npuc.dialects.qnn.convert import graph_of
+from npuc.dialects.qnn.graph import Graph
+from npuc.dialects.step.variants import graphs
+from npuc.importers.model import import_model
 from npuc.runtime.executors import open_npu
 from npuc.runtime.stepper import Stepper
-from npuc.targets.bundle.manifest import Bundle
+from npuc.targets.bundle.manifest import Bundle, Manifest
+from npuc.targets.bundle.programs import step_programs
+from npuc.tools.compiling.compile import Request
+from npuc.tools.explain.sketch import sketch
 from npuc.tools.speed.estimate import Estimator
 
 ROUNDS, TRIED_WITHOUT = 20, 20
@@ -70,18 +76,22 @@ def switch(stepper: Stepper, folder: Path) -> None:
         print(f"a switch to {task} at strength {strength}: {middle:.1f} ms, at worst {worst:.1f}")
 
 
-def cycles(folder: Path, rank: int) -> None:
-    for soc in ("SA8255", "SA8797"):
+def lowered(manifest: Manifest, rank: int | None) -> dict[str, Graph]:
+    """The whole model's graph for each kind of step, with made-up ranges."""
+    flags = {"soc": manifest.soc, "extra_graphs": False, "adapter_rank": rank}
+    sketch(module := import_model(str(manifest.model)), Request.from_flags(**flags).options, True)
+    first = {step.graphs()[0]: step.kind for step in step_programs(module)}
+    return {first[name]: graph_of(f) for f in graphs(module) if (name := f.sym_name.data) in first}
+
+
+def cycles(manifest: Manifest) -> None:
+    both = [lowered(manifest, rank) for rank in (None, manifest.reports["adapter_rank"])]
+    for soc, kind in (("SA8255", "decode"), ("SA8797", "decode"), ("SA8255", "prefill")):
         with Estimator(soc) as estimator:
-            both = [
-                Scaled("smollm2-135m", folder, estimator, extra_graphs=False, adapter_rank=each)
-                for each in (None, rank)
-            ]
-            for kind in ("decode", "prefill"):
-                steps = ((each, next(s for s in each.steps if s.kind == kind)) for each in both)
-                before, after = (each.npu(step, kind == "decode").cycles for each, step in steps)
-                figures = f"{before / 1e6:.2f}M cycles, and {after / 1e6:.2f}M with the room"
-                print(f"{soc} {kind}: {figures} ({after / before - 1:+.1%})", flush=True)
+            cost = estimator.whole if kind == "decode" else estimator.extrapolated
+            before, after = (cost(each[kind]).cycles for each in both)
+        figures = f"{before / 1e6:.2f}M cycles, and {after / 1e6:.2f}M with the room"
+        print(f"{soc} {kind}: {figures} ({after / before - 1:+.1%})", flush=True)
 
 
 def main(folder: Path, *parts: str) -> None:
@@ -92,7 +102,7 @@ def main(folder: Path, *parts: str) -> None:
             if part.__name__ in parts:
                 part(stepper, folder)
     if "cycles" in parts:
-        cycles(folder, bundle.manifest.reports["adapter_rank"])
+        cycles(bundle.manifest)
 
 
 if __name__ == "__main__":
