@@ -19,7 +19,6 @@ class Setting:
     soc: str
     text: Path
     work: Path
-    kl: Path | None
     confirm: str | None
 
 

@@ -38,12 +38,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--soc", default="SA8255", help="one that has an estimator")
     parser.add_argument("--text", type=Path, required=True, help="to measure KL on")
-    parser.add_argument(
-        "--work", type=Path, required=True, help="for bundles, results and the plot"
-    )
-    parser.add_argument(
-        "--kl", type=Path, metavar="FILE", help="what benchmarks.accuracy.recipes printed, to reuse"
-    )
+    parser.add_argument("--work", type=Path, required=True, help="for bundles and results")
     parser.add_argument(
         "--confirm",
         metavar="COMMAND",
@@ -53,7 +48,7 @@ def main() -> None:
     if unknown := set(args.sections) - SECTIONS.keys():
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
     args.work.mkdir(parents=True, exist_ok=True)
-    setting = Setting(args.model, args.soc, args.text, args.work, args.kl, args.confirm)
+    setting = Setting(args.model, args.soc, args.text, args.work, args.confirm)
     path, results = args.work / "results.json", {}
     for name in args.sections or SECTIONS:
         with showing_progress():
