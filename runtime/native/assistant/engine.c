@@ -7,7 +7,7 @@
 #include "assistant/work.h"
 #include "system/system.h"
 
-enum { LONGEST_CAUSE = 300, MOST_STEP_ITEMS = 500000, SPECIAL = 0xFF };
+enum { LONGEST_CAUSE = 300, MOST_STEP_ITEMS = 500000, STEP_FUEL = 2000000, SPECIAL = 0xFF };
 
 /* The layouts of llguidance 1.8's LlgTokenizerInitV2, and of the start of its LlgConstraintInit. */
 typedef struct {
@@ -27,10 +27,10 @@ typedef struct {
 
 typedef struct {
     const void *tokenizer;
-    uint32_t log_levels[2];
+    uint32_t buffered_logging, printed_logging;
     bool abilities[2];
     size_t most_row_items;
-    uint64_t fuel[2];
+    uint64_t first_fuel, step_fuel;
     size_t most_step_items;
     uint64_t rest[32];
 } ParserSettings;
@@ -128,6 +128,12 @@ static size_t tokenize(const void *user, const char *text, size_t length, int32_
     return count;
 }
 
+/* llguidance allows all the tokens that fit one of these at a stroke, where a grammar takes any
+ * such text. They are its own but for the '<', so that they serve strings that a tag ends, too. */
+#define PLAIN "[^\"<\\\\\\x00-\\x1F\\x7F]"
+static const char *const SLICES[] = {"[\\x20\\x0A\\x0D\\x09]+", PLAIN "{1,10}", PLAIN "{1,30}",
+                                     PLAIN "+", NULL};
+
 static void describe(Engine *engine, TokenizerSettings *settings) {
     const Lexicon *lexicon = &engine->lexicon;
     require(lexicon->stop_tokens.count, "request",
@@ -151,6 +157,7 @@ static void describe(Engine *engine, TokenizerSettings *settings) {
                                     .gives_whole_characters = true,
                                     .tokenize = tokenize,
                                     .user = engine,
+                                    .slices = SLICES,
                                     .more_stop_tokens = lexicon->stop_tokens.words + 1,
                                     .more_stop_count = lexicon->stop_tokens.count - 1};
 }
@@ -206,6 +213,7 @@ static void compile(void *given) {
     ParserSettings settings = {0};
     job->llg.constraint_init_set_defaults(&settings, job->tokenizer);
     settings.most_row_items = 20 * MOST_PROPERTIES, settings.most_step_items = MOST_STEP_ITEMS;
+    settings.step_fuel = STEP_FUEL, settings.printed_logging = 0;
     if (!job->only_checks) job->matcher = job->llg.new_matcher(&settings, "lark", job->lark);
     else if (job->llg.validate_grammar(&settings, "lark", job->lark, job->cause,
                                        sizeof job->cause) >= 0)

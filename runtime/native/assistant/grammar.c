@@ -497,6 +497,8 @@ static const char *in_pairs(Grammar *grammar, const Json *schema, const Pairs *p
         if (!case_choices(self) && case_types(self, NULL) & own & STRINGS) {
             check_understood(self, STRINGS);
             add_new(&each, then(opening, ended(grammar, string_lexeme(self, closing), closing)));
+            const char *quick = quick_string_lexeme(self, closing);
+            add_new(&each, then(opening, ended(grammar, quick, closing)));
         }
         for (int type = ARRAYS; type <= OBJECTS; type <<= 1)
             if (own & type) add_new(&each, then(holder_of(grammar, self, type, nested), ending));

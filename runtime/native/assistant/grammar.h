@@ -16,4 +16,7 @@ const char *quoted(const char *text);
 /* For a string that has no escapes, and so cannot hold what closes it. */
 const char *string_lexeme(const Case *self, const char *closing);
 
+/* Most of the same strings, in a form whose mask is ten times as quick; or NULL. */
+const char *quick_string_lexeme(const Case *self, const char *closing);
+
 #endif

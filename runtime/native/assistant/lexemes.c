@@ -76,13 +76,22 @@ static const char *format_pattern(const char *name) {
     unenforceable("'format: %s' is not supported here", name);
 }
 
+static const char *times(Bounds count) {
+    return formatted("{%d,%s}", count.least, count.most < 0 ? "" : formatted("%d", count.most));
+}
+
+const char *quick_string_lexeme(const Case *self, const char *closing) {
+    bool is_plain = !case_each(self, "format").count && !case_each(self, "pattern").count;
+    if (!is_plain || !strchr(closing, '<') || !string_lexeme(self, closing)) return NULL;
+    return formatted("/[^<]%s/", times(case_bounds(self, "Length")));
+}
+
 const char *string_lexeme(const Case *self, const char *closing) {
     Bounds length = case_bounds(self, "Length");
     Json formats = case_each(self, "format"), patterns = case_each(self, "pattern");
     if (length.most >= 0 && length.most < length.least) return NULL;
     Bytes lexeme = {0};
-    add_regex(&lexeme, formatted("(?s:.){%d,%s}", length.least,
-                                 length.most < 0 ? "" : formatted("%d", length.most)));
+    add_regex(&lexeme, formatted("(?s:.)%s", times(length)));
     for EACH_ITEM(name, &formats) add_regex(&lexeme, format_pattern(name->string));
     for EACH_ITEM(pattern, &patterns) add_regex(&lexeme, searching(pattern->string));
     int start = strspn(closing, " \t\r\n"), end = strlen(closing);
