@@ -112,6 +112,7 @@ static void survey(Linker *linker, const Json *schema, const char *outer, bool i
     work_tick();
     const char *base = base_within(outer, schema);
     const Json *anchor = json_typed(schema, "$anchor", JSON_STRING);
+    if (!anchor) anchor = json_typed(schema, "$dynamicAnchor", JSON_STRING);
     if (is_root || base != outer)
         *APPEND(linker->places, linker->place_count) = (Place){base, outer, schema};
     if (anchor)

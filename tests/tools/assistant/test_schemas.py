@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npuc
+from npuc.importers.tokenizers.tokenizer import Tokenizer
 from npuc.tools.assistant import constraints
 from npuc.tools.assistant.brief import Brief, Terms
 from npuc.tools.running.prompts import encode_prompt
@@ -20,6 +21,7 @@ from npuc.tools.running.settings import Settings
 from tests.assistants import TEMPLATES, reply_of, speaking, written
 from tests.commands import npuc as command
 from tests.commands import refusal, succeeds
+from tests.targets.text.test_tokenizer import WORDS, sentencepiece
 
 # As Qwen3.5's, which writes None, True and False as Python does.
 PYTHONIC = TEMPLATES["xml"].replace(
@@ -234,6 +236,18 @@ def test_a_reply_that_gets_past_the_mask_is_still_refused(loaded):
         assert reply_of(model, text, json_schema=schema).finish().fault is None
     with pytest.raises(npuc.RefusalError, match="at a stop string"):
         model.generate("?", json_schema={"const": "a;b"}, stop=";")
+
+
+@pytest.mark.extended
+def test_certain_text_takes_its_usual_tokens_and_no_added_space(loaded):
+    tokenizer = Tokenizer(json.dumps(sentencepiece(prefix=True)), end_tokens=(0,))
+    text = json.dumps(" ".join(WORDS[:6]) + "😀", ensure_ascii=False)
+    brief, tokens = Settings(json_schema={"const": json.loads(text)}).brief(), []
+    mask = loaded[0]._constraints.mask(tokenizer, tokenizer.size, brief)
+    while 0 not in tokens:
+        tokens.append(int.from_bytes(mask(tokens), "little").bit_length() - 1)
+    assert tokenizer.decode(tokens[:-1]) == text
+    assert len(tokens) <= len(tokenizer.encode(text)) + 1 < len(text.encode())
 
 
 def chain(length):
