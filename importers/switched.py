@@ -43,8 +43,7 @@ class Adapter:
             cause = f"{model} is IR" if model else "this model was not read from one"
             raise InputError(f"an adapter needs the model's checkpoint, and {cause}")
         rank = adapter.switchable_rank(base, folder := adapter_folder(name))
-        with remarks.receiving(lambda _: None):  # it reads the folder a second time
-            merged = with_adapters(base, [folder])
+        merged = with_adapters(base, [folder])
         _check_tokenizer(base, merged, folder)
         changed = [
             (before, after.weight)

@@ -102,12 +102,15 @@ def merged(base: Checkpoint, folder: Path, name: str) -> Checkpoint:
 def switchable_rank(base: Checkpoint, folder: Path) -> int:
     """Its highest rank. It is refused if it does more than add products to layers' projections."""
     _read_settings(folder)
+    for place in places_in(folder / TENSORS) if (folder / TENSORS).exists() else ():
+        if part := multimodal.other_part(place.name.removeprefix("base_model.model.")):
+            raise cannot_switch(folder, f"it changes {part}, and not only the text model")
     modules = _read_modules(folder, base)
     for module, own in modules.items():
         if role := min(own.keys() - {"lora_A", "lora_B"}, default=None):
             feature = _FEATURES.get(role, f"the tensor {own[role].name}")
             raise cannot_switch(folder, f"it has {feature}, at {module}")
-        if f"{module}.weight" == LM_HEAD or multimodal.other_part(module):
+        if f"{module}.weight" == LM_HEAD:
             raise cannot_switch(folder, f"it changes {module}")
     downs = (own["lora_A"] for own in modules.values() if "lora_A" in own)
     return max((size for place in downs for size in place.shape[:1]), default=1)

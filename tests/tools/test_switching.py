@@ -37,6 +37,7 @@ EXACT = ROOM | {"mode": "cpu", "quant": "f32", "gate": False}
 ON_NPU = ROOM | {"soc": "SM8650", "extra_graphs": False, "emulator_check": "none", "gate": False}
 TOKENS = [*b"Two rows of words, and so on."]
 NORM = "base_model.model.model.norm"
+TOWER = "base_model.model.model.vision_model.encoder.layers.0.mlp.fc1"
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 
 
@@ -178,6 +179,7 @@ def test_a_file_cannot_write_outside_its_tensors(home, model, tmp_path, change):
             {"more": {f"{QUERY}.lora_B.weight": np.full((64, 2), np.nan, "f4")}, "ranks": (2,)},
             "NaN",
         ),
+        ({"more": {f"{TOWER}.lora_A.weight": np.ones((2, 8), "f4")}}, "changes vision_model"),
         ({"ranks": (5,)}, "compile with --adapter-rank 5"),
         ({"peft_type": "IA3"}, "is not LoRA"),
     ],
