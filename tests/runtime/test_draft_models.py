@@ -26,6 +26,7 @@ from tests.checkpoints import write_checkpoint, write_json
 from tests.commands import files_of, refusal, succeeds
 from tests.commands import npuc as command
 from tests.importers.families import write_case
+from tests.seers import write_seer
 from tests.targets.cpu.native import LIMITS, SANITIZED
 
 CONTEXT = 64
@@ -240,9 +241,9 @@ def write_head(folder, seed=0, **given):
     """Adds the tensors that Qwen3.5's checkpoints have under `mtp`."""
     tensors, random = load_file(folder / "model.safetensors"), np.random.RandomState(seed)
     config = read_config(folder)
-    layer, width = f"model.layers.{min(config.attending)}.", config.width
+    layer, width = f".layers.{min(config.attending)}.", config.width
     shapes = {
-        f"layers.0.{n.removeprefix(layer)}": x.shape for n, x in tensors.items() if layer in n
+        f"layers.0.{n.partition(layer)[2]}": x.shape for n, x in tensors.items() if layer in n
     }
     shapes |= {
         f"{n}.weight": (width,) for n in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
@@ -282,6 +283,21 @@ def test_a_prediction_head_gets_the_hidden_rows_that_it_was_trained_on(tmp_path,
         same_reply(model, PROMPT[:9], temperature=1, seed=3)
     if options is ON_CPU:
         assert npuc.compile(folder, tmp_path / "b", **plain, draft="none").draft is None
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", [("--quant", "fast"), ("--mode", "npu-prefill")], ids=" ".join)
+def test_a_whole_checkpoint_compiles_with_its_head_unasked(tmp_path, flags):
+    """As they are published, with a vision tower. Its head is random, so it does not pay."""
+    write_head(model := write_seer(tmp_path / "model", "qwen3_5"))
+    flags += ("--soc", "SM8650", "--context", CONTEXT, "--chunk", 16, "--no-extra-graphs")
+    flags += ("--verify-rows", 4, "--calibration-tokens", 128, "--max-kl", 9)
+    flags += ("--text-only",) * ("fast" in flags)
+    result = succeeds("compile", model, *flags, "--emulator-check", "none", "-o", tmp_path / "b")
+    assert "own prediction head" in result.out
+    assert "does not pay" in result.err
+    with npuc.load(tmp_path / "b", threads=1) as loaded:
+        assert same_reply(loaded, PROMPT, max_tokens=12).record.draft_steps
 
 
 @pytest.mark.oracle
