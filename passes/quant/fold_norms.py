@@ -19,6 +19,7 @@ from npuc.ir.weights import concat, from_array
 from npuc.passes.quant.channels import add_to_bias, change, multipliers_of, readers_of
 from npuc.passes.quant.constants import float_weight
 from npuc.passes.quant.precision import DEFAULT
+from npuc.passes.quant.repairs import mark_as_helper
 from npuc.passes.quant.scope import rewritable_functions
 
 
@@ -84,4 +85,6 @@ def _before_pooling(norm: EndsInGain) -> list[Projection]:
     same = from_array(np.eye(width, dtype=np.float32))
     weight = llm.constant(build, same, (width, width), name=f"{name}.weight")
     pool.operands[0] = build(llm.LinearOp, norm.result, weight, name=name, precision=DEFAULT.name)
+    if isinstance(pool, HiddenOp):
+        mark_as_helper(pool.input)  # no logit depends on it, so a budget would give it no bits
     return readers_of(norm.result)
