@@ -55,7 +55,7 @@ def check_vocabulary(model: ModuleOp, draft: ModuleOp, name: str) -> None:
     stored = [ModelInfo.of(each).tokenizer for each in (model, draft)]
     if None in stored:
         sizes = [vocabulary_of(generator_of(each, name)) for each in (model, draft)]
-        fault = sizes[0] != sizes[1] and f"it has {sizes[1]:,} tokens, not {sizes[0]:,}"
+        fault = f"it has {sizes[1]:,} tokens, not {sizes[0]:,}" if sizes[0] != sizes[1] else None
     else:
         fault = _first_difference(*(Tokenizer.from_blob(str(each)) for each in stored))
     if fault:

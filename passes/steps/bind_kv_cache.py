@@ -106,12 +106,12 @@ class BindKvCachePass(ModulePass):
                 elif isinstance(each, Recurrent):
                     binder.bind_state(each, layers[each])
         kept = [each for each in op.walk() if isinstance(each, step.HiddenOp)]
-        for each in sorted(kept, key=lambda each: not is_quantized(each.input)):
-            type_ = tensor([1, self.context, shape_of(each.input)[1]], element_of(each.input))
+        for rows in sorted(kept, key=lambda each: not is_quantized(each.input)):
+            type_ = tensor([1, self.context, shape_of(rows.input)[1]], element_of(rows.input))
             key, buffer = _buffer((0, "hidden"), type_, token_axis=1)
             if key not in buffers:
                 buffers[key] = declare.insert(buffer)
-            _keep_hidden(each, buffers[key])
+            _keep_hidden(rows, buffers[key])
 
     def _limit_texts(self, function: FuncOp, model: ModelInfo) -> None:
         entry = entry_of(function)
