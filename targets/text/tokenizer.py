@@ -185,7 +185,8 @@ def _vocabulary(model: Entry, spelt: Mapping[int, bytes], of_bytes: bool, words:
     ids = _ids(listed)
     spellings = [spelt.get(number, b"") for number in range(max(spelt) + 1)]
     fallback = [f"<0x{byte:02X}>" if model.get("byte_fallback") else None for byte in range(256)]
-    unknown = ids.get(model.get("unk_token"), model.get("unk_id"))
+    named: Any = model.get("unk_token")
+    unknown = ids.get(named, model.get("unk_id"))
     if unknown is None and method != "BPE":
         raise NotReproducibleError(f"a {method} vocabulary with no unknown token")
     return {

@@ -86,8 +86,9 @@ class Brief:
         """What more of the reply's text releases. None says that it has ended."""
         end, more = encoded(self.prompt_end), None if text is None else encoded(text)
         *news, message = self._ask("hear", end, len(end), more, len(more or ""), kind=SchemaError)
-        calls = json.loads(message)["tool_calls"] if message else ()
-        return News(*news)._replace(calls=[{"id": c["id"], **c["function"]} for c in calls])
+        listed = json.loads(message)["tool_calls"] if message else ()
+        calls: list[Any] = [{"id": call["id"], **call["function"]} for call in listed]
+        return News(*news)._replace(calls=calls)
 
     def call(self, name: str, *arguments: Any, kind: type[InputError] = InputError) -> None:
         if getattr(native(), f"npuc_host_{name}")(self.handle, *arguments):
