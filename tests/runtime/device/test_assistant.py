@@ -11,13 +11,15 @@ import attrs
 import jsonschema
 import pytest
 
-import npuc
+from npuc.importers.tokenizers.tokenizer import Tokenizer
+from npuc.targets.bundle.manifest import Bundle
 from npuc.targets.text.tables import TEXT_TABLES, text_tables
 from tests.assistants import TEMPLATES, TOOLS, WEATHER
 from tests.commands import npuc as command
 from tests.runtime.device.test_app import chat_program, written
 from tests.targets.cpu.native import SANITIZED
 from tests.tools.assistant.test_schemas import BIG, DIGIT, ROOTS, SHORT, chain, record, tool
+from tests.tools.assistant.test_tools import OPENED
 
 FEW = {"type": "array", "maxItems": 2}
 SCHEMAS = [
@@ -45,6 +47,15 @@ def chat(app, *flags, stdin="?", bundle=None, compiler=None, has_engine=True):
         encoding="utf-8",
         env=os.environ | {"LD_LIBRARY_PATH": str(engine) * has_engine},
     )
+
+
+def speaking(app, source, template, folder):
+    """A copy of the app's bundle, with another chat template."""
+    tokenizer = attrs.evolve(Tokenizer.load(source), chat_template=template)
+    made_from = Bundle.open(source).manifest.files["tokenizer.json"].crc32
+    shutil.copytree(app / "bundle", folder, dirs_exist_ok=True)
+    (folder / TEXT_TABLES).write_bytes(text_tables(tokenizer, made_from))
+    return folder
 
 
 def without_ids(text):
@@ -78,15 +89,20 @@ def test_what_goes_wrong_is_named(app):
 
 
 @pytest.mark.extended
+def test_reasoning_that_the_template_opens_is_kept_from_the_answer(app, assistant, tmp_path):
+    plain = OPENED.replace("<think>", "<thank>")
+    said = chat(app, "--max-tokens", 9, bundle=speaking(app, assistant, plain, tmp_path))
+    thought = chat(app, "--max-tokens", 9, bundle=speaking(app, assistant, OPENED, tmp_path))
+    assert (bool(said.stdout.strip()), said.stderr) == (True, "")
+    assert (thought.stdout, bool(thought.stderr.strip()), thought.returncode) == ("\n", True, 0)
+
+
+@pytest.mark.extended
 def test_a_hundred_constrained_replies_validate_under_the_sanitizers(app, assistant, tmp_path):
-    bundle = shutil.copytree(app / "bundle", tmp_path / "bundle")
-    with npuc.load(assistant) as model:
-        tokenizer, made_from = model.tokenizer, model.bundle.manifest.files["tokenizer.json"].crc32
     styles, replies = itertools.cycle(TEMPLATES.values()), []
     questions = "".join(f"{'?' * count}\n/clear\n" for count in range(1, 6))
     for seed, schema in enumerate({"type": "object"} | schema for schema in SCHEMAS):
-        speaker = attrs.evolve(tokenizer, chat_template=next(styles))
-        (bundle / TEXT_TABLES).write_bytes(text_tables(speaker, made_from))
+        bundle = speaking(app, assistant, next(styles), tmp_path)
         calling = ("--tools", json.dumps(tool(schema)), "--tool-choice", "f")
         for flags in (("--json-schema", json.dumps(schema)), calling):
             flags += ("--temperature", 0.7, "--seed", seed)
