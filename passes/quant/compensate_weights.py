@@ -14,8 +14,15 @@ from xdsl.ir import Operation, SSAValue
 
 from npuc.dialects import llm
 from npuc.dialects.blocks import BLOCK, blocks_of
-from npuc.dialects.interfaces.quantization import Attends, Lookup, Projection
+from npuc.dialects.interfaces.quantization import (
+    Attends,
+    IndexedProjection,
+    Lookup,
+    Multiplies,
+    Projection,
+)
 from npuc.dialects.interfaces.structure import Normalization
+from npuc.dialects.llm.mixtures import is_router
 from npuc.ir.arrays import Array
 from npuc.ir.remarks import remark
 from npuc.ir.rewriting import functions
@@ -27,9 +34,10 @@ from npuc.passes.quant.couplings import round_coupled
 from npuc.passes.quant.grids import GgufGrid, npu_grid
 from npuc.passes.quant.moments import second_moments
 from npuc.passes.quant.precision import precision_of
+from npuc.passes.quant.rare_experts import reach_rare_experts
 from npuc.passes.quant.reference import keep_reference
 from npuc.passes.quant.repairs import Repair, decibels
-from npuc.passes.quant.rounding import Compensator, GridMaker, round_to_nearest
+from npuc.passes.quant.rounding import Compensator, GridMaker, Rounded, round_to_nearest
 from npuc.passes.quant.samples import Sample, SamplingPass
 from npuc.passes.quant.scope import by_size, npu_functions
 from npuc.passes.quant.statistics import (
@@ -68,7 +76,8 @@ class CompensateWeights(SamplingPass):
     running the model again.
 
     With `blocks`, it rounds to that format of the CPU target instead, in the functions marked for
-    the CPU, or in all if none is. Weights already in blocks, or tied to an embedding, are left.
+    the CPU, or in all if none is. Weights already in blocks, or tied to an embedding, are left,
+    and so are routers. Each expert's last projection is rounded by the rows that chose it.
 
     ```mlir
     %w = llm.weight random(1, [2, 32]) : tensor<2x32xf32>
@@ -111,21 +120,21 @@ class CompensateWeights(SamplingPass):
         enough = (self.tokens_an_input or self.tokens) * _widest_input(model)
         return min(self.tokens, max(enough, _FEWEST_TOKENS))
 
-    def _projections(self, function: FuncOp) -> set[Projection]:
+    def _projections(self, function: FuncOp) -> set[Multiplies]:
         ops = list(function.body.block.ops)
         tables = [llm.weight_of(op.table) for op in ops if isinstance(op, Lookup)]
         found = set()
         for op in ops:
-            if not isinstance(op, Projection) or (weight := float_weight(op.weight)) is None:
+            if not isinstance(op, Multiplies) or (weight := float_weight(op.weight)) is None:
                 continue
             if self.blocks and shape_of(op.weight)[1] % BLOCK:
                 remark(op, f"not compensated: its inputs are not whole blocks of {BLOCK}")
-            elif not (self.blocks and (blocks_of(weight) or weight in tables)):
+            elif not (self.blocks and (blocks_of(weight) or weight in tables or is_router(op))):
                 found.add(op)
         return found
 
     def _compensate(
-        self, function: FuncOp, projections: set[Projection], samples: list[Sample]
+        self, function: FuncOp, projections: set[Multiplies], samples: list[Sample]
     ) -> None:
         sweep, lengths = Sweep(function, samples, may_be_rough=True), dict[SSAValue, Array]()
         step = round(sum(len(sample[0]) for sample in samples) / (self.aimed_tokens or math.inf))
@@ -149,10 +158,13 @@ class CompensateWeights(SamplingPass):
                 floats.run(op)
             if isinstance(op, Projection) and op in projections:
                 self._round(op, sweep, floats, compensator, not self.values_only or op in usual)
+            if isinstance(op, IndexedProjection) and op in projections and not self.values_only:
+                self._round_experts(op, sweep, compensator)
             if self.calibrate:
                 calibrate.measure(op, sweep)
             elif not is_only_returned(op):
                 sweep.run(op)
+                reach_rare_experts(op, sweep)
         if self.calibrate:
             calibrate.measure_arguments(function, samples)
             calibrate.seal(function)
@@ -196,7 +208,35 @@ class CompensateWeights(SamplingPass):
         set_constant(op, op.MATRIX, *rounded.stored())
         sweep[op.weight] = [rounded.values] * len(sweep[op.input])
 
-    def _grid(self, op: Projection) -> tuple[GridMaker, int | None]:
+    def _round_experts(
+        self,
+        op: IndexedProjection,
+        sweep: Sweep,
+        compensator: Callable[[SSAValue, int | None], Compensator],
+    ) -> None:
+        """An input that all the experts share has one set of moments, from every row."""
+        make_grid, block = self._grid(op)
+        weight = require_finite(op, np.asarray(sweep[op.weight][0], np.float32), "weight")
+        x = require_finite(op, as_rows(sweep[op.input]), "input")
+        experts = np.concatenate(sweep[op.indices]).reshape(-1)
+
+        def round_own(expert: int, matrix: Array) -> Rounded:
+            rows = x[experts == expert] if expert in experts else x
+            moments, spread = second_moments([rows], None, sweep.threads)
+            own = Compensator(moments, len(rows), block, self.damping, self.refinements, spread)
+            return own.round(matrix, make_grid, sweep.threads)
+
+        if len(shape_of(op.input)) == 2:
+            rounded = compensator(op.input, block).round(weight, make_grid, sweep.threads)
+        else:
+            rounded = Rounded.stacked(
+                [*map(round_own, range(op.count), np.split(weight, op.count))]
+            )
+        assert rounded.values is not None
+        set_constant(op, op.MATRIX, *rounded.stored())
+        sweep[op.weight] = [rounded.values] * len(sweep[op.input])
+
+    def _grid(self, op: Multiplies) -> tuple[GridMaker, int | None]:
         if self.blocks:
             return functools.partial(GgufGrid, format=self.blocks), BLOCK
         precision = precision_of(op).fitting(shape_of(op.weight)[1])

@@ -9,7 +9,8 @@ import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
-from npuc.dialects.interfaces.quantization import HasMatrix, Lookup
+from npuc.dialects.interfaces.quantization import HasMatrix, IndexedProjection, Lookup
+from npuc.dialects.llm.mixtures import is_router
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import InputError
 from npuc.ir.locations import module_path
@@ -56,7 +57,8 @@ class SpendBudget(SamplingPass):
     notes their `couplings` for `compensate-weights`.
 
     With `time`, it spends cycles instead: a token waits for the weights that share of the time that
-    it would at 8 bits. An embedding then costs nothing, since a token reads only its own row.
+    it would at 8 bits. An embedding then costs nothing, since a token reads only its own row,
+    and experts cost only as many as a token chooses. Routers stay as they are.
 
     ```mlir
     %y = llm.linear %x, %w : tensor<?x8xf32>
@@ -106,11 +108,13 @@ class SpendBudget(SamplingPass):
     def _menu(self, op: HasMatrix) -> list[_Choice]:
         is_kept = any(matches(module_path(op) or "", pattern) for pattern in self.keep)
         # A repair's side branch is tiny, and carries the values that can least bear rounding.
-        is_kept |= is_helper(op)
+        is_kept |= is_helper(op) or is_router(op)
         offered = [precision_of(op)] if is_kept else map(precision_named, self.precisions)
         shape = shape_of(op.matrix)
         if isinstance(op, Lookup):
             offered = [each.for_table(shape[1]) for each in offered]
+        if isinstance(op, IndexedProjection):
+            offered = [each.for_experts() for each in offered]
         fitting = dict.fromkeys(each.fitting(shape[1]) for each in offered)
         return [_Choice(each, self._cost(op, each)) for each in fitting]
 
@@ -118,6 +122,8 @@ class SpendBudget(SamplingPass):
         shape = shape_of(op.matrix)
         if self.time is None:
             return precision.size_in_bytes(shape)
+        if isinstance(op, IndexedProjection):
+            return precision.streamed_bytes(shape) * shape_of(op.indices)[1] // op.count
         return 0 if isinstance(op, Lookup) else precision.streamed_bytes(shape)
 
     def _budget(self, menus: dict[HasMatrix, list[_Choice]]) -> int:
@@ -146,6 +152,11 @@ def _estimator(
         weight = as_rows([table[tokens] for table, tokens in inputs])
         energy, harm = np.ones(weight.shape[1]), squares.sum(axis=1)
         make_grid = table_grid
+    elif isinstance(op, IndexedProjection):
+        weight, x = inputs[0][1], np.square(_uncompensated(as_rows([each[0] for each in inputs])))
+        x = np.repeat(x, len(squares) // len(x), axis=0)
+        is_chosen = np.concatenate([each[2] for each in inputs]).ravel() == np.c_[: op.count]
+        harm, energy = ((is_chosen * x.sum(axis=1)) @ squares).ravel(), squares.sum(axis=1) @ x
     else:
         weight, x = inputs[0][1], np.square(_uncompensated(as_rows([each[0] for each in inputs])))
         harm, energy = x.sum(axis=1) @ squares, squares.sum(axis=1) @ x

@@ -29,7 +29,9 @@ class QuantizationOptions:
         metavar="RECIPE",
         converter=as_text,
     )
-    kv_bits: Literal[8, 16] | None = option(None, "bits in the KV cache (default 8)")
+    kv_bits: Literal[8, 16] | None = option(
+        None, "bits in the KV cache (default 8; with experts, 16 from HTP v73)"
+    )
     calibration: Path | None = option(
         None, "text to calibrate on, in place of the built-in prose, chat and code", metavar="FILE"
     )

@@ -158,4 +158,4 @@ def test_a_plan_counts_all_the_experts_for_memory(tmp_path):
 @pytest.mark.parametrize("case", [*MIXTURES, "qwen3_moe-sparse"])
 def test_each_family_compiles_in_each_way_and_replies(tmp_path, case, flags):
     compiled(write_case(tmp_path / "model", case), tmp_path, *flags.split(), *SMALL[2:6])
-    assert succeeds("run", tmp_path / "bundle", "Hello", "--max-tokens", "4").out
+    assert succeeds("run", tmp_path / "bundle", "--prompt", "Hello", "--max-tokens", "4").out

@@ -12,6 +12,7 @@ from npuc.importers.towers import Tower
 from npuc.ir import remarks
 from npuc.ir.diagnostics import InputError
 from npuc.passes.options import CompileOptions
+from npuc.passes.stages.quantization import FIRST_WITH_WIDE_CACHE
 from npuc.passes.steps.shard_sizes import USUAL_GIGABYTES
 from npuc.tools.compiling.jobs import JobOptions
 from npuc.tools.compiling.plan import cache_of, cut_of
@@ -31,9 +32,7 @@ def fitted(config: ModelConfig, options: CompileOptions, host: JobOptions) -> Co
     if audio.port_in(config.other_entries()):
         options = options.for_speech(config.longest_context)
     if mixtures_in(config.function().body.ops):
-        # A graph of many rows reads every expert, and takes long to build.
-        extra_graphs, one_graph = bool(options.extra_graphs), bool(options.one_graph)
-        options = attrs.evolve(options, extra_graphs=extra_graphs, one_graph=one_graph)
+        options = _for_experts(options)
     options = options.for_model(config.parameters)
     if not options.prefiller.has_fixed_shapes:
         return options
@@ -59,6 +58,20 @@ def fitted(config: ModelConfig, options: CompileOptions, host: JobOptions) -> Co
     sizes = range(USUAL_GIGABYTES, most + 1)
     enough = bisect.bisect_left(sizes, True, key=lambda size: shards(options, size) <= wanted)
     return attrs.evolve(options, shard_gigabytes=sizes[enough])
+
+
+def _for_experts(options: CompileOptions) -> CompileOptions:
+    # A graph of many rows reads every expert, and takes long to build.
+    extra_graphs, one_graph = bool(options.extra_graphs), bool(options.one_graph)
+    options, asked = (
+        attrs.evolve(options, extra_graphs=extra_graphs, one_graph=one_graph),
+        options.quantization,
+    )
+    if not options.prefiller.has_fixed_shapes or asked.kv_bits or asked.recipe.kv_bits:
+        return options
+    # A narrow cache's noise sways the routers, which multiplies its harm.
+    can_widen = options.soc is None or options.chip.arch >= FIRST_WITH_WIDE_CACHE
+    return attrs.evolve(options, quantization=attrs.evolve(asked, kv_bits=16 if can_widen else 8))
 
 
 def _with_images(
