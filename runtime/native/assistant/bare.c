@@ -100,6 +100,9 @@ static void settle(void *given) {
     }
 }
 
+/* An app may lack llguidance, which matches patterns. */
+static void try_settling(void *reading) { succeeds(settle, reading, "library"); }
+
 /* Only a strict tool's schema must be well formed, so a failure here leaves the likeliest. */
 void read_bare_arguments(const Brief *brief, struct Call *call) {
     int count = call->arguments.count;
@@ -108,5 +111,5 @@ void read_bare_arguments(const Brief *brief, struct Call *call) {
                        NEW(Json, count),
                        .doubtful = NEW(int, count)};
     for (int at = 0; at < count; at++) read_argument(&reading, at, brief->format.pairs->null);
-    if (reading.doubtful_count && !succeeds(settle, &reading, "request")) work_unwind();
+    if (reading.doubtful_count) succeeds(try_settling, &reading, "request"), work_unwind();
 }

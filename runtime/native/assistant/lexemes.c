@@ -1,14 +1,11 @@
 /* Strings that are not JSON's, for which llguidance does not read the schema. */
 #include <string.h>
 
+#include "assistant/calendar.h"
 #include "assistant/grammar.h"
 
 #define ANY "(?s:.*)"
-#define DAY "(0[1-9]|1[0-2])-(0[1-9]|1\\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
-#define LEAP_YEAR "\\d\\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
-#define DATE "(\\d{4}-(" DAY ")|(" LEAP_YEAR ")-02-29)"
-#define CLOCK "([01]\\d|2[0-3]):[0-5]\\d"
-#define TIME CLOCK ":[0-5]\\d(\\.\\d+)?(Z|[+-]" CLOCK ")"
+#define TIME SECOND "(\\.\\d+)?(Z|[+-]" CLOCK ")"
 #define LABEL "[A-Za-z\\d]([A-Za-z\\d-]{0,61}[A-Za-z\\d])?"
 #define BYTE "(25[0-5]|(2[0-4]|1\\d|[1-9]?)\\d)"
 #define IN_URI "([\\w.~!$&'()*+,;=:@/?-]|%[\\da-fA-F]{2})*"

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "assistant/calendar.h"
 #include "text/chars.h"
 
 static const Json ALL = {JSON_BOOLEAN, .number = 1}, NO_ITEMS = {.type = JSON_LIST};
@@ -187,6 +188,16 @@ static Json define(Linker *linker, const Json *reference, const char *base, int 
     return linked;
 }
 
+/* llguidance's formats allow the year 0, any year's 29 February, and any minute's leap second. */
+static void keep_to_calendar(Json *schema) {
+    static const char *const STARTS[][2] = {
+        {"date", "^" DATE}, {"time", "^" SECOND}, {"date-time", "^" DATE "[tT]" SECOND}};
+    const Json *format = json_typed(schema, "format", JSON_STRING);
+    for (int at = 0; format && at < 3 && !json_get(schema, "pattern"); at++)
+        if (strcmp(format->string, STARTS[at][0]) == 0)
+            json_add(schema, "pattern", json_of(STARTS[at][1]));
+}
+
 static Json copy(Linker *linker, const Json *schema, const char *base, int depth) {
     check_limit(++*linker->parts, MOST_SUBSCHEMAS, "subschemas");
     check_limit(depth, DEEPEST_SCHEMA, "levels, counting each $ref as one");
@@ -209,6 +220,7 @@ static Json copy(Linker *linker, const Json *schema, const char *base, int depth
         }
         json_add(&made, item->key, kept);
     }
+    keep_to_calendar(&made);
     return made;
 }
 

@@ -109,6 +109,22 @@ def test_tags_quote_the_strings_at_any_depth(loaded):
     assert not mask_allows(speaking(loaded, FORMS["nested"]), in_json, tools=tools)
 
 
+@pytest.mark.parametrize(
+    ("name", "real", "unreal"),
+    [
+        ("date", ["2000-02-29", "0001-12-31"], ["2023-02-29", "1900-02-29", "0000-01-01"]),
+        ("date-time", ["2024-02-29T23:59:59.5+01:00"], ["2024-01-01T10:00:60Z"]),
+        ("time", ["10:00:00Z"], ["10:00:60Z"]),
+    ],
+)
+def test_only_real_days_and_times_are_allowed(loaded, name, real, unreal):
+    model, schema = speaking(loaded, FORMS["xml"]), {"type": "string", "format": name}
+    for text in real + unreal:
+        assert mask_allows(model, f'"{text}"'.encode(), json_schema=schema) == (text in real)
+    for text in real:
+        assert not reply_of(model, f'"{text}"'.encode(), json_schema=schema).finish().fault
+
+
 THREE = {"a": DIGIT, "b": SHORT, "c": DIGIT}
 ROOTS = [
     {"$ref": "#/$defs/args", "$defs": {"args": record("b", **THREE)}},
