@@ -113,7 +113,7 @@ class AttendingOp(Product):
         # Some rows of a KV head at a time: the scores stay small, and later keys are left out.
         for first in range(0, rows, _ROWS_AT_ONCE):
             run = slice(first, first + _ROWS_AT_ONCE)
-            seen = slice(visible.shape[1] - visible[run].any(axis=0)[::-1].argmax())
+            seen = slice(visible.shape[1] - visible[run, ::-1].any(axis=0).argmax())
             for head, group in enumerate(grouped[:, :, run]):
                 scores = self._held(group @ keys[head, seen].T, visible[run, seen], context)
                 if biases is not None:

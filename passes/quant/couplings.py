@@ -13,11 +13,13 @@ from xdsl.ir import Operation
 
 from npuc.dialects.llm import WeightAttr
 from npuc.ir.arrays import Array
+from npuc.ir.diagnostics import Diagnostic, InputError
+from npuc.ir.locations import source_of
 from npuc.ir.weights import from_array
 from npuc.passes.quant.rounding import Rounded
 from npuc.passes.quant.statistics import row_energies
 
-_ATTRIBUTE = "couplings"
+_ATTRIBUTE = "rounding.couplings"
 _SIZES = (128, 96, 80, 64)
 _TURNS = 8  # each rounds so much of every block
 _DAMPING = 0.3
@@ -54,7 +56,11 @@ def round_coupled(op: Operation, weight: Array, round_rows: Callable[[Array], Ro
     """Round the op's weight, in turns if its couplings were noted."""
     if not isinstance(noted := op.attributes.pop(_ATTRIBUTE, None), WeightAttr):
         return round_rows(weight)
-    order, spread = _spreading(noted.data.read())
+    moments = noted.data.read()
+    if moments.shape not in [(len(weight) / size, size, size) for size in _SIZES]:
+        message = f"the {_ATTRIBUTE} of {op.name} are not those of its {len(weight)} outputs"
+        raise InputError(Diagnostic(message, place=source_of(op), help=("delete them",)))
+    order, spread = _spreading(moments)
     blocks, size = order.shape
     rows = order + size * np.arange(blocks)[:, None]
     errors, parts = np.empty((blocks, size, weight.shape[1]), np.float32), []
@@ -62,7 +68,8 @@ def round_coupled(op: Operation, weight: Array, round_rows: Callable[[Array], Ro
         done = slice(turn.start)
         target = weight[rows[:, turn]] - spread[:, turn, done] @ errors[:, done]
         parts.append(rounded := round_rows(target.reshape(-1, weight.shape[1])))
-        errors[:, turn] = target - np.reshape(rounded.values, target.shape)
+        assert rounded.values is not None
+        errors[:, turn] = target - rounded.values.reshape(target.shape)
     places = np.argsort(np.concatenate([rows[:, turn].reshape(-1) for turn in _turns(size)]))
     return Rounded(
         [grid for part in parts for grid in part.grids],

@@ -113,7 +113,7 @@ class Factor:
         assert (other.shape[1], other.is_rough) == (terms, self.is_rough)
         if not (kernels := self.is_rough and _kernels()):
             return np.asarray(np.matmul(self._data, other._data.T, out=out))
-        assert (out.shape, out.dtype, out.strides[1]) == ((rows, columns), np.float32, 4)
+        assert (out.shape, out.dtype.name, out.strides[1]) == ((rows, columns), "float32", 4)
         result = out.ctypes.data, out.strides[0] // 4
         kernels.multiply(
             ctypes.byref(_Job(*self._place, *other._place, *result, *out.shape, terms))

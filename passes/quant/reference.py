@@ -15,6 +15,7 @@ from npuc.ir.syntax import to_attribute, to_python
 from npuc.ir.tensors import is_quantized
 from npuc.ir.text import blob_names, parse_module, print_module
 from npuc.ir.weights import Weight
+from npuc.passes.quant.couplings import forget_couplings
 from npuc.targets.bundle.manifest import IR_FILE, Bundle
 from npuc.targets.bundle.settings import REPORT
 
@@ -29,7 +30,10 @@ def keep_reference(module: ModuleOp) -> None:
         return
     if any(is_quantized(result) for f in models for op in f.walk() for result in op.results):
         return
-    keep(module, _REFERENCE, ModuleOp([model.clone() for model in models]))
+    alone = ModuleOp([model.clone() for model in models])
+    for op in alone.walk():
+        forget_couplings(op)  # they are large, and would travel into the bundle
+    keep(module, _REFERENCE, alone)
 
 
 def reference_of(bundle: Bundle) -> ModuleOp | None:

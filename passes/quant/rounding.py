@@ -182,7 +182,7 @@ class _Feedback:
         self._corners = [matrix[panel, panel].copy() for panel in _batches(len(matrix), TERMS)]
 
     def near(self, panel: slice) -> Array:
-        return self._corners[panel.start // TERMS]
+        return np.asarray(self._corners[panel.start // TERMS])
 
     def far(self, panel: slice, sources: slice, errors: Factor) -> Array:
         return self._factor.cut(panel, sources).times(errors.cut(terms=sources))

@@ -109,8 +109,8 @@ class Sweep:
         weight, *bias = (self[constant][0] for constant in op.operands[1:])
         if is_quantized(op.result) or not is_worthwhile(sum(map(len, inputs)), *weight.shape):
             return None
-        factor, tried = Factor.of(weight, True), inputs[:: len(inputs) // 8 + 1]
-        tried = np.concatenate([some(x[1:], _TRIED // len(tried) + 1) for x in tried])
+        factor, few = Factor.of(weight, True), inputs[:: len(inputs) // 8 + 1]
+        tried = np.concatenate([some(x[1:], _TRIED // len(few) + 1) for x in few])
         # A text's first row is often a giant, which later layers must cancel.
         exact = self.project(op, np.concatenate([tried, [x[0] for x in inputs]]))
 

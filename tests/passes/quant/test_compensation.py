@@ -8,11 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npuc.dialects import llm
+from npuc.importers.model import import_model
+from npuc.ir import blobs
 from npuc.ir.interpreter import run_function
 from npuc.ir.parallel import Threads
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.rewriting import functions
-from npuc.ir.tensors import tensor, to_real
+from npuc.ir.syntax import to_python
+from npuc.ir.tensors import shape_of, tensor, to_real
 from npuc.ir.text import parse_module, print_module
 from npuc.passes.quant import products
 from npuc.passes.quant.compensate_weights import CompensateWeights
@@ -138,10 +141,15 @@ def test_a_later_projection_undoes_what_an_earlier_one_rounded_away():
     assert error_of(aimed, result()) < 0.3 * error_of(plain, result())
 
 
-def test_couplings_are_gone_once_the_weights_are_rounded():
-    module = parse_module(ONE_PRODUCT)
-    op = next(op for op in module.walk() if isinstance(op, llm.LinearOp))
-    note_couplings(op, normal(0, 256, 256), normal(1, 600, 3) @ normal(2, 3, 256))
-    assert "couplings" in print_module(module)
-    run_pipeline(module, "calibrate{tokens=64},quantize")
+def test_couplings_pass_through_text_and_are_gone_once_the_weights_are_rounded(small_model):
+    module = import_model(small_model)
+    op = next(x for x in module.walk() if isinstance(x, llm.LinearOp))
+    rows, inputs = shape_of(op.weight)
+    note_couplings(op, normal(0, rows, inputs), normal(1, 600, 3) @ normal(2, 3, rows))
+    text = print_module(module)
+    assert "couplings" in text
+    run_pipeline(module := parse_module(text), "calibrate{tokens=32},quantize")
     assert "couplings" not in print_module(module)
+    reference = blobs.load(to_python(module.attributes["report.reference"]))
+    assert b"llm.linear" in reference.tobytes()
+    assert b"couplings" not in reference.tobytes()
