@@ -22,7 +22,9 @@ from typing import Any
 import numpy as np
 
 import npuc
+from npuc.dialects.llm.mixtures import idle_weights
 from npuc.dialects.step.simulate import logits_of
+from npuc.importers.checkpoint import open_checkpoint
 from npuc.importers.model import import_model
 from npuc.ir.files import read_text
 from npuc.runtime import scoring
@@ -101,7 +103,8 @@ def compare_speed(engines: dict[str, Engine], bundle: Bundle, args: Any, scratch
     for title, cached in DECODES.items():
         take_turns(title, "decode", TOKENS[:1], cached=cached)
 
-    bandwidth = median(bandwidths)
+    bandwidth, config = median(bandwidths), open_checkpoint(args.model).config
+    active = 1 - idle_weights(config.function().body.ops) / config.parameters
     token_bytes = sum(
         np.prod(c.type.shape) * np.dtype(c.type.dtype).itemsize / c.capacity
         for c in bundle.manifest.caches
@@ -110,7 +113,7 @@ def compare_speed(engines: dict[str, Engine], bundle: Bundle, args: Any, scratch
         ours, theirs = median(speeds[title, "npuc"]), max(median(speeds[title, p]) for p in PEERS)
         note = ""
         if title in DECODES:
-            limit = bandwidth / (weights.stat().st_size + DECODES[title] * token_bytes)
+            limit = bandwidth / (active * weights.stat().st_size + DECODES[title] * token_bytes)
             note = f"{ours / limit:.0%} of the {limit:.0f} that {bandwidth / 1e9:.0f} GB/s allows"
         print(f"| {title} (tokens/s) | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} | {note} |")
     ours, *peers = (engine.ask("peak_bytes") / 1e6 for engine in engines.values())
