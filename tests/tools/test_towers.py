@@ -190,6 +190,7 @@ def test_text_only_gives_the_text_models_own_bundle(tmp_path):
     assert [entry.name for entry in Bundle.open(tmp_path / "bare").manifest.entries] == ["generate"]
 
 
+@extended
 def test_a_longer_context_keeps_the_steps_that_text_would_have(tmp_path):
     model = write_seer(tmp_path, "lfm2_vl")
 
