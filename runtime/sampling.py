@@ -57,7 +57,8 @@ def _biases(given: Any) -> dict[int, float] | None:
     for token, bias in given.items():
         if not re.fullmatch(r"\d{1,9}", str(token), re.ASCII):
             raise InputError(f"logit_bias must name tokens by their ids, not {token!r:.40}")
-        if isinstance(bias, bool) or not isinstance(bias, Real) or not abs(bias) <= _HARSHEST:
+        is_number: bool = isinstance(bias, Real) and not isinstance(bias, bool)
+        if not (is_number and abs(bias) <= _HARSHEST):
             raise InputError(
                 f"the bias of token {token} must be from -100 to 100, not {bias!r:.40}"
             )

@@ -165,8 +165,8 @@ def _balance_experts(
     if not np.isfinite(peaks).all():
         return []
     squares, shares = np.square(x), np.square(row_weights(x))[:, None]
-    mean = partial(np.mean, axis=0)
-    energy, usual = (by_expert(squares * each, mean) for each in (shares, np.floor(shares)))
+    counted = (squares * each for each in (shares, np.floor(shares)))
+    energy, usual = (by_expert(each, lambda rows: rows.mean(axis=0)) for each in counted)
     matrices = sweep[last.weight][0].reshape(last.count, -1, x.shape[1])
     chances = np.array([[len(run) + 1] for run in runs], np.float32) / len(experts)
     columns = np.sqrt(np.einsum("eoi,eoi->ei", matrices, matrices) * chances).reshape(-1)

@@ -115,6 +115,7 @@ def _scaled_by(value: SSAValue) -> IndexedProjection | None:
     op = value.owner
     if not value.has_one_use() or isinstance(op, IndexedProjection):
         return op if isinstance(op, IndexedProjection) and value.has_one_use() else None
-    routes = op.scale_routes() if isinstance(op, PassesScale) else ()
-    found = (_scaled_by(op.operands[route[0]]) for route in routes if len(route) == 1)
+    if not isinstance(op, PassesScale):
+        return None
+    found = (_scaled_by(op.operands[way[0]]) for way in op.scale_routes() if len(way) == 1)
     return next(filter(None, found), None)

@@ -210,7 +210,8 @@ def _with_rows(build: Build, layer: llm.IndexedLinearOp, rows: Array) -> SSAValu
     """With only these outputs of each expert."""
     build, (stacked, inputs) = Build(build.point, layer.location), shape_of(layer.weight)
     kept = np.arange(stacked).reshape(layer.count, -1)[:, rows].ravel().tolist()
-    weight = llm.constant(build, blocks.taken_rows(*_weights(layer), kept), (len(kept), inputs))
+    (whole,) = _weights(layer)
+    weight = llm.constant(build, blocks.taken_rows(whole, kept), (len(kept), inputs))
     return build(type(layer), layer.input, weight, layer.indices, experts=layer.count)
 
 

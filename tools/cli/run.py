@@ -44,8 +44,8 @@ def add_arguments(parser: Parser) -> None:
 
 def add_model_arguments(parser: Parser, **several: Any) -> None:
     add, places = parser.add_argument, (*NPU_EXECUTORS, *DEVICES)
-    one = {"metavar": "DIR|MODEL", "help": "a bundle, or a hub name, a checkpoint or a GGUF file"}
-    add("model", **one | several)
+    about = "a bundle, or a hub name, a checkpoint or a GGUF file"
+    add("model", **dict[str, Any](metavar="DIR|MODEL", help=about) | several)
     add("--on", choices=places, default="twin", help="what runs NPU graphs (default twin)")
     parser.set_defaults(option_classes=())
     parser.on_unknown_flags(_add_compile_flags)

@@ -52,7 +52,9 @@ class Job:
         self._results.put_nowait(ApiError(_CLIENT_LEFT, "the request was cancelled"))
 
     def _run(self, work: Callable[[Job], Iterable[Any]]) -> None:
-        send = functools.partial(self._loop.call_soon_threadsafe, self._results.put_nowait)
+        def send(result: Any) -> None:
+            self._loop.call_soon_threadsafe(self._results.put_nowait, result)
+
         try:
             with remarks.receiving(_warn_once), progress.listening(self._relay):
                 for result in work(self):
