@@ -85,7 +85,7 @@ def test_projections_that_sharing_layers_never_read_may_be_stored(tmp_path):
         ("phi3", {"partial_rotary_factor": 0.5}, "must be a list of 4 positive numbers"),
         ("phi3", {"partial_rotary_factor": 0.2}, "must leave an even number"),
         ("smollm3", {"no_rope_layers": [1, 2, 1, 0]}, "no_rope_layers"),
-        ("granite", {"model_type": "phimoe", "num_local_experts": 8}, "a mixture of experts"),
+        ("granite", {"model_type": "phimoe", "num_local_experts": 8}, "unknown architecture"),
         ("granite", {"num_local_experts": 8}, "num_local_experts = 8 makes it a mixture of"),
         ("mixtral", {"num_experts_per_tok": 9}, "is more than the model's 8 experts"),
         ("mixtral", {"num_local_experts": 9}, "experts.8.w1.weight is missing"),
