@@ -33,9 +33,10 @@ def native(tmp_path_factory):
     sources = [
         SOURCES / f"{name}.c"
         for name in ["tasks/sampler", "core/logits", "core/buffer", "text/chars"]
-        + [f"system/{name}" for name in ("json", "report", "heap")]
+        + [f"system/{name}" for name in ("json", "report", "heap", "turns")]
     ]
     flags = ("-O2", "-ffp-contract=off", "-shared", "-fPIC", "-I", SOURCES)
+    flags += ("-I", SOURCES.parents[1] / "targets/cpu", "-pthread")
     Compiler.of_host().write(library, *flags, HERE / "sampler_driver.c", *sources, "-lm")
     sample_rows = ctypes.CDLL(str(library)).sample_rows
     kinds = {"p": ctypes.c_void_p, "i": ctypes.c_int, "f": ctypes.c_float, "d": ctypes.c_double}
