@@ -30,11 +30,8 @@ CANDIDATE = np.dtype([("token", "i4"), ("logit", "f4"), ("weight", "f8")])
 @pytest.fixture(scope="module")
 def native(tmp_path_factory):
     library = tmp_path_factory.mktemp("sampler") / "sampler.so"
-    sources = [
-        SOURCES / f"{name}.c"
-        for name in ["tasks/sampler", "core/logits", "core/buffer", "text/chars"]
-        + [f"system/{name}" for name in ("json", "report", "heap", "turns")]
-    ]
+    parts = ["tasks/sampler", "core/logits", "core/buffer", "text/chars"]
+    sources = [*(SOURCES / f"{name}.c" for name in parts), *SOURCES.glob("system/*.c")]
     flags = ("-O2", "-ffp-contract=off", "-shared", "-fPIC", "-I", SOURCES)
     flags += ("-I", SOURCES.parents[1] / "targets/cpu", "-pthread")
     Compiler.of_host().write(library, *flags, HERE / "sampler_driver.c", *sources, "-lm")
