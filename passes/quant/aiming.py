@@ -13,6 +13,7 @@ from npuc.dialects.interfaces.structure import Normalization
 from npuc.ir.arrays import Array
 from npuc.ir.graphs import users
 from npuc.passes.quant.products import product, transposed
+from npuc.passes.quant.repairs import is_helper
 from npuc.passes.quant.statistics import as_rows, row_energies, row_weights
 from npuc.passes.quant.streams import is_sum
 from npuc.passes.quant.sweep import Follower
@@ -23,7 +24,9 @@ _ROWS_A_DIRECTION = 8
 
 def aimed(op: Projection, weight: Array, floats: Follower) -> Array:
     """Only the projections that end a block are moved. They also undo the stream's drift."""
-    if not all(is_sum(user) or isinstance(user, Normalization) for user in users(op.result)):
+    ends_block = all(is_sum(user) or isinstance(user, Normalization) for user in users(op.result))
+    # A repair's side branch is all but silent on the rows that a fit goes by, and huge on others.
+    if not ends_block or is_helper(op):
         return weight
     x = as_rows(floats.leading(op.input))
     misses = product(floats.ahead_by(op.input), weight)
