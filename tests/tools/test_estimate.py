@@ -55,6 +55,7 @@ def test_a_soc_borrows_the_nearest_estimator(soc, lender):
 def test_a_few_layers_predict_the_backends_estimate_for_all(costs):
     graph = costs.graph(DECODE)
     assert layers_of(last_layers(graph, 3)) == [5, 6, 7]
+    assert layers_of(last_layers(graph, 2, skipped=5)) == [1, 2]
     with Backend("SA8255") as backend:
         assert costs(DECODE).cycles == pytest.approx(backend.estimate(graph).cycles, rel=0.1)
 

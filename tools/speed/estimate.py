@@ -105,11 +105,13 @@ class Estimator:
         if count <= sampled + 1:
             return self.whole(graph, options)
 
-        def last(layers: int) -> Cost:
-            return self.whole(last_layers(graph, layers), options)
+        def last(layers: int, skipped: int = 0) -> Cost:
+            return self.whole(last_layers(graph, layers, skipped), options)
 
         if len(groups := alike_layers(graph)) > 1:
-            return sum(((last(g[0] + 1) + last(g[0]) * -1) * len(g) for g in groups), last(1))
+            # A layer costs what it adds to the next, with which it overlaps.
+            each = ((last(2, g[0] - 1) + last(1, g[0] - 1) * -1) * len(g) for g in groups)
+            return sum(each, last(1))
         return last(1) + (last(sampled) + last(1) * -1) * ((count - 1) / (sampled - 1))
 
 

@@ -30,9 +30,9 @@ def alike_layers(graph: Graph) -> list[list[int]]:
     return list(groups.values())
 
 
-def last_layers(graph: Graph, count: int) -> Graph:
-    """The graph from the start of its last `count` layers on."""
-    first = layers_of(graph)[-count]
-    start = next(at for at, node in enumerate(graph.nodes) if layer_of(node) == first)
-    later = [n for n in graph.nodes[start:] if (layer := layer_of(n)) is None or layer >= first]
-    return subgraph(graph, later)
+def last_layers(graph: Graph, count: int, skipped: int = 0) -> Graph:
+    """Its last `count` layers and what follows them, or else those before the `skipped` last."""
+    chosen = layers_of(graph)[-count - skipped :][:count]
+    places = [at for at, node in enumerate(graph.nodes) if layer_of(node) in chosen]
+    span = graph.nodes[places[0] : places[-1] + 1 if skipped else None]
+    return subgraph(graph, [node for node in span if layer_of(node) in (None, *chosen)])
