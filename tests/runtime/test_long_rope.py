@@ -124,15 +124,22 @@ def test_on_the_npu(tmp_path, mode):
     model, (text, expected) = write_case(tmp_path / "model", "phi3"), recorded()
     bundle = npuc.compile(model, tmp_path / "bundle", mode=mode, **ON_NPU)
     assert bundle.manifest.reports["gate"]["kl"] < 0.02
+    with npuc.Model(bundle, "emulator", native=True) as runner:
+        theirs = text[: LIMIT - 2] + runner.generate(text[: LIMIT - 2], max_tokens=6).tokens
     with npuc.load(bundle.path, threads=1) as loaded:
         stepper = Stepper(bundle, loaded._runtime.npu, 1)
+
+        def after(tokens):
+            stepper.start(len(tokens))
+            return stepper.prefill(tokens, len(tokens) - 1)[0]
+
         for length in (PROMPT, LIMIT, LIMIT + 1):
-            stepper.start(length)
-            error = stepper.prefill(text[:length], length - 1)[0] - expected[length - PROMPT]
+            error = after(text[:length]) - expected[length - PROMPT]
             assert np.sqrt(np.mean(error**2)) < 0.2 * expected.std()  # wrong rotations give 0.5
-        here = loaded.generate(text[: LIMIT - 2], max_tokens=6).tokens
-    with npuc.Model(bundle, "emulator", native=True) as runner:
-        assert runner.generate(text[: LIMIT - 2], max_tokens=6).tokens == here
+        # The emulator rounds otherwise than the twin, and so may break a near tie the other way.
+        for length in range(LIMIT - 2, LIMIT + 4):
+            logits = after(theirs[:length])
+            assert logits.max() - logits[theirs[length]] < 0.1 * expected.std()
 
 
 @pytest.mark.extended
