@@ -18,17 +18,22 @@ _FAMILIES = {"llama": gguf.MODEL_ARCH.LLAMA, "olmo2": gguf.MODEL_ARCH.OLMO2}
 
 def quantized(checkpoint: Path, name: str, work: Path) -> Path:
     """The model as `llama-quantize` writes it."""
-    import llama_cpp as api
-
     whole, rounded = work / "F16.gguf", work / f"{name}.gguf"
     if not rounded.exists():
         if not whole.exists():
             _convert(checkpoint, whole)
-        settings = api.llama_model_quantize_default_params()
-        settings.ftype, settings.nthread = getattr(api, f"LLAMA_FTYPE_MOSTLY_{name}"), 1
-        if api.llama_model_quantize(bytes(whole), bytes(rounded), ctypes.byref(settings)):
-            raise RuntimeError(f"llama.cpp could not make {rounded}")
+        rewrite(whole, name, rounded)
     return rounded
+
+
+def rewrite(model: Path, name: str, output: Path) -> None:
+    import llama_cpp as api
+
+    settings = api.llama_model_quantize_default_params()
+    settings.ftype, settings.nthread = getattr(api, f"LLAMA_FTYPE_MOSTLY_{name}"), 1
+    settings.allow_requantize = True
+    if api.llama_model_quantize(bytes(model), bytes(output), ctypes.byref(settings)):
+        raise RuntimeError(f"llama.cpp could not make {output}")
 
 
 def logits(model: Path, texts: dict[str, list[list[int]]]) -> dict[str, list[Array]]:

@@ -3,7 +3,8 @@
     python -m benchmarks.accuracy.recipes --text wiki.test.raw [--llama-cpp] [RECIPE ...]
 
 A recipe is a name or a file for `--quant`, perhaps followed by `:kv16`; or one of llama.cpp's
-formats, which llama-cpp-python makes and runs on the same tokens.
+formats, which llama-cpp-python makes and runs on the same tokens. Its CPU kernels round activations
+to 8 bits. With `:float` after a format they don't, since the rounded weights are held as float16.
 """
 
 import argparse
@@ -94,9 +95,11 @@ def main() -> None:
         size = 4 * checkpoint.config.parameters
         row("float32", size, [scored([*map(np.load, expected[name])], name) for name in texts])
         for recipe in args.recipes or (*RECIPES, *(llama_cpp.FORMATS if args.llama_cpp else ())):
-            if recipe in llama_cpp.FORMATS:
-                file = llama_cpp.quantized(checkpoint.path, recipe, work)
-                found = llama_cpp.logits(file, texts)
+            if (kind := recipe.removesuffix(":float")) in llama_cpp.FORMATS:
+                file = run = llama_cpp.quantized(checkpoint.path, kind, work)
+                if kind != recipe:
+                    llama_cpp.rewrite(file, "F16", run := Path(folder, "widened.gguf"))
+                found = llama_cpp.logits(run, texts)
                 scores = [scored(found[name], name) for name in texts]
                 row(f"llama.cpp's {recipe}", file.stat().st_size, scores)
                 continue
