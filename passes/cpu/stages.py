@@ -28,6 +28,7 @@ LOWERING = (
 class Stages(TargetStages):
     has_fixed_shapes = False
     state_bytes = 4
+    factor_bytes = 2
     narrow_weights = "q4_0"
     cache_bits = 16
 

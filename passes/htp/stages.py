@@ -28,6 +28,7 @@ _ROWS_IN_TILES = 128
 class Stages(TargetStages):
     has_fixed_shapes = True
     state_bytes = 2
+    factor_bytes = 1
     narrow_weights = "w4a16"
 
     def check(self) -> None:

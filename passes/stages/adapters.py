@@ -3,11 +3,16 @@
 from pathlib import Path
 
 import attrs
+from xdsl.dialects.func import FuncOp
 
+from npuc.dialects.interfaces.quantization import Projection
 from npuc.dialects.llm.low_rank import MOST_RANK
 from npuc.ir.diagnostics import InputError
+from npuc.ir.locations import module_path
 from npuc.ir.options import option
 from npuc.ir.pipeline import pass_text
+from npuc.ir.tensors import shape_of
+from npuc.passes.quant.recipes import matches
 
 
 @attrs.frozen
@@ -37,7 +42,18 @@ class AdapterOptions:
         """The passes that leave it in that target's functions."""
         if self.adapter_rank is None:
             return []
-        modules = tuple(x.strip() for each in self.adapter_module for x in each.split(","))
-        return [
-            pass_text("leave-room", rank=self.adapter_rank, modules=modules or None, target=target)
-        ]
+        modules = self._patterns or None
+        return [pass_text("leave-room", rank=self.adapter_rank, modules=modules, target=target)]
+
+    def numbers_held(self, function: FuncOp) -> int:
+        """About how many the factors of one target have."""
+        projections = [op for op in function.body.ops if isinstance(op, Projection)][:-1]
+        return (self.adapter_rank or 0) * sum(
+            sum(shape_of(op.weight))
+            for op in projections
+            if any(matches(module_path(op) or "", each) for each in self._patterns or ("*",))
+        )
+
+    @property
+    def _patterns(self) -> tuple[str, ...]:
+        return tuple(x.strip() for each in self.adapter_module for x in each.split(","))

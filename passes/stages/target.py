@@ -18,6 +18,8 @@ class TargetStages(ABC):
     """Whether a step computes all its rows and context, used or not, and is slow to build."""
     state_bytes: ClassVar[int]
     """Of each number in a recurrent state, if this target decodes."""
+    factor_bytes: ClassVar[int]
+    """Of each number in an adapter's factors."""
     narrow_weights: ClassVar[str]
     """The `--quant` that halves its weights."""
 

@@ -47,6 +47,16 @@ def test_a_7b_model_is_sharded_evenly_without_being_told(dry_run):
     assert plan["host_memory"] < 0.75 * dry_run.room.total
 
 
+def test_room_for_adapters_takes_the_phones_memory(dry_run):
+    room = ("--adapter-rank", "8")
+    none, some, every = (
+        dry_run(*flags, num_hidden_layers=2)[1]["phone_memory"]
+        for flags in ((), (*room, "--adapter-module", "q_proj,v_proj"), room)
+    )
+    assert some - none == 2 * 8 * 2 * (4096 + 4096)
+    assert every - none == 2 * 8 * (4 * (4096 + 4096) + 3 * (4096 + 11008))
+
+
 @pytest.mark.extended
 def test_more_memory_gives_fewer_shards(dry_run):
     flags = ("--quant", "w4a16", "--context", "512")

@@ -124,6 +124,8 @@ def make_plan(config: ModelConfig, options: CompileOptions, function: FuncOp | N
     bundle = binaries + handed + on_cpu + nodes * _BUNDLE_BYTES_A_NODE
     kv_cache = cache_of(function.body.ops, options)
     kv_cache += sum(map(_numbers_kept, others)) * options.prefiller.cache_bits // 8
+    copies = [options.prefiller, *[options.decoder] * options.phases.is_split]
+    held = options.adapters.numbers_held(function) * sum(each.factor_bytes for each in copies)
     largest = 4 * max(map(math.prod, config.tensor_shapes().values()))
     pass_memory = _OWN_MEMORY + _OWN_COPIES_OF_A_TENSOR * largest
     if compensates:
@@ -144,7 +146,7 @@ def make_plan(config: ModelConfig, options: CompileOptions, function: FuncOp | N
         shards=shards,
         bundle=bundle,
         kv_cache=kv_cache,
-        phone_memory=binaries + on_cpu + kv_cache + sum(shard.buffers for shard in shards),
+        phone_memory=binaries + on_cpu + kv_cache + held + sum(shard.buffers for shard in shards),
         sessions=count_sessions(shard.npu_memory for shard in shards),
         pass_memory=pass_memory,
         host_memory=max([pass_memory, *(_OWN_MEMORY + shard.host_memory for shard in shards)]),
