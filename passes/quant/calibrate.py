@@ -117,8 +117,7 @@ def measure(op: Operation, sweep: Sweep, clip_cost: float = _CLIP_COST) -> None:
         sweep.run(op, lambda _, tensor, values: seen[ranges.inner_key(tensor)].add(values))
         reach_rare_experts(op, sweep)
         for result in floats:
-            for array in sweep[result]:
-                seen[ranges.result_key(result)].add(array)
+            sweep.threads.map(seen[ranges.result_key(result)].add, sweep[result])
     if not floats:
         return
     for result in floats:
