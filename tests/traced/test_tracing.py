@@ -260,6 +260,15 @@ def test_a_damaged_checkpoint_is_refused(tmp_path):
         assert said in refusal("import", tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "said"),
+    [("gpt_oss", "its experts have biases"), ("deepseek_v3", "cannot translate scatter")],
+)
+def test_experts_with_biases_and_routers_with_groups_are_refused(model_type, said):
+    with pytest.raises(npuc.InputError, match=said):
+        import_model(small_model(model_type))
+
+
 def test_an_expert_that_a_checkpoint_lacks_is_named(tmp_path):
     small_model("qwen2_moe").save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
