@@ -41,10 +41,13 @@ def lower_rescore(to: QnnRewriter, op: llm.RescoreOp) -> Tensor:
         every = to.compute("Gather", [by_pair, own], f"{name}.change", axis=0)
     change = to.reshape(every, best.dims)
     exact = to.binary("Add", best, change, f"{name}.exact", result)
-    flat = indices("Add", chosen, np.arange(rows).reshape(1, rows, 1, 1) * tokens, "flat")
+    # The last axis must fit in VTCM several times over, so it is the lanes'.
+    lines = indices("Add", places, np.c_[:rows][None, ..., None] * (tokens // lanes), "lines")
+    lane = to.array(f"{name}.lane", np.tile(np.arange(lanes), rows)[:, None], _INDICES)
+    pair = [to.reshape(lines, (rows * lanes, 1)), lane]
     operands = [
-        to.reshape(logits, (rows * tokens,)),
-        to.reshape(flat, (rows * lanes, 1)),
+        to.reshape(logits, (rows * tokens // lanes, lanes)),
+        to.compute("Concat", pair, f"{name}.pairs", _INDICES, axis=1),
         to.reshape(exact, (rows * lanes,)),
     ]
     return to.compute("ScatterNd", operands, name)

@@ -11,7 +11,7 @@ from npuc.importers.model import import_model
 from npuc.ir.pass_manager import run_pipeline
 from npuc.ir.tensors import shape_of
 from npuc.passes.stages.quantization import QuantizationOptions, rewrites, rounding
-from tests.checkpoints import PlainModel
+from tests.checkpoints import PlainModel, write_checkpoint
 from tests.commands import SMALL, refusal, succeeds
 
 TOKENS = list(b"Words that calibration has not seen.")
@@ -51,6 +51,15 @@ def test_the_emulator_rescores_as_the_twin_does(small_model, tmp_path, soc):
     assert len(heads) == 3
     assert min(part["ratio"] for part in heads) > 35
     assert "ScatterNd" in (tmp_path / "graphs" / "head_ar1_1_of_1.json").read_text()
+
+
+@pytest.mark.extended
+def test_a_verify_step_rescores_more_logits_than_vtcm_holds(tmp_path):
+    model = write_checkpoint(tmp_path / "model", vocab_size=73728, num_hidden_layers=1)
+    flags = ("--soc", "SM7550", *SMALL[2:], "--verify-rows", 16, "--calibration-tokens", 128)
+    flags += ("--quant", "fast", "--speed-budget", 0.5, "--no-gate")
+    succeeds("compile", model, *flags, "-o", bundle := tmp_path / "bundle")
+    assert "ScatterNd" in (bundle / "graphs" / "verify_ar16_cl64_1_of_1.json").read_text()
 
 
 @pytest.mark.parametrize(
