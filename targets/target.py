@@ -37,6 +37,10 @@ class Accelerator(Target):
     """Of a product's output channel: its operands' scales over its result's."""
 
     @abstractmethod
+    def burden(self, weight_bytes: int, chosen: int) -> int:
+        """The ordinary weights that are as hard to build as these, if some are experts'."""
+
+    @abstractmethod
     def most_weights(self, memory: int, graphs: int) -> int:
         """The bytes of weights that a binary may have, if building it may take so much memory."""
 

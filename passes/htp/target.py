@@ -15,7 +15,7 @@ from npuc.dialects.qnn.graph import DataType
 from npuc.dialects.qnn.semantics.rounding import coarse_gain
 from npuc.ir.arrays import Array
 from npuc.ir.diagnostics import Diagnostic
-from npuc.targets.htp.memory import most_weights
+from npuc.targets.htp.memory import burden, most_weights
 from npuc.targets.socs import find_soc
 from npuc.targets.target import Accelerator
 
@@ -41,6 +41,9 @@ class Htp(Accelerator):
         if (key := likeness(op)) not in self._refusals:
             self._refusals[key] = refusal(op, self.soc)
         return self._refusals[key]
+
+    def burden(self, weight_bytes: int, chosen: int) -> int:
+        return burden(weight_bytes, chosen)
 
     def most_weights(self, memory: int, graphs: int) -> int:
         return most_weights(memory, graphs)

@@ -8,6 +8,8 @@ import attrs
 
 from npuc.dialects import llm, qdq
 from npuc.dialects.encodings import Blockwise, PerAxis
+from npuc.dialects.interfaces.quantization import IndexedProjection
+from npuc.ir.graphs import users
 from npuc.ir.sizes import parse_size
 from npuc.ir.tensors import shape_of, size_in_bytes
 from npuc.targets.target import npu
@@ -24,12 +26,19 @@ class Size:
 
     packed: int = 0
     handed: int = 0
+    chosen: int = 0
+    """Those of the handed bytes that are experts'."""
 
     def __add__(self, other: Size) -> Size:
-        return Size(self.packed + other.packed, self.handed + other.handed)
+        handed, chosen = self.handed + other.handed, self.chosen + other.chosen
+        return Size(self.packed + other.packed, handed, chosen)
+
+    @property
+    def burden(self) -> int:
+        return npu().burden(self.handed, self.chosen)
 
     def share_of(self, limit: Size) -> float:
-        return max(self.packed / limit.packed, self.handed / limit.handed)
+        return max(self.packed / limit.packed, self.burden / limit.handed)
 
 
 def shard_limit(max_size: str | None, graphs: int, gigabytes: int = USUAL_GIGABYTES) -> Size:
@@ -49,4 +58,5 @@ def size_by_type(weight: llm.WeightOp) -> Size:
             (4, encoding.blocks) if isinstance(encoding, Blockwise) else (encoding.bits, 0)
         )
         packed = (math.prod(shape) * bits // 8 if bits else handed) + channels * (4 + blocks)
-    return Size(packed, handed)
+    is_chosen = any(isinstance(user, IndexedProjection) for user in users(weight.result))
+    return Size(packed, handed, handed * is_chosen)

@@ -13,6 +13,7 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from npuc.dialects.llm import WeightAttr, WeightOp
 from npuc.dialects.qnn.convert import graph_of, is_lowered
 from npuc.dialects.qnn.json_format import read_graph, write_graph
+from npuc.dialects.qnn.slots import MUX
 from npuc.dialects.step import variants
 from npuc.ir import cache, progress, weights
 from npuc.ir.diagnostics import InputError
@@ -26,7 +27,7 @@ from npuc.targets.bundle.emitter import REMEDY
 from npuc.targets.bundle.manifest import GRAPHS, Manifest
 from npuc.targets.htp.backend import Backend
 from npuc.targets.htp.library import require_libraries
-from npuc.targets.htp.memory import finalize_memory
+from npuc.targets.htp.memory import burden, finalize_memory
 from npuc.targets.htp.records import GraphOptions
 from npuc.targets.socs import find_soc
 
@@ -105,8 +106,12 @@ def _write_graphs(
 ) -> BinaryJob:
     (folder / GRAPHS).mkdir(exist_ok=True)
     paths = tuple(folder / GRAPHS / f"{graph.sym_name.data}.json" for graph in graphs)
-    for graph, path in zip(progress.track(graphs), paths, strict=True):
-        write_graph(graph_of(graph), path)
+    chosen: dict[str, int] = {}
+    for function, path in zip(progress.track(graphs), paths, strict=True):
+        write_graph(graph := graph_of(function), path)
+        muxes = (node for node in graph.nodes if node.type == MUX)
+        chosen |= {each.name: each.nbytes for node in muxes for each in node.inputs[1:]}
+    largest = burden(max(map(variants.constant_bytes, graphs)), sum(chosen.values()))
     options = (settings.read_setting(g, settings.GRAPH_OPTIONS, GraphOptions) for g in graphs)
     nodes = sum(bool(op.operands) for graph in graphs for op in graph.body.ops)
     return BinaryJob(
@@ -116,8 +121,6 @@ def _write_graphs(
         options=tuple(each or GraphOptions() for each in options),
         share_weights=target.share_weights,
         blobs=tuple(sorted({blob for graph in graphs for blob in blob_names(graph)})),
-        memory_bytes=finalize_memory(
-            max(map(variants.constant_bytes, graphs)), len(graphs), nodes // len(graphs)
-        ),
+        memory_bytes=finalize_memory(largest, len(graphs), nodes // len(graphs)),
         output=folder / name,
     )

@@ -6,6 +6,12 @@ _USUAL_NODES = 3000
 # Until a binary is written, each of its graphs keeps about three copies of its weights.
 _COPIES_A_GRAPH = 3.1
 _COPIES_TO_WRITE = 2
+_CHOSEN_EXTRA = 0.75  # a weight that a Mux chooses, as an expert's is, takes this much more
+
+
+def burden(weight_bytes: int, chosen: int) -> int:
+    """The ordinary weights that take as much memory as these, of which some are `chosen`."""
+    return weight_bytes + int(_CHOSEN_EXTRA * chosen)
 
 
 def finalize_memory(weight_bytes: int, graphs: int, nodes: int) -> int:

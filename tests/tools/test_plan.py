@@ -47,6 +47,17 @@ def test_a_7b_model_is_sharded_evenly_without_being_told(dry_run):
     assert plan["host_memory"] < 0.75 * dry_run.room.total
 
 
+def test_experts_take_more_of_the_hosts_memory_than_other_weights(dry_run):
+    shape = {"num_hidden_layers": 1, "hidden_size": 1024, "vocab_size": 256}
+    experts = {"model_type": "mixtral", "num_local_experts": 16, "num_experts_per_tok": 2}
+    dense, mixed = (
+        dry_run("--no-extra-graphs", **shape, **each)[1]["shards"][0]
+        for each in ({"intermediate_size": 65536}, {"intermediate_size": 4096, **experts})
+    )
+    assert mixed["weights"] == pytest.approx(dense["weights"], rel=0.01)
+    assert 1.5 < mixed["host_memory"] / dense["host_memory"] < 1.8
+
+
 def test_room_for_adapters_takes_the_phones_memory(dry_run):
     room = ("--adapter-rank", "8")
     none, some, every = (

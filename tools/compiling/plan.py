@@ -194,7 +194,7 @@ def cut_of(function: FuncOp, options: CompileOptions) -> list[Run]:
             return Size(precision.size_in_bytes(shape) + errors, math.prod(shape) + errors)
         if isinstance(user, llm.IndexedLinearOp):
             precision = recipe.precision_at(module_path(user) or "").for_experts()
-            return Size(precision.size_in_bytes(shape), math.prod(shape))
+            return Size(precision.size_in_bytes(shape), math.prod(shape), math.prod(shape))
         if isinstance(user, llm.EmbeddingOp):
             size = recipe.embedding_bytes((shape[0], shape[1]))
         else:
@@ -244,7 +244,7 @@ def _shard(run: Run, config: ModelConfig, options: CompileOptions, graphs: int) 
         weights=run.size.packed,
         binary=copies * run.size.packed + graphs * nodes * _BINARY_BYTES_A_NODE,
         cache=cache,
-        host_memory=finalize_memory(run.size.handed, graphs, nodes),
+        host_memory=finalize_memory(run.size.burden, graphs, nodes),
         buffers=_rows_in_all(options) * a_row + graphs * states,
     )
 
