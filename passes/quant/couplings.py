@@ -22,7 +22,7 @@ from npuc.passes.quant.statistics import row_energies
 _ATTRIBUTE = "rounding.couplings"
 _SIZES = (128, 96, 80, 64)
 _TURNS = 8  # each rounds so much of every block
-_DAMPING = 0.3
+_DAMPING, _FLOOR = 0.3, 0.01
 _TRIED = 4  # blocks
 _MOST_LEFT = 0.9  # of the KL, for it to be worth doing
 
@@ -102,7 +102,8 @@ def _spreading(moments: Array) -> tuple[Array, Array]:
     order = np.argsort(-np.diagonal(moments, 0, 1, 2), kind="stable")
     damped, eye = _ordered(moments, order).astype(np.float64), np.eye(order.shape[1])
     own = np.diagonal(damped, 0, 1, 2)
-    damped += eye * (_DAMPING * own + 1e-2 * np.median(own, 1, keepdims=True) + 1e-30)[:, None]
+    # An output with no gradient bears only small errors: large ones would sway a norm after it.
+    damped += eye * (_DAMPING * own + _FLOOR * own.mean(1, keepdims=True) + 1e-30)[:, None]
     spread = np.tile(eye.astype(np.float32), (len(order), 1, 1))
     for turn in _turns(len(eye))[:-1]:
         later = slice(turn.stop, None)

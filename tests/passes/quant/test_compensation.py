@@ -123,6 +123,18 @@ def test_coupled_outputs_make_up_for_each_other(name):
     assert not op.attributes
 
 
+def test_outputs_with_almost_no_gradient_are_not_given_huge_errors():
+    """As in OLMo 2's queries, where a norm's weight is all but zero in most channels."""
+    op = next(op for op in parse_module(ONE_PRODUCT).walk() if isinstance(op, llm.LinearOp))
+    weight, gains = normal(0, 256, 32), np.where(np.arange(256) % 4, 1e-3, 1).astype("f")
+    mixing = np.kron(np.eye(4, dtype="f"), normal(2, 5, 64))
+    assert note_couplings(op, weight, normal(3, 600, 20) @ mixing * gains) < 0.5
+    make_grid = partial(npu_grid, PRECISIONS["w4a16-pc"])
+    nearest = partial(round_to_nearest, make_grid=make_grid, with_values=True)
+    coupled, plain = round_coupled(op, weight, nearest), nearest(weight)
+    assert error_of(coupled.values, weight) < 2 * error_of(plain.values, weight)
+
+
 def test_a_later_projection_undoes_what_an_earlier_one_rounded_away():
     text = """func.func @f(%x: tensor<?x16xf32>) -> tensor<?x16xf32> {
       %coarse = llm.weight random(0, [16, 16]) : tensor<16x16xf32>
