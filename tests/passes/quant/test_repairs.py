@@ -64,7 +64,8 @@ def test_a_planted_fault_is_mended_exactly(tmp_path, plant):
     options = QuantizationOptions(repair=False)
     unprobed = [step for step in rewrites(options) if step != "choose-probes"]
     run_pipeline(plain, ",".join([*unprobed, *rounding(options)]))
-    assert kl_of(mended, exact) < 0.003 < 0.02 < kl_of(plain, exact)
+    # Compensated codes differ with the BLAS kernel, and give from 0.002 to 0.004 on so few tokens.
+    assert kl_of(mended, exact) < 0.005 < 0.02 < kl_of(plain, exact)
 
 
 @pytest.mark.extended
