@@ -117,7 +117,8 @@ def measure(op: Operation, sweep: Sweep, clip_cost: float = _CLIP_COST) -> None:
         sweep.run(op, lambda _, tensor, values: seen[ranges.inner_key(tensor)].add(values))
         reach_rare_experts(op, sweep)
         for result in floats:
-            sweep.threads.map(seen[ranges.result_key(result)].add, sweep[result])
+            for array in sweep[result]:
+                seen[ranges.result_key(result)].add(array)
     if not floats:
         return
     for result in floats:

@@ -197,12 +197,10 @@ class CompensateWeights(SamplingPass):
             return
         for x in sweep[op.input]:
             require_finite(op, x, "input")
-        # Aiming and factorizing the moments each keep only one core busy.
-        aim = sweep.threads.start(aimed, op, weight, floats) if floats else None
         round_rows = functools.partial(
             compensator(op.input, block).round, make_grid=make_grid, threads=sweep.threads
         )
-        rounded = round_coupled(op, aim.result() if aim else weight, round_rows)
+        rounded = round_coupled(op, aimed(op, weight, floats) if floats else weight, round_rows)
         assert rounded.values is not None
         if before:
             after = _noise(op, sweep, some(weight, _JUDGED), some(rounded.values, _JUDGED))
