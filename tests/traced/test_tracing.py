@@ -75,7 +75,7 @@ def test_raising_gives_the_ops_of_the_family(tmp_path, case):
         run_pipeline(module, ",".join(RAISING))
         return Counter(op.name for op in module.walk())
 
-    model = small_model(case)
+    model = small_model(case, **({"clip_qkv": None} if case == "olmoe" else {}))
     model.save_pretrained(tmp_path)
     assert kinds(import_model(model)) == kinds(open_checkpoint(tmp_path).to_module(case))
 
